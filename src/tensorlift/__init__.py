@@ -1,0 +1,1 @@
+from tensorlift.errors import TensorliftError as TensorliftError

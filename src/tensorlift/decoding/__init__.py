@@ -1,0 +1,1 @@
+"""From text to tokens and back: templates, sampling and streaming."""

@@ -1,0 +1,5 @@
+"""The base of every expected failure."""
+
+
+class TensorliftError(Exception):
+    """A failure whose message names its cause, and so needs no traceback."""

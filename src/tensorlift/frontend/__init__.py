@@ -1,0 +1,1 @@
+"""From PyTorch code to a Program: tracing, canonical form and recognition."""

@@ -1,0 +1,1 @@
+"""Programs that are ready to run: the cache, the engine and sequences."""

@@ -1,0 +1,1 @@
+"""What a model computes, as typed and serialisable values."""
