@@ -1,0 +1,99 @@
+"""Text to token ids and back, from a cache entry alone."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+import tokenizers
+
+from tensorlift.errors import TensorliftError
+from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
+
+Message = Mapping[str, Any]
+
+
+class Tokenizer:
+    """Gives the same ids and chat prompts as the AutoTokenizer it was exported from."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: TextSettings) -> None:
+        backend.encode_special_tokens = settings.split_special_tokens
+        self._backend = backend
+        self._settings = settings
+
+    @classmethod
+    def load(cls, entry: Path) -> Self:
+        settings = _load_settings(entry)
+        if not settings.has_tokenizer:
+            raise TensorliftError(
+                "this model has no tokenizer files (such as tokenizer.json), so it takes token ids but not text"
+            )
+        path = entry / TOKENIZER_FILE
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the tokenizers library raises plain Exception
+            raise TensorliftError(f"{path} is truncated or unreadable: {error}") from error
+        return cls(backend, settings)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._settings.chat_template)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of raw text, with any special tokens that the tokenizer puts around it."""
+        return self._encode(text, add_special_tokens=True)
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation in the model's chat format, ending where the assistant's reply begins."""
+        if not self._settings.chat_template:
+            raise TensorliftError("this model has no chat template: give it a string prompt instead of messages")
+        # Imported here so that raw prompts do not pay for jinja2.
+        from tensorlift.decoding.chat_template import render_chat
+
+        text = render_chat(self._settings.chat_template, messages, self._settings.special_tokens)
+        _check_text(text)
+        return text
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        # The template writes the special tokens itself.
+        return self._encode(self.render(messages), add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of `ids`, special tokens included. Ids in the padding beyond the vocabulary have none."""
+        try:
+            return self._backend.decode(ids, skip_special_tokens=False)
+        except (OverflowError, TypeError) as error:
+            raise TensorliftError(f"token ids must be a list of non-negative 32-bit integers: {error}") from error
+
+    def spelling(self, token_id: int) -> str:
+        """The token as the vocabulary writes it, such as "Ġthe" or "<0xE2>"; empty beyond the vocabulary."""
+        return self._backend.id_to_token(token_id) or ""
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        _check_text(text)
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+
+
+def load_stop_ids(entry: Path) -> frozenset[int]:
+    """The tokens that end a reply. A model without a tokenizer has them too."""
+    return _load_settings(entry).stop_ids
+
+
+def _load_settings(entry: Path) -> TextSettings:
+    path = entry / SETTINGS_FILE
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=TextSettings)
+    except (OSError, msgspec.DecodeError) as error:
+        raise TensorliftError(f"{path} is truncated or unreadable: {error}") from error
+
+
+def _check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise TensorliftError(f"the prompt must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise TensorliftError(
+            f"the prompt has a lone surrogate (U+{ord(text[error.start]):04X}) at character {error.start}; "
+            "it was probably read from bytes that are not UTF-8"
+        ) from error

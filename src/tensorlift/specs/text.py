@@ -1,0 +1,16 @@
+"""What a cache entry holds about text, written by the frontend and read when decoding."""
+
+import msgspec
+
+SETTINGS_FILE = "text.json"
+TOKENIZER_FILE = "tokenizer.json"
+
+
+class TextSettings(msgspec.Struct, frozen=True):
+    """Everything about a checkpoint's text that the serialised backend tokenizer does not hold."""
+
+    stop_ids: frozenset[int]
+    has_tokenizer: bool = False
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}  # the template's variables, such as bos_token
+    split_special_tokens: bool = False

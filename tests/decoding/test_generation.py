@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+
+from tensorlift.decoding.generation import Generation
+from tensorlift.decoding.sampling import Sampling
+from tensorlift.errors import TensorliftError
+
+VOCABULARY = 49152
+END = 2
+
+
+class ScriptedSequence:
+    """Favours script[n] after n tokens, and keeps a log of its passes."""
+
+    def __init__(self, script, context=100):
+        self.script, self.context, self.token_ids, self.passes = script, context, (), []
+
+    def __len__(self):
+        return len(self.token_ids)
+
+    def rewind(self, length):
+        self.token_ids = self.token_ids[:length]
+
+    def commit(self, ids, progress=None):
+        self.token_ids += tuple(ids)
+        self.passes.append(list(ids))
+        assert len(self) <= self.context
+        if progress:
+            progress(len(ids), len(ids))
+        logits = np.zeros(VOCABULARY, np.float32)
+        logits[self.script[len(self)]] = 1
+        return logits
+
+
+def generation(sequence, prompt, **options):
+    defaults = {"tokenizer": None, "sampling": Sampling(), "max_tokens": 50, "stop": (), "stop_ids": {END}}
+    return Generation(sequence, prompt, **defaults | options)
+
+
+def saying(tokenizer, text, **options):
+    script = [*tokenizer.encode("Say"), *tokenizer.encode(text), END]
+    return generation(ScriptedSequence(script), tokenizer.encode("Say"), tokenizer=tokenizer, **options)
+
+
+@pytest.mark.parametrize(
+    ("max_tokens", "context", "token_ids", "reason", "passes"),
+    [
+        (50, 100, [7, 8, 9], "stop", [[5, 6], [7], [8], [9]]),
+        (2, 100, [7, 8], "length", [[5, 6], [7]]),
+        (50, 4, [7, 8], "length", [[5, 6], [7]]),
+        (0, 100, [], "length", []),
+        (50, 2, [], "length", []),
+    ],
+)
+def test_endings_waste_no_pass(max_tokens, context, token_ids, reason, passes):
+    sequence = ScriptedSequence([5, 6, 7, 8, 9, END], context)
+    result = generation(sequence, [5, 6], max_tokens=max_tokens).result()
+    assert (result.text, result.token_ids, result.finish_reason, sequence.passes) == ("", token_ids, reason, passes)
+    assert (result.timings.generated_tokens, result.timings.decode_steps) == (len(token_ids), len(passes[1:]))
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "reason"),
+    [([], "one 🦩 two", "stop"), (["🦩 t"], "one ", "stop"), (["two!"], "one 🦩 two", "stop"), ("on", "", "stop")],
+)
+def test_pieces_join_to_the_text(byte_level, stop, text, reason):
+    reply = saying(byte_level, "one 🦩 two", stop=stop)
+    pieces = list(reply)
+    assert all(pieces)
+    assert ("".join(pieces), reply.result().text, reply.result().finish_reason) == (text, text, reason)
+
+
+def test_a_budget_that_ends_inside_a_character_drops_it(byte_level):
+    text = "a 🦩鬱"
+    for budget in range(len(byte_level.encode(text)) + 1):
+        reply = saying(byte_level, text, max_tokens=budget)
+        assert "".join(reply) == reply.result().text == byte_level.decode(reply.result().token_ids).rstrip("\ufffd")
+
+
+def test_result_finishes_a_stream_that_was_left(byte_level):
+    reply = saying(byte_level, "one two three")
+    assert next(iter(reply)) == "one"
+    assert reply.result().text == "one two three"
+
+
+@pytest.mark.parametrize(("prompt", "reused"), [([5, 6, 7, 8, 9], 4), ([5, 6, 3, 3], 2), ([5, 6], 1), ([3], 0)])
+def test_the_common_prefix_is_reused(prompt, reused):
+    sequence, reports = ScriptedSequence([9] * 10), []
+    sequence.token_ids = (5, 6, 7, 8)
+    result = generation(sequence, prompt, max_tokens=1, progress=lambda *report: reports.append(report)).result()
+    assert (sequence.token_ids, sequence.passes) == (tuple(prompt), [prompt[reused:]])
+    assert (result.timings.prompt_tokens, result.timings.reused_tokens) == (len(prompt), reused)
+    assert reports == [(len(prompt) - reused,) * 2]
+
+
+def test_a_seeded_reply_can_be_resumed_from_its_middle():
+    options = {"sampling": Sampling(temperature=1.0, seed=4)}
+    whole = generation(ScriptedSequence([9] * 10), [5], max_tokens=8, **options).result().token_ids
+    rest = generation(ScriptedSequence([9] * 10), [5, *whole[:3]], max_tokens=5, **options).result().token_ids
+    assert rest == whole[3:]
+
+
+def test_penalties_count_the_reply_but_not_the_prompt():
+    reply = generation(ScriptedSequence([9] * 5), [9], max_tokens=2, sampling=Sampling(presence_penalty=2.0))
+    assert reply.result().token_ids == [9, 0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([], {}, "0 tokens.*100"),
+        ([1] * 101, {}, "101 tokens.*100"),
+        ([1.5], {}, "integers"),
+        ([1], {"max_tokens": -1}, "max_tokens"),
+        ([1], {"stop": [""]}, "non-empty string"),
+        ([1], {"stop": ["x"]}, "need a tokenizer"),
+    ],
+)
+def test_arguments_are_checked_at_once(prompt, options, cause):
+    with pytest.raises(TensorliftError, match=cause):
+        generation(ScriptedSequence([]), prompt, **options)
+
+
+def test_a_sequence_changed_midway_is_noticed(byte_level):
+    sequence = ScriptedSequence(byte_level.encode("one two three four"))
+    reply = generation(sequence, sequence.script[:1], tokenizer=byte_level)
+    next(reply)
+    sequence.rewind(0)
+    with pytest.raises(TensorliftError, match="changed in the middle"):
+        next(reply)
+    with pytest.raises(TensorliftError, match="no result"):
+        reply.result()
