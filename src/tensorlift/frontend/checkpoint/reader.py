@@ -1,0 +1,140 @@
+"""A checkpoint folder, as a model to trace and a source of its weights."""
+
+import re
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from tensorlift.errors import TensorliftError
+from tensorlift.frontend.checkpoint.config import auto_class, context_length, read_config
+from tensorlift.frontend.checkpoint.conversion import plan_recipes
+from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
+from tensorlift.frontend.checkpoint.tensors import StoredTensor, stored_tensors
+
+
+class Checkpoint:
+    """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values.
+
+    `context` is the most positions that the text model takes, if its config says.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        config = read_config(folder)
+        self._stored = stored_tensors(folder)
+        with quietly(f"transformers cannot build the model in {folder}"):
+            self.context = context_length(config)
+            self.model = build_on_meta(auto_class(folder, config), config)
+            self._recipes = plan_recipes(self.model, self._stored)
+            self._refuse_quantised_weights()
+            self._tie_parameters()
+            compute_buffers(self.model)
+            self._read_persistent_buffers()
+            allocate_parameters(self.model)
+
+    def read(self, name: str) -> torch.Tensor:
+        """One parameter, by any of its names, in its stored type.
+
+        Only tracing shows which parameters the text path needs, so this is where a missing one is reported.
+        """
+        expected = self._state[name]
+        stored_as = next((alias for alias in self._names[expected] if alias in self._recipes), None)
+        if stored_as is None:
+            raise self._missing(name)
+        return self._assemble(stored_as, expected.shape)
+
+    def _assemble(self, name: str, shape: torch.Size) -> torch.Tensor:
+        recipe = self._recipes[name]
+        try:
+            with quietly(f"{self._folder}: the stored tensors for {name} do not fit together"):
+                tensor = recipe.run(self.model, StoredTensor.read)[name]
+            if tensor.shape != shape:
+                raise TensorliftError(
+                    f"{self._folder}: the tensor {name} has the shape {list(tensor.shape)}, "
+                    f"but config.json implies {list(shape)}."
+                )
+        except TensorliftError as error:
+            if absent := self._absent_part(name, shape):
+                raise TensorliftError(f"{self._folder} lacks the tensor {absent}, a part of {name}.") from error
+            raise
+        return tensor.contiguous()
+
+    def _absent_part(self, name: str, shape: torch.Size) -> str | None:
+        """A lost expert shows only as a merge that came out wrong. Running the merge backwards gives its key."""
+        with suppress(TensorliftError), quietly("Not every conversion can be reversed"):
+            keys = list(revert_weight_conversion(self.model, {name: torch.empty(shape, device="meta")}))
+            absent = [key for key in keys if key not in self._stored]
+            if 0 < len(absent) < len(keys):
+                return absent[0]
+        return None
+
+    def _missing(self, name: str) -> TensorliftError:
+        # Packed formats replace a weight with integer tensors of other names in the same module.
+        module = name.rpartition(".")[0] + "."
+        for key, stored in self._stored.items():
+            if key.startswith(module) and not stored.is_plain_float:
+                return self._quantised(stored)
+        return TensorliftError(f"{self._folder} lacks the tensor {name}.")
+
+    def _quantised(self, stored: StoredTensor) -> TensorliftError:
+        kind = "fp8" if stored.dtype.startswith("F8") else "low-bit floats" if stored.dtype[0] == "F" else "integers"
+        return TensorliftError(
+            f"{self._folder} is quantised to {kind} ({stored.key} is {stored.dtype}), which tensorlift cannot read. "
+            "Use the unquantised checkpoint."
+        )
+
+    def _refuse_quantised_weights(self) -> None:
+        for name, parameter in self.model.named_parameters():
+            if parameter.is_floating_point() and name in self._recipes:
+                for stored, _ in self._recipes[name].sources:
+                    if not stored.is_plain_float:
+                        raise self._quantised(stored)
+
+    def _tie_parameters(self) -> None:
+        """Tie what the config ties, except, as in from_pretrained, a pair stored twice with different values."""
+        state = self.model.state_dict()
+        ties = self.model.all_tied_weights_keys
+        for pair in list(ties.items()):
+            if all(name in self._recipes for name in pair):
+                target, source = (self._assemble(name, state[name].shape) for name in pair)
+                if not torch.equal(target, source):
+                    del ties[pair[0]]
+        self.model.tie_weights(recompute_mapping=False)
+
+        self._state = self.model.state_dict(keep_vars=True)
+        self._names: dict[torch.Tensor, list[str]] = defaultdict(list)
+        for name, tensor in self._state.items():
+            self._names[tensor].append(name)
+
+    def _read_persistent_buffers(self) -> None:
+        optional = self.model._keys_to_ignore_on_load_missing or ()
+        text_buffers = set(self.model.get_decoder().buffers())
+        for name, buffer in self.model.named_buffers():
+            if name not in self._state:
+                continue
+            is_stored = any(alias in self._recipes for alias in self._names[self._state[name]])
+            is_needed = buffer in text_buffers and not any(re.search(pattern, name) for pattern in optional)
+            if is_stored or is_needed:
+                buffer.copy_(self.read(name))
+
+
+def load_reference(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
+    """The same model as transformers loads it, whole, for comparing logits."""
+    config = read_config(folder)
+    stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
+    with quietly(f"transformers cannot load the model in {folder}"):
+        return auto_class(folder, config).from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            attn_implementation="eager",  # The fused default leaves out some models' soft caps.
+            experts_implementation=None,
+            use_safetensors=True,
+            use_kernels=False,
+            trust_remote_code=False,
+            local_files_only=True,
+        )

@@ -1,0 +1,203 @@
+"""Compiled models on disk, each in a directory that appears whole or not at all.
+
+A slot is one model with one set of options. It has one lock, and keeps only the entry with its latest key:
+
+    tensorlift-SLOT-KEY/                 an entry
+    tensorlift-SLOT-RANDOM.partial/      an entry being built, or the remains of a killed build
+    tensorlift-SLOT.lock                 held while building
+
+Nothing with any other name is ever touched, so the cache can share a folder with other files.
+"""
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+import platformdirs
+
+from tensorlift.errors import TensorliftError
+from tensorlift.runtime.source import Source, fingerprint
+
+_OWN_NAME = re.compile(r"(?P<slot>tensorlift-[0-9a-f]{16})(-[0-9a-f]{32}(\.partial)?|\.lock)")
+_MANIFEST = ".manifest.json"
+_GENERATORS = ("torch", "transformers", "tokenizers", "llvmlite")
+# Damaged machine code would crash the process, and is cheap to check. Hashing the weights would undo a fast start.
+_CHECKSUM_BELOW = 8 << 20
+
+
+@dataclass(frozen=True)
+class CacheEntry:
+    """A compiled model. `name` is its hub id or absolute folder, and `size` is in bytes."""
+
+    name: str
+    options: dict[str, str]
+    size: int
+    path: Path
+    created: datetime
+
+
+class _File(msgspec.Struct):
+    size: int
+    checksum: str | None
+
+
+class _Manifest(msgspec.Struct):
+    name: str
+    options: dict[str, str]
+    created: datetime
+    files: dict[str, _File]
+
+
+def location() -> Path:
+    """The cache's folder, which need not exist yet."""
+    return Path(os.environ.get("TENSORLIFT_CACHE") or platformdirs.user_cache_dir("tensorlift")).expanduser().absolute()
+
+
+def entry(source: Source, options: Mapping[str, str], build: Callable[[Path], None]) -> Path:
+    """The complete entry for a checkpoint. On a miss, `build` fills an empty directory, which is then renamed."""
+    root = location()
+    slot = "tensorlift-" + _digest(source.name, sorted(options.items()))[:16]
+    path = root / f"{slot}-{_digest(source.fingerprint, _generator_digest())[:32]}"
+    if _is_intact(path):
+        return path
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(root)
+        with _locked(root, slot, waiting_message=f"Waiting for another process that is compiling {source.name}"):
+            if not _is_intact(path):
+                # Removed first, since a full disk may need their room.
+                for superseded in _own_paths(root, f"{slot}-*"):
+                    _remove(superseded)
+                _fill(root / f"{slot}-{os.urandom(16).hex()}.partial", path, source, options, build)
+    except OSError as error:
+        raise TensorliftError(
+            f"Cannot store {source.name} in the cache at {root}: {error}. "
+            "Make room there, or set TENSORLIFT_CACHE to a writable folder."
+        ) from error
+    return path
+
+
+def entries() -> list[CacheEntry]:
+    """Every cached model, by name and then by age."""
+    found = []
+    for path in _own_paths(location()):
+        if not path.suffix and (manifest := _read_manifest(path)):
+            size = sum(file.size for file in manifest.files.values())
+            found.append(CacheEntry(manifest.name, manifest.options, size, path, manifest.created))
+    return sorted(found, key=lambda cached: (cached.name, cached.created))
+
+
+def clear(name: str | None = None) -> list[CacheEntry]:
+    """Remove the entries of one hub id or folder, or all entries, and return them. Builds in progress carry on."""
+    root = location()
+    names = None if name is None else (name, os.path.realpath(os.path.expanduser(name)))
+    removed = [cached for cached in entries() if names is None or cached.name in names]
+    try:
+        for cached in removed:
+            _remove(cached.path)
+        _remove_leftovers(root)
+    except OSError as error:
+        raise TensorliftError(f"Cannot clear the cache at {root}: {error}") from error
+    return removed
+
+
+def _fill(partial: Path, path: Path, source: Source, options: Mapping[str, str], build: Callable[[Path], None]) -> None:
+    try:
+        partial.mkdir()
+        build(partial)
+        if fingerprint(source.folder) != source.fingerprint:
+            raise TensorliftError(f"{source.name} changed while it was being compiled. Load it again.")
+        files = {file.relative_to(partial).as_posix(): _describe(file) for file in partial.rglob("*") if file.is_file()}
+        manifest = _Manifest(source.name, dict(options), datetime.now(UTC), files)
+        (partial / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
+        # After a power cut, an unflushed file can have the right size and the wrong bytes.
+        for name in files:
+            with open(partial / name, "r+b") as file:
+                os.fsync(file.fileno())
+        partial.rename(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _describe(file: Path) -> _File:
+    size = file.stat().st_size
+    return _File(size, hashlib.sha256(file.read_bytes()).hexdigest() if size < _CHECKSUM_BELOW else None)
+
+
+def _read_manifest(path: Path) -> _Manifest | None:
+    try:
+        return msgspec.json.decode((path / _MANIFEST).read_bytes(), type=_Manifest)
+    except (OSError, ValueError):
+        return None
+
+
+def _is_intact(path: Path) -> bool:
+    manifest = _read_manifest(path)
+    try:
+        return manifest is not None and all(_describe(path / name) == file for name, file in manifest.files.items())
+    except OSError:
+        return False
+
+
+@contextmanager
+def _locked(root: Path, slot: str, waiting_message: str | None) -> Iterator[None]:
+    """Hold a slot's lock. If it is taken, wait with the message, or without one raise TimeoutError."""
+    from filelock import FileLock  # A hit takes no lock, so it need not pay for this import.
+
+    lock = FileLock(root / f"{slot}.lock")
+    try:
+        lock.acquire(blocking=False)
+    except TimeoutError:
+        if waiting_message is None:
+            raise
+        print(waiting_message, file=sys.stderr)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        # Safe while the lock is held: filelock makes a waiter that won an unlinked file try again.
+        with suppress(OSError):
+            os.unlink(lock.lock_file)
+        lock.release()
+
+
+def _remove_leftovers(root: Path) -> None:
+    """Remove what killed processes left. The system frees a dead process's lock, so a held one marks a live build."""
+    for path in _own_paths(root):
+        if path.suffix or _read_manifest(path) is None:
+            slot = _OWN_NAME.sub(r"\g<slot>", path.name)
+            # Best effort: in a shared cache, the remains may belong to another user.
+            with suppress(OSError), _locked(root, slot, waiting_message=None):
+                if path.is_dir() and (path.suffix or _read_manifest(path) is None):
+                    _remove(path)
+
+
+def _own_paths(root: Path, pattern: str = "*") -> list[Path]:
+    return [path for path in root.glob(pattern) if _OWN_NAME.fullmatch(path.name) and not path.is_symlink()]
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError):  # Another process may be clearing it too.
+        shutil.rmtree(path)
+
+
+@cache
+def _generator_digest() -> str:
+    """Identifies the code that writes entries: this package's source, and the libraries whose output it stores."""
+    package = Path(__file__).parents[1]
+    sources = [(path.relative_to(package).as_posix(), _describe(path)) for path in sorted(package.rglob("*.py"))]
+    return _digest(sources, [version(library) for library in _GENERATORS])
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()

@@ -1,0 +1,251 @@
+import hashlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import close_session, constants
+
+from tensorlift.errors import TensorliftError
+from tensorlift.runtime import source
+from tensorlift.runtime.source import locate
+
+REPO = "someone/model"
+INDEX = "model.safetensors.index.json"
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+NEEDED = {
+    "config.json": "{}",
+    "tokenizer.json": "tokens",
+    "chat_template.jinja": "template",
+    "additional_chat_templates/tools.jinja": "tools",
+    INDEX: json.dumps({"weight_map": dict(zip("ab", SHARDS, strict=True))}),
+    SHARDS[0]: "first",
+    SHARDS[1]: "second",
+}
+UNNEEDED = dict.fromkeys(
+    ["README.md", "modeling.py", "tokenizer.py", "pytorch_model.bin", "consolidated.safetensors", "onnx/config.json"],
+    "unneeded",
+)
+WITHOUT_WEIGHTS = dict.fromkeys([INDEX, *SHARDS])
+
+
+def write(folder, files):
+    for name, text in files.items():
+        if text is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_text(text)
+    return folder
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        hub.requests.append(path)
+        hub.answering.wait()
+        sha = hashlib.sha1(repr(hub.files).encode()).hexdigest()
+        name = path.split("/", 5)[-1]
+        if hub.status != 200:
+            self.reply(hub.status)
+        elif REPO not in path or (hub.private and self.headers["Authorization"] != "Bearer made-up"):
+            self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/"):
+            self.reply(200, json.dumps({"id": REPO, "sha": sha, "siblings": [{"rfilename": n} for n in hub.files]}))
+        elif name in hub.gated:
+            self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            etag = hashlib.sha1(hub.files[name].encode()).hexdigest()
+            self.reply(200, hub.files[name], {"X-Repo-Commit": sha, "ETag": etag})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body="", headers=None):
+        self.send_response(status)
+        for key, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(key, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+def resolve_only_loopback(host, *args, resolve=socket.getaddrinfo, **kwargs):
+    if host != "127.0.0.1":
+        pytest.fail(f"a request for {host} escaped the mock")
+    return resolve(host, *args, **kwargs)
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path_factory, monkeypatch):
+    """A hub on loopback. Every test uses it, so none can reach the real one."""
+    server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
+    server.files, server.requests, server.gated, server.status, server.private = NEEDED | UNNEEDED, [], [], 200, False
+    server.answering = threading.Event()
+    server.answering.set()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    download_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", download_url)
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(socket, "getaddrinfo", resolve_only_loopback)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path_factory.mktemp("hub")))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    monkeypatch.setenv("no_proxy", "*")
+    close_session()  # The client is shared, and reads its proxy settings once.
+    yield server
+    close_session()
+    server.answering.set()
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def closed_endpoint():
+    with socket.socket() as bound_but_not_listening:
+        bound_but_not_listening.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{bound_but_not_listening.getsockname()[1]}"
+
+
+def test_folder_has_one_name_however_it_is_spelled(tmp_path, monkeypatch, hub):
+    folder = write(tmp_path / REPO, NEEDED)
+    monkeypatch.chdir(tmp_path)
+    assert locate(REPO) == locate(folder) == locate(f"./{REPO}/")
+    assert (locate(REPO).name, locate(REPO).folder) == (str(folder), folder)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("name", NEEDED)
+def test_rewrite_with_the_same_size_and_mtime_is_noticed(tmp_path, name):
+    before, stat = locate(write(tmp_path, NEEDED)), (tmp_path / name).stat()
+    while (tmp_path / name).stat().st_ctime_ns == stat.st_ctime_ns:  # File clocks tick coarsely.
+        time.sleep(0.002)
+        write(tmp_path, {name: NEEDED[name]})
+        os.utime(tmp_path / name, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert locate(tmp_path).fingerprint != before.fingerprint
+
+
+def test_only_relevant_files_count(tmp_path):
+    before = locate(write(tmp_path, NEEDED))
+    assert locate(write(tmp_path, UNNEEDED)) == before
+    assert locate(write(tmp_path, {"generation_config.json": "{}"})) != before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"config.json": None}, "has no config.json"),
+        (WITHOUT_WEIGHTS | {"training_args.bin": ""}, "has no weights"),
+        (WITHOUT_WEIGHTS | {"pytorch_model.bin": ""}, r"only pickled weights \(pytorch_model.bin\)"),
+        ({SHARDS[1]: None}, f"{SHARDS[1]} is missing"),
+        ({INDEX: None}, f"{INDEX} is missing"),
+        ({INDEX: NEEDED[INDEX][:-5]}, f"{INDEX} is truncated"),
+        ({INDEX: '{"weight_map": {"a": "weights.bin"}}'}, "not a safetensors file in its folder"),
+        ({INDEX: '{"weight_map": {"a": "../a.safetensors"}}'}, "not a safetensors file in its folder"),
+    ],
+)
+def test_incomplete_folder(tmp_path, changes, message):
+    with pytest.raises(TensorliftError, match=message):
+        locate(write(tmp_path, NEEDED | changes))
+
+
+def test_path_that_is_no_folder(tmp_path, hub):
+    with pytest.raises(TensorliftError, match="is a file"):
+        locate(write(tmp_path, NEEDED) / "config.json")
+    for absent in (str(tmp_path / "absent"), "./absent", "a/b/c", "", Path(REPO)):
+        with pytest.raises(TensorliftError, match="does not exist"):
+            locate(absent)
+    assert not hub.requests
+
+
+def test_downloads_only_what_is_needed_and_only_once(hub, capfd):
+    first = locate(REPO)
+    assert first.name == REPO
+    assert {path.relative_to(first.folder).as_posix() for path in first.folder.rglob("*.*")} == set(NEEDED)
+    out, err = capfd.readouterr()
+    assert not out
+    assert "Downloading" in err
+
+    hub.requests.clear()
+    assert locate(REPO) == first
+    assert len(hub.requests) == 1
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_new_revision_is_fetched_and_then_used_offline(hub, monkeypatch, private):
+    hub.private = private
+    old = locate(REPO)
+    hub.files[SHARDS[0]] = "other"
+    new = locate(REPO)
+    assert new.fingerprint != old.fingerprint
+    assert (new.folder / SHARDS[0]).read_text() == "other"
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests.clear()
+    assert locate(REPO) == new
+    assert not hub.requests
+
+
+def test_failed_update_is_an_error_and_keeps_the_old_snapshot_for_offline_use(hub, monkeypatch):
+    old = locate(REPO)
+    hub.files[SHARDS[1]], hub.gated = "other", [SHARDS[1]]
+    with pytest.raises(TensorliftError, match="is gated"):
+        locate(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(REPO) == old
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", SHARDS[1]])
+def test_partial_snapshot_is_completed(name):
+    (locate(REPO).folder / name).unlink()
+    assert (locate(REPO).folder / name).read_text() == NEEDED[name]
+
+
+def test_snapshot_is_used_when_the_hub_fails_hangs_or_is_unreachable(hub, monkeypatch, closed_endpoint):
+    downloaded = locate(REPO)
+    for hub.status in (503, 429, 404):
+        assert locate(REPO) == downloaded
+    monkeypatch.setattr(source, "_CHECK_SECONDS", 0.05)
+    hub.answering.clear()
+    assert locate(REPO) == downloaded
+    monkeypatch.setattr(constants, "ENDPOINT", closed_endpoint)
+    assert locate(REPO) == downloaded
+
+
+def test_model_that_cannot_be_had(monkeypatch, closed_endpoint):
+    with pytest.raises(TensorliftError, match="Unknown model nobody/nothing"):
+        locate("nobody/nothing")
+    monkeypatch.setattr(constants, "ENDPOINT", closed_endpoint)
+    with pytest.raises(TensorliftError, match="asking the hub for it failed"):
+        locate(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(TensorliftError, match="HF_HUB_OFFLINE is set"):
+        locate(REPO)
+
+
+def test_pickle_only_model_is_refused_before_any_download(hub):
+    hub.files = {"config.json": "{}", "pytorch_model.bin": "pickle"}
+    with pytest.raises(TensorliftError, match="only pickled weights"):
+        locate(REPO)
+    assert not any("/resolve/" in path for path in hub.requests)
+
+
+def test_warm_start_imports_nothing_heavy(tmp_path):
+    locate(REPO)
+    script = f"""
+import sys
+from tensorlift.runtime import cache, source
+cache.entry(source.locate({REPO!r}), {{}}, lambda directory: None)
+assert not {{"torch", "transformers", "huggingface_hub.hf_api"}} & set(sys.modules)
+"""
+    paths = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "TENSORLIFT_CACHE": tmp_path}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | paths, check=True)
