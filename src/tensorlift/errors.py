@@ -3,3 +3,7 @@
 
 class TensorliftError(Exception):
     """A failure whose message names its cause, and so needs no traceback."""
+
+
+class BadValueError(TensorliftError, ValueError):
+    """An argument outside what its function accepts."""

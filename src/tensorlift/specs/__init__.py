@@ -1,1 +1,27 @@
 """What a model computes, as typed and serialisable values."""
+
+from tensorlift.specs.base import Epsilon, Shape, Size, Spec, Symbol, Tokens, product, shape_at, size_at, token_axes
+from tensorlift.specs.generic import (
+    ConcatSpec,
+    ExpandSpec,
+    FoldSpec,
+    LayoutSpec,
+    MapSpec,
+    PermuteSpec,
+    ReshapeSpec,
+    SliceSpec,
+    TakeSpec,
+    UnloweredSpec,
+)
+from tensorlift.specs.mixers import AttentionSpec, Mask
+from tensorlift.specs.program import Program, Refusal, RefusedError, Tensor
+from tensorlift.specs.rows import (
+    EmbeddingSpec,
+    L2NormSpec,
+    LayerNormSpec,
+    LinearSpec,
+    ReductionKind,
+    ReductionSpec,
+    RopeSpec,
+    SwiGluSpec,
+)

@@ -1,0 +1,35 @@
+"""Idioms that mix tokens. Each implies the state that a sequence keeps for it."""
+
+from typing import ClassVar
+
+import msgspec
+
+from tensorlift.specs.base import Spec, Symbol
+
+
+class Mask(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Query i sees key j unless j > i (causal), j ≤ i − window, or they lie in different chunks."""
+
+    causal: bool = False
+    window: int | None = None
+    chunk: int | None = None
+
+
+class AttentionSpec(Spec, frozen=True):
+    """y [..., Tq, Dv] = softmax(cap(scale·q·kᵀ) under the mask)·v, for q [..., Tq, D].
+
+    Leading axes count as heads, and query head h reads head ⌊h/group⌋ of k [..., Tk, D] and v [..., Tk, Dv].
+    cap(s) is softcap·tanh(s/softcap). A sink is one more logit per query head, whose value is zero.
+    """
+
+    mixes_tokens: ClassVar = True
+
+    q: Symbol
+    k: Symbol
+    v: Symbol
+    y: Symbol
+    scale: float
+    group: int = 1
+    mask: Mask = Mask()
+    softcap: float | None = None
+    sinks: Symbol | None = None

@@ -1,0 +1,117 @@
+"""A Program: specs in execution order, their tensors, and what was refused."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Literal
+
+import msgspec
+
+from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.specs import generic, mixers, rows
+from tensorlift.specs.base import Shape, Symbol
+
+FORMAT_VERSION = 1
+
+AnySpec = (
+    rows.SwiGluSpec
+    | rows.L2NormSpec
+    | rows.ReductionSpec
+    | rows.LayerNormSpec
+    | rows.LinearSpec
+    | rows.EmbeddingSpec
+    | rows.RopeSpec
+    | mixers.AttentionSpec
+    | generic.MapSpec
+    | generic.FoldSpec
+    | generic.ReshapeSpec
+    | generic.ExpandSpec
+    | generic.PermuteSpec
+    | generic.SliceSpec
+    | generic.TakeSpec
+    | generic.ConcatSpec
+    | generic.UnloweredSpec
+)
+
+Role = Literal["input", "parameter", "constant", "value"]
+
+
+class Tensor(msgspec.Struct, frozen=True):
+    """A constant depends on neither inputs nor parameters; one with a token axis is a table over positions."""
+
+    symbol: Symbol
+    shape: Shape
+    dtype: str
+    role: Role
+
+
+class Refusal(msgspec.Struct, frozen=True):
+    """Why the code at `location` (file:line) did not become `nearest`, or could not be lowered at all."""
+
+    reason: str
+    location: str
+    nearest: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.location}  {self.reason}"
+
+
+class RefusedError(TensorliftError):
+    """The model holds something that cannot be compiled exactly."""
+
+    def __init__(self, refusals: Iterable[Refusal]) -> None:
+        self.refusals = tuple(dict.fromkeys(refusals))
+        super().__init__(self.refusals)
+
+    def __str__(self) -> str:
+        return "\n  ".join(["this model cannot be compiled:", *map(str, self.refusals)])
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
+    """`locations` holds each spec's source line. `context` is the most tokens for which a loaded model is exact."""
+
+    version: int = FORMAT_VERSION
+    tensors: tuple[Tensor, ...]
+    inputs: tuple[Symbol, ...]
+    outputs: tuple[Symbol, ...]
+    specs: tuple[AnySpec, ...]
+    locations: tuple[str, ...]
+    refusals: tuple[Refusal, ...] = ()
+    context: int | None = None
+
+    @cached_property
+    def _by_symbol(self) -> dict[Symbol, Tensor]:
+        return {tensor.symbol: tensor for tensor in self.tensors}
+
+    def __getitem__(self, symbol: Symbol) -> Tensor:
+        return self._by_symbol[symbol]
+
+    def shape(self, symbol: Symbol) -> Shape:
+        return self[symbol].shape
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Program":
+        try:
+            version = msgspec.json.decode(text, type=_Versioned).version
+            if version != FORMAT_VERSION:
+                raise BadValueError(f"this Program has format {version}, and this tensorlift reads {FORMAT_VERSION}")
+            program = msgspec.json.decode(text, type=cls)
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise BadValueError(f"not a Program: {error}") from error
+        program._check_data_flow()
+        return program
+
+    def _check_data_flow(self) -> None:
+        if len(self.locations) != len(self.specs):
+            raise BadValueError(f"not a Program: {len(self.specs)} specs have {len(self.locations)} locations")
+        known = {tensor.symbol for tensor in self.tensors if tensor.role != "value"}
+        for reads, writes in [*((spec.inputs, spec.outputs) for spec in self.specs), (self.inputs + self.outputs, ())]:
+            if undefined := [s for s in reads if s not in known] + [s for s in writes if s not in self._by_symbol]:
+                raise BadValueError(f"not a Program: the tensor {undefined[0]} is used before it is defined")
+            known.update(writes)
