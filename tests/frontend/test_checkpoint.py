@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import Checkpoint, load_reference
+from tensorlift.frontend.checkpoint.config import context_length
 
 TEXT = {
     "vocab_size": 64,
@@ -114,7 +115,7 @@ def llama(saved_llama, tmp_path):
 def test_sharded_checkpoint_matches_transformers(tmp_path, model_type):
     checkpoint = assert_matches_transformers(save(tmp_path, model_type, shard_size="6KB"))
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    assert checkpoint.context == 48
+    assert context_length(checkpoint.model.config) == 48
     assert not checkpoint.model.training
     assert {checkpoint.read(name).dtype for name, _ in checkpoint.model.named_parameters()} == {torch.bfloat16}
 

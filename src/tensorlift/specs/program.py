@@ -92,6 +92,14 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     def shape(self, symbol: Symbol) -> Shape:
         return self[symbol].shape
 
+    def views_of(self, symbol: Symbol) -> set[Symbol]:
+        """The symbol, and the tensors that only rearrange it."""
+        views = {symbol}
+        for spec in self.specs:
+            if isinstance(spec, generic.LayoutSpec) and views.issuperset(spec.inputs):
+                views.update(spec.outputs)
+        return views
+
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 

@@ -9,7 +9,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from tensorlift.errors import TensorliftError
-from tensorlift.frontend.checkpoint.config import auto_class, context_length, read_config
+from tensorlift.frontend.checkpoint.config import auto_class, read_config
 from tensorlift.frontend.checkpoint.conversion import plan_recipes
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
@@ -17,17 +17,13 @@ from tensorlift.frontend.checkpoint.tensors import StoredTensor, stored_tensors
 
 
 class Checkpoint:
-    """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values.
-
-    `context` is the most positions that the text model takes, if its config says.
-    """
+    """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         config = read_config(folder)
         self._stored = stored_tensors(folder)
         with quietly(f"transformers cannot build the model in {folder}"):
-            self.context = context_length(config)
             self.model = build_on_meta(auto_class(folder, config), config)
             self._recipes = plan_recipes(self.model, self._stored)
             self._refuse_quantised_weights()

@@ -1,0 +1,116 @@
+"""Canonical form, so that one rule covers many spellings. Every node passes through `simplify` as it is made.
+
+Subtraction, division, negation and roots are already sums, products and powers. Sums and products stay binary, as
+they were written, and the matcher looks through their association.
+"""
+
+from tensorlift.frontend import ops
+from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, apply
+from tensorlift.reference.pointwise import apply_map
+from tensorlift.specs import Shape
+
+
+def simplify(node: Node) -> Node | None:
+    if node.op in MAP_OPS:
+        return _simplify_operands(node) or _simplify_arithmetic(node)
+    if node.op in LAYOUT_OPS:
+        return _simplify_layout(node)
+    match node:
+        case Node("sum", (Node("mul", (Node("pow") as power, Node("scalar") as factor)),), axis):
+            return ops.fold("sum", power, axis) * factor
+    return None
+
+
+def _simplify_operands(node: Node) -> Node | None:
+    inputs = node.inputs
+    if all(x.op == "scalar" for x in inputs):
+        return node.graph.lift(float(apply_map(node.op, *(x.attr for x in inputs))))
+    if any(x.op == "expand" for x in inputs):
+        return ops.expand(apply(node.op, *(x.inputs[0] if x.op == "expand" else x for x in inputs)), node.shape)
+    if node.op in ("add", "mul", "max", "min"):
+        ordered = tuple(sorted(inputs, key=lambda x: (x.op == "scalar", x.index)))
+        if ordered != inputs:
+            return apply(node.op, *ordered)
+    return None
+
+
+def _simplify_arithmetic(node: Node) -> Node | None:
+    match node:
+        case Node("add", (x, Node("scalar", (), 0))) | Node("mul" | "pow", (x, Node("scalar", (), 1))):
+            return x
+        case Node("mul", (Node("mul", (x, Node("scalar") as first)), Node("scalar") as second)):
+            return x * (first * second)
+        case Node("mul", (x, y)) if x is y:
+            return x**2
+        case Node("pow", (Node("abs", (x,)), Node("scalar", (), 2))):
+            return x**2
+        case Node("pow", (Node("pow", (x, Node("scalar", (), p))), Node("scalar", (), q))):
+            if -1 in (p, q) or _is_never_negative(x):
+                return x ** (p * q)
+        case Node("pow", (Node("add", (Node("exp", (x,)), Node("scalar", (), 1))), Node("scalar", (), -1))):
+            return ops.sigmoid(-x)
+    return None
+
+
+def _is_never_negative(node: Node) -> bool:
+    match node:
+        case Node("scalar", (), value):
+            return value >= 0
+        case Node("pow", (_, Node("scalar", (), 2))):
+            return True
+        case Node("sum", (x,)) | Node("add" | "mul", (x, Node("scalar"))):
+            return _is_never_negative(x) and _is_never_negative(node.inputs[-1])
+    return False
+
+
+def _simplify_layout(node: Node) -> Node | None:
+    match node:
+        case Node("reshape" | "expand" | "concat", (x,)) | Node("slice", (x,), (_, 0, 1)) if x.shape == node.shape:
+            return x
+        case Node("permute", (x,), axes) if list(axes) == sorted(axes):
+            return x
+        case Node(_, (Node("scalar") as x,)) if node.op != "expand":
+            return ops.expand(x, node.shape)
+        case Node(_, (Node("expand", (Node("scalar") as x,)),)):
+            return ops.expand(x, node.shape)
+        case Node("reshape", (Node("reshape", (x,)),)):
+            return ops.reshape(x, node.shape)
+        case Node("expand", (Node("expand", (x,)),)):
+            return ops.expand(x, node.shape)
+        case Node("permute", (Node("permute", (x,), inner),), outer):
+            return ops.permute(x, (inner[axis] for axis in outer))
+        case Node("reshape", (x,)):
+            return _with_kept_axis(x, node.shape)
+        case Node("concat", parts, axis):
+            return _rejoined(parts, axis, node.shape)
+    return None
+
+
+def _with_kept_axis(node: Node, shape: Shape) -> Node | None:
+    """f(fold(x) with its axis dropped), given that axis back, is f(fold(x))."""
+    if node.op == "reshape":
+        (inner,) = node.inputs
+        return inner if inner.shape == shape and _is_of_fold(inner) else None
+    if node.op in MAP_OPS and all(x.op == "scalar" for x in node.inputs[1:]):
+        kept = _with_kept_axis(node.inputs[0], shape)
+        return kept and apply(node.op, kept, *node.inputs[1:])
+    return None
+
+
+def _is_of_fold(node: Node) -> bool:
+    while node.op in MAP_OPS and all(x.op == "scalar" for x in node.inputs[1:]):
+        node = node.inputs[0]
+    return node.op in FOLD_OPS
+
+
+def _rejoined(parts: tuple[Node, ...], axis: int, shape: Shape) -> Node | None:
+    """Adjacent slices of one tensor, joined again, are a slice of it."""
+    if not all(part.op == "slice" and part.inputs == parts[0].inputs for part in parts):
+        return None
+    start = end = parts[0].attr[1]
+    for part in parts:
+        count = part.shape[axis]
+        if part.attr != (axis, end, 1) or not isinstance(count, int):
+            return None
+        end += count
+    return ops.narrow(parts[0].inputs[0], axis, start, shape[axis])

@@ -1,0 +1,64 @@
+"""Checks that a Program can run a few tokens at a time: only the specs that keep state may mix tokens."""
+
+from collections.abc import Iterator
+
+from tensorlift import specs
+from tensorlift.specs import Program, Refusal, Shape, Spec, Tokens, product, token_axes
+
+
+def token_mixing(program: Program) -> Iterator[Refusal]:
+    tainted: set[specs.Symbol] = set()
+    for spec, location in zip(program.specs, program.locations, strict=True):
+        if tainted.intersection(spec.inputs):
+            tainted.update(spec.outputs)
+        elif reason := _fault(spec, program):
+            tainted.update(spec.outputs)
+            yield Refusal(f"{reason}, so it cannot run one token at a time.", location)
+
+
+def unchecked_lookups(program: Program) -> Iterator[Refusal]:
+    """Token ids are checked before each pass, and constants when compiling. No other index can be."""
+    constant = {tensor.symbol for tensor in program.tensors if tensor.role == "constant"}
+    ids = program.views_of(program.inputs[0])
+    for spec, location in zip(program.specs, program.locations, strict=True):
+        if constant.issuperset(spec.inputs):
+            constant.update(spec.outputs)
+        elif isinstance(spec, specs.EmbeddingSpec) and spec.ids not in ids and spec.ids not in constant:
+            yield Refusal(
+                "this embedding's indices are computed, so they cannot be checked.", location, "EmbeddingSpec"
+            )
+
+
+def _fault(spec: Spec, program: Program) -> str | None:
+    shapes = [program.shape(symbol) for symbol in spec.inputs]
+    out = program.shape(spec.outputs[0])
+    for shape in (*shapes, out):
+        sizes = [size for size in shape if isinstance(size, Tokens)]
+        if len(sizes) > 1:
+            return "this holds a value for each pair of tokens"
+        if any(size.plus for size in sizes):
+            return "this adds or drops tokens"
+    match spec:
+        case specs.AttentionSpec():
+            if not any(map(token_axes, shapes)):
+                return "this attention reads no tokens"
+            if any(token_axes(shape) != [len(shape) - 2] or shape[-2] != Tokens() for shape in shapes[:3]):
+                return "this attention does not run along the tokens"
+            if not spec.mask.causal:
+                return "this attention lets tokens see later ones"
+        case specs.FoldSpec() if isinstance(shapes[0][-1], Tokens):
+            return "this reduces over the tokens"
+        case specs.SliceSpec(axis=axis) | specs.TakeSpec(axis=axis) | specs.ConcatSpec(axis=axis):
+            if any(axis in token_axes(shape) for shape in shapes):
+                return "this moves values between tokens"
+        case specs.ReshapeSpec() if _before_tokens(shapes[0]) != _before_tokens(out):
+            return "this reshape interleaves the tokens with another axis"
+        case specs.EmbeddingSpec():
+            if token_axes(program.shape(spec.table)):
+                return "this looks up other tokens"
+    return None
+
+
+def _before_tokens(shape: Shape) -> specs.Size | None:
+    axes = token_axes(shape)
+    return product(shape[: axes[0]]) if axes else None

@@ -1,0 +1,65 @@
+"""A PyTorch language model as the later stages see it: a Program, and its tensors one at a time."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+
+from tensorlift.errors import BadValueError
+from tensorlift.frontend.checkpoint.config import context_length
+from tensorlift.frontend.lift import lift_model
+from tensorlift.specs import Program, Symbol
+
+# Each constant table is computed for the whole context, so a longer one is for the user to ask for.
+DEFAULT_CONTEXT_LIMIT = 131_072
+_PREFIX = "model."
+
+
+class LanguageModel(NamedTuple):
+    program: Program
+    read: Callable[[Symbol], np.ndarray]  # bfloat16 comes as uint16
+
+
+def lift_language_model(
+    model: torch.nn.Module, context: int | None, read_parameter: Callable[[str], torch.Tensor] | None = None
+) -> LanguageModel:
+    """`read_parameter` supplies the weights, if the module's own are placeholders."""
+    if not isinstance(model, torch.nn.Module):
+        raise BadValueError(f"a model is a hub id, a folder or a PyTorch module, not {type(model).__name__}")
+    if read_parameter is None and (off_cpu := [name for name, x in model.named_parameters() if not x.is_cpu]):
+        raise BadValueError(f"the parameter {off_cpu[0]} is not on the CPU")
+    config = getattr(model, "config", None)
+    trained = context_length(config) if isinstance(config, PreTrainedConfig) else None
+    if context and trained and context > trained:
+        raise BadValueError(f"the context cannot be {context} tokens: the model has {trained} positions")
+    program, constants = lift_model(
+        Logits(model), context or min(trained or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)
+    )
+
+    def read(symbol: Symbol) -> np.ndarray:
+        if symbol in constants:
+            return constants[symbol] if constants[symbol].dtype == np.float16 else constants[symbol].astype(np.float32)
+        tensor = (read_parameter or model.get_parameter)(symbol.name.removeprefix(_PREFIX)).detach()
+        return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+    return LanguageModel(program, read)
+
+
+class Logits(torch.nn.Module):
+    """Calls a model without its cache, if it has one, and takes the logits out of its result."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self._options = {"use_cache": False} if _takes_use_cache(model) else {}
+
+    def forward(self, ids: torch.Tensor) -> Any:
+        result = self.model(ids, **self._options)
+        return getattr(result, "logits", result)
+
+
+def _takes_use_cache(model: torch.nn.Module) -> bool:
+    return "use_cache" in inspect.signature(model.forward).parameters or hasattr(model, "generation_config")

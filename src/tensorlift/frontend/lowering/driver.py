@@ -1,0 +1,191 @@
+"""Walks a trace and lowers each op."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from tensorlift.frontend import canonical, ops
+from tensorlift.frontend.constants import StaticNodes
+from tensorlift.frontend.graph import Graph, Node, Unlowered, apply
+from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable
+from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, op_name
+from tensorlift.specs import Refusal, RefusedError, Tokens, token_axes
+
+_PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "dtype"})
+_FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
+_FILLS_BY_ARGUMENT = {"full": 1, "full_like": 1, "new_full": 2}
+_TAKES_COMPLEX = frozenset({"mul", "view_as_real", "clone", "contiguous"})
+# A Size may be an argument of these. Any other op would compute with the token count.
+_TAKES_SIZES = frozenset(
+    {"view", "reshape", "_unsafe_view", "unflatten", "expand", "broadcast_to", "slice", "narrow", "repeat"}
+    | {"split", "split_with_sizes", "slice_scatter"}
+)
+
+
+class Lowered(NamedTuple):
+    inputs: list[Node]
+    outputs: list[Node]
+
+
+def lower(trace: Trace) -> Lowered:
+    if _needs_decomposing(trace):
+        trace = trace.decomposed(keep=lambda name: name in _lowered_ops())
+    return _Driver(trace).run()
+
+
+@cache
+def _lowered_ops() -> set[str]:
+    return {name.partition(".")[0] for name in LOWERINGS} - {"copy"}
+
+
+def _needs_decomposing(trace: Trace) -> bool:
+    """Decomposing takes as long as tracing, and most models can do without."""
+    static = StaticNodes(trace)
+    for node in trace.graph.nodes:
+        if node.op == "call_function" and node.target is not operator.getitem and node.meta.get("val") is not None:
+            schema = getattr(node.target, "_schema", None)
+            if schema is not None and schema.is_mutable:
+                return True
+            if node not in static and op_name(node) not in _lowered_ops():
+                return True
+        elif node.op == "get_attr":
+            return True
+    return False
+
+
+def _dtype(value: torch.Tensor) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+class _Driver:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._static = StaticNodes(trace)
+        self._graph = Graph(canonical.simplify)
+        self._values: dict[fx.Node, Any] = {}
+        # Rounding to a type that inputs or parameters already have is the working precision, not part of the maths.
+        self._working_types = {_dtype(node.meta["val"]) for node in (*trace.inputs, *trace.parameters)}
+
+    def run(self) -> Lowered:
+        *nodes, output = self._trace.graph.nodes
+        for node in nodes:
+            if node.op != "get_attr" and node.meta.get("val") is not None:
+                self._graph.location = node.stack_trace or self._graph.location
+                self._values[node] = self._lower(node)
+        results = []
+        for spec, node in zip(self._trace.exported.graph_signature.output_specs, output.args[0], strict=True):
+            if spec.kind.name != "USER_OUTPUT":
+                raise RefusedError([Refusal(f"the code changes {spec.target} in place", node.stack_trace or "")])
+            if isinstance(node, fx.Node) and isinstance(node.meta["val"], torch.Tensor):
+                results.append(self._as_output(node))
+        return Lowered([self._values[node] for node in self._trace.inputs], results)
+
+    def _as_output(self, node: fx.Node) -> Node:
+        value = self._values[node]
+        if isinstance(value, Complex):
+            return self._unlowered(node, "its result is complex")
+        if value.inputs:
+            value.dtype = _dtype(node.meta["val"])
+        return value
+
+    def _result(self, traced: Any) -> Result:
+        first = traced[0] if isinstance(traced, list | tuple) and traced else traced
+        if not isinstance(first, torch.Tensor):
+            return Result((), "float64")
+        return Result(tuple(map(self._trace.size, first.shape)), _dtype(first))
+
+    def _lower(self, node: fx.Node) -> Any:
+        traced = node.meta["val"]
+        if self._trace.is_size(traced):
+            return self._trace.size(traced) if isinstance(traced, torch.SymInt) else traced
+        out = self._result(traced)
+        self._graph.dtype = out.dtype
+        if node in self._trace.parameters:
+            return self._graph.node("parameter", (), out.shape, self._trace.parameters[node])
+        if node in self._trace.inputs:
+            return self._graph.node("input", (), out.shape, f"input{self._trace.inputs.index(node)}")
+        static = node in self._static and UNKNOWN_SIZE not in out.shape
+        # A mask stays in the graph where it can, since a whole one is too large to compute.
+        if static and len(token_axes(out.shape)) < 2:
+            return self._constant(node, out)
+        try:
+            return self._lower_op(node, out)
+        except Unlowerable as error:
+            return self._constant(node, out) if static else self._unlowered(node, str(error))
+
+    def _constant(self, node: fx.Node, out: Result) -> Any:
+        if not isinstance(node.meta["val"], torch.Tensor):
+            return None  # Its parts are constants of their own.
+        if "complex" in out.dtype:
+            parts = (self._static.constant(node, out.shape, part) for part in (torch.real, torch.imag))
+            return Complex(*(self._graph.node("constant", (), out.shape, part) for part in parts))
+        constant = self._static.constant(node, out.shape)
+        if not constant.varies and all(size == 1 for size in out.shape) and "float" in out.dtype:
+            return ops.expand(self._graph.lift(constant.at(0).item()), out.shape)
+        return self._graph.node("constant", (), out.shape, constant)
+
+    def _lower_op(self, node: fx.Node, out: Result) -> Any:
+        name = op_name(node)
+        arguments: Any = fx.node.map_arg((node.args, node.kwargs), self._values.get)
+        args, kwargs = arguments[0], {key: value for key, value in arguments[1].items() if key not in _PLACEMENT}
+        if node.target is operator.getitem:
+            if not isinstance(args[0], list) or args[1] >= len(args[0]):
+                raise Unlowerable("no idiom or generic kernel covers it")
+            return args[0][args[1]]
+        if name in _FILLS or name in _FILLS_BY_ARGUMENT:
+            value = _FILLS[name] if name in _FILLS else args[_FILLS_BY_ARGUMENT[name]]
+            if isinstance(value, int | float):
+                return ops.expand(self._graph.lift(value), out.shape)
+        lowering = LOWERINGS.get(f"{name}.{getattr(node.target, '_overloadname', '')}", LOWERINGS.get(name))
+        if lowering is None:
+            raise Unlowerable("no idiom or generic kernel covers it")
+        self._check_operands(node, out)
+        try:
+            _signature(lowering).bind(out, *args, **kwargs)
+        except TypeError as error:
+            raise Unlowerable(f"it {error}") from None
+        return self._conformed(lowering(out, *args, **kwargs), out)
+
+    def _check_operands(self, node: fx.Node, out: Result) -> None:
+        name = op_name(node)
+        if UNKNOWN_SIZE in out.shape:
+            raise Unlowerable("the size of its result is no multiple of the token count")
+        for source in node.all_input_nodes:
+            value, traced = self._values.get(source), source.meta.get("val")
+            if isinstance(value, Complex) and name not in _TAKES_COMPLEX:
+                raise Unlowerable("it works on complex numbers")
+            if isinstance(value, Node) and UNKNOWN_SIZE in value.shape:
+                raise Unlowerable("the size of its operand is no multiple of the token count")
+            if not isinstance(traced, torch.Tensor):
+                is_size = isinstance(value, Tokens | int) and value != UNKNOWN_SIZE
+                if not (is_size and name in _TAKES_SIZES):
+                    raise Unlowerable("it depends on the number of tokens, or on a value read out of a tensor")
+
+    def _conformed(self, value: Any, out: Result) -> Any:
+        if not isinstance(value, Node):
+            return value
+        if out.dtype in ("bfloat16", "float16") and out.dtype not in self._working_types and value.op != out.dtype:
+            value = apply(out.dtype, value)
+        elif out.dtype.startswith(("float8", "float4", "complex")):
+            raise Unlowerable(f"its result is {out.dtype}")
+        return ops.expand(value, out.shape)
+
+    def _unlowered(self, node: fx.Node, reason: str) -> Node:
+        # One result of an op that has several takes that op's name and operands.
+        op = node.all_input_nodes[0] if node.target is operator.getitem else node
+        if op is not node and isinstance(self._values.get(op), Node):
+            reason = self._values[op].attr.reason
+        values = [self._values.get(source) for source in op.all_input_nodes]
+        operands = [x for value in values for x in (value if isinstance(value, Complex) else [value])]
+        inputs = [x for x in operands if isinstance(x, Node)]
+        blameless = any(UNKNOWN_SIZE in x.shape for x in inputs)
+        attr = Unlowered(op_name(op), None if blameless else reason, node.name)
+        return self._graph.node("unlowered", inputs, self._result(node.meta["val"]).shape, attr)
+
+
+_signature: Callable[[Callable[..., Any]], inspect.Signature] = cache(inspect.signature)

@@ -1,0 +1,109 @@
+"""The functions that lowerings and patterns are written in, beside the operators of `Node`."""
+
+from collections.abc import Iterable, Sequence
+
+from tensorlift.frontend.graph import Node, Operand, apply
+from tensorlift.specs import Size, Tokens
+
+
+def exp(x: Node) -> Node:
+    return apply("exp", x)
+
+
+def log(x: Node) -> Node:
+    return apply("log", x)
+
+
+def tanh(x: Node) -> Node:
+    return apply("tanh", x)
+
+
+def sigmoid(x: Node) -> Node:
+    return apply("sigmoid", x)
+
+
+def silu(x: Node) -> Node:
+    return x * sigmoid(x)
+
+
+def sqrt(x: Node) -> Node:
+    return x**0.5
+
+
+def rsqrt(x: Node) -> Node:
+    return x**-0.5
+
+
+def maximum(x: Node, y: Operand) -> Node:
+    return apply("max", x, y)
+
+
+def minimum(x: Node, y: Operand) -> Node:
+    return apply("min", x, y)
+
+
+def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
+    return apply("where", condition, chosen, otherwise)
+
+
+def fold(op: str, x: Node, axis: int) -> Node:
+    if not x.shape:
+        return x
+    axis %= x.rank
+    return x.graph.node(op, (x,), resized(x, axis, 1), axis)
+
+
+def resized(x: Node, axis: int, size: Size) -> list[Size]:
+    shape = list(x.shape)
+    shape[axis] = size
+    return shape
+
+
+def reshape(x: Node, shape: Iterable[Size]) -> Node:
+    return x.graph.node("reshape", (x,), shape)
+
+
+def unsqueeze(x: Node, axis: int) -> Node:
+    axis %= x.rank + 1
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def expand(x: Node, shape: Iterable[Size]) -> Node:
+    return x.graph.node("expand", (x,), shape)
+
+
+def permute(x: Node, axes: Iterable[int]) -> Node:
+    axes = tuple(axis % x.rank for axis in axes)
+    return x.graph.node("permute", (x,), (x.shape[axis] for axis in axes), axes)
+
+
+def transpose(x: Node, first: int = -2, second: int = -1) -> Node:
+    if x.rank < 2:
+        return x
+    axes = list(range(x.rank))
+    axes[first], axes[second] = axes[second], axes[first]
+    return permute(x, axes)
+
+
+def narrow(x: Node, axis: int, start: int, count: Size, step: int = 1) -> Node:
+    axis %= x.rank
+    return x.graph.node("slice", (x,), resized(x, axis, count), (axis, start, step))
+
+
+def take(x: Node, axis: int, indices: Iterable[int]) -> Node:
+    axis, indices = axis % x.rank, tuple(indices)
+    return x.graph.node("take", (x,), resized(x, axis, len(indices)), (axis, indices))
+
+
+def concat(parts: Sequence[Node], axis: int) -> Node:
+    axis %= max(1, parts[0].rank)
+    sizes = [part.shape[axis] for part in parts if part.shape]
+    times = sum(size.times for size in sizes if isinstance(size, Tokens))
+    plus = sum(size.plus if isinstance(size, Tokens) else size for size in sizes)
+    # Patterns have no shapes.
+    shape = resized(parts[0], axis, Tokens(times, plus) if times else plus) if sizes else ()
+    return parts[0].graph.node("concat", parts, shape, axis)
+
+
+def embedding(table: Node, ids: Node) -> Node:
+    return table.graph.node("embedding", (table, ids), (*ids.shape, *table.shape[1:]))

@@ -1,0 +1,160 @@
+"""Turns a canonical graph into a Program: idioms where a rule and its probe agree, generic specs elsewhere."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorlift import specs
+from tensorlift.frontend import ops
+from tensorlift.frontend.constants import Constant
+from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node
+from tensorlift.frontend.lowering import Lowered
+from tensorlift.frontend.matcher import matches
+from tensorlift.frontend.probe import Prober
+from tensorlift.frontend.rule import Match, NearMiss, NoMatch, symbol_of
+from tensorlift.frontend.rules import RULES
+from tensorlift.specs import Program, Refusal, Spec, Symbol, Tensor
+
+_LEAVES = ("input", "parameter", "constant", "scalar")
+
+
+class Recognised(NamedTuple):
+    program: Program
+    constants: dict[Symbol, Constant]
+    fatal: list[Refusal]  # those of the Program's refusals that left an op unlowered
+
+
+def recognise(lowered: Lowered, context: int = 0) -> Recognised:
+    """`context` is the greatest token count, for a graph that has one."""
+    return _Recogniser(context).run(lowered)
+
+
+class _Recogniser:
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._prober = Prober()
+        self._nodes: dict[Symbol, Node] = {}
+        self._specs: dict[Node, Spec] = {}
+        self._replacements: dict[Node, Node] = {}
+        self._refusals: list[Refusal] = []
+        self._fatal: list[Refusal] = []
+
+    def run(self, lowered: Lowered) -> Recognised:
+        """Works back from the outputs, so a value inside a match is computed again if something else reads it."""
+        order: dict[Node, Any] = {}
+        pending = [self._resolved(node) for node in reversed(lowered.inputs + lowered.outputs)]
+        while pending:
+            node = pending[-1]
+            if node in order or node.op in _LEAVES:
+                order.setdefault(pending.pop())
+                continue
+            spec = self._specs[node]
+            waiting = [x for x in (self._resolved(self._nodes[symbol]) for symbol in spec.inputs) if x not in order]
+            if waiting:
+                pending += reversed(waiting)
+            else:
+                order[pending.pop()] = spec.renamed(lambda symbol: self._final(self._nodes.get(symbol), symbol))
+        computed = [node for node, spec in order.items() if spec is not None]
+        program = Program(
+            tensors=tuple(Tensor(symbol_of(node), node.shape, node.dtype, _role(node)) for node in order),
+            inputs=tuple(map(symbol_of, lowered.inputs)),
+            outputs=tuple(symbol_of(self._resolved(node)) for node in lowered.outputs),
+            specs=tuple(order[node] for node in computed),
+            locations=tuple(node.location for node in computed),
+            refusals=tuple(dict.fromkeys(reversed(self._refusals))),
+            context=self._context or None,
+        )
+        constants = {symbol_of(node): _constant(node) for node in order if _role(node) == "constant"}
+        return Recognised(program, constants, self._fatal[::-1])
+
+    def _final(self, node: Node | None, symbol: Symbol) -> Symbol:
+        return symbol if node is None else symbol_of(self._resolved(node))
+
+    def _resolved(self, node: Node) -> Node:
+        """The node that stands for this one in the Program, and that has a spec unless it is a leaf."""
+        while node.op not in _LEAVES and node not in self._specs:
+            if node not in self._replacements:
+                node.graph.location, node.graph.dtype = node.location, node.dtype
+                self._define(node)
+            node = self._replacements.get(node, node)
+        return node
+
+    def _define(self, node: Node) -> None:
+        near_miss = None
+        for rule in RULES:
+            for pattern in rule.patterns:
+                for bindings in matches(pattern, node):
+                    match = Match(node, pattern, bindings, self._context)
+                    try:
+                        return self._accept(rule.build(match), match)
+                    except NoMatch:
+                        pass
+                    except NearMiss as reason:
+                        near_miss = near_miss or Refusal(f"not {rule.idiom}: {reason}.", node.location, rule.nearest)
+        self._define_generically(node, near_miss)
+
+    def _accept(self, spec: Spec, match: Match) -> None:
+        if inputs := self._prober.disagreement(spec, match):
+            raise NearMiss(f"it differs from the spec's reference on {inputs} inputs")
+        assert match.result is not None and match.replacement is not None
+        self._nodes |= match.operands
+        self._specs[match.result] = spec
+        self._replacements[match.node] = match.replacement
+
+    def _define_generically(self, node: Node, near_miss: Refusal | None) -> None:
+        if node.op in ("matmul", "unlowered"):
+            self._refuse(node, near_miss)
+        elif near_miss:
+            outcome = "Compiled as generic maps and reductions."
+            self._refusals.append(Refusal(f"{near_miss.reason} {outcome}", near_miss.location, near_miss.nearest))
+        if node.op in FOLD_OPS and node.attr != node.rank - 1:
+            along_rows = ops.fold(node.op, ops.transpose(node.inputs[0], node.attr, -1), -1)
+            self._replacements[node] = ops.transpose(along_rows, node.attr, -1)
+        else:
+            self._nodes |= {symbol_of(x): x for x in node.inputs}
+            self._specs[node] = _generic(node)
+
+    def _refuse(self, node: Node, near_miss: Refusal | None) -> None:
+        if node.op == "matmul":
+            reason = "`matmul` is not supported here: it is neither a linear layer nor part of attention."
+            refusal = near_miss or Refusal(reason, node.location)
+        elif node.attr.reason:
+            refusal = Refusal(f"`{node.attr.op}` is not supported: {node.attr.reason}.", node.location)
+        else:
+            return
+        self._refusals.append(refusal)
+        self._fatal.append(refusal)
+
+
+def _generic(node: Node) -> Spec:
+    inputs, y = tuple(map(symbol_of, node.inputs)), symbol_of(node)
+    op: Any = node.op
+    if op in MAP_OPS:
+        # JSON has no infinity, so such a scalar is a constant tensor.
+        inline = (x.attr if x.op == "scalar" and math.isfinite(x.attr) else symbol_of(x) for x in node.inputs)
+        return specs.MapSpec(op, tuple(inline), y)
+    if op in FOLD_OPS:
+        return specs.FoldSpec(op, inputs[0], y)
+    match op:
+        case "reshape":
+            return specs.ReshapeSpec(inputs[0], y)
+        case "expand":
+            return specs.ExpandSpec(inputs[0], y)
+        case "permute":
+            return specs.PermuteSpec(inputs[0], y, node.attr)
+        case "slice":
+            return specs.SliceSpec(inputs[0], y, *node.attr)
+        case "take":
+            return specs.TakeSpec(inputs[0], y, *node.attr)
+        case "concat":
+            return specs.ConcatSpec(inputs, y, node.attr)
+    return specs.UnloweredSpec(node.attr.op if op == "unlowered" else op, inputs, y)
+
+
+def _role(node: Node) -> Any:
+    return "constant" if node.op == "scalar" else node.op if node.op in _LEAVES else "value"
+
+
+def _constant(node: Node) -> Constant:
+    return Constant(lambda _: np.array(node.attr), (), False) if node.op == "scalar" else node.attr

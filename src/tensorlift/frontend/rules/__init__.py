@@ -1,0 +1,5 @@
+"""The idioms. Nodes are tried from the outputs inwards, and rules in this order."""
+
+from tensorlift.frontend.rules import attention, linear, norms, rope, softmax, swiglu
+
+RULES = (*attention.RULES, *linear.RULES, *norms.RULES, *softmax.RULES, *rope.RULES, *swiglu.RULES)

@@ -1,0 +1,180 @@
+"""Runs torch.export, and records the source line of every op."""
+
+import contextlib
+import inspect
+import io
+import logging
+import operator
+import os
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch import fx
+from torch.fx import traceback as fx_traceback
+from torch.overrides import TorchFunctionMode
+
+from tensorlift.specs import Refusal, RefusedError, Size, Tokens
+
+UNKNOWN_SIZE = -1
+_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_ROOT = "function."
+
+
+@dataclass(frozen=True)
+class Trace:
+    exported: torch.export.ExportedProgram
+
+    @property
+    def graph(self) -> fx.Graph:
+        return self.exported.graph
+
+    @cached_property
+    def inputs(self) -> list[fx.Node]:
+        return [node for node, _ in self._placeholders("USER_INPUT")]
+
+    @cached_property
+    def parameters(self) -> dict[fx.Node, str]:
+        return {node: name.removeprefix(_ROOT) for node, name in self._placeholders("PARAMETER")}
+
+    @cached_property
+    def buffers(self) -> dict[fx.Node, Any]:
+        stored = self.exported.state_dict | self.exported.constants
+        return {node: stored[name] for node, name in self._placeholders("BUFFER", "CONSTANT_TENSOR")}
+
+    def _placeholders(self, *kinds: str) -> list[tuple[fx.Node, Any]]:
+        pairs = zip(self.graph.find_nodes(op="placeholder"), self.exported.graph_signature.input_specs, strict=True)
+        return [(node, spec.target) for node, spec in pairs if spec.kind.name in kinds]
+
+    @cached_property
+    def _token_count(self) -> torch.SymInt | None:
+        sizes = (size for node in self.inputs for size in node.meta["val"].shape)
+        return next((size for size in sizes if isinstance(size, torch.SymInt)), None)
+
+    @cached_property
+    def _symbols(self) -> set[sympy.Symbol]:
+        return set() if self._token_count is None else self._token_count.node.expr.free_symbols
+
+    def is_size(self, value: object) -> bool:
+        """Whether the value is a number that the token count decides."""
+        symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+        return symbolic and value.node.expr.free_symbols <= self._symbols  # type: ignore[attr-defined]
+
+    def size_value(self, size: Any, tokens: int) -> Any:
+        if not self.is_size(size):
+            return size
+        return size.node.pytype(size.node.expr.xreplace(dict.fromkeys(self._symbols, sympy.Integer(tokens))))
+
+    def size(self, size: int | torch.SymInt) -> Size:
+        """The size as a number or as a·T + b, or else UNKNOWN_SIZE."""
+        if isinstance(size, int):
+            return size
+        terms = size.node.expr.as_coefficients_dict()
+        plus, times = terms.pop(1, 0), sum(terms.pop(symbol, 0) for symbol in self._symbols)
+        if terms or times < 0 or times != int(times):
+            return UNKNOWN_SIZE
+        return Tokens(int(times), int(plus)) if times else int(plus)
+
+    def valid_length(self, limit: int, traced: int) -> int:
+        """The greatest length up to which the code takes the branches that it took in the trace."""
+        if self._token_count is None:
+            raise RefusedError([Refusal("the code works for one number of tokens only", self._first_location())])
+        (symbol,) = self._symbols
+        for guard in self._token_count.node.shape_env.guards:
+            if guard.expr.free_symbols == {symbol}:
+                lengths = np.arange(2, limit + 1)
+                holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])(lengths)
+                failing = lengths[~np.broadcast_to(holds, lengths.shape)]
+                if failing.size and failing[0] <= traced:
+                    frame = guard.sloc.framework_loc
+                    reason = f"the code branches on the number of tokens: {guard.expr.subs(symbol, sympy.Symbol('T'))}"
+                    raise RefusedError([Refusal(reason, _location(frame.filename, frame.lineno))])
+                limit = int(failing[0]) - 1 if failing.size else limit
+        return limit
+
+    def _first_location(self) -> str:
+        return next((node.stack_trace for node in self.graph.nodes if node.stack_trace), "")
+
+    def decomposed(self, keep: Callable[[str], bool]) -> "Trace":
+        """The same computation with nothing done in place, and with ops broken up unless they are to be kept."""
+        table = torch.export.default_decompositions().materialize()
+        with _refusing_failures():
+            return Trace(self.exported.run_decompositions({op: f for op, f in table.items() if not keep(_name(op))}))
+
+
+_NUMPY_FORMS = {"FloorDiv": operator.floordiv, "PythonMod": operator.mod, "Mod": operator.mod}
+
+
+def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor], token_axis: int | None = None) -> Trace:
+    """`token_axis` names an axis of the one example, whose size then stays symbolic."""
+    # Export would take one tensor given twice for one input.
+    examples = tuple(example.detach() for example in examples)
+    dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
+    with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
+        return Trace(torch.export.export(_Located(function), examples, dynamic_shapes=dynamic, strict=False))
+
+
+def op_name(node: fx.Node) -> str:
+    return _name(node.target)
+
+
+def _name(target: Any) -> str:
+    return getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
+
+
+class _Located(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        with _RecordLines():
+            # Code may change its arguments in place, and a Program never does.
+            return self.function(*(x.clone() for x in inputs))
+
+
+class _RecordLines(TorchFunctionMode):
+    """Export records only frames named `forward`, which would hide the lines of helper functions."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        fx_traceback.set_stack_trace([_innermost_user_line(traceback.walk_stack(inspect.currentframe()))])
+        return func(*args, **(kwargs or {}))
+
+
+def _innermost_user_line(frames: Iterable[tuple[Any, int]]) -> str:
+    for frame, line in frames:
+        if frame.f_code is _Located.forward.__code__:
+            break
+        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
+            return _location(frame.f_code.co_filename, line)
+    return "<torch.nn>:0"
+
+
+def _location(path: str, line: int | None) -> str:
+    return f"{os.path.basename(path)}:{line}"
+
+
+@contextlib.contextmanager
+def _refusing_failures() -> Iterator[None]:
+    """Turns a failed export into a refusal, and keeps export's own report of it off the terminal."""
+    was_disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
+    except RefusedError:
+        raise
+    except Exception as error:
+        location = _innermost_user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        if isinstance(error, fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
+            reason = "the code's control flow or shapes depend on the values in a tensor"
+        else:
+            reason = f"cannot be traced: {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        raise RefusedError([Refusal(reason, location)]) from error
+    finally:
+        logging.disable(was_disabled)
