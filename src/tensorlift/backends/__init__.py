@@ -1,0 +1,1 @@
+"""Kernels for a plan, and the means to run them."""

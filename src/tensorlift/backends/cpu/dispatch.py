@@ -1,0 +1,88 @@
+"""The generated half of the thread team: the loop over a pass's calls, its barrier, and the workers' wait."""
+
+from collections.abc import Callable
+
+from llvmlite import ir
+
+from tensorlift.backends.cpu.builder import Kernel, Module
+from tensorlift.backends.cpu.team import CALL_SLOTS, Job
+from tensorlift.backends.cpu.values import I64, PTR, Bool, Index, Int, Pointer, Variable
+
+# A spinning thread offers its core this often, in case the thread it waits for has none.
+SPINS_PER_YIELD = 256
+# A millisecond or a few: longer than Python takes between two tokens, and too short to notice when idle.
+SPINS_BEFORE_PARKING = 1 << 16
+
+
+def add_team_functions(module: Module) -> None:
+    """`lead(job)` runs a pass as thread 0. `follow(job, thread, seen)` joins passes until none comes for a while."""
+    k = module.function("lead", [PTR])
+    (job,) = k.parameters("int64")
+    job[Job.ARRIVED_BEFORE] = _load(job + Job.ARRIVED)
+    _increment(job + Job.GENERATION)
+    k.call(("run_calls",), _run_calls, job, 0)
+    k.ir.ret_void()
+
+    k = module.function("follow", [PTR, I64, I64], I64)
+    job, thread, last_seen = k.parameters("int64", None, None)
+    seen, idle = Variable(last_seen), Variable(k.index(0))
+    for _ in k.loop_while(lambda: idle.value < SPINS_BEFORE_PARKING):
+        _spin(k, job, idle)
+        with k.when(_load(job + Job.GENERATION) > seen.value):
+            k.call(("run_calls",), _run_calls, job, thread)
+            seen.value += 1
+            idle.value = k.index(0)
+    k.ir.ret(seen.value.raw)
+
+
+def _run_calls(k: Kernel, job: Pointer, thread: Int) -> None:
+    threads, calls, profile = job[Job.THREADS], job[Job.CALLS].as_pointer("int64"), job[Job.PROFILE]
+    scratch = job[Job.SCRATCH].as_pointer("byte") + thread * job[Job.SCRATCH_BYTES]
+    expected = Variable(job[Job.ARRIVED_BEFORE])
+
+    def barrier() -> None:
+        # The count only grows, so a thread that is slow to leave one barrier cannot be confused by the next.
+        expected.value += threads
+        _increment(job + Job.ARRIVED)
+        _wait_while(k, job, lambda: _load(job + Job.ARRIVED) < expected.value)
+
+    def stamp(slot: Index) -> None:
+        with k.when(profile.differs(0)):
+            barrier()
+            with k.when(thread.equals(0)):
+                profile.as_pointer("int64")[slot] = Int(k, k.intrinsic("llvm.readcyclecounter", I64))
+
+    stamp(0)
+    for number in k.range(job[Job.CALL_COUNT]):
+        function, arguments, waits = (calls[number * CALL_SLOTS + slot] for slot in range(CALL_SLOTS))
+        with k.when(waits.differs(0)):
+            barrier()
+        _invoke(function, arguments.as_pointer("int64").raw, thread.raw, threads.raw, scratch.raw)
+        stamp(number + 1)
+    barrier()
+
+
+def _wait_while(k: Kernel, job: Pointer, condition: Callable[[], Bool]) -> None:
+    spins = Variable(k.index(0))
+    for _ in k.loop_while(condition):
+        _spin(k, job, spins)
+
+
+def _spin(k: Kernel, job: Pointer, spins: Variable[Int]) -> None:
+    k.target.pause(k)
+    spins.value += 1
+    with k.when((spins.value % SPINS_PER_YIELD).equals(0)):
+        _invoke(job[Job.YIELD])
+
+
+def _invoke(address: Int, *arguments: ir.Value) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])
+    address.k.ir.call(address.k.ir.inttoptr(address.raw, signature.as_pointer()), arguments)
+
+
+def _load(counter: Pointer) -> Int:
+    return Int(counter.k, counter.k.ir.load_atomic(counter.raw, "acquire", 8, typ=I64))
+
+
+def _increment(counter: Pointer) -> None:
+    counter.k.ir.atomic_rmw("add", counter.raw, I64(1), "acq_rel")

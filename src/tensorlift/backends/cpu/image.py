@@ -1,0 +1,69 @@
+"""A compiled model's calls and memory needs: what the compiler leaves in the cache for the runtime."""
+
+from enum import IntEnum
+from typing import Literal
+
+import msgspec
+
+# A multiple of every target's panel width.
+PAGE_TOKENS = 128
+
+PassValue = Literal["rows", "wanted_count", "wanted", "segment_count", "segments", "logits"]
+
+
+class Segment(IntEnum):
+    """The int64 slots that describe one sequence's rows in a pass. STATE is the address of its pools' addresses."""
+
+    FIRST_ROW, ROWS, POSITION, STATE, SLOTS = range(5)
+
+
+class Argument(msgspec.Struct, frozen=True, array_like=True):
+    """A number, a byte offset into the arena or the weights, or a value that each pass supplies."""
+
+    kind: Literal["integer", "arena", "weights"] | PassValue
+    value: int = 0
+
+    @property
+    def is_pointer(self) -> bool:
+        return self.kind not in ("integer", "rows", "wanted_count", "segment_count")
+
+
+class Cost(msgspec.Struct, frozen=True):
+    """What a call takes at the least: operations per row and per key that a row sees, and bytes per pass."""
+
+    operations: int = 0
+    operations_per_key: int = 0
+    bytes: int = 0
+    bytes_per_key: int = 0
+    reach: int | None = None
+    dtype: str = "float32"
+
+
+class Call(msgspec.Struct, frozen=True):
+    kernel: str
+    arguments: tuple[Argument, ...]
+    waits: bool
+    specs: tuple[int, ...]
+    cost: Cost
+    in_head: bool
+
+
+class Pool(msgspec.Struct, frozen=True):
+    """Pages for the keys and values of all layers that look back at most `reach` tokens, or without limit."""
+
+    reach: int | None
+    page_bytes: int
+
+
+class Image(msgspec.Struct, frozen=True):
+    target: str
+    calls: tuple[Call, ...]
+    pools: tuple[Pool, ...]
+    context: int
+    vocabulary: int
+    id_limit: int
+    max_rows: int
+    arena_bytes: int
+    scratch_bytes: int
+    ids_offset: int
+    positions_offset: int

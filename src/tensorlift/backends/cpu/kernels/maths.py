@@ -1,0 +1,134 @@
+"""Elementary functions on float32 vectors, accurate to a few units in the last place."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.values import I16, I32, Float, Int
+from tensorlift.plan.formula import Formula, Term
+
+# Adding this leaves a float's nearest integer in its lowest bits.
+_ROUNDER = 1.5 * 2**23
+# ln 2 in two parts, the first so short that multiples of it are exact.
+_LN2_HIGH = 355 / 512
+_LN2_LOW = math.log(2) - _LN2_HIGH
+# Results below this are flushed to zero, because subnormal numbers are slow on some CPUs.
+_EXP_FLOOR = -86.0
+
+
+def polynomial(x: Float, coefficients: Sequence[float]) -> Float:
+    """Σ coefficients[n]·xⁿ."""
+    total = x.times_plus(coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = total.times_plus(x, coefficient)
+    return total
+
+
+def _exp_parts(x: Float) -> tuple[Float, Float]:
+    """(2ⁿ⁻¹, eʳ − 1) for x = n·ln 2 + r. Halving the power keeps it finite until eˣ itself overflows."""
+    x = x.max(_EXP_FLOOR).min(89.0)
+    rounded = x.times_plus(1 / math.log(2), _ROUNDER)
+    n = rounded - _ROUNDER
+    r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
+    return ((rounded.bits() + 126) << 23).as_float(), r * polynomial(r, [1 / math.factorial(n) for n in range(1, 8)])
+
+
+def exp(x: Float) -> Float:
+    half_power, rest = _exp_parts(x)
+    return (x < _EXP_FLOOR).select(0.0, rest.times_plus(2.0, 2.0) * half_power)
+
+
+def expm1(x: Float) -> Float:
+    half_power, rest = _exp_parts(x)
+    return half_power.times_plus(rest, half_power - 0.5) * 2.0
+
+
+def log(x: Float) -> Float:
+    subnormal = x < 2.0**-126
+    bits = subnormal.select(x * 2.0**24, x).bits()
+    # Split x into 2ⁿ·m with √½ ≤ m < √2, where ln m = 2·artanh((m − 1)/(m + 1)) converges fast.
+    biased = (bits + (0x3F800000 - 0x3F3504F3)) >> 23
+    m = (bits - ((biased - 127) << 23)).as_float()
+    n = (biased - 127).to_float() - subnormal.to_float() * 24.0
+    s = (m - 1.0) / (m + 1.0)
+    result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, s * polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)])))
+    # The square root is NaN below zero, and infinite at infinity.
+    return ((x > 0.0) & (x < math.inf)).select(result, x.equals(0.0).select(-math.inf, x.sqrt()))
+
+
+def log1p(x: Float) -> Float:
+    rounded = x + 1.0
+    return (rounded.equals(1.0) | x.equals(math.inf)).select(x, log(rounded) * (x / (rounded - 1.0)))
+
+
+def sigmoid(x: Float) -> Float:
+    return 1.0 / (exp(-x) + 1.0)
+
+
+def tanh(x: Float) -> Float:
+    grown = expm1(abs(x).min(10.0) * 2.0)
+    return (grown / (grown + 2.0)).with_sign_of(x)
+
+
+def erf(x: Float) -> Float:
+    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10)]
+    # Abramowitz and Stegun, formula 7.1.26.
+    t = 1.0 / abs(x).times_plus(0.3275911, 1.0)
+    tail = t * polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(-(x * x))
+    return (abs(x) < 1.0).select(x * polynomial(x * x, series), (1.0 - tail).with_sign_of(x))
+
+
+def power(x: Float, exponent: float) -> Float:
+    if exponent < 0:
+        return 1.0 / power(x, -exponent)
+    if exponent == 0:
+        return x.k.vector(1.0)
+    if exponent == 0.5:
+        return x.sqrt()
+    if exponent != int(exponent):
+        return exp(log(x) * exponent)
+    if exponent == 1:
+        return x
+    even_part = power(x * x, exponent // 2)
+    return even_part * x if exponent % 2 else even_part
+
+
+def narrowed(x: Float, dtype: str) -> Float | Int:
+    """x as memory of this type holds it, rounded to nearest with ties to even."""
+    if dtype == "bfloat16":
+        rounded = (x.bits() + 0x7FFF + ((x.bits() >> 16) & 1)) >> 16
+        return x.differs(x).select(0x7FC0, rounded).resized(I16)
+    return x.k.target.to_float16(x) if dtype == "float16" else x
+
+
+def widened(stored: Float | Int, dtype: str) -> Float:
+    if isinstance(stored, Float):
+        return stored
+    return (stored.resized(I32) << 16).as_float() if dtype == "bfloat16" else stored.k.target.from_float16(stored)
+
+
+_MAPS: dict[str, Callable[..., Float]] = {
+    "add": lambda x, y: x + y,
+    "mul": lambda x, y: x * y,
+    "max": lambda x, y: y.differs(y).select(y, x.max(y)),
+    "min": lambda x, y: y.differs(y).select(y, x.min(y)),
+    "lt": lambda x, y: (x < y).to_float(),
+    "le": lambda x, y: (x <= y).to_float(),
+    "eq": lambda x, y: x.equals(y).to_float(),
+    "where": lambda condition, x, y: condition.differs(0.0).select(x, y),
+    "abs": abs,
+    "bfloat16": lambda x: widened(narrowed(x, "bfloat16"), "bfloat16"),
+    "float16": lambda x: widened(narrowed(x, "float16"), "float16"),
+    **{function.__name__: function for function in (exp, expm1, log, log1p, tanh, sigmoid, erf)},
+}
+
+
+def compute(k: Kernel, formula: Formula, inputs: Sequence[Float]) -> Float:
+    def apply(term: Term, operands: list[Float]) -> Float:
+        if term.op == "constant":
+            return k.vector(term.value)
+        if term.op == "pow":
+            return power(operands[0], formula.terms[term.operands[1]].value)
+        return _MAPS[term.op](*operands)
+
+    return formula.evaluate([x.splat() for x in inputs], apply)

@@ -1,0 +1,76 @@
+"""A formula over any views of its inputs. SwiGLU, RoPE, copies and generic maps all run here unless fused."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.maths import compute
+from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer
+from tensorlift.plan.formula import Formula
+
+# Shorter runs than this are gathered, so that they do not shorten the other inputs' vectors.
+SHORTEST_RUN = 4
+
+
+@dataclass(frozen=True)
+class Access:
+    """How each block of an operand is read. For "gather", `runs` has an entry per element, not per block."""
+
+    kind: Literal["contiguous", "repeated", "gather"]
+    runs: Runs
+
+
+@dataclass(frozen=True)
+class MapKernel:
+    """A row is cut into blocks, in each of which the output is contiguous."""
+
+    formula: Formula
+    block: int
+    output: Runs
+    inputs: tuple[Access, ...]
+
+    @staticmethod
+    def over(formula: Formula, output: tuple[int, np.ndarray], inputs: list[tuple[int, np.ndarray]]) -> "MapKernel":
+        """Each operand is its row stride and its flat columns."""
+        forms = [max((_run_length(columns, step), step) for step in (1, 0)) for _, columns in inputs]
+        size = output[1].size
+        regular = [length for length, _ in forms if length >= min(SHORTEST_RUN, size)]
+        block = math.gcd(_run_length(output[1], 1), *regular)
+
+        def access(stride: int, columns: np.ndarray, length: int, step: int) -> Access:
+            if length % block:
+                return Access("gather", Runs(stride, tuple(columns.tolist())))
+            return Access("contiguous" if step else "repeated", Runs(stride, tuple(columns[::block].tolist())))
+
+        accesses = tuple(access(*operand, *form) for operand, form in zip(inputs, forms, strict=True))
+        return MapKernel(formula, block, Runs(output[0], tuple(output[1][::block].tolist())), accesses)
+
+    @property
+    def name(self) -> str:
+        return "map_gathering" if any(access.kind == "gather" for access in self.inputs) else "map"
+
+    def emit(self, k: Kernel, rows: Int, y: Pointer, *inputs: Pointer) -> None:
+        blocks = len(self.output)
+        for item in k.share(rows * blocks):
+            row, block = item // blocks, item % blocks
+            for lanes in k.vectors(self.block):
+                values = [
+                    self._read(k, *operand, row, block, lanes) for operand in zip(self.inputs, inputs, strict=True)
+                ]
+                self.output.at(y, row, block)[lanes] = compute(k, self.formula, values)
+
+    def _read(self, k: Kernel, access: Access, base: Pointer, row: Int, block: Int, lanes: Lanes) -> Float:
+        if access.kind == "gather":
+            columns = (k.table(access.runs.starts) + block * self.block)[lanes]
+            return k.gather(base + row * access.runs.stride, columns, lanes.mask)
+        return access.runs.at(base, row, block)[lanes if access.kind == "contiguous" else 0]
+
+
+def _run_length(columns: np.ndarray, step: int) -> int:
+    """The greatest length that cuts the columns into runs which each advance by `step`."""
+    breaks = np.flatnonzero(np.diff(columns) != step) + 1
+    return int(np.gcd.reduce(breaks, initial=columns.size))

@@ -1,0 +1,96 @@
+"""Norms, softmax and folds along a row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.maths import exp, narrowed
+from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable
+from tensorlift.plan.steps import RowOp
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Where a buffer's groups of contiguous elements start, within rows that lie `stride` apart."""
+
+    stride: int
+    starts: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def at(self, base: Pointer, row: Int, group: Int) -> Pointer:
+        return base + (row * self.stride + base.k.pick(self.starts, group))
+
+
+def row_sum(k: Kernel, cols: int, term: Callable[[Lanes], Float]) -> Float:
+    # Four sums in turn hide the latency of an addition.
+    totals, span = [Variable(k.vector(0.0)) for _ in range(4)], 4 * k.lanes
+    whole = cols // span * span
+    for start in k.range(0, whole, span) if whole else ():
+        for number, total in enumerate(totals):
+            total.value += term(Lanes(start + number * k.lanes))
+    for total, start in zip(totals, range(whole, cols, k.lanes), strict=False):
+        lanes = Lanes(start) if start + k.lanes <= cols else k.first_lanes(start, cols - start)
+        total.value += lanes.only(term(lanes), 0.0)
+    return ((totals[0].value + totals[1].value) + (totals[2].value + totals[3].value)).across(Float.__add__)
+
+
+def row_max(k: Kernel, cols: int, x: Pointer) -> Float:
+    def larger(a: Float, b: Float) -> Float:
+        return b.differs(b).select(b, a.max(b))
+
+    peak = Variable(k.vector(-math.inf))
+    for lanes in k.vectors(cols):
+        peak.value = larger(peak.value, lanes.only(x[lanes], -math.inf))
+    return peak.value.across(larger)
+
+
+def normalise(k: Kernel, op: RowOp, y: Pointer, x: Pointer, *vectors: Pointer) -> None:
+    """Writes one normalised row, in y's type. `vectors` are the weight and the bias that the op has."""
+    mean = row_sum(k, op.cols, x.__getitem__) / op.cols if op.kind == "layer" else None
+
+    def centred(lanes: Lanes) -> Float:
+        return x[lanes] if mean is None else x[lanes] - mean
+
+    squares = row_sum(k, op.cols, lambda lanes: centred(lanes) * centred(lanes))
+    scale = 1.0 / ((squares if op.kind == "l2" else squares / op.cols) + op.eps).sqrt()
+    for lanes in k.vectors(op.cols):
+        value = centred(lanes) * scale
+        value = value * vectors[0][lanes] if op.weighted else value
+        y[lanes] = narrowed(value + vectors[-1][lanes] if op.biased else value, y.dtype)
+
+
+def softmax(k: Kernel, cols: int, y: Pointer, x: Pointer) -> None:
+    peak = row_max(k, cols, x)
+    for lanes in k.vectors(cols):
+        y[lanes] = exp(x[lanes] - peak)
+    total = row_sum(k, cols, y.__getitem__)
+    for lanes in k.vectors(cols):
+        y[lanes] = y[lanes] / total
+
+
+@dataclass(frozen=True)
+class RowKernel:
+    op: RowOp
+    source: Runs
+
+    @property
+    def name(self) -> str:
+        kind = self.op.kind
+        return f"{kind}_norm" if kind in ("l2", "rms", "layer") else kind if kind == "softmax" else f"row_{kind}"
+
+    def emit(self, k: Kernel, rows: Int, y: Pointer, x: Pointer, *vectors: Pointer) -> None:
+        cols, groups = self.op.cols, len(self.source)
+        for item in k.share(rows * groups):
+            group = self.source.at(x, item // groups, item % groups)
+            match self.op.kind:
+                case "sum":
+                    y[item] = row_sum(k, cols, group.__getitem__)
+                case "amax":
+                    y[item] = row_max(k, cols, group)
+                case "softmax":
+                    softmax(k, cols, y + item * cols, group)
+                case _:
+                    normalise(k, self.op, y + item * cols, group, *vectors)

@@ -1,0 +1,62 @@
+"""All that depends on the operating system. Where Linux offers more, the portable form does without."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+_HUGE_PAGE = 2 << 20
+
+
+def usable_cores() -> int:
+    """The cores in this process's affinity, counting hyperthreads once, and no more than its container's quota."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    cores = len({_read(topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    return max(1, min(cores, *_quotas(Path("/sys/fs/cgroup"), _read("/proc/self/cgroup"))))
+
+
+def _read(path: str | Path) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""
+
+
+def _quotas(root: Path, membership: str) -> list[int]:
+    """Whole cores allowed by this process's control group and each of its parents, in either version."""
+    own = Path(next((line[4:] for line in membership.splitlines() if line.startswith("0::/")), ""))
+    limits = [_read(root / group / "cpu.max").split() for group in (own, *own.parents)]
+    limits.append([_read(root / "cpu" / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
+    return [sys.maxsize] + [
+        math.floor(int(limit[0]) / int(limit[1])) for limit in limits if limit and limit[0].isdigit()
+    ]
+
+
+def yield_function() -> int:
+    """The address of a C function without parameters that lets another thread have this core."""
+    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def map_file(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        return _with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def zeroed_memory(size: int) -> np.ndarray:
+    """Page-aligned bytes that take no memory until they are touched, and that a forked process does not share."""
+    return _with_huge_pages(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))
+
+
+def _with_huge_pages(memory: mmap.mmap) -> np.ndarray:
+    if sys.platform == "linux" and len(memory) >= _HUGE_PAGE:
+        with contextlib.suppress(OSError):  # A kernel may be built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

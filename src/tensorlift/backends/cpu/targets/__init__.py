@@ -1,0 +1,28 @@
+"""What the kernels need to know about a CPU. Only this package names instruction sets."""
+
+import os
+
+from llvmlite import binding as llvm
+
+from tensorlift.backends.cpu.targets.base import Target
+from tensorlift.backends.cpu.targets.x86 import Avx2, Avx512
+from tensorlift.errors import TensorliftError
+
+# The best comes first.
+TARGETS: dict[str, type[Target]] = {"avx512": Avx512, "avx2": Avx2, "generic": Target}
+
+
+def host_features() -> frozenset[str]:
+    """LLVM reports a feature only if the operating system saves its registers too."""
+    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+
+
+def select_target() -> Target:
+    """The best target that this CPU can run, or the one that TENSORLIFT_CPU names."""
+    features = host_features()
+    name = os.environ.get("TENSORLIFT_CPU") or next(name for name, kind in TARGETS.items() if kind.needs <= features)
+    if name not in TARGETS:
+        raise TensorliftError(f"TENSORLIFT_CPU is {name!r}; it must be one of {', '.join(TARGETS)}")
+    if missing := TARGETS[name].needs - features:
+        raise TensorliftError(f"TENSORLIFT_CPU is {name!r}, but this CPU lacks {', '.join(sorted(missing))}")
+    return TARGETS[name].given(features)

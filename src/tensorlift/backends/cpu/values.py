@@ -1,0 +1,255 @@
+"""Typed values of a kernel under construction. Their operators emit instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+
+from llvmlite import ir
+
+if TYPE_CHECKING:
+    from tensorlift.backends.cpu.builder import Kernel
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, PTR = ir.FloatType(), ir.PointerType()
+ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": I16, "int32": I32, "int64": I64, "byte": I8}
+SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4, "int64": 8, "byte": 1}
+
+
+def retyped(like: ir.Type, element: ir.Type) -> ir.Type:
+    return ir.VectorType(element, like.count) if isinstance(like, ir.VectorType) else element
+
+
+def constant(kind: ir.Type, value: float) -> ir.Constant:
+    if isinstance(kind, ir.VectorType):
+        return ir.Constant(kind, [constant(kind.element, value)] * kind.count)
+    return ir.Constant(kind, float(value) if kind == F32 else int(value))
+
+
+class Value:
+    """A scalar or a vector. A Python number or a scalar beside a vector stands for that value in every lane."""
+
+    def __init__(self, k: Kernel, raw: ir.Value) -> None:
+        self.k, self.raw = k, raw
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel's value is not known yet: use Kernel.when or select")
+
+    @property
+    def is_vector(self) -> bool:
+        return isinstance(self.raw.type, ir.VectorType)
+
+    def splat(self, lanes: int | None = None) -> Self:
+        if self.is_vector:
+            return self
+        kind = ir.VectorType(self.raw.type, lanes or self.k.lanes)
+        first = self.k.ir.insert_element(ir.Constant(kind, None), self.raw, I32(0))
+        return type(self)(self.k, self.k.ir.shuffle_vector(first, first, ir.Constant(retyped(kind, I32), None)))
+
+    def shuffled(self, lanes: list[int]) -> Self:
+        mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
+        return type(self)(self.k, self.k.ir.shuffle_vector(self.raw, self.raw, mask))
+
+    def lane(self, number: int) -> Self:
+        return type(self)(self.k, self.k.ir.extract_element(self.raw, I32(number)))
+
+    def across(self, combine: Callable[[Self, Self], Self]) -> Self:
+        """Folds the lanes into a scalar, always in the same order."""
+        value, count = self, self.raw.type.count
+        while count > 1:
+            count //= 2
+            value = combine(value.shuffled(list(range(count))), value.shuffled(list(range(count, 2 * count))))
+        return value.lane(0)
+
+    def aligned(self, *others: Any) -> list[ir.Value]:
+        """This value and the others, all in one type."""
+        values = [self, *others]
+        lanes = next((x.raw.type.count for x in values if isinstance(x, Value) and x.is_vector), None)
+        kind = (self.splat(lanes) if lanes else self).raw.type
+        return [(x.splat(lanes) if lanes else x).raw if isinstance(x, Value) else constant(kind, x) for x in values]
+
+
+def _operator(instruction: str, swapped: bool = False) -> Callable[[Any, Any], Any]:
+    def emit(self: Value, other: Any) -> Value:
+        operands = self.aligned(other)
+        return type(self)(self.k, getattr(self.k.ir, instruction)(*(operands[::-1] if swapped else operands)))
+
+    return emit
+
+
+def _comparison(instruction: str, relation: str) -> Callable[[Any, Any], Bool]:
+    return lambda self, other: Bool(self.k, getattr(self.k.ir, instruction)(relation, *self.aligned(other)))
+
+
+V = TypeVar("V", bound=Value)
+
+
+class Bool(Value):
+    __and__, __or__ = _operator("and_"), _operator("or_")
+
+    def select(self, chosen: Any, otherwise: Any) -> Any:
+        """Of the two, at least one is a kernel value."""
+        like = chosen if isinstance(chosen, Value) else otherwise
+        like = like.splat(self.raw.type.count) if self.is_vector else like
+        return type(like)(self.k, self.k.ir.select(self.raw, *like.aligned(chosen, otherwise)[1:]))
+
+    def to_float(self) -> Float:
+        return Float(self.k, self.k.ir.uitofp(self.raw, retyped(self.raw.type, F32)))
+
+
+class Int(Value):
+    """Scalars are 64-bit indices, and vectors have 32-bit lanes. Division is for values that are not negative."""
+
+    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
+    __radd__, __rsub__, __rmul__ = __add__, _operator("sub", swapped=True), __mul__
+    __floordiv__, __mod__, __rfloordiv__ = _operator("udiv"), _operator("urem"), _operator("udiv", swapped=True)
+    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lt__, __le__ = _comparison("icmp_signed", "<"), _comparison("icmp_signed", "<=")
+    __gt__, __ge__ = _comparison("icmp_signed", ">"), _comparison("icmp_signed", ">=")
+    equals, differs = _comparison("icmp_signed", "=="), _comparison("icmp_signed", "!=")
+
+    def min(self, other: Int | int) -> Int:
+        return (self < other).select(self, other)
+
+    def max(self, other: Int | int) -> Int:
+        return (self > other).select(self, other)
+
+    def ceil_div(self, divisor: Int | int) -> Int:
+        return (self + divisor - 1) // divisor
+
+    def resized(self, element: ir.IntType) -> Int:
+        """Truncated, or extended with zeros."""
+        own = (self.raw.type.element if self.is_vector else self.raw.type).width
+        convert = self.k.ir.trunc if element.width < own else self.k.ir.zext
+        return Int(self.k, convert(self.raw, retyped(self.raw.type, element)))
+
+    def to_float(self) -> Float:
+        return Float(self.k, self.k.ir.sitofp(self.raw, retyped(self.raw.type, F32)))
+
+    def as_float(self) -> Float:
+        return Float(self.k, self.k.ir.bitcast(self.raw, retyped(self.raw.type, F32)))
+
+    def as_pointer(self, dtype: str) -> Pointer:
+        return Pointer(self.k, self.k.ir.inttoptr(self.raw, PTR), dtype)
+
+
+Index = Int | int
+
+
+class Float(Value):
+    """float32. Nothing is reassociated or contracted, so a kernel's sums have the order in which it writes them."""
+
+    __add__, __sub__, __mul__, __truediv__ = _operator("fadd"), _operator("fsub"), _operator("fmul"), _operator("fdiv")
+    __radd__, __rmul__ = __add__, __mul__
+    __rsub__, __rtruediv__ = _operator("fsub", swapped=True), _operator("fdiv", swapped=True)
+    __lt__, __le__ = _comparison("fcmp_ordered", "<"), _comparison("fcmp_ordered", "<=")
+    __gt__, __ge__ = _comparison("fcmp_ordered", ">"), _comparison("fcmp_ordered", ">=")
+    equals, differs = _comparison("fcmp_ordered", "=="), _comparison("fcmp_unordered", "!=")
+
+    def __neg__(self) -> Float:
+        return Float(self.k, self.k.ir.fneg(self.raw))
+
+    def __abs__(self) -> Float:
+        return self._intrinsic("fabs")
+
+    def sqrt(self) -> Float:
+        return self._intrinsic("sqrt")
+
+    def with_sign_of(self, other: Float) -> Float:
+        return self._intrinsic("copysign", other)
+
+    def times_plus(self, factor: Float | float, addend: Float | float) -> Float:
+        return self._intrinsic("fma", factor, addend) if self.k.target.has_fma else self * factor + addend
+
+    def max(self, other: Float | float) -> Float:
+        """A NaN in self passes through, and one in `other` is ignored."""
+        return (self < other).select(other, self)
+
+    def min(self, other: Float | float) -> Float:
+        return (self > other).select(other, self)
+
+    def bits(self) -> Int:
+        return Int(self.k, self.k.ir.bitcast(self.raw, retyped(self.raw.type, I32)))
+
+    def to_int(self) -> Int:
+        return Int(self.k, self.k.ir.fptosi(self.raw, retyped(self.raw.type, I32 if self.is_vector else I64)))
+
+    def _intrinsic(self, name: str, *others: Any) -> Float:
+        operands = self.aligned(*others)
+        kind = operands[0].type
+        return Float(self.k, self.k.intrinsic(f"llvm.{name}.{mangled(kind)}", kind, *operands))
+
+
+def mangled(kind: ir.Type) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{mangled(kind.element)}"
+    return "f32" if kind == F32 else str(kind)
+
+
+class Lanes(NamedTuple):
+    """One vector's worth of elements from `start` on. A mask marks those that exist, at the end of a row."""
+
+    start: Int | int
+    mask: Bool | None = None
+
+    def only(self, value: Float, otherwise: float) -> Float:
+        return value if self.mask is None else self.mask.select(value, otherwise)
+
+
+class Pointer:
+    """Indexed by a number it gives an element, and by `Lanes` a vector. 16-bit floats come and go as their bits."""
+
+    def __init__(self, k: Kernel, raw: ir.Value, dtype: str = "float32") -> None:
+        self.k, self.raw, self.dtype = k, raw, dtype
+
+    def cast(self, dtype: str) -> Pointer:
+        return Pointer(self.k, self.raw, dtype)
+
+    def __add__(self, offset: Int | int) -> Pointer:
+        moved = self.k.ir.gep(self.raw, [self.k.index(offset).raw], source_etype=ELEMENTS[self.dtype])
+        return Pointer(self.k, moved, self.dtype)
+
+    def __getitem__(self, at: Lanes | Int | int) -> Any:
+        wrap, element, size = Float if self.dtype == "float32" else Int, ELEMENTS[self.dtype], SIZES[self.dtype]
+        if not isinstance(at, Lanes):
+            return wrap(self.k, self.k.ir.load((self + at).raw, typ=element, align=size))
+        address, kind = (self + at.start).raw, ir.VectorType(element, self.k.lanes)
+        if at.mask is None:
+            return wrap(self.k, self.k.ir.load(address, typ=kind, align=size))
+        name, zeros = f"llvm.masked.load.{mangled(kind)}.p0", constant(kind, 0)
+        return wrap(self.k, self.k.intrinsic(name, kind, address, at.mask.raw, zeros))
+
+    def __setitem__(self, at: Lanes | Int | int, value: Value | float) -> None:
+        if not isinstance(value, Value):
+            value = Value(self.k, constant(ELEMENTS[self.dtype], value))
+        if not isinstance(at, Lanes):
+            self.k.ir.store(value.raw, (self + at).raw, align=SIZES[self.dtype])
+        elif at.mask is None:
+            self.k.ir.store(value.splat().raw, (self + at.start).raw, align=SIZES[self.dtype])
+        else:
+            vector = value.splat().raw
+            name = f"llvm.masked.store.{mangled(vector.type)}.p0"
+            self.k.intrinsic(name, ir.VoidType(), vector, (self + at.start).raw, at.mask.raw)
+
+    def prefetch(self, locality: int = 3) -> None:
+        """Never faults. Locality 3 asks for the first-level cache, and 2 for the second."""
+        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(locality), I32(1))
+
+
+class Variable(Generic[V]):
+    """A value that loops and branches may change. It ends up in a register."""
+
+    def __init__(self, initial: V) -> None:
+        self._like = initial
+        with initial.k.ir.goto_entry_block():
+            self._slot = initial.k.ir.alloca(initial.raw.type)
+        self.value = initial
+
+    @property
+    def value(self) -> V:
+        return type(self._like)(self._like.k, self._like.k.ir.load(self._slot, typ=self._like.raw.type))
+
+    @value.setter
+    def value(self, value: V) -> None:
+        self._like.k.ir.store(value.raw, self._slot)

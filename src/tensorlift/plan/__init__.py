@@ -1,0 +1,43 @@
+"""From a Program to fused steps over token-major buffers. Nothing here depends on a backend."""
+
+from dataclasses import dataclass
+
+from tensorlift.plan.fusion import fuse
+from tensorlift.plan.schedule import Schedule, schedule, select_rows_for_head
+from tensorlift.plan.statics import Statics
+from tensorlift.plan.steps import Buffer, Step
+from tensorlift.plan.translate import Translator
+from tensorlift.specs import EmbeddingSpec, Program, size_at
+
+# Ids and positions travel as float32, which counts exactly this far.
+MAX_INDEX = 1 << 24
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`body` runs on every row of a pass, and `head` on the rows whose logits are wanted."""
+
+    body: list[Step]
+    head: list[Step]
+    ids: Buffer
+    positions: Buffer
+    logits: Buffer
+    schedule: Schedule
+    context: int
+    id_limit: int  # token ids from here on have no embedding
+
+
+def make_plan(program: Program, statics: Statics) -> Plan:
+    translator = Translator(program, statics)
+    body, head = select_rows_for_head(fuse(translator.translate()))
+    logits = head[-1].output.buffer
+    inputs = [translator.ids, translator.positions]
+    assert program.context is not None
+    memory = schedule(body + head, inputs, logits)
+    return Plan(body, head, translator.ids, translator.positions, logits, memory, program.context, _id_limit(program))
+
+
+def _id_limit(program: Program) -> int:
+    ids = program.views_of(program.inputs[0])
+    tables = (spec.table for spec in program.specs if isinstance(spec, EmbeddingSpec) and spec.ids in ids)
+    return min([MAX_INDEX, *(size_at(program.shape(table)[0], 0) for table in tables)])

@@ -1,0 +1,57 @@
+"""The values of a Program that do not depend on the tokens: parameters, constants, and whatever is made of them."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorlift import reference
+from tensorlift.specs import LayoutSpec, Program, Symbol, shape_at, token_axes
+
+# NumPy has no bfloat16, so its bits travel as this type.
+BFLOAT16 = np.dtype(np.uint16)
+
+
+def widened(values: np.ndarray) -> np.ndarray:
+    """As float32, which holds both 16-bit types exactly."""
+    if values.dtype == BFLOAT16:
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+def in_one_type(parts: list[np.ndarray]) -> list[np.ndarray]:
+    return parts if len({part.dtype for part in parts}) == 1 else [widened(part) for part in parts]
+
+
+class Statics:
+    """Computes each value when asked, and keeps none, so that only one parameter is in memory at a time."""
+
+    def __init__(self, program: Program, read: Callable[[Symbol], np.ndarray]) -> None:
+        self._program = program
+        self._read = read
+        self._definitions = {output: spec for spec in program.specs for output in spec.outputs}
+
+    def stored(self, symbol: Symbol) -> np.ndarray:
+        """The value, in the checkpoint's type if only layout specs lie between it and the checkpoint."""
+        spec = self._definitions.get(symbol)
+        if spec is None:
+            values = self._read(symbol)
+            return values if values.dtype in (BFLOAT16, np.float16) else widened(values)
+        operands = [self.stored(x) for x in spec.inputs]
+        if isinstance(spec, LayoutSpec):
+            operands = in_one_type(operands)
+        else:
+            operands = [widened(x).astype(np.float64) for x in operands]
+        by_symbol = dict(zip(spec.inputs, operands, strict=True))
+        values = reference.apply(spec, by_symbol.__getitem__, shape_at(self._program.shape(symbol), 0))
+        return values if isinstance(spec, LayoutSpec) else widened(values)
+
+    def floats(self, symbol: Symbol) -> np.ndarray:
+        return widened(self.stored(symbol))
+
+    def matrix(self, symbol: Symbol) -> np.ndarray:
+        """A weight as stored, or a constant that has a token axis as [context, the row that each position sees]."""
+        values = self.stored(symbol)
+        for axis in token_axes(self._program.shape(symbol)):
+            by_position = values.reshape(*values.shape[:axis], self._program.context or 0, -1)
+            return np.moveaxis(by_position, axis, 0).reshape(by_position.shape[axis], -1)
+        return values

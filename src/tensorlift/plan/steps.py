@@ -1,0 +1,155 @@
+"""The steps of a plan. Every value is float32 and has one row per token."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tensorlift.plan.formula import COPY, Formula
+from tensorlift.specs import Mask, Symbol
+
+
+@dataclass(eq=False)
+class Buffer:
+    """[rows, width], or, given `values`, one row that all tokens share."""
+
+    width: int
+    values: np.ndarray | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tensor as one token sees it: `columns` has its shape at T = 1, and says where each element lies in a row.
+
+    Layout specs only rearrange `columns`, so they cost nothing at run time.
+    """
+
+    buffer: Buffer
+    columns: np.ndarray
+
+    @staticmethod
+    def fresh(*shape: int) -> "View":
+        columns = np.arange(np.prod(shape, dtype=int), dtype=np.int32)
+        return View(Buffer(columns.size), columns.reshape(shape))
+
+    @staticmethod
+    def shared(values: np.ndarray) -> "View":
+        columns = np.arange(values.size, dtype=np.int32).reshape(values.shape)
+        return View(Buffer(values.size, values.astype(np.float32).ravel()), columns)
+
+    @property
+    def is_shared(self) -> bool:
+        return self.buffer.values is not None
+
+    @property
+    def shared_values(self) -> np.ndarray:
+        assert self.buffer.values is not None
+        return self.buffer.values[self.columns.ravel()]
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.runs(self.columns.size) is not None
+
+    @property
+    def is_whole(self) -> bool:
+        return self.columns.size == self.buffer.width and self.is_contiguous
+
+    def runs(self, length: int) -> tuple[int, ...] | None:
+        """Where each `length` elements start, if each such group is contiguous."""
+        groups = self.columns.reshape(-1, length)
+        return tuple(groups[:, 0].tolist()) if (np.diff(groups) == 1).all() else None
+
+    def same_as(self, other: "View") -> bool:
+        return self.buffer is other.buffer and np.array_equal(self.columns.ravel(), other.columns.ravel())
+
+
+class Rows(NamedTuple):
+    """Some rows of a static matrix. None stands for all."""
+
+    symbol: Symbol
+    indices: tuple[int, ...] | None = None
+
+
+# Stacked one below the other.
+Matrix = tuple[Rows, ...]
+
+
+class RowOp(NamedTuple):
+    """Works on groups of `cols` elements. A norm's weight and bias, where it has them, follow x in the inputs."""
+
+    kind: Literal["l2", "rms", "layer", "softmax", "sum", "amax"]
+    cols: int
+    eps: float = 0.0
+    weighted: bool = False
+    biased: bool = False
+
+    @property
+    def inputs(self) -> int:
+        return 1 + self.weighted + self.biased
+
+
+@dataclass(eq=False)
+class Step:
+    """`specs` are the positions in the Program of the specs that this step computes."""
+
+    inputs: list[View]
+    output: View
+    specs: list[int] = field(default_factory=list, kw_only=True)
+
+    @property
+    def mixes_tokens(self) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class MapStep(Step):
+    formula: Formula = COPY
+
+
+@dataclass(eq=False)
+class RowStep(Step):
+    op: RowOp
+
+
+@dataclass(eq=False)
+class LookupStep(Step):
+    table: Matrix
+
+
+@dataclass(eq=False)
+class MatmulStep(Step):
+    """output = epilogue(x·W₀ᵀ, x·W₁ᵀ …, further inputs), where x is the first input after `norm`, if there is one.
+
+    With `repeat` above 1, each token has that many rows, one after another.
+    """
+
+    matrices: list[Matrix]
+    norm: RowOp | None = None
+    epilogue: Formula = COPY
+    repeat: int = 1
+
+    @property
+    def prologue_inputs(self) -> list[View]:
+        return self.inputs[: self.norm.inputs if self.norm else 1]
+
+    @property
+    def epilogue_inputs(self) -> list[View]:
+        return self.inputs[len(self.prologue_inputs) :]
+
+
+@dataclass(eq=False)
+class AttentionStep(Step):
+    """The inputs are q, k and v as [heads, size], then any sinks."""
+
+    scale: float
+    mask: Mask
+    softcap: float | None
+
+    @property
+    def mixes_tokens(self) -> bool:
+        return True
+
+
+@dataclass(eq=False)
+class SelectStep(Step):
+    """Copies the rows whose logits are wanted."""

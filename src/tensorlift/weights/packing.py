@@ -1,0 +1,70 @@
+"""The packed form of a matrix [outputs, depth].
+
+Outputs are cut into panels of one tile's width. A panel holds, for each step along the depth, that step's values for
+all of its outputs. bfloat16 takes two neighbours per step, which then fill one 32-bit lane. Outputs and depth are
+padded with zeros. Matrices that one kernel multiplies together, such as gate and up, take turns panel by panel.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from tensorlift.plan.statics import BFLOAT16
+
+FloatType = Literal["float32", "bfloat16", "float16"]
+
+_TYPES: dict[np.dtype, FloatType] = {
+    np.dtype(np.float32): "float32",
+    np.dtype(np.float16): "float16",
+    BFLOAT16: "bfloat16",
+}
+_CHUNK_BYTES = 1 << 20
+
+
+class Panels(NamedTuple):
+    dtype: FloatType
+    width: int
+    depth: int
+
+    @staticmethod
+    def of(matrix: np.ndarray, width: int) -> "Panels":
+        return Panels(_TYPES[matrix.dtype], width, matrix.shape[-1])
+
+    @property
+    def per_step(self) -> int:
+        return 2 if self.dtype == "bfloat16" else 1
+
+    @property
+    def steps(self) -> int:
+        return self.steps_for(self.depth)
+
+    def steps_for(self, depth: int) -> int:
+        return -(-depth // self.per_step)
+
+    @property
+    def elements(self) -> int:
+        """Of one panel."""
+        return self.steps * self.width * self.per_step
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * (4 if self.dtype == "float32" else 2)
+
+    def count(self, outputs: int) -> int:
+        return -(-outputs // self.width)
+
+
+def pack(matrices: Sequence[np.ndarray], panels: Panels) -> Iterator[np.ndarray]:
+    """The packed form of matrices of one shape and type, in pieces that stay in the cache."""
+    outputs = len(matrices[0])
+    chunk = panels.width * max(1, _CHUNK_BYTES // panels.bytes)
+    for start in range(0, outputs, chunk):
+        rows = min(chunk, outputs - start)
+        count = panels.count(rows)
+        padded = np.zeros((len(matrices), count * panels.width, panels.steps * panels.per_step), matrices[0].dtype)
+        for target, matrix in zip(padded, matrices, strict=True):
+            target[:rows, : panels.depth] = matrix[start : start + rows]
+        lanes = padded.view(np.uint32) if panels.per_step == 2 else padded
+        by_panel = lanes.reshape(len(matrices), count, panels.width, panels.steps)
+        yield np.ascontiguousarray(by_panel.transpose(1, 0, 3, 2))
