@@ -1,1 +1,35 @@
-from tensorlift.errors import TensorliftError as TensorliftError
+"""A compiler for language models: from ordinary PyTorch code to typed specs to native kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tensorlift.decoding.completion import Completion, Timings
+from tensorlift.errors import TensorliftError
+from tensorlift.model import Model, load
+from tensorlift.runtime.sequence import Sequence
+from tensorlift.specs import (
+    AttentionSpec,
+    EmbeddingSpec,
+    Epsilon,
+    L2NormSpec,
+    LayerNormSpec,
+    LinearSpec,
+    Mask,
+    Program,
+    ReductionKind,
+    ReductionSpec,
+    Refusal,
+    RefusedError,
+    RopeSpec,
+    SwiGluSpec,
+    Symbol,
+    Tokens,
+)
+
+
+def lift(function_or_module: Callable[..., Any], *example_tensors: Any) -> Program:
+    """Recognises what a function or module computes on tensors of the examples' shapes and types."""
+    # Imported here, so that running a cached model does not import torch.
+    from tensorlift.frontend.lift import lift_function
+
+    return lift_function(function_or_module, *example_tensors).program

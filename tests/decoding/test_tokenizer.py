@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 
-from tensorlift.decoding.tokenizer import Tokenizer, load_stop_ids
+from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.tokenizer import export_text
 
@@ -50,7 +50,7 @@ def tiny(tmp_path, entry):
 @pytest.mark.parametrize("name", ["smollm2", "gpt2", "granite"])
 def test_agrees_with_transformers(name, checkpoint, exported):
     ours, theirs = Tokenizer.load(exported(name)), AutoTokenizer.from_pretrained(checkpoint(name))
-    assert load_stop_ids(exported(name)) == {theirs.eos_token_id}
+    assert load_settings(exported(name)).stop_ids == {theirs.eos_token_id}
     assert ours.has_chat_template == (theirs.chat_template is not None)
     for text in AWKWARD:
         ids = theirs(text).input_ids
@@ -129,7 +129,7 @@ def test_a_folder_without_a_tokenizer_still_has_stop_ids(tmp_path, entry):
     (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "generation_config.json").write_text('{"eos_token_id": [3]}')
     export_text(tmp_path, entry)
-    assert load_stop_ids(entry) == {0, 1, 2, 3}
+    assert load_settings(entry).stop_ids == {0, 1, 2, 3}
     with pytest.raises(TensorliftError, match="no tokenizer"):
         Tokenizer.load(entry)
 

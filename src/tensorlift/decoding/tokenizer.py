@@ -23,7 +23,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, entry: Path) -> Self:
-        settings = _load_settings(entry)
+        settings = load_settings(entry)
         if not settings.has_tokenizer:
             raise TensorliftError(
                 "this model has no tokenizer files (such as tokenizer.json), so it takes token ids but not text"
@@ -74,12 +74,7 @@ class Tokenizer:
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
 
-def load_stop_ids(entry: Path) -> frozenset[int]:
-    """The tokens that end a reply. A model without a tokenizer has them too."""
-    return _load_settings(entry).stop_ids
-
-
-def _load_settings(entry: Path) -> TextSettings:
+def load_settings(entry: Path) -> TextSettings:
     path = entry / SETTINGS_FILE
     try:
         return msgspec.json.decode(path.read_bytes(), type=TextSettings)

@@ -1,0 +1,3 @@
+from tensorlift.cli import main
+
+main()

@@ -1,0 +1,26 @@
+"""The `tensorlift` command. Results go to stdout; progress, timings and errors go to stderr."""
+
+import sys
+
+import typer
+
+from tensorlift.cli import bench, cache, explain, run, verify
+from tensorlift.errors import TensorliftError
+
+app = typer.Typer(
+    help="Compile a language model's PyTorch code to native kernels, and run it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (run.run, explain.explain, verify.verify, bench.bench, cache.cache):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="tensorlift")
+    except TensorliftError as error:
+        sys.exit(f"error: {error}")
+    except MemoryError as error:
+        sys.exit(f"error: out of memory. {error}")

@@ -1,0 +1,38 @@
+"""`tensorlift cache`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from tensorlift.cli import options
+from tensorlift.cli.output import print_json, print_table
+from tensorlift.errors import BadValueError
+from tensorlift.runtime import cache as stored
+
+
+def cache(
+    model: Annotated[str | None, typer.Argument(help="With --clear, the one model to remove.")] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove compiled models. Downloads stay.")] = False,
+    json: options.Json = False,
+) -> None:
+    """List the compiled models in the cache, or clear them."""
+    if model is not None and not clear:
+        raise BadValueError("to remove models, use `tensorlift cache --clear [MODEL]`; without arguments it lists them")
+    entries = stored.clear(model) if clear else stored.entries()
+    if model is not None and not entries:
+        raise BadValueError(f"{model} is not in the cache")
+    if json:
+        return print_json(entries)
+    if entries:
+        rows = [
+            (
+                x.name,
+                " ".join(x.options.values()),
+                f"{x.size / 1e6:,.0f} MB",
+                f"{x.created.astimezone():%Y-%m-%d %H:%M}",
+            )
+            for x in entries
+        ]
+        print_table(["Removed" if clear else "Model", "Options", "Size", "Compiled"], rows)
+    print(f"{'Removed' if clear else 'Found'} {len(entries)} in {stored.location()}", file=sys.stderr)

@@ -1,0 +1,72 @@
+"""`tensorlift explain`."""
+
+from collections import Counter, defaultdict
+from typing import Annotated, NamedTuple
+
+import typer
+
+from tensorlift.backends.cpu import jit
+from tensorlift.backends.cpu.targets import select_target
+from tensorlift.cli import options
+from tensorlift.cli.output import load_showing_progress, print_json, print_table
+from tensorlift.runtime.engine import Engine
+from tensorlift.specs import LayoutSpec, RefusedError, token_axes
+
+
+class Line(NamedTuple):
+    location: str
+    spec: str
+    kernel: str
+
+
+def explain(
+    model: options.ModelName,
+    ir: Annotated[bool, typer.Option("--ir", help="Print the kernels' optimised LLVM IR.")] = False,
+    assembly: Annotated[bool, typer.Option("--assembly", "--asm", help="Print the kernels' assembly.")] = False,
+    weights: options.Weights = "auto",
+    device: options.Device = "cpu",
+    context: options.Context = None,
+    json: options.Json = False,
+) -> None:
+    """Show which source lines became which spec and kernel, and what was refused."""
+    try:
+        engine = load_showing_progress(model, weights, device, 1, context).engine
+    except RefusedError as error:
+        if json:
+            print_json({"specs": [], "refusals": error.refusals})
+        raise
+    if ir:
+        print(jit.optimised(engine.source, select_target()))
+    if assembly:
+        print(jit.assembly(engine.source, select_target()))
+    if ir or assembly:
+        return
+    lines, image, refusals = _lines(engine), engine.image, engine.program.refusals
+    if json:
+        specs = [line._asdict() | {"count": count} for line, count in lines.items()]
+        return print_json({"target": image.target, "context": image.context, "specs": specs, "refusals": refusals})
+    print_table(
+        ["Source", "Spec", "Count", "Kernel"], [(x.location, x.spec, count, x.kernel) for x, count in lines.items()]
+    )
+    kernels = len({call.kernel for call in image.calls})
+    print(
+        f"\n{len(image.calls)} calls of {kernels} kernels per pass, for {image.target}. Context: {image.context} tokens."
+    )
+    print("\n  ".join(["Refused:", *map(str, refusals)]) if refusals else "Nothing was refused.")
+
+
+def _lines(engine: Engine) -> Counter[Line]:
+    program = engine.program
+    kernels: dict[int, dict[str, None]] = defaultdict(dict)
+    for call in engine.image.calls:
+        for position in call.specs:
+            kernels[position][call.kernel] = None
+    lines: Counter[Line] = Counter()
+    for position, (spec, location) in enumerate(zip(program.specs, program.locations, strict=True)):
+        if not token_axes(program.shape(spec.outputs[0])):
+            kernel = "none: computed while loading"
+        else:
+            kernel = ", ".join(kernels[position]) or "none: a view"
+        title = "Layout" if isinstance(spec, LayoutSpec) else spec.title
+        lines[Line(location, title, kernel)] += 1
+    return lines

@@ -1,0 +1,14 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id, or a checkpoint's folder.")]
+Weights = Annotated[str, typer.Option(help="'auto' keeps the checkpoint's type.")]
+Device = Annotated[str, typer.Option(help="Where to run.")]
+Threads = Annotated[int | None, typer.Option(help="Defaults to the cores that this process may use.")]
+Context = Annotated[
+    int | None, typer.Option(help="The most tokens in a sequence. Defaults to the model's, up to 131,072.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

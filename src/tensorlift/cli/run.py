@@ -1,0 +1,126 @@
+"""`tensorlift run`."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from tensorlift.cli import options
+from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
+from tensorlift.decoding.completion import Completion
+from tensorlift.decoding.generation import Generation
+from tensorlift.decoding.sampling import Sampling
+from tensorlift.decoding.tokenizer import Message
+from tensorlift.errors import BadValueError, TensorliftError
+
+# Many times what the longest context holds.
+MAX_PROMPT_BYTES = 16 << 20
+
+
+def run(
+    model: options.ModelName,
+    prompt: Annotated[
+        str | None, typer.Argument(help="Read from stdin if absent. In a terminal, starts a chat.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")
+    ] = False,
+    max_tokens: Annotated[int, typer.Option(min=0, help="The longest reply.")] = 512,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Keep the likeliest tokens that hold this much probability.")] = 1.0,
+    min_p: Annotated[float, typer.Option(help="Drop tokens below this share of the best one's probability.")] = 0.0,
+    repetition_penalty: Annotated[float, typer.Option(help="Scales down the logits of tokens in the reply.")] = 1.0,
+    presence_penalty: Annotated[float, typer.Option(help="Subtracted from the logits of tokens in the reply.")] = 0.0,
+    frequency_penalty: Annotated[float, typer.Option(help="The same, once per occurrence.")] = 0.0,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End the reply at this text. May be repeated.")] = None,
+    weights: options.Weights = "auto",
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    context: options.Context = None,
+    json: options.Json = False,
+) -> None:
+    """Stream a reply to a prompt, or chat."""
+    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, seed)
+    if prompt is None and not sys.stdin.isatty():
+        prompt = _read_stdin()
+    if prompt is not None and not prompt.strip():
+        raise BadValueError("the prompt is empty")
+    loaded = load_showing_progress(model, weights, device, threads, context)
+    raw = raw or not (loaded.tokenizer and loaded.tokenizer.has_chat_template)
+    if raw and system is not None:
+        raise BadValueError("--system needs the model's chat template")
+    messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+    sequence = loaded.sequence()
+
+    def reply(text: str) -> None:
+        turn = [*messages, {"role": "user", "content": text}]
+        with ProgressBar() as bar:
+            generation = Generation(
+                sequence,
+                loaded.encode(text if raw else turn),
+                tokenizer=loaded.tokenizer,
+                sampling=sampling,
+                max_tokens=max_tokens,
+                stop=stop or (),
+                stop_ids=loaded.stop_ids,
+                progress=partial(bar, "Reading the prompt"),
+            )
+            completion = _show(generation, json)
+        messages[:] = [*turn, {"role": "assistant", "content": completion.text}]
+
+    if prompt is None:
+        _chat(reply)
+    else:
+        reply(prompt)
+
+
+def _read_stdin() -> str:
+    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise BadValueError(f"the prompt is longer than {MAX_PROMPT_BYTES >> 20} MiB")
+    try:
+        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+    except UnicodeDecodeError as error:
+        raise BadValueError(f"the prompt is not UTF-8: {error}") from error
+
+
+def _show(generation: Generation, json: bool) -> Completion:
+    if json:
+        print_json(generation.result())
+    else:
+        for piece in generation:
+            print(piece, end="", flush=True)
+        print(flush=True)
+    completion = generation.result()
+    timings = completion.timings
+    print(
+        f"prompt: {timings.prompt_tokens - timings.reused_tokens} new tokens, {timings.prefill_tokens_per_second:.0f}/s; "
+        f"reply: {timings.generated_tokens} tokens, {timings.decode_tokens_per_second:.1f}/s"
+        + ("; cut off by --max-tokens or the context" if completion.finish_reason == "length" else ""),
+        file=sys.stderr,
+    )
+    return completion
+
+
+def _chat(reply: Callable[[str], None]) -> None:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives input() line editing, where the platform has it)
+    print("Ctrl-C drops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    while True:
+        try:
+            text = input("> ")
+        except EOFError:
+            return print(file=sys.stderr)
+        try:
+            if text.strip():
+                reply(text)
+        except KeyboardInterrupt:
+            print("\n(dropped)", file=sys.stderr)
+        except TensorliftError as error:
+            print(f"error: {error}", file=sys.stderr)

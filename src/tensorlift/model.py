@@ -1,0 +1,154 @@
+"""`load`, and the Model that it returns."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from collections.abc import Sequence as Items
+from pathlib import Path
+from typing import Any
+
+from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.targets import Target, select_target
+from tensorlift.decoding.completion import Completion
+from tensorlift.decoding.generation import Generation
+from tensorlift.decoding.sampling import Sampling
+from tensorlift.decoding.tokenizer import Message, Tokenizer, load_settings
+from tensorlift.errors import BadValueError
+from tensorlift.plan import MAX_INDEX
+from tensorlift.runtime import cache
+from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.progress import Progress, silent
+from tensorlift.runtime.sequence import Sequence
+from tensorlift.runtime.source import locate
+from tensorlift.specs import Program
+
+MAX_THREADS = 1024
+
+Prompt = str | Items[Message] | Items[int]
+
+
+class Model:
+    """A compiled language model. Threads may share it."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer | None = None, stop_ids: Iterable[int] = ()) -> None:
+        self.engine = engine
+        self.tokenizer = tokenizer
+        self.stop_ids = frozenset(stop_ids)
+
+    @property
+    def program(self) -> Program:
+        return self.engine.program
+
+    @property
+    def context(self) -> int:
+        return self.engine.image.context
+
+    def sequence(self) -> Sequence:
+        return Sequence(self.engine)
+
+    def encode(self, prompt_or_messages: Prompt) -> list[int]:
+        """A string is raw text, messages go through the chat template, and token ids stay as they are."""
+        prompt: Any = prompt_or_messages
+        is_text = isinstance(prompt, str) or (isinstance(prompt, Items) and any(hasattr(x, "keys") for x in prompt[:1]))
+        if not is_text:
+            return self.engine.checked_ids(prompt).tolist()
+        if self.tokenizer is None:
+            raise BadValueError("this model has no tokenizer, so it takes token ids but not text")
+        return self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
+
+    def stream(
+        self,
+        prompt_or_messages: Prompt,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        decode: str = "auto",
+        *,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        stop: Items[str] = (),
+        sequence: Sequence | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> Generation:
+        """Yields the reply's text. Given the `sequence` of an earlier call, only the new tokens are computed."""
+        _check_choice("decode", decode, "auto", "causal")
+        penalties = repetition_penalty, presence_penalty, frequency_penalty
+        return Generation(
+            self.sequence() if sequence is None else sequence,
+            self.encode(prompt_or_messages),
+            tokenizer=self.tokenizer,
+            sampling=Sampling(temperature, top_k, top_p, min_p, *penalties, seed),
+            max_tokens=max_tokens,
+            stop=stop,
+            stop_ids=self.stop_ids,
+            progress=progress,
+        )
+
+    def generate(
+        self,
+        prompt_or_messages: Prompt,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        decode: str = "auto",
+        **options: Any,
+    ) -> Completion:
+        """The whole reply. Takes the options of `stream`."""
+        return self.stream(prompt_or_messages, max_tokens, temperature, seed, decode, **options).result()
+
+
+def load(
+    hub_id_or_folder: Any,
+    weights: str = "auto",
+    device: str = "cpu",
+    threads: int | None = None,
+    *,
+    context: int | None = None,
+    progress: Progress = silent,
+) -> Model:
+    """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached."""
+    _check_choice("weights", weights, "auto")
+    _check_choice("device", device, "cpu")
+    _check_count("threads", threads, MAX_THREADS)
+    _check_count("context", context, MAX_INDEX)
+    threads, target = threads or system.usable_cores(), select_target()
+    if not isinstance(hub_id_or_folder, str | os.PathLike):
+        return load_module(hub_id_or_folder, target, threads, context, progress)
+
+    source = locate(hub_id_or_folder)
+
+    def build(directory: Path) -> None:
+        progress("Importing PyTorch", 0, None)
+        from tensorlift.runtime.build import build_checkpoint
+
+        build_checkpoint(source.folder, directory, target, context, progress)
+
+    options = {"weights": weights, "target": str(target)} | ({"context": str(context)} if context else {})
+    entry = cache.entry(source, options | {"machine": target.triple.partition("-")[0]}, build)
+    settings = load_settings(entry)
+    return Model(Engine(entry, threads), Tokenizer.load(entry) if settings.has_tokenizer else None, settings.stop_ids)
+
+
+def load_module(
+    module: Any, target: Target, threads: int, context: int | None = None, progress: Progress = silent
+) -> Model:
+    """A module has no files to tell whether it changed, so it is never cached."""
+    from tensorlift.runtime.build import build_module
+
+    with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as directory:
+        build_module(module, Path(directory), target, context, progress)
+        return Model(Engine(Path(directory), threads))
+
+
+def _check_choice(name: str, value: object, *choices: str) -> None:
+    if value not in choices:
+        raise BadValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def _check_count(name: str, value: object, limit: int) -> None:
+    if value is not None and not (type(value) is int and 1 <= value <= limit):
+        raise BadValueError(f"{name} must be an integer from 1 to {limit}, not {value!r}")

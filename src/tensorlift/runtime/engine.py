@@ -1,0 +1,118 @@
+"""A compiled model, ready to run passes."""
+
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.executable import Executable
+from tensorlift.backends.cpu.image import Image, Segment
+from tensorlift.errors import BadValueError
+from tensorlift.runtime import files
+from tensorlift.runtime.state import State
+from tensorlift.specs import Program
+
+# A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
+PASS_OPERATIONS_PER_THREAD = 100e9
+# ...unless that is too few rows to pay for reading the weights.
+MIN_PASS_ROWS = 48
+
+
+class Work(NamedTuple):
+    """New tokens for one sequence, and for how many of the last ones logits are wanted."""
+
+    state: State
+    ids: np.ndarray
+    wanted: int
+
+
+class Engine:
+    """Threads may share an engine: their passes take turns."""
+
+    def __init__(self, directory: Path, threads: int) -> None:
+        self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
+        self.threads = threads
+        # Mapped now, since the directory may be gone by the time they are read.
+        self._program, self._source = (system.map_file(directory / name) for name in (files.PROGRAM, files.SOURCE))
+        weights = system.map_file(directory / files.WEIGHTS)
+        self._executable = Executable(self.image, (directory / files.CODE).read_bytes(), weights, threads)
+        self._lock = threading.Lock()
+        self._operations = sum(call.cost.operations for call in self.image.calls if not call.in_head)
+        self._operations_per_key = sum(call.cost.operations_per_key for call in self.image.calls)
+
+    @cached_property
+    def program(self) -> Program:
+        return Program.from_json(self._program.tobytes())
+
+    @property
+    def source(self) -> str:
+        """The kernels' LLVM IR."""
+        return self._source.tobytes().decode()
+
+    def pass_rows(self, position: int) -> int:
+        """How many tokens to take at once, from this position on."""
+        per_row = 1 + self._operations + position * self._operations_per_key
+        return min(max(int(PASS_OPERATIONS_PER_THREAD * self.threads / per_row), MIN_PASS_ROWS), self.image.max_rows)
+
+    def checked_ids(self, ids: object) -> np.ndarray:
+        try:
+            array = np.asarray(ids)
+        except (ValueError, TypeError) as error:
+            raise BadValueError(f"token ids must be a flat list of integers: {error}") from error
+        if array.ndim != 1 or not array.size:
+            raise BadValueError(
+                f"token ids must be a flat list of at least one integer, not of shape {list(array.shape)}"
+            )
+        if array.dtype.kind not in "iu":
+            raise BadValueError(
+                f"token ids must be integers from 0 to {self.image.id_limit - 1}, not {array.dtype} values"
+            )
+        if outside := array[(array < 0) | (array >= self.image.id_limit)][:1].tolist():
+            raise BadValueError(f"the token id {outside[0]} is outside the vocabulary, 0 to {self.image.id_limit - 1}")
+        return array
+
+    def run(self, batch: Sequence[Work], profile: np.ndarray | None = None) -> np.ndarray:
+        """One native call. Returns the wanted logits, in the batch's order."""
+        self._check(batch)
+        segments = np.empty((len(batch), Segment.SLOTS), np.int64)
+        wanted: list[int] = []
+        with self._lock:
+            executable, row = self._executable, 0
+            for segment, (state, ids, count) in zip(segments, batch, strict=True):
+                end = row + len(ids)
+                executable.ids[row:end] = ids
+                executable.positions[row:end] = np.arange(state.length, state.length + len(ids))
+                segment[:] = row, len(ids), state.length, state.prepare(len(ids))
+                wanted += range(end - count, end)
+                row = end
+            wanted_rows, logits = np.array(wanted, np.int64), np.empty((len(wanted), self.image.vocabulary), np.float32)
+            executable.run(
+                {
+                    "rows": row,
+                    "wanted_count": len(wanted),
+                    "wanted": wanted_rows.ctypes.data,
+                    "segment_count": len(batch),
+                    "segments": segments.ctypes.data,
+                    "logits": logits.ctypes.data,
+                },
+                profile,
+            )
+        for state, ids, _ in batch:
+            state.length += len(ids)
+        return logits
+
+    def _check(self, batch: Sequence[Work]) -> None:
+        if sum(len(self.checked_ids(work.ids)) for work in batch) > self.image.max_rows:
+            raise BadValueError(f"a pass takes at most {self.image.max_rows} tokens")
+        if len({id(work.state) for work in batch}) < len(batch):
+            raise BadValueError("a pass takes each sequence once")
+        for state, ids, wanted in batch:
+            if state.image is not self.image:
+                raise BadValueError("this state belongs to another model")
+            if state.length + len(ids) > self.image.context or not 0 <= wanted <= len(ids):
+                raise BadValueError(f"cannot add {len(ids)} tokens to {state.length} and return logits for {wanted}")

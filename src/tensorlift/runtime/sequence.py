@@ -1,0 +1,109 @@
+"""A run of tokens, and the model's state after them."""
+
+import operator
+import threading
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tensorlift.errors import BadValueError
+from tensorlift.runtime.engine import Engine, Work
+from tensorlift.runtime.state import State
+
+SNAPSHOT_SPACING = 128
+MAX_SNAPSHOTS = 6
+
+
+class Sequence:
+    """Logits are the same bits however the tokens were committed, rewound or forked.
+
+    The state may lag behind the tokens after a long rewind. The next commit then replays what is missing.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._tokens: list[int] = []
+        self._state = State(engine.image)
+        self._snapshots: list[State] = []
+        self._lock = threading.RLock()
+        self.computed_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        return tuple(self._tokens)
+
+    @property
+    def context(self) -> int:
+        return self._engine.image.context
+
+    @property
+    def state_bytes(self) -> int:
+        return self._state.bytes
+
+    def commit(
+        self, ids: ArrayLike, all_logits: bool = False, progress: Callable[[int, int], None] | None = None
+    ) -> np.ndarray:
+        """Appends tokens, and returns the logits after the last one [vocab], or after each [len(ids), vocab].
+
+        If it fails or is interrupted, the sequence keeps the tokens that it had before.
+        """
+        new = self._engine.checked_ids(ids)
+        with self._lock:
+            before = len(self)
+            if before + len(new) > self.context:
+                raise BadValueError(f"{before + len(new)} tokens do not fit in the model's context of {self.context}")
+            try:
+                self._tokens += new.tolist()
+                logits = self._catch_up(len(new) if all_logits else 1, progress)
+            except BaseException:
+                self.rewind(before)
+                raise
+        return logits if all_logits else logits[0]
+
+    def rewind(self, length: int) -> None:
+        """Keeps the first `length` tokens."""
+        with self._lock:
+            if not hasattr(length, "__index__") or not 0 <= length <= len(self):
+                raise BadValueError(f"cannot rewind a sequence of {len(self)} tokens to {length!r}")
+            length = operator.index(length)
+            del self._tokens[length:]
+            usable = [state for state in (self._state, *self._snapshots) if state.can_rewind(min(length, state.length))]
+            best = max(usable, key=lambda state: min(length, state.length), default=State(self._engine.image))
+            self._state = best if best is self._state else best.fork()
+            self._state.rewind(min(length, best.length))
+            self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
+
+    def fork(self) -> "Sequence":
+        """An independent copy, which shares memory with this sequence until either changes."""
+        twin = Sequence(self._engine)
+        with self._lock:
+            twin._tokens, twin._state, twin._snapshots = list(self._tokens), self._state.fork(), list(self._snapshots)
+        return twin
+
+    def _catch_up(self, wanted: int, progress: Callable[[int, int], None] | None) -> np.ndarray:
+        state, first, total = self._state, self._state.length, len(self)
+        logits = np.empty((wanted, self._engine.image.vocabulary), np.float32)
+        while (start := state.length) < total:
+            self._take_snapshot()
+            end = min(total, start + self._engine.pass_rows(start))
+            done = max(0, end - (total - wanted))
+            count = min(done, end - start)
+            logits[done - count : done] = self._engine.run([Work(state, np.array(self._tokens[start:end]), count)])
+            self.computed_tokens += end - start
+            if progress:
+                progress(end - first, total - first)
+        return logits
+
+    def _take_snapshot(self) -> None:
+        snapshots, length = self._snapshots, self._state.length
+        if not self._state.forgets or length - (snapshots[-1].length if snapshots else 0) < SNAPSHOT_SPACING:
+            return
+        snapshots.append(self._state.fork())
+        if len(snapshots) > MAX_SNAPSHOTS:
+            # Thinned so that the gaps grow with age: a rewind replays tokens in proportion to how many it drops.
+            marks = [0, *(snapshot.length for snapshot in snapshots)]
+            del snapshots[min(range(MAX_SNAPSHOTS), key=lambda n: (marks[n + 2] - marks[n]) / (length - marks[n + 1]))]
