@@ -10,6 +10,7 @@ from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json, print_table
 from tensorlift.errors import BadValueError
 from tensorlift.runtime import speed
+from tensorlift.runtime.engine import Engine
 
 
 def bench(
@@ -30,35 +31,23 @@ def bench(
     engine, start = loaded.engine, loaded.sequence()
     if (needed := depth + max(prompt_tokens, max_tokens)) > loaded.context:
         raise BadValueError(f"the benchmark needs {needed} tokens, but the model's context is {loaded.context}")
-    results: dict[str, Any] = {}
+    phases = {"prefill": prompt_tokens, "decode": max_tokens}
+    runs: dict[str, list[float]] = defaultdict(list)
     with ProgressBar() as progress:
-        progress("Measuring this machine's limits", 0, None)
-        limits = speed.Limits.measure(engine)
         if depth:
             start.commit(speed.random_ids(engine, depth), progress=lambda *at: progress("Filling the context", *at))
-        for phase, tokens, timed, least in (
-            ("prefill", prompt_tokens, speed.prefill_seconds, limits.prefill_seconds),
-            ("decode", max_tokens, speed.decode_seconds, limits.decode_seconds),
-        ):
-            runs = []
-            for done in range(repeats + 1):
-                progress(f"Timing {phase}", done, repeats + 1)
-                runs.append(timed(start, speed.random_ids(engine, tokens)))
-            seconds = median(runs[1:])  # The first run brings the weights into memory.
-            floors: dict[str, float] = defaultdict(float)
-            for call in engine.image.calls:
-                floors[call.kernel] += least(call, depth, tokens)
-            shares = speed.kernel_shares(engine, depth, tokens, tokens if phase == "prefill" else 1) if profile else {}
-            results[phase] = {
-                "tokens": tokens,
-                "tokens_per_second": tokens / seconds,
-                "share_of_limit": sum(floors.values()) / seconds,
-                "kernels": [
-                    {"kernel": name, "seconds": share * seconds, "share_of_limit": floors[name] / (share * seconds)}
-                    for name, share in sorted(shares.items(), key=lambda item: -item[1])
-                    if share
-                ],
-            }
+        progress("Measuring", 0, repeats + 2)
+        limits = speed.Limits.measure(engine)
+        for done in range(repeats + 1):
+            progress("Measuring", done + 1, repeats + 2)
+            for phase, tokens in phases.items():
+                runs[phase].append(speed.seconds(phase, start, speed.random_ids(engine, tokens)))
+        limits = limits.or_higher(speed.Limits.measure(engine))
+        # The first run brings the weights into memory.
+        results = {
+            phase: _result(engine, limits, phase, depth, tokens, median(runs[phase][1:]), profile)
+            for phase, tokens in phases.items()
+        }
     if json:
         return print_json(
             {"target": engine.image.target, "threads": engine.threads, "limits": limits._asdict()} | results
@@ -66,6 +55,23 @@ def bench(
     rates = "".join(f", {rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in limits.operations_per_second.items())
     print(f"{engine.image.target}, {engine.threads} threads: {limits.bytes_per_second / 1e9:.1f} GB/s{rates}\n")
     _print_results(results)
+
+
+def _result(
+    engine: Engine, limits: speed.Limits, phase: str, depth: int, tokens: int, seconds: float, profile: bool
+) -> dict[str, Any]:
+    floors = limits.least_seconds(engine, phase, depth, tokens)
+    shares = speed.kernel_shares(engine, phase, depth, tokens) if profile else {}
+    return {
+        "tokens": tokens,
+        "tokens_per_second": tokens / seconds,
+        "share_of_limit": sum(floors.values()) / seconds,
+        "kernels": [
+            {"kernel": name, "seconds": share * seconds, "share_of_limit": floors[name] / (share * seconds)}
+            for name, share in sorted(shares.items(), key=lambda item: -item[1])
+            if share
+        ],
+    }
 
 
 def _print_results(results: dict[str, Any]) -> None:

@@ -41,6 +41,7 @@ def build_module(
     with (directory / files.WEIGHTS).open("wb") as weights:
         store = WeightStore(weights, statics, target.panel_width)
         image, source = compile_plan(plan, target, store, lambda done, total: progress("Packing weights", done, total))
+        store.finish()
     progress("Generating code", 0, None)
     (directory / files.CODE).write_bytes(jit.object_code(source, target))
     (directory / files.SOURCE).write_bytes(source.encode())

@@ -49,7 +49,11 @@ class Panels(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return self.elements * (4 if self.dtype == "float32" else 2)
+        return self.steps * self.step_bytes
+
+    @property
+    def step_bytes(self) -> int:
+        return self.width * (2 if self.dtype == "float16" else 4)
 
     def count(self, outputs: int) -> int:
         return -(-outputs // self.width)

@@ -10,6 +10,7 @@ import numpy as np
 from llvmlite import ir
 
 from tensorlift.backends.cpu.targets import Target
+from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES, SCRATCH_STRIDE_SLOT
 from tensorlift.backends.cpu.values import (
     F32,
     I32,
@@ -27,6 +28,8 @@ from tensorlift.backends.cpu.values import (
 )
 
 CACHE_LINE = 64
+# Looking at every other thread would cost a large team more than it saves.
+NEIGHBOURS_HELPED = 3
 
 
 class Module:
@@ -36,7 +39,7 @@ class Module:
         self.target = target
         self.ir = ir.Module("tensorlift")
         self.shared: dict[Hashable, Any] = {}
-        self.scratch_bytes = 0
+        self.scratch_bytes = SCRATCH_HEADER_BYTES
 
     def function(self, name: str, parameters: Sequence[ir.Type], result: ir.Type | None = None) -> Kernel:
         signature = ir.FunctionType(result or ir.VoidType(), parameters)
@@ -66,7 +69,7 @@ class Kernel:
         self.target = module.target
         self.lanes = module.target.lanes
         self.ir = ir.IRBuilder(function.append_basic_block("entry"))
-        self._scratch_used = 0
+        self._scratch_used = SCRATCH_HEADER_BYTES
         # The entry block holds variables' slots and nothing else.
         body = function.append_basic_block("body")
         self.ir.branch(body)
@@ -118,6 +121,28 @@ class Kernel:
     def share(self, total: Index) -> Iterator[Int]:
         """This thread's part of range(total). Parts are contiguous, so each thread reads one stream."""
         return self.range(self.thread * total // self.threads, (self.thread + 1) * total // self.threads)
+
+    def balance(self, total: Index) -> Iterator[Int]:
+        """Like `share`, but a thread that has finished its part helps with its neighbours'. Cores differ in speed.
+
+        Each thread publishes (number of this loop) << 32 | (its next item), and items are claimed by exchanging that
+        word. All threads must reach the same loops in the same order.
+        """
+        header = self.scratch_memory.cast("int64")
+        loop = (header.load_atomic() >> 32) + 1 & 0x7FFFFFFF
+        header.store_atomic(loop << 32 | self.thread * total // self.threads)
+        for distance in self.range(self.threads.min(1 + NEIGHBOURS_HELPED)):
+            owner = (self.thread + distance) % self.threads
+            word = (self.scratch_memory + (owner - self.thread) * header[SCRATCH_STRIDE_SLOT]).cast("int64")
+            end, seen = loop << 32 | (owner + 1) * total // self.threads, Variable(self.index(0))
+
+            def unclaimed(word: Pointer = word, end: Int = end, seen: Variable[Int] = seen) -> Bool:
+                seen.value = word.load_atomic()
+                return (seen.value >= loop << 32) & (seen.value < end)
+
+            for _ in self.loop_while(unclaimed):
+                with self.when(word.exchange(seen.value, seen.value + 1)):
+                    yield seen.value & 0xFFFFFFFF
 
     def vectors(self, count: Index) -> Iterator[Lanes]:
         """Covers range(count): a loop over whole vectors, then a masked one for the rest."""

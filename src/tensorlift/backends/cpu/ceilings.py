@@ -16,8 +16,8 @@ from tensorlift.backends.cpu.values import Float, Lanes, Pointer, Variable
 
 # Far more than any cache holds.
 STREAM_BYTES = 1 << 30
-ARITHMETIC_STEPS = 20_000_000
-REPEATS = 5
+ARITHMETIC_STEPS = 4_000_000
+REPEATS = 8
 
 
 def bandwidth(target: Target, threads: int) -> float:

@@ -18,8 +18,8 @@ def add_team_functions(module: Module) -> None:
     """`lead(job)` runs a pass as thread 0. `follow(job, thread, seen)` joins passes until none comes for a while."""
     k = module.function("lead", [PTR])
     (job,) = k.parameters("int64")
-    job[Job.ARRIVED_BEFORE] = _load(job + Job.ARRIVED)
-    _increment(job + Job.GENERATION)
+    job[Job.ARRIVED_BEFORE] = (job + Job.ARRIVED).load_atomic()
+    (job + Job.GENERATION).increment()
     k.call(("run_calls",), _run_calls, job, 0)
     k.ir.ret_void()
 
@@ -28,7 +28,7 @@ def add_team_functions(module: Module) -> None:
     seen, idle = Variable(last_seen), Variable(k.index(0))
     for _ in k.loop_while(lambda: idle.value < SPINS_BEFORE_PARKING):
         _spin(k, job, idle)
-        with k.when(_load(job + Job.GENERATION) > seen.value):
+        with k.when((job + Job.GENERATION).load_atomic() > seen.value):
             k.call(("run_calls",), _run_calls, job, thread)
             seen.value += 1
             idle.value = k.index(0)
@@ -43,8 +43,8 @@ def _run_calls(k: Kernel, job: Pointer, thread: Int) -> None:
     def barrier() -> None:
         # The count only grows, so a thread that is slow to leave one barrier cannot be confused by the next.
         expected.value += threads
-        _increment(job + Job.ARRIVED)
-        _wait_while(k, job, lambda: _load(job + Job.ARRIVED) < expected.value)
+        (job + Job.ARRIVED).increment()
+        _wait_while(k, job, lambda: (job + Job.ARRIVED).load_atomic() < expected.value)
 
     def stamp(slot: Index) -> None:
         with k.when(profile.differs(0)):
@@ -78,11 +78,3 @@ def _spin(k: Kernel, job: Pointer, spins: Variable[Int]) -> None:
 def _invoke(address: Int, *arguments: ir.Value) -> None:
     signature = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])
     address.k.ir.call(address.k.ir.inttoptr(address.raw, signature.as_pointer()), arguments)
-
-
-def _load(counter: Pointer) -> Int:
-    return Int(counter.k, counter.k.ir.load_atomic(counter.raw, "acquire", 8, typ=I64))
-
-
-def _increment(counter: Pointer) -> None:
-    counter.k.ir.atomic_rmw("add", counter.raw, I64(1), "acq_rel")

@@ -15,6 +15,9 @@ from tensorlift.backends.cpu.jit import Library
 
 TEAM_FUNCTIONS = ("lead", "follow")
 CALL_SLOTS = 3
+# Each thread's scratch memory starts with int64 slots: its claims on work, and the distance to the next thread's.
+SCRATCH_HEADER_BYTES = 128
+SCRATCH_STRIDE_SLOT = 8
 
 
 class Job(IntEnum):
@@ -67,6 +70,7 @@ class _Crew:
             library["follow"]
         )
         self._scratch = system.zeroed_memory(threads * scratch_bytes)
+        self._scratch.view(np.int64).reshape(threads, -1)[:, SCRATCH_STRIDE_SLOT] = scratch_bytes
         self._job = system.zeroed_memory(8 * Job.SLOTS).view(np.int64)
         self._address = self._job.ctypes.data
         settings = threads, self._scratch.ctypes.data, scratch_bytes, system.yield_function()

@@ -232,9 +232,24 @@ class Pointer:
             name = f"llvm.masked.store.{mangled(vector.type)}.p0"
             self.k.intrinsic(name, ir.VoidType(), vector, (self + at.start).raw, at.mask.raw)
 
-    def prefetch(self, locality: int = 3) -> None:
-        """Never faults. Locality 3 asks for the first-level cache, and 2 for the second."""
-        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(locality), I32(1))
+    def load_atomic(self) -> Int:
+        return Int(self.k, self.k.ir.load_atomic(self.raw, "acquire", 8, typ=I64))
+
+    def store_atomic(self, value: Int) -> None:
+        self.k.ir.atomic_rmw("xchg", self.raw, value.raw, "release")
+
+    def increment(self) -> None:
+        self.k.ir.atomic_rmw("add", self.raw, I64(1), "acq_rel")
+
+    def exchange(self, expected: Int, value: Int) -> Bool:
+        """Stores the value if the memory holds what is expected, and says whether it did."""
+        return Bool(
+            self.k, self.k.ir.extract_value(self.k.ir.cmpxchg(self.raw, expected.raw, value.raw, "monotonic"), 1)
+        )
+
+    def prefetch(self) -> None:
+        """Asks for a line in the second-level cache, which leaves the first to the work at hand. Never faults."""
+        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(2), I32(1))
 
 
 class Variable(Generic[V]):

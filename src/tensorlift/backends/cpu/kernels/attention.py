@@ -21,7 +21,6 @@ from tensorlift.weights.packing import FloatType, Panels
 
 # Stands in for the maximum of no scores. Unlike −∞, it can be subtracted from itself.
 NO_PEAK = -3e38
-PREFETCH_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -137,12 +136,12 @@ class AttentionKernel:
         layout, height = self.layout, k.target.tile_rows
         group = len(self.queries) // layout.heads
         work = _TileWork(self, k)
-        # Later tokens take longer, so tiles are dealt out in turn.
-        dealt = Variable(k.index(0))
         for span in spans(k, count, segments):
             tiles = (span.rows * group).ceil_div(height)
-            for item in k.range((k.thread + k.threads - dealt.value) % k.threads, layout.heads * tiles, k.threads):
-                head, top = item // tiles, item % tiles * height
+            for item in k.balance(layout.heads * tiles):
+                # Later tokens take longer, so tiles are taken from both ends in turn.
+                head, turn = item // tiles, item % tiles
+                top = (turn % 2).equals(0).select(turn // 2, tiles - 1 - turn // 2) * height
                 present = (span.rows * group - top).min(height)
                 for row in k.range(present):
                     token, query_head = (top + row) // group, head * group + (top + row) % group
@@ -157,7 +156,6 @@ class AttentionKernel:
                     work.finish(
                         row, y + ((span.first_row + token) * len(self.queries) + query_head) * layout.value_size
                     )
-            dealt.value = (dealt.value + layout.heads * tiles) % k.threads
 
     def first_key(self, position: Int) -> Int:
         first = position.k.index(0) if self.mask.window is None else (position - self.mask.window + 1).max(0)
@@ -197,14 +195,14 @@ class _TileWork:
         for number in k.range(keys.ceil_div(width)):
             panel, scores = cached + number * layout.keys.bytes, self._scores + number * width
             self._score_tile.multiply(
-                k, present, layout.keys.steps, self._queries, panel, scores, panel + PREFETCH_BYTES
+                k, present, layout.keys.steps, self._queries, panel, scores, self._score_tile.streaming(panel)
             )
         for row in k.range(present):
             self._weigh(row, first_position, keys)
         for number in k.range(self._value_width // width):
             panel, sums = cached + (number * layout.values.bytes + layout.key_bytes), self._page_values + number * width
             steps = keys.ceil_div(layout.values.per_step)
-            self._value_tile.multiply(k, present, steps, self._weights, panel, sums, panel + PREFETCH_BYTES)
+            self._value_tile.multiply(k, present, steps, self._weights, panel, sums, self._value_tile.streaming(panel))
         for row in k.range(present):
             self._merge(row)
 

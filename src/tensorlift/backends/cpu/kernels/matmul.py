@@ -1,11 +1,11 @@
 """Matmul over packed weights, with a norm before it and any formula after it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import compute, narrowed
 from tensorlift.backends.cpu.kernels.rows import normalise
-from tensorlift.backends.cpu.kernels.tile import Tile, row_stride, row_type
+from tensorlift.backends.cpu.kernels.tile import Prefetch, Tile, row_stride, row_type, widen_panel
 from tensorlift.backends.cpu.values import SIZES, Int, Pointer, Variable
 from tensorlift.plan.formula import COPY, Formula
 from tensorlift.plan.steps import RowOp
@@ -14,9 +14,56 @@ from tensorlift.weights.packing import Panels
 # A block of rows stays in the second-level cache while all the panels stream past it.
 BLOCK_BYTES = 256 << 10
 # With fewer rows to a block, reading the weights once per block would take longer than multiplying by them.
-MIN_BLOCK_TILES = 8
-# How far ahead of a single tile, which runs at the speed of memory, the weights are asked for.
-STREAM_AHEAD_BYTES = 2048
+MIN_BLOCK_TILES = 16
+MAX_BLOCK_TILES = 48
+# From this many tiles on, widening a 16-bit panel once costs less than widening it in each tile.
+WIDEN_TILES = 4
+
+
+class BlockProduct:
+    """Multiplies a block of staged rows by panels. The sums of `products` panels lie side by side in each row."""
+
+    def __init__(self, k: Kernel, panels: Panels, products: int) -> None:
+        self._k, self._panels, self._products = k, panels, products
+        dtype, stride, height = row_type(k.target, panels.dtype), row_stride(panels.depth), k.target.tile_rows
+        self.tiles = max(MIN_BLOCK_TILES, min(MAX_BLOCK_TILES, BLOCK_BYTES // (height * stride * SIZES[dtype])))
+        self._staged = k.scratch(dtype, self.tiles * height * stride)
+        self._sums = k.scratch("float32", self.tiles * height * products * panels.width)
+        self._tile = Tile(panels, stride, products * panels.width)
+        self._wide = None if dtype == panels.dtype else k.scratch("float32", panels.elements)
+
+    def staged(self, row: Int) -> Pointer:
+        return self._staged + row * self._tile.row_stride
+
+    def sums(self, row: Int, product: int) -> Pointer:
+        return self._sums + (row * self._tile.out_stride + product * self._panels.width)
+
+    def multiply(self, rows: Int, weights: Pointer) -> None:
+        k, panels = self._k, self._panels
+        tiles = rows.ceil_div(k.target.tile_rows)
+        for product in range(self._products):
+            panel = weights.cast("byte") + product * panels.bytes
+            with k.when(tiles.equals(1)):
+                sums = self.sums(k.index(0), product)
+                self._tile.multiply(k, rows, panels.steps, self._staged, panel, sums, self._tile.streaming(panel))
+            with k.when((tiles > 1) & (tiles < (WIDEN_TILES if self._wide else self.tiles + 1))):
+                self._each_tile(self._tile, rows, panel, product, panel + panels.bytes)
+            if self._wide:
+                with k.when(tiles >= WIDEN_TILES):
+                    widen_panel(k, panels, panel, self._wide)
+                    wide = Panels("float32", panels.width, panels.steps * panels.per_step)
+                    self._each_tile(replace(self._tile, panels=wide), rows, self._wide, product, panel + panels.bytes)
+
+    def _each_tile(self, tile: Tile, rows: Int, panel: Pointer, product: int, upcoming: Pointer) -> None:
+        """The tiles share the fetching of the next panel evenly, so that none of them waits for memory."""
+        k, height, steps = self._k, self._k.target.tile_rows, tile.panels.steps
+        tiles = rows.ceil_div(height)
+        pace = k.index(self._panels.bytes // steps).ceil_div(tiles)
+        for number in k.range(tiles):
+            top, prefetch = number * height, Prefetch(upcoming + number * pace * steps, pace)
+            tile.multiply(
+                k, (rows - top).min(height), steps, self.staged(top), panel, self.sums(top, product), prefetch
+            )
 
 
 @dataclass(frozen=True)
@@ -42,33 +89,22 @@ class MatmulKernel:
         split = self.norm.inputs - 1 if self.norm else 0
         vectors, operands = others[:split], others[split:]
         panels, height, rows = self.panels, k.target.tile_rows, tokens * self.repeat
-        stride, dtype = row_stride(panels.depth), row_type(k.target, panels.dtype)
-        block_tiles = max(MIN_BLOCK_TILES, BLOCK_BYTES // (height * stride * SIZES[dtype]))
-        staged = k.scratch(dtype, block_tiles * height * stride)
-        sums = k.scratch("float32", height * self.products * panels.width)
-        tile = Tile(panels, stride, self.products * panels.width)
+        product = BlockProduct(k, panels, self.products)
 
         # Work is a block of rows times a panel. Threads stage their own rows, and so never wait for each other.
         tiles, count = rows.ceil_div(height), panels.count(self.outputs)
-        blocks, current = tiles.ceil_div(block_tiles), Variable(k.index(-1))
-        first, end = Variable(k.index(0)), Variable(k.index(0))
-        for item in k.share(blocks * count):
+        blocks, current = tiles.ceil_div(product.tiles), Variable(k.index(-1))
+        for item in k.balance(blocks * count):
             block, column = item // count, item % count
+            first = block * tiles // blocks * height
+            present = ((block + 1) * tiles // blocks * height).min(rows) - first
             with k.when(block.differs(current.value)):
                 current.value = block
-                first.value = block * tiles // blocks * height
-                end.value = ((block + 1) * tiles // blocks * height).min(rows)
-                for row in k.range(first.value, end.value):
-                    self._stage(k, staged + (row - first.value) * stride, x + row * self.x_stride, vectors)
-            ahead = (end.value - first.value > height).select(k.index(self.products * panels.bytes), STREAM_AHEAD_BYTES)
-            for top in k.range(first.value, end.value, height):
-                present = (end.value - top).min(height)
-                for product in range(self.products):
-                    panel = weights.cast("byte") + (column * self.products + product) * panels.bytes
-                    block_rows, out = staged + (top - first.value) * stride, sums + product * panels.width
-                    tile.multiply(k, present, panels.steps, block_rows, panel, out, panel + ahead)
                 for row in k.range(present):
-                    self._finish(k, y, sums + row * tile.out_stride, operands, top + row, column * panels.width)
+                    self._stage(k, product.staged(row), x + (first + row) * self.x_stride, vectors)
+            product.multiply(present, weights.cast("byte") + column * (self.products * panels.bytes))
+            for row in k.range(present):
+                self._finish(k, y, product.sums(row, 0), operands, first + row, column * panels.width)
 
     def _stage(self, k: Kernel, staged: Pointer, x: Pointer, vectors: tuple[Pointer, ...]) -> None:
         if self.norm:

@@ -1,11 +1,17 @@
 """The register tile at the heart of matmuls and attention: a few rows times one panel."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import CACHE_LINE, Kernel
+from tensorlift.backends.cpu.kernels.maths import widened
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.values import SIZES, Float, Index, Int, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.weights.packing import Panels
+
+# Enough to cover the latency of memory at full bandwidth.
+STREAM_AHEAD_BYTES = 2048
 
 
 def row_type(target: Target, dtype: str) -> str:
@@ -18,6 +24,32 @@ def row_stride(depth: int) -> int:
     return (-(-(depth + 1) // 32) * 32) | 32
 
 
+class Prefetch(NamedTuple):
+    """Each step of a tile asks for the next `pace` bytes from `start` on."""
+
+    start: Pointer
+    pace: Index
+
+
+def widen_panel(k: Kernel, panels: Panels, panel: Pointer, wide: Pointer) -> None:
+    """Rewrites a 16-bit panel as a float32 one."""
+    for step in k.range(panels.steps):
+        first = step * (panels.width * panels.per_step)
+        for offset, columns in enumerate(_columns(k, panel.cast(panels.dtype) + first)):
+            for vector, column in enumerate(columns):
+                wide[Lanes(first + (offset * panels.width + vector * k.lanes))] = column
+
+
+def _columns(k: Kernel, weights: Pointer) -> Iterator[list[Float]]:
+    """One step of a panel in float32: a tile's width of vectors for each depth that the step holds."""
+    vectors = [Lanes(vector * k.lanes) for vector in range(k.target.tile_vectors)]
+    if weights.dtype == "bfloat16":
+        yield [(weights.cast("int32")[lanes] << 16).as_float() for lanes in vectors]
+        yield [(weights.cast("int32")[lanes] & -65536).as_float() for lanes in vectors]
+    else:
+        yield [widened(weights[lanes], weights.dtype) for lanes in vectors]
+
+
 @dataclass(frozen=True)
 class Tile:
     """out [height, panel width] = rows [height, depth] · panel, summed in the order of the depth."""
@@ -27,50 +59,40 @@ class Tile:
     out_stride: int
 
     def multiply(
-        self, k: Kernel, height: Int, steps: Index, rows: Pointer, panel: Pointer, out: Pointer, upcoming: Pointer
+        self, k: Kernel, height: Int, steps: Index, rows: Pointer, panel: Pointer, out: Pointer, prefetch: Prefetch
     ) -> None:
-        """Prefetches as many bytes from `upcoming` as it reads from the panel."""
-        shape = self.panels.dtype, self.row_stride, self.out_stride
-        k.call((f"tile_{self.panels.dtype}", *shape), self._emit, height, steps, rows, panel, out, upcoming)
+        key = f"tile_{self.panels.dtype}", self.row_stride, self.out_stride
+        k.call(key, self._emit, height, steps, rows, panel.cast(self.panels.dtype), out, *prefetch)
 
-    def _emit(self, k: Kernel, height: Int, *arguments: Pointer) -> None:
+    def streaming(self, panel: Pointer) -> Prefetch:
+        """For a panel that is read once, at the speed of memory."""
+        return Prefetch(panel.cast("byte") + STREAM_AHEAD_BYTES, self.panels.step_bytes)
+
+    def _emit(
+        self, k: Kernel, height: Int, steps: Int, rows: Pointer, panel: Pointer, out: Pointer, ahead: Pointer, pace: Int
+    ) -> None:
+        per_step = self.panels.per_step
         for fixed_height in range(1, k.target.tile_rows + 1):
             with k.when(height.equals(fixed_height)):
-                self._emit_height(k, fixed_height, *arguments)  # type: ignore[arg-type]
-
-    def _emit_height(
-        self, k: Kernel, height: int, steps: Int, rows: Pointer, panel: Pointer, out: Pointer, upcoming: Pointer
-    ) -> None:
-        per_step, dtype = self.panels.per_step, self.panels.dtype
-        totals = [[Variable(k.vector(0.0)) for _ in range(k.target.tile_vectors)] for _ in range(height)]
-        step_bytes = self.panels.width * per_step * SIZES[dtype]
-        for step in k.range(steps):
-            for line in range(0, step_bytes, CACHE_LINE):
-                (upcoming.cast("byte") + (step * step_bytes + line)).prefetch()
-            self._accumulate(k, totals, rows + step * per_step, panel.cast(dtype) + step * self.panels.width * per_step)
-        for row, row_totals in enumerate(totals):
-            for vector, total in enumerate(row_totals):
-                out[Lanes(row * self.out_stride + vector * k.lanes)] = total.value
+                totals = [[Variable(k.vector(0.0)) for _ in range(k.target.tile_vectors)] for _ in range(fixed_height)]
+                for step in k.range(steps):
+                    for line in range(0, self.panels.step_bytes, CACHE_LINE):
+                        (ahead + (step * pace + line)).prefetch()
+                    self._accumulate(k, totals, rows + step * per_step, panel + step * (self.panels.width * per_step))
+                for row, row_totals in enumerate(totals):
+                    for vector, total in enumerate(row_totals):
+                        out[Lanes(row * self.out_stride + vector * k.lanes)] = total.value
 
     def _accumulate(self, k: Kernel, totals: list[list[Variable[Float]]], rows: Pointer, weights: Pointer) -> None:
-        vectors = [Lanes(vector * k.lanes) for vector in range(k.target.tile_vectors)]
-
-        def add_products(columns: list[Float], offset: int) -> None:
+        if rows.dtype == "bfloat16":
+            pairs = [weights.cast("int32")[Lanes(vector * k.lanes)] for vector in range(k.target.tile_vectors)]
+            for row, row_totals in enumerate(totals):
+                pair = (rows + row * self.row_stride).cast("int32")[0].splat()
+                for total, column in zip(row_totals, pairs, strict=True):
+                    total.value = k.target.bfloat16_dot(total.value, column, pair)
+            return
+        for offset, columns in enumerate(_columns(k, weights)):
             for row, row_totals in enumerate(totals):
                 x = rows[row * self.row_stride + offset].splat()
                 for total, column in zip(row_totals, columns, strict=True):
                     total.value = x.times_plus(column, total.value)
-
-        if weights.dtype == "float32":
-            add_products([weights[lanes] for lanes in vectors], 0)
-        elif weights.dtype == "float16":
-            add_products([k.target.from_float16(weights[lanes]) for lanes in vectors], 0)
-        elif rows.dtype == "float32":
-            add_products([(weights.cast("int32")[lanes] << 16).as_float() for lanes in vectors], 0)
-            add_products([(weights.cast("int32")[lanes] & -65536).as_float() for lanes in vectors], 1)
-        else:
-            pairs = [weights.cast("int32")[lanes] for lanes in vectors]
-            for row, row_totals in enumerate(totals):
-                x = (rows + row * self.row_stride).cast("int32")[0].splat()
-                for total, pair in zip(row_totals, pairs, strict=True):
-                    total.value = k.target.bfloat16_dot(total.value, pair, x)
