@@ -16,6 +16,7 @@ from tensorlift.decoding.tokenizer import Message, Tokenizer, load_settings
 from tensorlift.errors import BadValueError
 from tensorlift.plan import MAX_INDEX
 from tensorlift.runtime import cache
+from tensorlift.runtime.collector import collector_paused
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.progress import Progress, silent
 from tensorlift.runtime.sequence import Sequence
@@ -123,7 +124,8 @@ def load(
 
     def build(directory: Path) -> None:
         progress("Importing PyTorch", 0, None)
-        from tensorlift.runtime.build import build_checkpoint
+        with collector_paused():
+            from tensorlift.runtime.build import build_checkpoint
 
         build_checkpoint(source.folder, directory, target, context, progress)
 

@@ -28,7 +28,7 @@ def _simplify_operands(node: Node) -> Node | None:
     if any(x.op == "expand" for x in inputs):
         return ops.expand(apply(node.op, *(x.inputs[0] if x.op == "expand" else x for x in inputs)), node.shape)
     if node.op in ("add", "mul", "max", "min"):
-        ordered = tuple(sorted(inputs, key=lambda x: (x.op == "scalar", x.index)))
+        ordered = tuple(sorted(inputs, key=lambda x: (x.op.startswith("scalar"), x.index)))
         if ordered != inputs:
             return apply(node.op, *ordered)
     return None

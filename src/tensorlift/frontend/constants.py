@@ -3,7 +3,7 @@
 PyTorch computes them, with the model's own ops, so that any spelling works and rounds as it does in eager mode.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from typing import Any
 
@@ -66,12 +66,33 @@ class StaticNodes:
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
+        self._numbers: dict[fx.Node, int] = {}
+        self._forms: dict[Hashable, int] = {}
+        self._constants: dict[Hashable, Constant] = {}
 
     def __contains__(self, node: fx.Node) -> bool:
         return node in self._varies
 
     def constant(self, node: fx.Node, shape: Shape, part: Callable[[Any], torch.Tensor] = torch.as_tensor) -> Constant:
-        return Constant(lambda tokens: to_numpy(part(self._compute(node, tokens))), shape, self._varies[node])
+        """Equal computations, such as each layer's view of one RoPE table, give the same object."""
+
+        def compute(tokens: int) -> np.ndarray:
+            return to_numpy(part(self._compute(node, tokens)))
+
+        return self._constants.setdefault((self._number(node), part), Constant(compute, shape, self._varies[node]))
+
+    def _number(self, node: fx.Node) -> int:
+        if node not in self._numbers:
+            traced = node.meta["val"]
+            if self._trace.is_size(traced):
+                form: Any = traced.node.expr
+            elif node not in self:
+                form = str(traced.shape), traced.dtype
+            else:
+                arguments = fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{self._number(source)}")
+                form = node.target, repr(arguments)
+            self._numbers[node] = self._forms.setdefault(form, len(self._forms))
+        return self._numbers[node]
 
     @cached_property
     def _varies(self) -> dict[fx.Node, bool]:

@@ -86,12 +86,14 @@ class Trace:
             raise RefusedError([Refusal("the code works for one number of tokens only", self._first_location())])
         (symbol,) = self._symbols
         for guard in self._token_count.node.shape_env.guards:
-            if guard.expr.free_symbols == {symbol}:
+            frame = guard.sloc.framework_loc
+            # PyTorch's own "not equal" guards only choose between a view and a copy.
+            bookkeeping = isinstance(guard.expr, sympy.Ne) and frame.filename.startswith(_LIBRARY_FOLDERS)
+            if guard.expr.free_symbols == {symbol} and not bookkeeping:
                 lengths = np.arange(2, limit + 1)
                 holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])(lengths)
                 failing = lengths[~np.broadcast_to(holds, lengths.shape)]
                 if failing.size and failing[0] <= traced:
-                    frame = guard.sloc.framework_loc
                     reason = f"the code branches on the number of tokens: {guard.expr.subs(symbol, sympy.Symbol('T'))}"
                     raise RefusedError([Refusal(reason, _location(frame.filename, frame.lineno))])
                 limit = int(failing[0]) - 1 if failing.size else limit

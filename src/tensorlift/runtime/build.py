@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from tensorlift.backends.cpu import jit
 from tensorlift.backends.cpu.compile import compile_plan
@@ -16,6 +17,8 @@ from tensorlift.plan import make_plan
 from tensorlift.plan.statics import Statics
 from tensorlift.runtime import files
 from tensorlift.runtime.progress import Progress
+from tensorlift.runtime.collector import collector_paused
+from tensorlift.specs import Program, Symbol
 from tensorlift.weights.store import WeightStore
 
 
@@ -35,7 +38,14 @@ def build_module(
     read_parameter: Callable[[str], Any] | None = None,
 ) -> None:
     progress("Tracing", 0, None)
-    program, read = lift_language_model(module, context, read_parameter)
+    with collector_paused():
+        program, read = lift_language_model(module, context, read_parameter)
+    build_program(program, read, directory, target, progress)
+
+
+def build_program(
+    program: Program, read: Callable[[Symbol], np.ndarray], directory: Path, target: Target, progress: Progress
+) -> None:
     statics = Statics(program, read)
     plan = make_plan(program, statics)
     with (directory / files.WEIGHTS).open("wb") as weights:

@@ -173,7 +173,7 @@ class Kernel:
                 self.module.ir, kind, self.module.ir.get_unique_name("table")
             )
             data.initializer, data.global_constant, data.linkage = ir.Constant(kind, list(values)), True, "private"
-        return Pointer(self, self.module.shared[key], "int32")
+        return Pointer(self, self.ir.inttoptr(self.ir.ptrtoint(self.module.shared[key], I64), PTR), "int32")
 
     def pick(self, values: Sequence[int], index: Int) -> Int:
         """values[index], by arithmetic if the values are evenly spaced."""

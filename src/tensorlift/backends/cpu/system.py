@@ -41,7 +41,7 @@ def _quotas(root: Path, membership: str) -> list[int]:
 
 def yield_function() -> int:
     """The address of a C function without parameters that lets another thread have this core."""
-    function = ctypes.windll.kernel32.SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

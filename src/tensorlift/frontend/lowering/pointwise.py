@@ -95,6 +95,21 @@ def _softplus(out: Result, x: Node, beta: float = 1, threshold: float = 20) -> N
     return where(apply("lt", threshold, x * beta), x, apply("log1p", exp(x * beta)) / beta)
 
 
+@lowers("elu")
+def _elu(out: Result, x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
+    return where(apply("lt", 0, x), x, alpha * apply("expm1", x * input_scale)) * scale
+
+
+@lowers("leaky_relu")
+def _leaky_relu(out: Result, x: Node, slope: float = 0.01) -> Node:
+    return where(apply("lt", 0, x), x, x * slope)
+
+
+@lowers("hardtanh")
+def _hardtanh(out: Result, x: Node, low: float = -1, high: float = 1) -> Node:
+    return _clamp(out, x, low, high)
+
+
 @lowers("clamp", "clip")
 def _clamp(out: Result, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else maximum(x, min)

@@ -3,6 +3,7 @@
 import math
 import string
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 
@@ -192,7 +193,7 @@ def _einsum(out: Result, equation: str, operands: Sequence[Node], path: object =
             if not set(batch) & set(labels[1]):
                 right = reshape(right, right.shape[-2:])
             return ops.permute(left @ ops.transpose(right), [(batch + row + col).index(letter) for letter in result])
-    y = math.prod(arranged(side, result + summed) for side in range(len(operands)))  # type: ignore[misc]
+    y = reduce(Node.__mul__, (arranged(side, result + summed) for side in range(len(operands))))
     return _sum(out, y, list(range(-len(summed), 0))) if summed else y
 
 

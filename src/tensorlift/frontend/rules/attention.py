@@ -54,7 +54,7 @@ def attention(match: Match) -> AttentionSpec:
         group=k_group,
         mask=_classify(parts.bias, *parts.product.shape[-2:], match.context),
         softcap=parts.softcap,
-        sinks=sinks and match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks),
+        sinks=None if sinks is None else match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks),
     )
 
 

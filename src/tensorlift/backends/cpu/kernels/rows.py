@@ -31,8 +31,8 @@ def row_sum(k: Kernel, cols: int, term: Callable[[Lanes], Float]) -> Float:
     for start in k.range(0, whole, span) if whole else ():
         for number, total in enumerate(totals):
             total.value += term(Lanes(start + number * k.lanes))
-    for total, start in zip(totals, range(whole, cols, k.lanes), strict=False):
-        lanes = Lanes(start) if start + k.lanes <= cols else k.first_lanes(start, cols - start)
+    for total, rest in zip(totals, range(whole, cols, k.lanes), strict=False):
+        lanes = Lanes(rest) if rest + k.lanes <= cols else k.first_lanes(rest, cols - rest)
         total.value += lanes.only(term(lanes), 0.0)
     return ((totals[0].value + totals[1].value) + (totals[2].value + totals[3].value)).across(Float.__add__)
 

@@ -1,0 +1,132 @@
+"""Each kernel against its float64 reference, at awkward sizes, on every target."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tensorlift import Epsilon, Mask, ReductionKind, specs
+from tensorlift.reference.pointwise import MAPS, apply_map
+from tests.sketch import Sketch, T
+
+DTYPES = ["float32", "bfloat16", "float16"]
+# The relative size of one rounding to each type.
+ROUNDING = {"float32": 2e-5, "bfloat16": 2**-7, "float16": 2**-10}
+
+
+def matmul_tolerance(target, dtype):
+    return ROUNDING[dtype if dtype == "bfloat16" and target.has_bfloat16_dot else "float32"]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("tokens", "depth", "outputs"), [(1, 1, 1), (13, 33, 65), (307, 130, 17), (29, 1031, 128)])
+def test_matmul(target, dtype, tokens, depth, outputs):
+    sketch = Sketch(tokens)
+    sketch.linear(sketch.rows(depth, dtype=dtype), outputs, dtype, bias=True)
+    assert sketch.check(target, matmul_tolerance(target, dtype))[-1] == f"matmul_{dtype}_map"
+
+
+def test_matmul_with_several_rows_per_token(target):
+    sketch = Sketch(11)
+    sketch.linear(sketch.reshape(sketch.rows(35), 1, T, 5, 7), 9, bias=True)
+    sketch.check(target)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_gated_mlp_is_two_calls(target, dtype):
+    sketch = Sketch(37)
+    x, gain = sketch.rows(45), sketch.weight(45)
+    normed = sketch.add(
+        lambda y: specs.ReductionSpec(ReductionKind.RMSNORM, x, y, T, 45, Epsilon(1e-6), gain, 1), 1, T, 45
+    )
+    gate, up = (sketch.linear(normed, 77, dtype) for _ in range(2))
+    hidden = sketch.add(lambda y: specs.SwiGluSpec(specs.Tokens(77), gate, up, y), 1, T, 77)
+    sketch.map("add", sketch.linear(hidden, 45, dtype), x)
+    kernels = sketch.check(target, matmul_tolerance(target, dtype))
+    assert kernels[2:] == [f"rms_norm_matmul_{dtype}_map", f"matmul_{dtype}_map"]
+
+
+@pytest.mark.parametrize("cols", [1, 7, 64, 203])
+def test_row_kernels(target, cols):
+    sketch, eps, rows = Sketch(5), Epsilon(1e-5), specs.Tokens(3)
+    scales = np.array([1, 1e-3, 1e-4, 0, 30])[:, None]
+    x = sketch.reshape(sketch.rows(3 * cols, scale=scales), 1, T, 3, cols)
+    weight, bias = sketch.weight(cols), sketch.weight(cols)
+    normalised = [
+        lambda y: specs.L2NormSpec(x, y, rows, cols, eps),
+        lambda y: specs.ReductionSpec(ReductionKind.RMSNORM, x, y, rows, cols, eps, weight),
+        lambda y: specs.ReductionSpec(ReductionKind.SOFTMAX, x, y, rows, cols, None),
+        lambda y: specs.LayerNormSpec(x, y, rows, cols, eps, weight, bias),
+    ]
+    parts = [sketch.add(make, 1, T, 3, cols) for make in normalised]
+    folds = [sketch.add(lambda y, op=op: specs.FoldSpec(op, x, y), 1, T, 3, 1) for op in ("sum", "amax")]
+    parts += [sketch.map("mul", fold, 1e-3) for fold in folds]
+    sketch.add(lambda y: specs.ConcatSpec(tuple(parts), y, 3), 1, T, 3, 4 * cols + 2)
+    sketch.check(target, 2e-6)
+
+
+SPECIAL = [0, -0.0, 1, -1, 1e-30, -1e-30, 1e-40, 6e-8, 65520, 88.7, 89, -200, 3e38, math.inf, -math.inf, math.nan]
+
+
+def test_every_map_on_ordinary_and_special_values(target):
+    magnitudes = np.geomspace(1e-7, 80, 500)
+    x = np.concatenate([SPECIAL, magnitudes, -magnitudes, np.linspace(-5, 5, 333)]).astype(np.float32)
+    y = np.roll(x, 3)
+    sketch = Sketch(1)
+    a, b = (sketch.rows(len(x), values=values[None]) for values in (x, y))
+    binary = ("add", "mul", "max", "min", "lt", "le", "eq")
+    cases = [(op, (a, b) if op in binary else (a, b, 2.0) if op == "where" else (a,)) for op in MAPS if op != "pow"]
+    cases += [("pow", (a, exponent)) for exponent in (2.0, 3.0, -1.0, 0.5, -0.5, 0.0)]
+    parts = tuple(sketch.map(op, *operands) for op, operands in cases)
+    sketch.add(lambda out: specs.ConcatSpec(parts, out, 2), 1, T, len(parts) * len(x))
+    results = sketch.compile(target).sequence().commit([0]).reshape(len(cases), -1)
+    for (op, operands), actual in zip(cases, results, strict=True):
+        with np.errstate(all="ignore"):
+            expected = apply_map(op, *({a: x, b: y}.get(v, v) for v in operands)).astype(np.float32)
+        # C's pow has values of its own at −0 and −∞, where PyTorch takes a square root as the kernel does.
+        compared = ~(np.signbit(x) & ((x == 0) | np.isinf(x))) if op == "pow" else slice(None)
+        exact = op in ("bfloat16", "float16")
+        np.testing.assert_allclose(
+            actual[compared], expected[compared], 0 if exact else 6e-7, 0 if exact else 1e-37, err_msg=op
+        )
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("size", [2, 22, 64])
+def test_rope(target, size, interleaved):
+    sketch = Sketch(9)
+    x = sketch.permute(sketch.reshape(sketch.rows(3 * size), 1, T, 3, size), 0, 2, 1, 3)
+    cos, sin = sketch.rows(size), sketch.rows(size)
+    turned = sketch.add(lambda y: specs.RopeSpec(x, cos, sin, y, interleaved), 1, 3, T, size)
+    sketch.permute(turned, 0, 2, 1, 3)
+    sketch.check(target)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "group", "size", "value_size", "mask", "softcap", "sinks"),
+    [
+        (3, 3, 64, 64, Mask(True), None, False),
+        (1, 1, 1, 3, Mask(True, window=1), None, False),
+        (1, 7, 21, 70, Mask(True, window=131), 3.0, False),
+        (2, 2, 10, 6, Mask(True, chunk=100), None, True),
+    ],
+)
+def test_attention(target, dtype, heads, group, size, value_size, mask, softcap, sinks):
+    sketch = Sketch(301)
+    x = sketch.rows(16, dtype=dtype)
+
+    def projected(count, width):
+        return sketch.permute(sketch.reshape(sketch.linear(x, count * width, dtype), 1, T, count, width), 0, 2, 1, 3)
+
+    q, k, v = projected(heads * group, size), projected(heads, size), projected(heads, value_size)
+    logits = sketch.weight(heads * group) if sinks else None
+    y = sketch.add(
+        lambda y: specs.AttentionSpec(q, k, v, y, size**-0.5, group, mask, softcap, logits),
+        1,
+        heads * group,
+        T,
+        value_size,
+    )
+    sketch.permute(y, 0, 2, 1, 3)
+    assert f"attention_{dtype}" in sketch.check(target, ROUNDING[dtype])

@@ -1,0 +1,141 @@
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tensorlift import cli
+from tensorlift.runtime.sequence import Sequence
+from tests.support import small_model
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, smollm_tokenizer_folder):
+    path = tmp_path_factory.mktemp("chatty [model]")
+    small_model(vocab_size=49152, hidden_size=24, max_position_embeddings=100_000).save_pretrained(path)
+    AutoTokenizer.from_pretrained(smollm_tokenizer_folder).save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments, stdin=b"", terminal=False):
+        stream = io.TextIOWrapper(io.BytesIO(stdin))
+        stream.isatty = lambda: terminal
+        monkeypatch.setattr(sys, "stdin", stream)
+        monkeypatch.setattr(sys, "argv", ["tensorlift", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def test_run_takes_its_prompt_from_an_argument_or_stdin(command, folder):
+    code, out, err = command("run", folder, "one\ntwo", "--max-tokens", 5)
+    assert code == 0 and "5 tokens" in err
+    for saved in (b"one\ntwo", b"\xef\xbb\xbfone\r\ntwo\r\n"):
+        result = json.loads(command("run", folder, "--max-tokens", 5, "--json", stdin=saved)[1])
+        assert result["text"] + "\n" == out and len(result["token_ids"]) == 5
+
+
+def test_a_chat_keeps_its_state_between_turns(command, folder):
+    code, out, _ = command("run", folder, "--max-tokens", 3, "--json", stdin=b"Hello\n\nAgain\n", terminal=True)
+    first, second = (json.loads(line.strip("> "))["timings"] for line in out.splitlines()[:2])
+    assert code == 0
+    assert first["reused_tokens"] == 0 and second["reused_tokens"] >= first["prompt_tokens"] - 1
+
+
+def test_explain_names_every_specs_kernel(command, folder):
+    specs = json.loads(command("explain", folder, "--json")[1])["specs"]
+    assert {"Attention", "SwiGlu", "RmsNorm", "Rope"} <= {line["spec"] for line in specs}
+    assert all(line["location"].startswith("modeling_llama.py:") for line in specs)
+    assert all(line["kernel"].startswith("none") == (line["spec"] == "Layout") for line in specs)
+    assert "Nothing was refused" in command("explain", folder)[1]
+    assert "define void @attention_float32" in command("explain", folder, "--ir")[1]
+    assert "attention_float32:" in command("explain", folder, "--assembly")[1]
+
+
+def test_verify_passes_and_can_fail(command, folder, monkeypatch):
+    code, out, _ = command("verify", folder, "--tokens", 100)
+    assert code == 0 and out.startswith("PASS")
+    commit = Sequence.commit
+    monkeypatch.setattr(Sequence, "commit", lambda *arguments, **options: commit(*arguments, **options) * 1.001)
+    code, out, _ = command("verify", folder, "--tokens", 100, "--json")
+    assert code == 1 and not json.loads(out)["passed"]
+
+
+def test_bench_reports_both_phases_and_each_kernel(command, folder):
+    options = "--prompt-tokens", 20, "--max-tokens", 3, "--depth", 5, "--repeats", 1, "--profile", "--json"
+    result = json.loads(command("bench", folder, *options)[1])
+    for phase in (result["prefill"], result["decode"]):
+        assert "attention_float32" in [kernel["kernel"] for kernel in phase["kernels"]]
+        assert sum(kernel["seconds"] for kernel in phase["kernels"]) == pytest.approx(
+            phase["tokens"] / phase["tokens_per_second"]
+        )
+
+
+def test_cache_lists_and_clears(command, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORLIFT_CACHE", str(tmp_path))
+    command("explain", folder, "--context", 64)
+    assert str(folder) in command("cache")[1]
+    assert command("cache", "--clear", folder)[0] == 0
+    assert json.loads(command("cache", "--json")[1]) == []
+    assert "not in the cache" in command("cache", "--clear", folder)[0]
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def pickle_only(path):
+    (path / "model.safetensors").unlink()
+    torch.save({}, path / "pytorch_model.bin")
+
+
+def configured(**fields):
+    return lambda path: (path / "config.json").write_text(
+        json.dumps(json.loads((path / "config.json").read_text()) | fields)
+    )
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (shutil.rmtree, "exist"),
+        (lambda path: (path / "config.json").unlink(), "config.json"),
+        (lambda path: (path / "model.safetensors").unlink(), "safetensors"),
+        (lambda path: truncate(path / "model.safetensors"), "model.safetensors"),
+        (lambda path: truncate(path / "tokenizer.json"), "tokenizer.json"),
+        (pickle_only, "pickle"),
+        (configured(model_type="novel", auto_map={"AutoConfig": "code.Config"}), "remote code"),
+        (
+            configured(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
+            "modeling_rope_utils.py:",
+        ),
+        (configured(max_position_embeddings=16), "context is 16"),
+    ],
+)
+def test_a_failure_is_one_message(command, folder, tmp_path, damage, message):
+    damage(copy := shutil.copytree(folder, tmp_path / "model"))
+    error, out, _ = command("run", copy, "Hello")
+    assert error.startswith("error: ") and message in error and not out
+
+
+def test_ctrl_c_stops_a_long_prefill_without_a_traceback(command, folder):
+    command("explain", folder)
+    arguments = [sys.executable, "-m", "tensorlift", "run", folder, "1" * 99_000]
+    with subprocess.Popen(
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ
+    ) as process:
+        assert process.stderr.readline() == "Reading the prompt...\n"
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate()
+    assert (process.returncode, out) == (130, "") and "Traceback" not in err

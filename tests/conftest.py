@@ -1,0 +1,26 @@
+import pytest
+from huggingface_hub import snapshot_download
+from hypothesis import HealthCheck, settings
+
+from tests.support import SMOLLM, TARGETS
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TENSORLIFT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("TENSORLIFT_CPU", raising=False)
+        yield
+
+
+@pytest.fixture(params=TARGETS, scope="session")
+def target(request):
+    return TARGETS[request.param]
+
+
+@pytest.fixture(scope="session")
+def smollm_tokenizer_folder():
+    return snapshot_download(SMOLLM, allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"])

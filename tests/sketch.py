@@ -1,0 +1,104 @@
+"""Builds Programs by hand, to test kernels against their references without tracing anything."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from tensorlift import reference, specs
+from tensorlift.model import Model
+from tensorlift.plan.statics import BFLOAT16, widened
+from tensorlift.reference.pointwise import round_to_bfloat16
+from tensorlift.runtime.build import build_program
+from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.progress import silent
+from tensorlift.specs import Program, Symbol, Tensor, Tokens
+
+T = Tokens()
+
+
+def stored(values, dtype):
+    if dtype == "bfloat16":
+        return (round_to_bfloat16(values).astype(np.float32).view(np.uint32) >> 16).astype(BFLOAT16)
+    return np.asarray(values).astype(dtype)
+
+
+class Sketch:
+    def __init__(self, tokens, seed=0):
+        self.ids = np.arange(tokens)
+        self.random = np.random.default_rng(seed)
+        self.input = Symbol("ids")
+        self._tensors = {self.input: Tensor(self.input, (1, T), "int64", "input")}
+        self._specs, self._weights = [], {}
+
+    def shape(self, symbol):
+        return self._tensors[symbol].shape
+
+    def _tensor(self, shape, role):
+        symbol = Symbol(f"t{len(self._tensors)}")
+        self._tensors[symbol] = Tensor(symbol, tuple(shape), "float32", role)
+        return symbol
+
+    def weight(self, *shape, dtype="float32", scale=1.0, values=None):
+        symbol = self._tensor(shape, "parameter")
+        self._weights[symbol] = stored(scale * self.random.standard_normal(shape) if values is None else values, dtype)
+        return symbol
+
+    def add(self, make, *shape):
+        """`make` takes the output's symbol and returns the spec."""
+        y = self._tensor(shape, "value")
+        self._specs.append(make(y))
+        return y
+
+    def rows(self, width, **options):
+        """[1, T, width], with its own row for each token."""
+        table = self.weight(len(self.ids), width, **options)
+        return self.add(lambda y: specs.EmbeddingSpec(self.input, table, y), 1, T, width)
+
+    def reshape(self, x, *shape):
+        return self.add(lambda y: specs.ReshapeSpec(x, y), *shape)
+
+    def permute(self, x, *axes):
+        return self.add(lambda y: specs.PermuteSpec(x, y, axes), *(self.shape(x)[axis] for axis in axes))
+
+    def map(self, op, x, *others):
+        return self.add(lambda y: specs.MapSpec(op, (x, *others), y), *self.shape(x))
+
+    def linear(self, x, outputs, dtype="float32", bias=False):
+        *leading, depth = self.shape(x)
+        weight = self.weight(outputs, depth, dtype=dtype, scale=depth**-0.5)
+        offset = self.weight(outputs) if bias else None
+        return self.add(lambda y: specs.LinearSpec(x, weight, y, offset), *leading, outputs)
+
+    def program(self):
+        return Program(
+            tensors=tuple(self._tensors.values()),
+            inputs=(self.input,),
+            outputs=self._specs[-1].outputs[:1],
+            specs=tuple(self._specs),
+            locations=("sketch.py:1",) * len(self._specs),
+            context=len(self.ids),
+        )
+
+    def expected(self):
+        given = {symbol: widened(values) for symbol, values in self._weights.items()} | {self.input: self.ids[None]}
+        return reference.evaluate(self.program(), given, len(self.ids))[0].reshape(len(self.ids), -1)
+
+    def compile(self, target, threads=3):
+        """With NaN in all working memory, so that reading what was never written shows."""
+        with tempfile.TemporaryDirectory() as directory:
+            build_program(self.program(), self._weights.__getitem__, Path(directory), target, silent)
+            engine = Engine(Path(directory), threads)
+        engine._executable._arena[:] = 0xFF
+        engine._executable.team._crew._scratch.reshape(threads, -1)[:, 128:] = 0xFF
+        return Model(engine)
+
+    def check(self, target, tolerance=2e-5):
+        """Agrees with the reference, and gives the same bits token by token. Returns the kernels' names."""
+        model, expected = self.compile(target), self.expected()
+        actual = model.sequence().commit(self.ids, all_logits=True)
+        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
+        sequence = model.sequence()
+        np.testing.assert_array_equal(np.array([sequence.commit([token]) for token in self.ids]), actual)
+        return [call.kernel.partition(".")[0] for call in model.engine.image.calls]

@@ -1,0 +1,90 @@
+"""Whole models against transformers and eager PyTorch."""
+
+import numpy as np
+import pytest
+import torch
+
+import tensorlift
+from examples.handwritten_decoder import Storyteller
+from tensorlift import TensorliftError
+from tensorlift.model import load_module
+from tensorlift.reference.contract import kl_divergences
+from tests.support import assert_matches_eager, eager_logits, logits_in_chunks, random_ids, small_model
+
+
+def test_a_float32_llama_of_awkward_sizes(target):
+    module, ids = small_model(attention_bias=True, mlp_bias=True), random_ids(700)
+    model = load_module(module, target, threads=2)
+    assert_matches_eager(model, module, ids)
+    assert not model.program.refusals
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_weights_are_no_further_from_float32_than_transformers(target, dtype):
+    module, ids = small_model().to(dtype), random_ids(2048)
+    ours, theirs = (
+        load_module(module, target, threads=2).sequence().commit(ids, all_logits=True),
+        eager_logits(module, ids),
+    )
+    exact = eager_logits(module.float(), ids)
+    assert kl_divergences(ours, exact).mean() <= kl_divergences(theirs, exact).mean()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("llama")
+    small_model(tie_word_embeddings=True).bfloat16().save_pretrained(path)
+    return path
+
+
+def test_thread_counts_do_not_change_a_bit(folder):
+    ids = random_ids(300)
+    first, *others = (logits_in_chunks(tensorlift.load(folder, threads=n), ids, [280, 1, 1]) for n in (1, 2, 3, 7, 64))
+    for other in others:
+        np.testing.assert_array_equal(other, first)
+
+
+def test_a_folder_without_a_tokenizer_works_on_token_ids(folder):
+    model = tensorlift.load(folder)
+    reply = model.generate([5, 6, 7], max_tokens=4).token_ids
+    assert reply == model.sequence().commit([5, 6, 7, *reply], all_logits=True).argmax(-1)[2:-1].tolist()
+    with pytest.raises(TensorliftError, match="no tokenizer"):
+        model.generate("text")
+
+
+def test_a_changed_checkpoint_is_compiled_again(tmp_path):
+    for seed in (1, 2):
+        module = small_model(seed=seed, num_hidden_layers=1)
+        module.save_pretrained(tmp_path)
+        assert_matches_eager(tensorlift.load(tmp_path), module, random_ids(20))
+
+
+def test_the_handwritten_decoder():
+    torch.manual_seed(0)
+    module = Storyteller()
+    model = tensorlift.load(module)
+    assert {spec.title for spec in model.program.specs} >= {
+        "Embedding",
+        "RmsNorm",
+        "L2Norm",
+        "Rope",
+        "Attention",
+        "SwiGlu",
+    }
+    assert model.context == 300 and not model.program.refusals
+    assert_matches_eager(model, module, random_ids(300))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weights": "int3"}, "weights must be"),
+        ({"device": "tpu"}, "device must be"),
+        ({"threads": 0}, "threads must be"),
+        ({"threads": 2.0}, "threads must be"),
+        ({"context": 4096}, "2048 positions"),
+    ],
+)
+def test_bad_options(folder, options, message):
+    with pytest.raises(TensorliftError, match=message):
+        tensorlift.load(folder, **options)
