@@ -117,6 +117,8 @@ class _Recogniser:
 
     def _refuse(self, node: Node, near_miss: Refusal | None) -> None:
         if node.op == "matmul":
+            if not near_miss and self._fatal and self._fatal[-1].nearest == "AttentionSpec":
+                return  # The scores of the attention that was just refused.
             reason = "`matmul` is not supported here: it is neither a linear layer nor part of attention."
             refusal = near_miss or Refusal(reason, node.location)
         elif node.attr.reason:

@@ -10,8 +10,8 @@ from tensorlift.frontend.rule import NearMiss
 from tensorlift.reference.mixers import visible
 from tensorlift.specs import Mask, Size, Tokens
 
-# A score that is this far down has no weight, unless the other scores are as wild.
-HIDING = -1e7
+# float16's lowest number. A score this far down has no weight, unless the other scores are as wild.
+HIDING = -65504.0
 
 
 def classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
@@ -41,7 +41,7 @@ def _classify_whole(bias: Node, queries: int, keys: int) -> Mask:
 
 def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
     if not ((bias == 0) | (bias <= HIDING)).all():
-        raise NearMiss(f"it adds a bias to the scores, and a mask may hold only 0 and values below {HIDING:g}")
+        raise NearMiss(f"it adds a bias to the scores, and a mask may hold only 0 and values of {HIDING:g} or less")
     heads = np.broadcast_to(bias == 0, (*bias.shape[:-2], queries, keys)).reshape(-1, queries, keys)
     if (heads != heads[0]).any():
         raise NearMiss("its mask differs between heads")
