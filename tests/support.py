@@ -2,8 +2,8 @@
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks import small_models
 from tensorlift import reference
 from tensorlift.backends.cpu.targets import Avx2, Avx512, Target, host_features
 from tensorlift.frontend.language_model import Logits
@@ -32,6 +32,13 @@ def _targets():
 
 
 TARGETS = _targets()
+# The relative size of one rounding to each type.
+ROUNDING = {"float32": 2e-5, "bfloat16": 2**-7, "float16": 2**-10}
+
+
+def matmul_tolerance(target, dtype):
+    return ROUNDING[dtype if dtype == "bfloat16" and target.has_bfloat16_dot else "float32"]
+
 
 AWKWARD = {
     "vocab_size": 211,
@@ -49,13 +56,7 @@ AWKWARD = {
 
 
 def small_model(model_type="llama", seed=0, **overrides):
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(model_type, **(AWKWARD | overrides))
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-    with torch.no_grad():
-        for tensor in model.parameters():
-            tensor.add_(0.1 * torch.randn_like(tensor))
-    return model
+    return small_models.small_model(model_type, seed, **(AWKWARD | overrides))
 
 
 def random_ids(count, vocabulary=211, seed=0):

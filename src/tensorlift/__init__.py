@@ -9,8 +9,12 @@ from tensorlift.model import Model, load
 from tensorlift.runtime.sequence import Sequence
 from tensorlift.specs import (
     AttentionSpec,
+    CausalConvSpec,
     EmbeddingSpec,
     Epsilon,
+    ExpertLinearSpec,
+    GatedDeltaSpec,
+    GatherSpec,
     L2NormSpec,
     LayerNormSpec,
     LinearSpec,
@@ -24,6 +28,7 @@ from tensorlift.specs import (
     SwiGluSpec,
     Symbol,
     Tokens,
+    TopKSpec,
 )
 
 

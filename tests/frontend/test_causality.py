@@ -45,13 +45,14 @@ def ago(x):
         (lambda m, x, ids: x.mT.reshape(1, -1, 8), "interleaves the tokens"),
         (lambda m, x, ids: x / x.shape[1], "number of tokens"),
         (lambda m, x, ids: x * (torch.arange(x.shape[1]) / x.shape[1])[:, None], "total number of tokens"),
-        (lambda m, x, ids: x * torch.arange(x.shape[1]).max().clamp(min=900), "total number of tokens"),
         (lambda m, x, ids: x if x.shape[1] > 4 else -x, "branches on the number of tokens"),
         (lambda m, x, ids: attend(x, None), "see later ones"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ago(x) != 1000)), "none of causal"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) | (ago(x) < -3000)), "none of causal"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ids != 0)), "fixed mask"),
         (lambda m, x, ids: x + m.embed(ids + 1), "cannot be checked"),
+        (lambda m, x, ids: x + m.embed(ids.where(ids < 100, 211)), "cannot be checked"),
+        (lambda m, x, ids: x + m.embed(ids.where(ids < 100, -1)), "cannot be checked"),
     ],
 )
 def test_refused(function, reason):
@@ -69,7 +70,9 @@ def test_refused(function, reason):
         (lambda m, x, ids: x + m.embed(torch.arange(x.shape[1]) + 2), 209),
         (lambda m, x, ids: attend(x, m.allowed[:, :, : x.shape[1], : x.shape[1]] == 1), 60),
         (lambda m, x, ids: x if x.shape[1] < 33 else -x, 32),
+        (lambda m, x, ids: x * torch.arange(x.shape[1]).max().clamp(min=900), 901),
         (lambda m, x, ids: x * (ids != 5)[..., None], 131_072),
+        (lambda m, x, ids: x + m.embed(ids.where(ids < 100, 210)), 131_072),
     ],
 )
 def test_the_context_ends_where_the_code_stops_being_the_same(function, context):

@@ -123,7 +123,7 @@ ATTENTION_INPUTS = randn(2, 6, 9, 8), randn(2, 2, 9, 8, seed=1), randn(2, 2, 9, 
         (by_hand(lambda s: s + torch.full((9, 9), -math.inf).triu(1)), Mask(True), None),
         (by_hand(lambda s: s.masked_fill_(LATER | (AGO >= 4), torch.finfo().min)), Mask(True, window=4), None),
         (
-            by_hand(lambda s: s.masked_fill(LATER | (AGO > torch.arange(9)[:, None] % 4), -1e9)),
+            by_hand(lambda s: s.masked_fill(LATER | (torch.arange(9)[:, None] % 4 < AGO), -1e9)),
             Mask(True, chunk=4),
             None,
         ),

@@ -49,9 +49,7 @@ def explain(
         ["Source", "Spec", "Count", "Kernel"], [(x.location, x.spec, count, x.kernel) for x, count in lines.items()]
     )
     kernels = len({call.kernel for call in image.calls})
-    print(
-        f"\n{len(image.calls)} calls of {kernels} kernels per pass, for {image.target}. Context: {image.context} tokens."
-    )
+    print(f"\n{len(image.calls)} calls of {kernels} kernels, for {image.target}. Context: {image.context} tokens.")
     print("\n  ".join(["Refused:", *map(str, refusals)]) if refusals else "Nothing was refused.")
 
 

@@ -99,8 +99,9 @@ def _show(generation: Generation, json: bool) -> Completion:
         print(flush=True)
     completion = generation.result()
     timings = completion.timings
+    computed = timings.prompt_tokens - timings.reused_tokens
     print(
-        f"prompt: {timings.prompt_tokens - timings.reused_tokens} new tokens, {timings.prefill_tokens_per_second:.0f}/s; "
+        f"prompt: {computed} new tokens, {timings.prefill_tokens_per_second:.0f}/s; "
         f"reply: {timings.generated_tokens} tokens, {timings.decode_tokens_per_second:.1f}/s"
         + ("; cut off by --max-tokens or the context" if completion.finish_reason == "length" else ""),
         file=sys.stderr,

@@ -81,9 +81,41 @@ def _simplify_layout(node: Node) -> Node | None:
             return ops.permute(x, (inner[axis] for axis in outer))
         case Node("reshape", (x,)):
             return _with_kept_axis(x, node.shape)
+        case Node("slice", (Node("conv", inputs, padding),), (2, 0, 1)):
+            return node.graph.node("conv", inputs, node.shape, padding)
+        case Node("slice", (x,), (2, 0, 1)) if _follows_conv(x):
+            # Moves a cut of surplus tokens towards the convolution that made them.
+            axis = 2 - x.rank
+            cut = (
+                ops.narrow(y, axis, 0, node.shape[axis]) if y.shape[axis:][:1] == x.shape[axis:][:1] else y
+                for y in x.inputs
+            )
+            return apply(x.op, *cut)
+        case Node("slice", (Node("concat") as x,), (axis, start, 1)) if axis == x.attr:
+            count = node.shape[axis]
+            return _within_parts(x, start, count) if isinstance(count, int) else None
         case Node("concat", parts, axis):
             return _rejoined(parts, axis, node.shape)
     return None
+
+
+def _follows_conv(node: Node, depth: int = 6) -> bool:
+    return node.op == "conv" or (
+        depth > 0 and node.op in MAP_OPS and any(_follows_conv(x, depth - 1) for x in node.inputs)
+    )
+
+
+def _within_parts(joined: Node, start: int, count: int) -> Node | None:
+    """A slice of a concatenation reads only the parts that it overlaps."""
+    axis, pieces, end = joined.attr, [], start + count
+    for part in joined.inputs:
+        size = part.shape[axis]
+        if not isinstance(size, int):
+            return None
+        if (overlap := min(end, size) - max(start, 0)) > 0:
+            pieces.append(ops.narrow(part, axis, max(start, 0), overlap))
+        start, end = start - size, end - size
+    return ops.concat(pieces, axis) if pieces else None
 
 
 def _with_kept_axis(node: Node, shape: Shape) -> Node | None:

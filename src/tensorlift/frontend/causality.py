@@ -1,9 +1,10 @@
 """Checks that a Program can run a few tokens at a time: only the specs that keep state may mix tokens."""
 
+import math
 from collections.abc import Iterator
 
 from tensorlift import specs
-from tensorlift.specs import Program, Refusal, Shape, Spec, Tokens, product, token_axes
+from tensorlift.specs import Program, Refusal, Shape, Spec, Tokens, product, size_at, token_axes
 
 
 def token_mixing(program: Program) -> Iterator[Refusal]:
@@ -17,16 +18,33 @@ def token_mixing(program: Program) -> Iterator[Refusal]:
 
 
 def unchecked_lookups(program: Program) -> Iterator[Refusal]:
-    """Token ids are checked before each pass, and constants when compiling. No other index can be."""
+    """Token ids are checked before each pass, constants when compiling, and a top k stays below its row's length."""
     constant = {tensor.symbol for tensor in program.tensors if tensor.role == "constant"}
-    ids = program.views_of(program.inputs[0])
+    ids = program.token_ids()
+    bounds: dict[specs.Symbol, int] = {}
     for spec, location in zip(program.specs, program.locations, strict=True):
+        (output,) = spec.outputs
         if constant.issuperset(spec.inputs):
-            constant.update(spec.outputs)
-        elif isinstance(spec, specs.EmbeddingSpec) and spec.ids not in ids and spec.ids not in constant:
-            yield Refusal(
-                "this embedding's indices are computed, so they cannot be checked.", location, "EmbeddingSpec"
-            )
+            constant.add(output)
+        match spec:
+            case specs.TopKSpec():
+                bounds[output] = size_at(program.shape(spec.x)[-1], 1)
+                continue
+            case specs.LayoutSpec() if all(x in bounds for x in spec.inputs):
+                bounds[output] = max(bounds[x] for x in spec.inputs)
+                continue
+            case specs.EmbeddingSpec() if spec.ids not in constant:
+                if ids.get(spec.ids, math.inf) < size_at(program.shape(spec.table)[0], 1):
+                    continue
+                indices, size = spec.ids, program.shape(spec.table)[0]
+            case specs.ExpertLinearSpec():
+                indices, size = spec.ids, program.shape(spec.weight)[0]
+            case specs.GatherSpec():
+                indices, size = spec.indices, program.shape(spec.x)[-1]
+            case _:
+                continue
+        if bounds.get(indices, math.inf) > size_at(size, 1):
+            yield Refusal("these indices are computed, so they cannot be checked.", location, type(spec).__name__)
 
 
 def _fault(spec: Spec, program: Program) -> str | None:
@@ -53,9 +71,13 @@ def _fault(spec: Spec, program: Program) -> str | None:
                 return "this moves values between tokens"
         case specs.ReshapeSpec() if _before_tokens(shapes[0]) != _before_tokens(out):
             return "this reshape interleaves the tokens with another axis"
-        case specs.EmbeddingSpec():
-            if token_axes(program.shape(spec.table)):
+        case specs.EmbeddingSpec(table=table) | specs.ExpertLinearSpec(weight=table):
+            if token_axes(program.shape(table)):
                 return "this looks up other tokens"
+        case specs.CausalConvSpec() if shapes[0][::2] != (1, Tokens()) or token_axes(shapes[1]):
+            return "this convolution does not run along the tokens"
+        case specs.GatedDeltaSpec() if any(shape[:2] != (1, Tokens()) for shape in shapes):
+            return "this delta rule does not run along the tokens"
     return None
 
 

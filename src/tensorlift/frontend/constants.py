@@ -16,7 +16,7 @@ from tensorlift.specs import Shape, shape_at, token_axes
 
 # For these ops, the position of an argument of which only the shape and type are read.
 _SHAPE_ONLY = {
-    **dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like"), 0),
+    **dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like", "copy"), 0),
     **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as"), 1),
 }
 _UNDEFINED = frozenset({"empty", "empty_like", "new_empty", "empty_strided", "empty_permuted"})
@@ -28,6 +28,7 @@ class Constant:
     def __init__(self, compute: Callable[[int], np.ndarray], shape: Shape, varies: bool) -> None:
         self._compute = compute
         self._last: tuple[int, np.ndarray] | None = None
+        self._ignores_length: dict[int, bool] = {}
         self.shape = shape
         self.varies = varies
 
@@ -47,13 +48,15 @@ class Constant:
 
     def ignores_length(self, context: int) -> bool:
         """Whether a position's value stays the same however many tokens follow it."""
-        whole = self.at(context)
-        for tokens in {min(length, context) for length in (2, 3, 67, context // 2 + 1, context - 1)} - {0}:
-            prefix = whole[tuple(map(slice, shape_at(self.shape, tokens)))]
-            # PyTorch's vectorised and scalar loops may round differently.
-            if not np.allclose(self._compute(tokens), prefix, rtol=1e-6, atol=1e-7, equal_nan=True):
-                return False
-        return True
+        if context not in self._ignores_length:
+            lengths = {min(length, context) for length in (2, 3, 67, context // 2 + 1, context - 1)} - {0}
+            self._ignores_length[context] = all(self._is_prefix(tokens, context) for tokens in sorted(lengths))
+        return self._ignores_length[context]
+
+    def _is_prefix(self, tokens: int, context: int) -> bool:
+        prefix = self.at(context)[tuple(map(slice, shape_at(self.shape, tokens)))]
+        # PyTorch's vectorised and scalar loops may round differently.
+        return np.allclose(self._compute(tokens), prefix, rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
 def counting(shape: Shape) -> Constant:
@@ -80,6 +83,11 @@ class StaticNodes:
             return to_numpy(part(self._compute(node, tokens)))
 
         return self._constants.setdefault((self._number(node), part), Constant(compute, shape, self._varies[node]))
+
+    def is_scratch(self, name: str) -> bool:
+        """Whether this names a buffer that the code overwrites unread, so that no call depends on the one before."""
+        buffer = self._trace.buffer_named(name)
+        return buffer is not None and not any(buffer in _read_by_value(user) for user in buffer.users)
 
     def _number(self, node: fx.Node) -> int:
         if node not in self._numbers:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node, ancestors
 from tensorlift.reference.layout import strided_slice
@@ -40,6 +41,10 @@ def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np
             return np.array(value)
         case "matmul", _:
             return inputs[0] @ inputs[1]
+        case "conv", padding:
+            x, weight = inputs
+            windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (padding, weight.shape[1])]), weight.shape[1], -1)
+            return np.einsum("bctk,ck->bct", windows[:, :, : shape[2]], weight)
         case "embedding", _:
             return inputs[0][inputs[1].astype(np.int64)]
         case "reshape", _:

@@ -9,6 +9,8 @@
 | sum, amax                                     | the axis, which keeps size 1          |
 | matmul, embedding, reshape, expand            |                                       |
 | permute, slice, take, concat                  | as in the layout specs                |
+| conv                                          | the padding before the first token    |
+| top_k, gather, gated_delta                    | as in their specs                     |
 | unlowered                                     | an `Unlowered`                        |
 """
 

@@ -44,7 +44,7 @@ def lift_model(module: torch.nn.Module, context: int) -> LiftedModel:
     lowered = lower(traced)
     _check_logits(lowered)
     nodes = ancestors(lowered.outputs)
-    context = _defined_length(nodes, context)
+    context = _steady_length(nodes, _defined_length(nodes, context))
     program, constants, fatal = recognise(lowered, context)
     if refusals := [*_length_dependence(nodes, context), *fatal] or [
         *token_mixing(program),
@@ -85,6 +85,18 @@ def _defined_length(nodes: list[Node], context: int) -> int:
     if length := bisect_left(range(1, context), True, key=fails):
         return length
     raise RefusedError([Refusal("a table is read outside its rows.", node.location) for _, node in lookups])
+
+
+def _steady_length(nodes: list[Node], context: int) -> int:
+    """The length past which a table changes for the earlier positions too, as a RoPE that rescales does."""
+    constants: list[Constant] = [node.attr for node in nodes if node.op == "constant" and node.attr.varies]
+
+    def changes(length: int) -> bool:
+        return not all(constant.ignores_length(length) for constant in constants)
+
+    if context <= TRACED_TOKENS or not changes(context) or changes(TRACED_TOKENS):
+        return context
+    return bisect_left(range(context), True, lo=TRACED_TOKENS, key=changes) - 1
 
 
 def _length_dependence(nodes: list[Node], context: int) -> list[Refusal]:

@@ -98,7 +98,7 @@ class _Probe:
     def _sized(self, shape: Shape) -> tuple[int, ...]:
         """Shrinks large axes, unless an op of the match depends on their size."""
         sizes = shape_at(shape, len(self._positions))
-        if any(node.op in ("reshape", "slice", "take", "concat", "constant") for node in self._inner):
+        if any(node.op in ("reshape", "slice", "take", "concat", "constant", "conv") for node in self._inner):
             return sizes
         folded = {node.inputs[0].shape[node.attr] for node in self._inner if node.op in FOLD_OPS}
         return tuple(size if size <= 16 or size in folded else 9 + size % 7 for size in sizes)

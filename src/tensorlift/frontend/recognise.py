@@ -14,7 +14,7 @@ from tensorlift.frontend.matcher import matches
 from tensorlift.frontend.probe import Prober
 from tensorlift.frontend.rule import Match, NearMiss, NoMatch, symbol_of
 from tensorlift.frontend.rules import RULES
-from tensorlift.specs import Program, Refusal, Spec, Symbol, Tensor
+from tensorlift.specs import Program, Refusal, Spec, Symbol, Tensor, product
 
 _LEAVES = ("input", "parameter", "constant", "scalar")
 
@@ -103,7 +103,7 @@ class _Recogniser:
         self._replacements[match.node] = match.replacement
 
     def _define_generically(self, node: Node, near_miss: Refusal | None) -> None:
-        if node.op in ("matmul", "unlowered"):
+        if node.op in ("matmul", "conv", "unlowered"):
             self._refuse(node, near_miss)
         elif near_miss:
             outcome = "Compiled as generic maps and reductions."
@@ -111,12 +111,16 @@ class _Recogniser:
         if node.op in FOLD_OPS and node.attr != node.rank - 1:
             along_rows = ops.fold(node.op, ops.transpose(node.inputs[0], node.attr, -1), -1)
             self._replacements[node] = ops.transpose(along_rows, node.attr, -1)
+        elif node.op == "embedding" and node.inputs[0].rank != 2:
+            table, ids = node.inputs
+            rows = ops.reshape(table, (table.shape[0], product(table.shape[1:])))
+            self._replacements[node] = ops.reshape(ops.embedding(rows, ids), node.shape)
         else:
             self._nodes |= {symbol_of(x): x for x in node.inputs}
             self._specs[node] = _generic(node)
 
     def _refuse(self, node: Node, near_miss: Refusal | None) -> None:
-        if node.op == "matmul":
+        if node.op != "unlowered":
             if not near_miss and self._fatal and self._fatal[-1].nearest == "AttentionSpec":
                 return  # The scores of the attention that was just refused.
             reason = "`matmul` is not supported here: it is neither a linear layer nor part of attention."
@@ -151,6 +155,13 @@ def _generic(node: Node) -> Spec:
             return specs.TakeSpec(inputs[0], y, *node.attr)
         case "concat":
             return specs.ConcatSpec(inputs, y, node.attr)
+        case "top_k":
+            return specs.TopKSpec(inputs[0], y, node.attr)
+        case "gather":
+            return specs.GatherSpec(inputs[0], inputs[1], y)
+        case "gated_delta":
+            q, k, v, g, beta = inputs
+            return specs.GatedDeltaSpec(q, k, v, g, beta, y, node.attr)
     return specs.UnloweredSpec(node.attr.op if op == "unlowered" else op, inputs, y)
 
 

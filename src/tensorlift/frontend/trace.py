@@ -1,13 +1,11 @@
-"""Runs torch.export, and records the source line of every op."""
+"""Runs torch.export."""
 
 import contextlib
-import inspect
 import io
 import logging
 import operator
-import os
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -17,12 +15,12 @@ import sympy
 import torch
 from torch import fx
 from torch.fx import traceback as fx_traceback
-from torch.overrides import TorchFunctionMode
 
+from tensorlift.frontend.locations import RecordLines, is_library, source_line, user_line
+from tensorlift.frontend.seams import loops_held
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
 
 UNKNOWN_SIZE = -1
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 _ROOT = "function."
 
 
@@ -46,6 +44,9 @@ class Trace:
     def buffers(self) -> dict[fx.Node, Any]:
         stored = self.exported.state_dict | self.exported.constants
         return {node: stored[name] for node, name in self._placeholders("BUFFER", "CONSTANT_TENSOR")}
+
+    def buffer_named(self, name: str) -> fx.Node | None:
+        return next((node for node, target in self._placeholders("BUFFER") if target == name), None)
 
     def _placeholders(self, *kinds: str) -> list[tuple[fx.Node, Any]]:
         pairs = zip(self.graph.find_nodes(op="placeholder"), self.exported.graph_signature.input_specs, strict=True)
@@ -82,20 +83,20 @@ class Trace:
 
     def valid_length(self, limit: int, traced: int) -> int:
         """The greatest length up to which the code takes the branches that it took in the trace."""
-        if self._token_count is None:
+        if self._token_count is None or not self._symbols:
             raise RefusedError([Refusal("the code works for one number of tokens only", self._first_location())])
         (symbol,) = self._symbols
         for guard in self._token_count.node.shape_env.guards:
             frame = guard.sloc.framework_loc
             # PyTorch's own "not equal" guards only choose between a view and a copy.
-            bookkeeping = isinstance(guard.expr, sympy.Ne) and frame.filename.startswith(_LIBRARY_FOLDERS)
+            bookkeeping = isinstance(guard.expr, sympy.Ne) and is_library(frame.filename)
             if guard.expr.free_symbols == {symbol} and not bookkeeping:
                 lengths = np.arange(2, limit + 1)
                 holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])(lengths)
                 failing = lengths[~np.broadcast_to(holds, lengths.shape)]
                 if failing.size and failing[0] <= traced:
                     reason = f"the code branches on the number of tokens: {guard.expr.subs(symbol, sympy.Symbol('T'))}"
-                    raise RefusedError([Refusal(reason, _location(frame.filename, frame.lineno))])
+                    raise RefusedError([Refusal(reason, source_line(frame.filename, frame.lineno))])
                 limit = int(failing[0]) - 1 if failing.size else limit
         return limit
 
@@ -117,7 +118,7 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor], token_
     # Export would take one tensor given twice for one input.
     examples = tuple(example.detach() for example in examples)
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
-    with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
+    with _refusing_failures(), loops_held(function), fx_traceback.preserve_node_meta(), torch.no_grad():
         return Trace(torch.export.export(_Located(function), examples, dynamic_shapes=dynamic, strict=False))
 
 
@@ -135,30 +136,9 @@ class _Located(torch.nn.Module):
         self.function = function
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        with _RecordLines():
+        with RecordLines(_Located.forward.__code__):
             # Code may change its arguments in place, and a Program never does.
             return self.function(*(x.clone() for x in inputs))
-
-
-class _RecordLines(TorchFunctionMode):
-    """Export records only frames named `forward`, which would hide the lines of helper functions."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fx_traceback.set_stack_trace([_innermost_user_line(traceback.walk_stack(inspect.currentframe()))])
-        return func(*args, **(kwargs or {}))
-
-
-def _innermost_user_line(frames: Iterable[tuple[Any, int]]) -> str:
-    for frame, line in frames:
-        if frame.f_code is _Located.forward.__code__:
-            break
-        if not frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-            return _location(frame.f_code.co_filename, line)
-    return "<torch.nn>:0"
-
-
-def _location(path: str, line: int | None) -> str:
-    return f"{os.path.basename(path)}:{line}"
 
 
 @contextlib.contextmanager
@@ -172,7 +152,7 @@ def _refusing_failures() -> Iterator[None]:
     except RefusedError:
         raise
     except Exception as error:
-        location = _innermost_user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        location = user_line(reversed(list(traceback.walk_tb(error.__traceback__))), _Located.forward.__code__)
         if isinstance(error, fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode):
             reason = "the code's control flow or shapes depend on the values in a tensor"
         else:

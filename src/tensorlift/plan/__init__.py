@@ -38,6 +38,6 @@ def make_plan(program: Program, statics: Statics) -> Plan:
 
 
 def _id_limit(program: Program) -> int:
-    ids = program.views_of(program.inputs[0])
+    ids = program.token_ids()
     tables = (spec.table for spec in program.specs if isinstance(spec, EmbeddingSpec) and spec.ids in ids)
     return min([MAX_INDEX, *(size_at(program.shape(table)[0], 0) for table in tables)])

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from tensorlift.plan.formula import Formula
-from tensorlift.plan.steps import Buffer, MapStep, MatmulStep, Matrix, Rows, RowStep, Step, View
+from tensorlift.plan.steps import Buffer, ConvStep, MapStep, MatmulStep, Matrix, Rows, RowStep, Step, View
 
 # Bounds a kernel's size, and the work of building its formula.
-MAX_TERMS = 64
+MAX_TERMS = 96
 
 
 def fuse(steps: list[Step]) -> list[Step]:
@@ -51,15 +51,22 @@ def _inline_maps(steps: list[Step]) -> list[Step]:
 
 
 def _inline(step: MapStep, reader: MapStep) -> bool:
-    first, *others = [view for view in reader.inputs if view.buffer is step.output.buffer]
-    computed_twice = first.columns.size > step.output.columns.size or not all(map(first.same_as, others))
-    if computed_twice or len(step.formula.terms) + len(reader.formula.terms) > MAX_TERMS:
+    parts: list[View] = []
+    for view in reader.inputs:
+        if view.buffer is step.output.buffer:
+            _numbered(view, parts)
+    computed_twice = sum(part.columns.size for part in parts) > step.output.columns.size
+    if computed_twice or len(parts) * len(step.formula.terms) + len(reader.formula.terms) > MAX_TERMS:
         return False
     inputs: list[View] = []
-    through = [_numbered(View(x.buffer, x.columns.ravel()[first.columns]), inputs) for x in step.inputs]
-    inner = step.formula.substituted(through)
-    operands = [inner if view.buffer is first.buffer else _numbered(view, inputs) for view in reader.inputs]
-    reader.formula, reader.inputs = reader.formula.substituted(operands), inputs
+
+    def operand(view: View) -> Formula:
+        if view.buffer is not step.output.buffer:
+            return _numbered(view, inputs)
+        through = (View(x.buffer, x.columns.ravel()[view.columns]) for x in step.inputs)
+        return step.formula.substituted([_numbered(x, inputs) for x in through])
+
+    reader.formula, reader.inputs = reader.formula.substituted([operand(view) for view in reader.inputs]), inputs
     reader.specs = step.specs + reader.specs
     return True
 
@@ -70,46 +77,65 @@ def _add_epilogues(steps: list[Step]) -> list[Step]:
     for step in steps:
         if not isinstance(step, MapStep) or not step.output.is_whole:
             continue
-        sources = [writers.get(view.buffer) for view in step.inputs if readers[view.buffer] == {step}]
-        matmuls = [source for source in dict.fromkeys(sources) if isinstance(source, MatmulStep) and source.repeat == 1]
-        matmuls = [matmul for matmul in matmuls if matmul.inputs[0].same_as(matmuls[-1].inputs[0])]
-        if matmuls and (combined := _with_epilogue(matmuls, step)):
-            fused |= dict.fromkeys(matmuls) | {step: combined}
+        sources = dict.fromkeys(writers.get(view.buffer) for view in step.inputs if readers[view.buffer] == {step})
+        matmuls = [source for source in sources if isinstance(source, MatmulStep)]
+        matmuls = [matmul for matmul in matmuls if _same_rows(matmul, matmuls[-1])]
+        conv = next((source for source in sources if isinstance(source, ConvStep)), None)
+        if matmuls and (product := _matmul_with_epilogue(matmuls, step)):
+            fused |= dict.fromkeys(matmuls) | {step: product}
+        elif conv and (convolution := _conv_with_epilogue(conv, step)):
+            fused |= {conv: None, step: convolution}
     return [kept for step in steps if (kept := fused.get(step, step))]
 
 
-def _with_epilogue(matmuls: list[MatmulStep], step: MapStep) -> MatmulStep | None:
+def _same_rows(first: MatmulStep, second: MatmulStep) -> bool:
+    same_form = (first.repeat, first.routed, first.norm) == (second.repeat, second.routed, second.norm)
+    return same_form and all(map(View.same_as, first.prologue_inputs, second.prologue_inputs))
+
+
+def _as_epilogue(step: MapStep, results: list[View]) -> tuple[Formula, list[View]] | None:
+    """The map's formula over `results` and then its other inputs, if a kernel can read those beside its output."""
+    inputs = list(results)
+    formula = step.formula.substituted([_numbered(view, inputs) for view in step.inputs])
+    others = inputs[len(results) :]
+    produced = {result.buffer for result in results}
+    readable = all((view.is_shared or view.is_contiguous) and view.buffer not in produced for view in others)
+    return (formula, others) if readable else None
+
+
+def _conv_with_epilogue(conv: ConvStep, step: MapStep) -> ConvStep | None:
+    epilogue = _as_epilogue(step, [conv.output])
+    return epilogue and ConvStep(conv.inputs + epilogue[1], step.output, epilogue[0], specs=conv.specs + step.specs)
+
+
+def _matmul_with_epilogue(matmuls: list[MatmulStep], step: MapStep) -> MatmulStep | None:
     """A view of a product's columns becomes a choice of its weight's rows, so that gate and up may share a weight."""
-    by_buffer = {matmul.output.buffer: matmul for matmul in matmuls}
+    by_buffer, repeat = {matmul.output.buffer: matmul for matmul in matmuls}, matmuls[0].repeat
     products: list[View] = []
     for view in step.inputs:
         if view.buffer in by_buffer:
             _numbered(view, products)
-        elif not (view.is_shared or view.is_contiguous):
-            return None
-    if sum(view.columns.size for view in products) > sum(buffer.width for buffer in by_buffer):
+    epilogue = _as_epilogue(step, products)
+    computed_twice = sum(view.columns.size for view in products) > sum(buffer.width for buffer in by_buffer)
+    if epilogue is None or computed_twice or step.output.buffer.width % repeat:
         return None
-
-    def rows_of(view: View) -> Matrix:
-        ((whole,),) = by_buffer[view.buffer].matrices
-        return (whole if view.is_whole else Rows(whole.symbol, tuple(view.columns.ravel().tolist())),)
-
-    inputs = list(products)
-    epilogue = step.formula.substituted([_numbered(view, inputs) for view in step.inputs])
-    return MatmulStep(
-        [matmuls[0].inputs[0], *inputs[len(products) :]],
-        step.output,
-        [rows_of(view) for view in products],
-        epilogue=epilogue,
-        specs=[spec for source in (*matmuls, step) for spec in source.specs],
-    )
+    matrices: list[Matrix] = []
+    for view in products:
+        ((whole,),), outputs = by_buffer[view.buffer].matrices, view.buffer.width // repeat
+        chosen = view.columns.reshape(repeat, -1) - outputs * np.arange(repeat)[:, None]
+        if (chosen != chosen[0]).any() or chosen.max() >= outputs:
+            return None  # A token's rows would need different rows of the weight.
+        matrices.append((whole if view.is_whole else Rows(whole.symbol, tuple(chosen[0].tolist())),))
+    specs = [spec for source in (*matmuls, step) for spec in source.specs]
+    inputs = matmuls[0].inputs + epilogue[1]
+    return replace(matmuls[0], inputs=inputs, output=step.output, matrices=matrices, epilogue=epilogue[0], specs=specs)
 
 
 def _add_prologues(steps: list[Step]) -> list[Step]:
     """A matmul copies its rows into its own format anyway, and can normalise them on the way."""
 
     def only_multiplies(reader: Step, norm: RowStep) -> bool:
-        plain = isinstance(reader, MatmulStep) and reader.repeat == 1 and reader.inputs[0].same_as(norm.output)
+        plain = isinstance(reader, MatmulStep) and reader.is_plain and reader.inputs[0].same_as(norm.output)
         return plain and all(view.buffer is not norm.output.buffer for view in reader.inputs[1:])
 
     readers, kept = _readers(steps), []
@@ -134,7 +160,7 @@ def _stack_matmuls(steps: list[Step]) -> list[Step]:
     """Projections of one input, such as q, k and v, become one matmul and one stream of weights."""
     families: dict[Buffer, list[list[MatmulStep]]] = defaultdict(list)
     for step in steps[:-1]:
-        if isinstance(step, MatmulStep) and step.repeat == 1 and all(x.is_shared for x in step.epilogue_inputs):
+        if isinstance(step, MatmulStep) and step.is_plain and all(x.is_shared for x in step.epilogue_inputs):
             candidates = families[step.inputs[0].buffer]
             if family := next((family for family in candidates if _stackable(family[0], step)), None):
                 family.append(step)
@@ -158,12 +184,9 @@ def _stack_matmuls(steps: list[Step]) -> list[Step]:
 
 
 def _stackable(first: MatmulStep, second: MatmulStep) -> bool:
-    same_form = (first.norm, first.epilogue, len(first.matrices)) == (
-        second.norm,
-        second.epilogue,
-        len(second.matrices),
+    return (first.epilogue, len(first.matrices)) == (second.epilogue, len(second.matrices)) and _same_rows(
+        first, second
     )
-    return same_form and all(map(View.same_as, first.prologue_inputs, second.prologue_inputs))
 
 
 def _stacked(family: list[MatmulStep]) -> MatmulStep:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from tensorlift.plan.steps import Buffer, SelectStep, Step, View
+from tensorlift.plan.steps import Buffer, MixerStep, SelectStep, Step, View
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Schedule:
 
 def select_rows_for_head(steps: list[Step]) -> tuple[list[Step], list[Step]]:
     """Splits the steps after the last one that mixes tokens. From there on, only wanted rows matter."""
-    cut = max((position + 1 for position, step in enumerate(steps) if step.mixes_tokens), default=0)
+    cut = max((position + 1 for position, step in enumerate(steps) if isinstance(step, MixerStep)), default=0)
     body, head = steps[:cut], steps[cut:]
     if not head:
         whole = View.fresh(steps[-1].output.buffer.width)

@@ -59,6 +59,9 @@ class View:
         groups = self.columns.reshape(-1, length)
         return tuple(groups[:, 0].tolist()) if (np.diff(groups) == 1).all() else None
 
+    def grouped(self, size: int) -> "View":
+        return View(self.buffer, self.columns.reshape(-1, size))
+
     def same_as(self, other: "View") -> bool:
         return self.buffer is other.buffer and np.array_equal(self.columns.ravel(), other.columns.ravel())
 
@@ -96,10 +99,6 @@ class Step:
     output: View
     specs: list[int] = field(default_factory=list, kw_only=True)
 
-    @property
-    def mixes_tokens(self) -> bool:
-        return False
-
 
 @dataclass(eq=False)
 class MapStep(Step):
@@ -120,17 +119,23 @@ class LookupStep(Step):
 class MatmulStep(Step):
     """output = epilogue(x·W₀ᵀ, x·W₁ᵀ …, further inputs), where x is the first input after `norm`, if there is one.
 
-    With `repeat` above 1, each token has that many rows, one after another.
+    With `repeat` above 1, each token has that many rows. If `routed`, the matrices are cubes, and the input after x
+    holds each row's expert.
     """
 
     matrices: list[Matrix]
     norm: RowOp | None = None
     epilogue: Formula = COPY
     repeat: int = 1
+    routed: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        return self.repeat == 1 and not self.routed
 
     @property
     def prologue_inputs(self) -> list[View]:
-        return self.inputs[: self.norm.inputs if self.norm else 1]
+        return self.inputs[: self.norm.inputs if self.norm else 1 + self.routed]
 
     @property
     def epilogue_inputs(self) -> list[View]:
@@ -138,16 +143,41 @@ class MatmulStep(Step):
 
 
 @dataclass(eq=False)
-class AttentionStep(Step):
+class TopKStep(Step):
+    """The input is [groups, candidates]."""
+
+
+@dataclass(eq=False)
+class GatherStep(Step):
+    """The inputs are values and indices, each as [groups, size]."""
+
+
+@dataclass(eq=False)
+class MixerStep(Step):
+    """Reads earlier tokens, and so keeps state."""
+
+
+@dataclass(eq=False)
+class ConvStep(MixerStep):
+    """output = epilogue(the convolution, further inputs). The inputs start with x and the weights [taps, channels]."""
+
+    epilogue: Formula = COPY
+
+
+@dataclass(eq=False)
+class DeltaStep(MixerStep):
+    """The inputs are q, k, v, g and beta, each as [heads, size]."""
+
+    scale: float
+
+
+@dataclass(eq=False)
+class AttentionStep(MixerStep):
     """The inputs are q, k and v as [heads, size], then any sinks."""
 
     scale: float
     mask: Mask
     softcap: float | None
-
-    @property
-    def mixes_tokens(self) -> bool:
-        return True
 
 
 @dataclass(eq=False)

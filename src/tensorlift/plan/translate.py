@@ -1,14 +1,33 @@
 """Turns each spec into unfused steps, and each layout spec into a view."""
 
+from functools import partial, reduce
+
 import numpy as np
 
 from tensorlift import specs
 from tensorlift.plan.formula import Formula
 from tensorlift.plan.statics import Statics
-from tensorlift.plan.steps import AttentionStep, LookupStep, MapStep, MatmulStep, RowOp, Rows, RowStep, Step, View
+from tensorlift.plan.steps import (
+    AttentionStep,
+    ConvStep,
+    DeltaStep,
+    GatherStep,
+    LookupStep,
+    MapStep,
+    MatmulStep,
+    Matrix,
+    RowOp,
+    Rows,
+    RowStep,
+    Step,
+    TopKStep,
+    View,
+)
 from tensorlift.reference.layout import rearrange
 from tensorlift.reference.rows import rotation_partners
 from tensorlift.specs import Program, Spec, Symbol, shape_at, token_axes
+
+MAX_UNROLLED_FOLD = 16
 
 _A, _B, _C, _D, _E = map(Formula.input, range(5))
 _SWIGLU = _A * Formula.of("sigmoid", _A) * _B
@@ -55,6 +74,11 @@ class Translator:
                 x, (partners, signs) = view(spec.x), rotation_partners(shape[-1], spec.interleaved)
                 turned = View(x.buffer, x.columns[..., partners])
                 return self._map(_ROTATION, [x, view(spec.cos), turned, View.shared(signs), view(spec.sin)], shape)
+            case specs.FoldSpec() if self._is_short_and_strided(spec.x):
+                x = view(spec.x)
+                terms = [View(x.buffer, columns) for columns in np.split(x.columns, x.columns.shape[-1], axis=-1)]
+                combine = partial(Formula.of, "add" if spec.op == "sum" else "max")
+                return self._map(reduce(combine, map(Formula.input, range(len(terms)))), terms, shape)
             case specs.FoldSpec():
                 return self._rows(RowOp(spec.op, self._shape(spec.x)[-1]), spec.x, shape)
             case specs.L2NormSpec():
@@ -72,9 +96,32 @@ class Translator:
             case specs.LinearSpec():
                 return self._linear(spec, shape)
             case specs.AttentionSpec():
-                inputs = [self._heads(x) for x in (spec.q, spec.k, spec.v)] + [view(x) for x in spec.inputs[3:]]
+                inputs = [self._groups(x) for x in (spec.q, spec.k, spec.v)] + [view(x) for x in spec.inputs[3:]]
                 return self._add(AttentionStep(inputs, View.fresh(*shape), spec.scale, spec.mask, spec.softcap))
+            case specs.CausalConvSpec():
+                weights = View.shared(self._statics.floats(spec.weight).T)
+                return self._add(ConvStep([self._in_runs(view(spec.x)), weights], View.fresh(*shape)))
+            case specs.GatedDeltaSpec():
+                gates = [self._in_runs(view(x), 1).grouped(1) for x in (spec.g, spec.beta)]
+                return self._add(
+                    DeltaStep([*map(self._groups, spec.inputs[:3]), *gates], View.fresh(*shape), spec.scale)
+                )
+            case specs.TopKSpec():
+                return self._add(TopKStep([self._groups(spec.x)], View.fresh(*shape)))
+            case specs.GatherSpec():
+                return self._add(GatherStep([self._groups(spec.x), self._groups(spec.indices)], View.fresh(*shape)))
+            case specs.ExpertLinearSpec():
+                x, ids = self._groups(spec.x), self._in_runs(view(spec.ids), 1)
+                matrices: list[Matrix] = [(Rows(spec.weight),)]
+                return self._add(
+                    MatmulStep([x, ids], View.fresh(*shape), matrices, repeat=ids.columns.size, routed=True)
+                )
         raise TypeError(f"{spec.title} has no step")
+
+    def _is_short_and_strided(self, symbol: Symbol) -> bool:
+        """A sum over a token's experts is such a fold. As a map, its vectors run along the other axis."""
+        cols = self._shape(symbol)[-1]
+        return cols <= MAX_UNROLLED_FOLD and self._view(symbol).runs(cols) is None
 
     def _shape(self, symbol: Symbol) -> tuple[int, ...]:
         return shape_at(self._program.shape(symbol), 1)
@@ -105,18 +152,16 @@ class Translator:
         """The view, or a copy, in which each `length` elements are contiguous and are the token's own."""
         return view if not view.is_shared and view.runs(length or view.columns.size) else self._copy(view)
 
-    def _heads(self, symbol: Symbol) -> View:
-        view, size = self._view(symbol), self._shape(symbol)[-1]
-        return self._in_runs(View(view.buffer, view.columns.reshape(-1, size)), size)
+    def _groups(self, symbol: Symbol) -> View:
+        size = self._shape(symbol)[-1]
+        return self._in_runs(self._view(symbol).grouped(size), size)
 
     def _rows(self, op: RowOp, x: Symbol, shape: tuple[int, ...], *vectors: View) -> View:
         return self._add(RowStep([self._in_runs(self._view(x), op.cols), *vectors], View.fresh(*shape), op))
 
     def _linear(self, spec: specs.LinearSpec, shape: tuple[int, ...]) -> View:
-        x = self._in_runs(self._view(spec.x))
-        repeat = x.columns.size // x.columns.shape[-1]
-        x = x if repeat == 1 or x.is_whole else self._copy(x)
-        y = self._add(MatmulStep([x], View.fresh(*shape), [(Rows(spec.weight),)], repeat=repeat))
+        x = self._groups(spec.x)
+        y = self._add(MatmulStep([x], View.fresh(*shape), [(Rows(spec.weight),)], repeat=len(x.columns)))
         return y if spec.bias is None else self._map(_A + _B, [y, self._view(spec.bias)], shape)
 
     def _concatenate(self, spec: specs.ConcatSpec, shape: tuple[int, ...]) -> View:

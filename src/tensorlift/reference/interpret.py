@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorlift import specs
 from tensorlift.errors import TensorliftError
-from tensorlift.reference import mixers, rows
+from tensorlift.reference import experts, mixers, rows
 from tensorlift.reference.layout import rearrange
 from tensorlift.reference.pointwise import apply_fold, apply_map, silu
 from tensorlift.specs import Program, Spec, Symbol, shape_at
@@ -60,4 +60,14 @@ def _compute(spec: Spec, read: Reader) -> np.ndarray:
         case specs.AttentionSpec():
             sinks = None if spec.sinks is None else read(spec.sinks)
             return mixers.attention(spec, read(spec.q), read(spec.k), read(spec.v), sinks)
+        case specs.CausalConvSpec():
+            return mixers.causal_conv(read(spec.x), read(spec.weight))
+        case specs.GatedDeltaSpec():
+            return spec.scale * mixers.gated_delta(*map(read, spec.inputs))
+        case specs.TopKSpec():
+            return experts.top_k(read(spec.x), spec.k)
+        case specs.GatherSpec():
+            return experts.gather(read(spec.x), read(spec.indices))
+        case specs.ExpertLinearSpec():
+            return experts.expert_linear(read(spec.x), read(spec.ids), read(spec.weight))
     raise TensorliftError(f"{spec} has no reference")

@@ -28,3 +28,22 @@ def attention(spec: AttentionSpec, q: np.ndarray, k: np.ndarray, v: np.ndarray, 
         return softmax(scores) @ v
     sink_column = np.broadcast_to(sinks.reshape(-1, 1, 1), (*scores.shape[:2], 1))
     return softmax(np.concatenate([scores, sink_column], axis=-1))[..., :-1] @ v
+
+
+def causal_conv(x: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    taps, tokens = weight.shape[1], x.shape[-1]
+    padded = np.pad(x, [(0, 0), (0, 0), (taps - 1, 0)])
+    return np.sum([weight[:, tap, None] * padded[..., tap : tap + tokens] for tap in range(taps)], axis=0)
+
+
+def gated_delta(q: np.ndarray, k: np.ndarray, v: np.ndarray, g: np.ndarray, beta: np.ndarray) -> np.ndarray:
+    """Before scaling."""
+    batch, tokens, heads, value_size = v.shape
+    q, k = (x.repeat(heads // x.shape[2], axis=2) for x in (q, k))
+    state, y = np.zeros((batch, heads, k.shape[-1], value_size)), np.empty(v.shape)
+    for t in range(tokens):
+        state *= np.exp(g[:, t, :, None, None])
+        error = v[:, t] - np.einsum("bhkv,bhk->bhv", state, k[:, t])
+        state += np.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
+        y[:, t] = np.einsum("bhkv,bhk->bhv", state, q[:, t])
+    return y

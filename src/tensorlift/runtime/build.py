@@ -16,8 +16,8 @@ from tensorlift.frontend.tokenizer import export_text
 from tensorlift.plan import make_plan
 from tensorlift.plan.statics import Statics
 from tensorlift.runtime import files
-from tensorlift.runtime.progress import Progress
 from tensorlift.runtime.collector import collector_paused
+from tensorlift.runtime.progress import Progress
 from tensorlift.specs import Program, Symbol
 from tensorlift.weights.store import WeightStore
 

@@ -87,7 +87,7 @@ class Engine:
                 end = row + len(ids)
                 executable.ids[row:end] = ids
                 executable.positions[row:end] = np.arange(state.length, state.length + len(ids))
-                segment[:] = row, len(ids), state.length, state.prepare(len(ids))
+                segment[:] = row, len(ids), *state.begin_pass(len(ids))
                 wanted += range(end - count, end)
                 row = end
             wanted_rows, logits = np.array(wanted, np.int64), np.empty((len(wanted), self.image.vocabulary), np.float32)
@@ -103,7 +103,7 @@ class Engine:
                 profile,
             )
         for state, ids, _ in batch:
-            state.length += len(ids)
+            state.end_pass(len(ids))
         return logits
 
     def _check(self, batch: Sequence[Work]) -> None:

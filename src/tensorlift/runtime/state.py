@@ -4,49 +4,75 @@ import copy
 
 import numpy as np
 
-from tensorlift.backends.cpu.image import PAGE_TOKENS, Image, Pool
-
-# However a sequence came to its length, this many tokens can be dropped again without recomputing any.
-FREE_REWIND = 32
+from tensorlift.backends.cpu.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
+from tensorlift.errors import TensorliftError
 
 
 class State:
-    """Forks share pages until one of them writes."""
+    """Pages of keys and values, and the recurrent matrices and rings. Forks share memory until one of them writes."""
 
     def __init__(self, image: Image) -> None:
         self.image = image
         self.length = 0
         self._pools = [_Pages(pool) for pool in image.pools]
-        self._addresses = np.zeros(len(self._pools), np.int64)
+        self._tables = np.zeros(len(self._pools), np.int64)
+        self._recurrent = _aligned_memory(image.recurrent_bytes)
+        self._owns_recurrent = True
+        # The tokens that the recurrent matrices hold, or None if a pass may have left them half way.
+        self._settled: int | None = 0
 
     @property
     def forgets(self) -> bool:
         """Whether a long rewind may need an earlier copy of this state."""
-        return any(pages.pool.reach is not None for pages in self._pools)
+        return bool(self.image.recurrent_bytes) or any(pages.pool.reach is not None for pages in self._pools)
 
     @property
     def bytes(self) -> int:
-        return sum(len(pages.memory) * pages.pool.page_bytes for pages in self._pools)
+        return self.image.recurrent_bytes + sum(len(pages.memory) * pages.pool.page_bytes for pages in self._pools)
 
     def fork(self) -> "State":
+        self._owns_recurrent = False
         twin = copy.copy(self)
         twin._pools = [pages.fork() for pages in self._pools]
-        twin._addresses = self._addresses.copy()
+        twin._tables = self._tables.copy()
         return twin
 
-    def prepare(self, tokens: int) -> int:
-        """Makes room for more tokens, and returns the address that kernels find the state at."""
+    def begin_pass(self, tokens: int) -> tuple[int, ...]:
+        """Makes room for more tokens, and returns the fields of their `Segment` from POSITION on."""
+        settled = self._settled
+        if settled is None and self.image.recurrent_bytes:
+            raise TensorliftError("this state was lost in a pass that did not finish")
         for number, pages in enumerate(self._pools):
-            self._addresses[number] = pages.prepare(self.length, self.length + tokens)
-        return self._addresses.ctypes.data
+            self._tables[number] = pages.prepare(self.length, self.length + tokens)
+        if not self._owns_recurrent:
+            self._recurrent, self._owns_recurrent = _aligned_memory(len(self._recurrent), self._recurrent), True
+        self._settled = None
+        return self.length, settled or 0, self._settles(tokens), self._recurrent.ctypes.data, self._tables.ctypes.data
+
+    def end_pass(self, tokens: int) -> None:
+        self.length, self._settled = self.length + tokens, self._settles(tokens)
+
+    def _settles(self, tokens: int) -> int:
+        """An unsettled token is computed twice, which plain decoding should not pay for."""
+        return self.length + (1 if tokens == 1 else max(0, tokens - FREE_REWIND))
 
     def can_rewind(self, length: int) -> bool:
+        if self.image.recurrent_bytes and (self._settled is None or length < self._settled):
+            return False
         return length <= self.length and all(pages.holds_past_of(length) for pages in self._pools)
 
     def rewind(self, length: int) -> None:
         self.length = length
         for pages in self._pools:
             pages.keep_before(length)
+
+
+def _aligned_memory(size: int, contents: np.ndarray | None = None) -> np.ndarray:
+    padded = np.zeros(size + 63, np.uint8)
+    memory = padded[-padded.ctypes.data % 64 :][:size]
+    if contents is not None:
+        memory[:] = contents
+    return memory
 
 
 class _Pages:
@@ -80,10 +106,7 @@ class _Pages:
         return 0 if self.pool.reach is None else max(0, position - self.pool.reach + 1) // PAGE_TOKENS
 
     def _own(self, page: int) -> None:
-        padded = np.zeros(self.pool.page_bytes + 63, np.uint8)
-        memory = padded[-padded.ctypes.data % 64 :][: self.pool.page_bytes]
-        if page in self.memory:
-            memory[:] = self.memory[page]
+        memory = _aligned_memory(self.pool.page_bytes, self.memory.get(page))
         if page >= len(self._table):
             self._table = np.concatenate([self._table, np.zeros(page + 1, np.int64)])
         self.memory[page], self._table[page] = memory, memory.ctypes.data

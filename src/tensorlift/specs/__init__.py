@@ -1,6 +1,7 @@
 """What a model computes, as typed and serialisable values."""
 
 from tensorlift.specs.base import Epsilon, Shape, Size, Spec, Symbol, Tokens, product, shape_at, size_at, token_axes
+from tensorlift.specs.experts import ExpertLinearSpec, GatherSpec, TopKSpec
 from tensorlift.specs.generic import (
     ConcatSpec,
     ExpandSpec,
@@ -13,7 +14,7 @@ from tensorlift.specs.generic import (
     TakeSpec,
     UnloweredSpec,
 )
-from tensorlift.specs.mixers import AttentionSpec, Mask
+from tensorlift.specs.mixers import AttentionSpec, CausalConvSpec, GatedDeltaSpec, Mask
 from tensorlift.specs.program import Program, Refusal, RefusedError, Tensor
 from tensorlift.specs.rows import (
     EmbeddingSpec,

@@ -73,7 +73,6 @@ class Spec(msgspec.Struct, frozen=True, tag_field="spec", tag=lambda name: name.
     """One typed computation. Tensors are row-major in the shapes that the Program gives them."""
 
     output_fields: ClassVar[tuple[str, ...]] = ("y",)
-    mixes_tokens: ClassVar[bool] = False
 
     @property
     def title(self) -> str:

@@ -1,7 +1,5 @@
 """Idioms that mix tokens. Each implies the state that a sequence keeps for it."""
 
-from typing import ClassVar
-
 import msgspec
 
 from tensorlift.specs.base import Spec, Symbol
@@ -22,8 +20,6 @@ class AttentionSpec(Spec, frozen=True):
     cap(s) is softcap·tanh(s/softcap). A sink is one more logit per query head, whose value is zero.
     """
 
-    mixes_tokens: ClassVar = True
-
     q: Symbol
     k: Symbol
     v: Symbol
@@ -33,3 +29,27 @@ class AttentionSpec(Spec, frozen=True):
     mask: Mask = Mask()
     softcap: float | None = None
     sinks: Symbol | None = None
+
+
+class CausalConvSpec(Spec, frozen=True):
+    """y [B, C, T] at t = Σⱼ weight [C, K] at j · x at t − (K − 1) + j, where x is zero before the start."""
+
+    x: Symbol
+    weight: Symbol
+    y: Symbol
+
+
+class GatedDeltaSpec(Spec, frozen=True):
+    """Per token and value head: S ← eᵍ·S, then S ← S + beta·k·(v − Sᵀk)ᵀ, then y = scale·Sᵀq. S starts at zero.
+
+    q and k are [B, T, Hk, Dk], v and y [B, T, Hv, Dv], and g and beta [B, T, Hv]. Value head h reads key head
+    ⌊h·Hk/Hv⌋.
+    """
+
+    q: Symbol
+    k: Symbol
+    v: Symbol
+    g: Symbol
+    beta: Symbol
+    y: Symbol
+    scale: float

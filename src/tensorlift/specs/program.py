@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.specs import generic, mixers, rows
+from tensorlift.specs import experts, generic, mixers, rows
 from tensorlift.specs.base import Shape, Symbol
 
 FORMAT_VERSION = 1
@@ -21,6 +21,11 @@ AnySpec = (
     | rows.EmbeddingSpec
     | rows.RopeSpec
     | mixers.AttentionSpec
+    | mixers.CausalConvSpec
+    | mixers.GatedDeltaSpec
+    | experts.TopKSpec
+    | experts.GatherSpec
+    | experts.ExpertLinearSpec
     | generic.MapSpec
     | generic.FoldSpec
     | generic.ReshapeSpec
@@ -92,13 +97,22 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     def shape(self, symbol: Symbol) -> Shape:
         return self[symbol].shape
 
-    def views_of(self, symbol: Symbol) -> set[Symbol]:
-        """The symbol, and the tensors that only rearrange it."""
-        views = {symbol}
+    def token_ids(self) -> dict[Symbol, int]:
+        """The tensors that hold the input's ids, some perhaps replaced by fixed ones, each with the largest of those."""
+        found = {self.inputs[0]: 0}
         for spec in self.specs:
-            if isinstance(spec, generic.LayoutSpec) and views.issuperset(spec.inputs):
-                views.update(spec.outputs)
-        return views
+            choices: Iterable[Symbol | float]
+            match spec:
+                case generic.LayoutSpec():
+                    choices = spec.inputs
+                case generic.MapSpec("where", (_, *choices)):
+                    pass
+                case _:
+                    continue
+            largest = [found.get(x, -1) if isinstance(x, Symbol) else x for x in choices]
+            if all(number >= 0 and number == int(number) for number in largest):
+                found[spec.outputs[0]] = int(max(largest))
+        return found
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()

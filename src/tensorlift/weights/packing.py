@@ -3,6 +3,7 @@
 Outputs are cut into panels of one tile's width. A panel holds, for each step along the depth, that step's values for
 all of its outputs. bfloat16 takes two neighbours per step, which then fill one 32-bit lane. Outputs and depth are
 padded with zeros. Matrices that one kernel multiplies together, such as gate and up, take turns panel by panel.
+A cube of experts is packed one expert after another.
 """
 
 from collections.abc import Iterator, Sequence

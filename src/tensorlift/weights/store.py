@@ -1,12 +1,14 @@
 """Writes a plan's weights to one file, a tensor at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from tensorlift.plan.statics import Statics, in_one_type
-from tensorlift.plan.steps import Matrix, Rows
+from tensorlift.plan.steps import Matrix
+from tensorlift.specs import Symbol
 from tensorlift.weights.packing import Panels, pack
 
 ALIGNMENT = 64
@@ -18,6 +20,7 @@ class Packed(NamedTuple):
     offset: int
     panels: Panels
     outputs: int
+    experts: int
 
 
 class WeightStore:
@@ -39,18 +42,13 @@ class WeightStore:
         """An embedding reads the packed form too, so a tied head is stored once."""
         key = tuple(matrices)
         if key not in self._packed:
-            arrays = in_one_type([self._stacked(matrix) for matrix in matrices])
+            read = cache(self._statics.matrix)  # Gate and up may be rows of one tensor.
+            arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
+            cubes = [array[None] if array.ndim == 2 else array for array in arrays]
             panels = Panels.of(arrays[0], self._panel_width)
-            self._packed[key] = Packed(self._write(pack(arrays, panels)), panels, len(arrays[0]))
+            pieces = (piece for expert in zip(*cubes, strict=True) for piece in pack(expert, panels))
+            self._packed[key] = Packed(self._write(pieces), panels, *cubes[0].shape[1::-1])
         return self._packed[key]
-
-    def _stacked(self, matrix: Matrix) -> np.ndarray:
-        parts = in_one_type([self._rows(rows) for rows in matrix])
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def _rows(self, rows: Rows) -> np.ndarray:
-        whole = self._statics.matrix(rows.symbol)
-        return whole if rows.indices is None else whole.take(rows.indices, axis=-2)
 
     def _write(self, pieces: Iterable[np.ndarray]) -> int:
         self._pending += bytes(-len(self._pending) % ALIGNMENT)
@@ -61,3 +59,8 @@ class WeightStore:
                 self._file.write(self._pending[:whole])
                 del self._pending[:whole]
         return offset
+
+
+def _stacked(matrix: Matrix, read: Callable[[Symbol], np.ndarray]) -> np.ndarray:
+    parts = in_one_type([read(symbol) if rows is None else read(symbol).take(rows, -2) for symbol, rows in matrix])
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -8,14 +8,9 @@ import pytest
 from tensorlift import Epsilon, Mask, ReductionKind, specs
 from tensorlift.reference.pointwise import MAPS, apply_map
 from tests.sketch import Sketch, T
+from tests.support import ROUNDING, matmul_tolerance
 
 DTYPES = ["float32", "bfloat16", "float16"]
-# The relative size of one rounding to each type.
-ROUNDING = {"float32": 2e-5, "bfloat16": 2**-7, "float16": 2**-10}
-
-
-def matmul_tolerance(target, dtype):
-    return ROUNDING[dtype if dtype == "bfloat16" and target.has_bfloat16_dot else "float32"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,6 +7,7 @@ from tensorlift import TensorliftError
 from tensorlift.backends.cpu import jit, system, targets
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
+from tensorlift.backends.cpu.kernels.rows import Runs
 from tensorlift.backends.cpu.targets import Avx2, Avx512, Target, select_target
 from tensorlift.weights.packing import Panels
 
@@ -38,7 +39,9 @@ def test_a_target_that_cannot_run_is_an_error(monkeypatch, name, message):
 def matmul_assembly(target, dtype):
     module = Module(target)
     module.kernel(
-        "matmul", MatmulKernel(Panels(dtype, target.panel_width, 577), 100, 577).emit, [False, True, True, True]
+        "matmul",
+        MatmulKernel(Panels(dtype, target.panel_width, 577), 100, Runs(577, (0,))).emit,
+        [False, True, True, True],
     )
     return jit.assembly(str(module.ir), target)
 

@@ -7,14 +7,21 @@ import msgspec
 
 # A multiple of every target's panel width.
 PAGE_TOKENS = 128
+# This many of a pass's last tokens can be dropped again without recomputing any.
+FREE_REWIND = 32
+MAX_ROWS = 512
 
 PassValue = Literal["rows", "wanted_count", "wanted", "segment_count", "segments", "logits"]
 
 
 class Segment(IntEnum):
-    """The int64 slots that describe one sequence's rows in a pass. STATE is the address of its pools' addresses."""
+    """The int64 slots that describe one sequence's rows in a pass.
 
-    FIRST_ROW, ROWS, POSITION, STATE, SLOTS = range(5)
+    Recurrent matrices hold the tokens before SETTLED, and the pass moves them on to SETTLES. RECURRENT is the address
+    of the matrices and rings, and POOLS that of each pool's page table.
+    """
+
+    FIRST_ROW, ROWS, POSITION, SETTLED, SETTLES, RECURRENT, POOLS, SLOTS = range(8)
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):
@@ -59,6 +66,7 @@ class Image(msgspec.Struct, frozen=True):
     target: str
     calls: tuple[Call, ...]
     pools: tuple[Pool, ...]
+    recurrent_bytes: int
     context: int
     vocabulary: int
     id_limit: int

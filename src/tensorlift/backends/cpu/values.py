@@ -89,6 +89,8 @@ class Bool(Value):
 
     def select(self, chosen: Any, otherwise: Any) -> Any:
         """Of the two, at least one is a kernel value."""
+        if isinstance(chosen, Pointer):
+            return Pointer(self.k, self.k.ir.select(self.raw, chosen.raw, otherwise.raw), chosen.dtype)
         like = chosen if isinstance(chosen, Value) else otherwise
         like = like.splat(self.raw.type.count) if self.is_vector else like
         return type(like)(self.k, self.k.ir.select(self.raw, *like.aligned(chosen, otherwise)[1:]))

@@ -23,7 +23,7 @@ _TAKES_COMPLEX = frozenset({"mul", "view_as_real", "clone", "contiguous"})
 # A Size may be an argument of these. Any other op would compute with the token count.
 _TAKES_SIZES = frozenset(
     {"view", "reshape", "_unsafe_view", "unflatten", "expand", "broadcast_to", "slice", "narrow", "repeat"}
-    | {"split", "split_with_sizes", "slice_scatter"}
+    | {"split", "split_with_sizes", "tensor_split", "slice_scatter"}
 )
 
 
@@ -80,8 +80,9 @@ class _Driver:
         results = []
         for spec, node in zip(self._trace.exported.graph_signature.output_specs, output.args[0], strict=True):
             if spec.kind.name != "USER_OUTPUT":
-                raise RefusedError([Refusal(f"the code changes {spec.target} in place", node.stack_trace or "")])
-            if isinstance(node, fx.Node) and isinstance(node.meta["val"], torch.Tensor):
+                if not self._static.is_scratch(spec.target):
+                    raise RefusedError([Refusal(f"the code changes {spec.target} in place", node.stack_trace or "")])
+            elif isinstance(node, fx.Node) and isinstance(node.meta["val"], torch.Tensor):
                 results.append(self._as_output(node))
         return Lowered([self._values[node] for node in self._trace.inputs], results)
 

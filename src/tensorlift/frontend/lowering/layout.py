@@ -77,6 +77,15 @@ def _split(out: Result, x: Node, sizes: Size | Sequence[Size], axis: int = 0) ->
     return [ops.narrow(x, axis, start, end - start) for start, end in pairwise(bounds)]
 
 
+@lowers("tensor_split.indices")
+def _split_at(out: Result, x: Node, cuts: Sequence[Size], axis: int = 0) -> list[Node]:
+    if out.shape == x.shape:
+        return [x]
+    bounds = [None, *map(fixed_size, cuts), None]
+    spans = (range(fixed_size(x.shape[axis]))[start:end] for start, end in pairwise(bounds))
+    return [ops.narrow(x, axis, span.start, len(span)) for span in spans]
+
+
 @lowers("chunk")
 def _chunk(out: Result, x: Node, chunks: int, axis: int = 0) -> list[Node]:
     return _split(out, x, out.shape[axis], axis)
@@ -129,7 +138,7 @@ def _index_select(out: Result, x: Node, axis: int, index: Node) -> Node:
         if ((indices < -size) | (indices >= size)).any():
             raise Unlowerable("an index is out of range")
         return ops.reshape(ops.take(x, axis, (indices % size).tolist()), out.shape)
-    if axis % x.rank == 0 and x.rank == 2:
+    if axis % x.rank == 0:
         return ops.reshape(ops.embedding(x, index), out.shape)
     raise Unlowerable("its indices are computed")
 
@@ -140,6 +149,15 @@ def _index(out: Result, x: Node, indices: Sequence[Node | None]) -> Node:
         case [(axis, index)] if index.dtype in ("int64", "int32"):
             return _index_select(out, x, axis, index)
     raise Unlowerable("it indexes by a mask, or along several axes")
+
+
+@lowers("index_put")
+def _put_where(out: Result, x: Node, indices: Sequence[Node | None], value: Node, accumulate: bool = False) -> Node:
+    match indices:
+        case [Node(dtype="bool") as mask] if mask.shape == x.shape and not value.shape and not accumulate:
+            is_number = value.op == "constant" and not value.attr.varies
+            return ops.where(mask, value.attr.at(0).item() if is_number else value, x)
+    raise Unlowerable("it is not one value written under a mask")
 
 
 @lowers("embedding")
@@ -154,6 +172,9 @@ def _slice_scatter(
     if part.shape == x.shape:
         return part
     size = fixed_size(x.shape[axis])
+    if step == 1 and part.shape[axis]:
+        first, last, _ = slice(start, end).indices(size)
+        return _concat(out, [ops.narrow(x, axis, 0, first), part, ops.narrow(x, axis, last, size - last)], axis)
     sources = np.arange(size)
     sources[start:end:step] = size + np.arange(fixed_size(part.shape[axis]))
     return ops.take(ops.concat([x, part], axis), axis, sources.tolist())

@@ -184,6 +184,9 @@ def _einsum(out: Result, equation: str, operands: Sequence[Node], path: object =
 
     if len(operands) == 2 and summed and all(set(summed) <= set(label) for label in labels):
         row, col = own_axis(0), own_axis(1)
+        if any(x.op == "embedding" and x.inputs[0].rank == 3 for x in operands):
+            # One row meets each matrix that an id picked, so that row needs an axis of its own.
+            row, col = (row or spare[0], col) if col else (row, spare[0])
         if row and col:
             batch = "".join(letter for letter in result if letter not in (row, col))
             left, right = arranged(0, batch + row + summed), arranged(1, batch + col + summed)
@@ -192,7 +195,9 @@ def _einsum(out: Result, equation: str, operands: Sequence[Node], path: object =
             )
             if not set(batch) & set(labels[1]):
                 right = reshape(right, right.shape[-2:])
-            return ops.permute(left @ ops.transpose(right), [(batch + row + col).index(letter) for letter in result])
+            order = batch + row + col
+            axes = sorted(range(len(order)), key=lambda axis: result.find(order[axis]))
+            return reshape(ops.permute(left @ ops.transpose(right), axes), out.shape)
     y = reduce(Node.__mul__, (arranged(side, result + summed) for side in range(len(operands))))
     return _sum(out, y, list(range(-len(summed), 0))) if summed else y
 

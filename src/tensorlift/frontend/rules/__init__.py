@@ -1,5 +1,14 @@
 """The idioms. Nodes are tried from the outputs inwards, and rules in this order."""
 
-from tensorlift.frontend.rules import attention, linear, norms, rope, softmax, swiglu
+from tensorlift.frontend.rules import attention, conv, experts, linear, norms, rope, softmax, swiglu
 
-RULES = (*attention.RULES, *linear.RULES, *norms.RULES, *softmax.RULES, *rope.RULES, *swiglu.RULES)
+RULES = (
+    *attention.RULES,
+    *conv.RULES,
+    *experts.RULES,
+    *linear.RULES,
+    *norms.RULES,
+    *softmax.RULES,
+    *rope.RULES,
+    *swiglu.RULES,
+)

@@ -23,6 +23,8 @@ def linear(match: Match) -> LinearSpec:
 
 @rule("EmbeddingSpec", "an embedding", ops.embedding(table, ids))
 def embedding(match: Match) -> EmbeddingSpec:
+    if match[table].rank != 2:
+        raise NoMatch
     return EmbeddingSpec(match.operand(match[ids]), match.operand(match[table]), match.output())
 
 

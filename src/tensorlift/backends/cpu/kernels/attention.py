@@ -6,14 +6,13 @@ row's sums do not depend on how its sequence was cut into passes.
 """
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.image import PAGE_TOKENS, Segment
+from tensorlift.backends.cpu.image import PAGE_TOKENS
 from tensorlift.backends.cpu.kernels.maths import exp, narrowed, tanh
 from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.kernels.tile import Tile, row_stride, row_type
 from tensorlift.backends.cpu.values import I32, Float, Int, Lanes, Pointer, Variable
 from tensorlift.specs import Mask
@@ -54,24 +53,8 @@ class PageLayout:
         return self.heads * self.head_bytes
 
 
-class Span(NamedTuple):
-    """One sequence's rows in a pass."""
-
-    first_row: Int
-    rows: Int
-    position: Int
-    state: Pointer  # the address of each of its pools
-
-
-def spans(k: Kernel, count: Int, segments: Pointer) -> Iterator[Span]:
-    for number in k.range(count):
-        fields = segments.cast("int64") + number * Segment.SLOTS
-        state = fields[Segment.STATE].as_pointer("int64")
-        yield Span(fields[Segment.FIRST_ROW], fields[Segment.ROWS], fields[Segment.POSITION], state)
-
-
 def _head_in_page(layout: PageLayout, span: Span, pool: Int, offset: Int, page: Int, head: Int) -> Pointer:
-    return span.state[pool].as_pointer("int64")[page].as_pointer("byte") + (offset + head * layout.head_bytes)
+    return span.pools[pool].as_pointer("int64")[page].as_pointer("byte") + (offset + head * layout.head_bytes)
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.image import MAX_ROWS
+from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
 from tensorlift.backends.cpu.kernels.maths import compute, narrowed
-from tensorlift.backends.cpu.kernels.rows import normalise
+from tensorlift.backends.cpu.kernels.rows import Runs, normalise
 from tensorlift.backends.cpu.kernels.tile import Prefetch, Tile, row_stride, row_type, widen_panel
 from tensorlift.backends.cpu.values import SIZES, Int, Pointer, Variable
 from tensorlift.plan.formula import COPY, Formula
@@ -27,8 +29,9 @@ class BlockProduct:
         self._k, self._panels, self._products = k, panels, products
         dtype, stride, height = row_type(k.target, panels.dtype), row_stride(panels.depth), k.target.tile_rows
         self.tiles = max(MIN_BLOCK_TILES, min(MAX_BLOCK_TILES, BLOCK_BYTES // (height * stride * SIZES[dtype])))
-        self._staged = k.scratch(dtype, self.tiles * height * stride)
-        self._sums = k.scratch("float32", self.tiles * height * products * panels.width)
+        self.rows = self.tiles * height
+        self._staged = k.scratch(dtype, self.rows * stride)
+        self._sums = k.scratch("float32", self.rows * products * panels.width)
         self._tile = Tile(panels, stride, products * panels.width)
         self._wide = None if dtype == panels.dtype else k.scratch("float32", panels.elements)
 
@@ -68,43 +71,51 @@ class BlockProduct:
 
 @dataclass(frozen=True)
 class MatmulKernel:
-    """y = epilogue(x·W₀ᵀ … , operands), for `products` matrices whose panels take turns."""
+    """y = epilogue(x·W₀ᵀ … , operands), for `products` matrices whose panels take turns.
+
+    A token has a row for each of `source`'s runs. With `routing`, each row has its expert's matrices, and only the
+    experts that have rows are read.
+    """
 
     panels: Panels
     outputs: int
-    x_stride: int
+    source: Runs
     products: int = 1
     norm: RowOp | None = None
     epilogue: Formula = COPY
     operand_strides: tuple[int, ...] = ()
-    repeat: int = 1
+    routing: Routing | None = None
 
     @property
     def name(self) -> str:
-        before = f"{self.norm.kind}_norm_" if self.norm else ""
+        before = f"{self.norm.kind}_norm_" if self.norm else "expert_" if self.routing else ""
         return f"{before}matmul_{self.panels.dtype}{'' if self.epilogue == COPY else '_map'}"
 
     def emit(self, k: Kernel, tokens: Int, y: Pointer, weights: Pointer, x: Pointer, *others: Pointer) -> None:
-        """`others` are the norm's weight and bias, then the epilogue's operands."""
-        split = self.norm.inputs - 1 if self.norm else 0
+        """`others` are the norm's weight and bias or the experts' ids, then the epilogue's operands."""
+        split = len(others) - len(self.operand_strides)
         vectors, operands = others[:split], others[split:]
-        panels, height, rows = self.panels, k.target.tile_rows, tokens * self.repeat
+        panels, repeat = self.panels, len(self.source)
         product = BlockProduct(k, panels, self.products)
+        blocks: PlainRows | SortedRows
+        if self.routing:
+            blocks = SortedRows(k, self.routing, others[0], tokens * repeat, MAX_ROWS * repeat, product.rows)
+        else:
+            blocks = PlainRows(k, tokens * repeat, product.rows)
 
         # Work is a block of rows times a panel. Threads stage their own rows, and so never wait for each other.
-        tiles, count = rows.ceil_div(height), panels.count(self.outputs)
-        blocks, current = tiles.ceil_div(product.tiles), Variable(k.index(-1))
-        for item in k.balance(blocks * count):
+        count, current = panels.count(self.outputs), Variable(k.index(-1))
+        for item in k.balance(blocks.count * count):
             block, column = item // count, item % count
-            first = block * tiles // blocks * height
-            present = ((block + 1) * tiles // blocks * height).min(rows) - first
+            matrix, first, present = blocks.block(block)
             with k.when(block.differs(current.value)):
                 current.value = block
-                for row in k.range(present):
-                    self._stage(k, product.staged(row), x + (first + row) * self.x_stride, vectors)
-            product.multiply(present, weights.cast("byte") + column * (self.products * panels.bytes))
-            for row in k.range(present):
-                self._finish(k, y, product.sums(row, 0), operands, first + row, column * panels.width)
+                for place in k.range(present):
+                    row = blocks.row(first + place)
+                    self._stage(k, product.staged(place), self.source.at(x, row // repeat, row % repeat), vectors)
+            product.multiply(present, weights.cast("byte") + (matrix * count + column) * (self.products * panels.bytes))
+            for place in k.range(present):
+                self._finish(k, y, product.sums(place, 0), operands, blocks.row(first + place), column * panels.width)
 
     def _stage(self, k: Kernel, staged: Pointer, x: Pointer, vectors: tuple[Pointer, ...]) -> None:
         if self.norm:
@@ -116,10 +127,9 @@ class MatmulKernel:
             staged[self.panels.depth] = 0
 
     def _finish(self, k: Kernel, y: Pointer, sums: Pointer, operands: tuple[Pointer, ...], row: Int, left: Int) -> None:
-        width = self.panels.width
+        width, repeat = self.panels.width, len(self.source)
+        token, column = row // repeat, row % repeat * self.outputs + left
+        beside = [x + (token * stride + column) for x, stride in zip(operands, self.operand_strides, strict=True)]
         for lanes in k.vectors((self.outputs - left).min(width) if self.outputs % width else width):
-            values = [(sums + product * width)[lanes] for product in range(self.products)]
-            values += [
-                (x + (row * stride + left))[lanes] for x, stride in zip(operands, self.operand_strides, strict=True)
-            ]
+            values = [(sums + product * width)[lanes] for product in range(self.products)] + [x[lanes] for x in beside]
             (y + (row * self.outputs + left))[lanes] = compute(k, self.epilogue, values)

@@ -1,0 +1,133 @@
+"""Compiles a small model of every causal type in transformers, and compares its logits with eager PyTorch's.
+
+python benchmarks/survey.py            # rewrites the tables in docs/models.md
+python benchmarks/survey.py TYPE ...   # only prints
+"""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import tempfile
+import warnings
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from small_models import VOCABULARY, small_model
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import tensorlift
+from tensorlift.frontend.language_model import Logits
+from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
+
+# Past every window, a page of keys and two chunks of a delta rule.
+TOKENS = 150
+CHUNKS = [63, 2, 1, 1, 1, 65]
+TIME_LIMIT = 300
+PAGE = Path(__file__).parent.parent / "docs" / "models.md"
+MARKER = "<!-- benchmarks/survey.py writes the rest of this page. -->"
+RUNS, REFUSED, UNBUILT, WRONG, CRASHED = "runs", "refused", "could not be built", "WRONG", "CRASHED"
+
+
+class Verdict(NamedTuple):
+    outcome: str
+    detail: str
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0][:160]
+
+
+def examine(model_type: str, folder: Path) -> Verdict:
+    """Goes through a saved checkpoint and the cache, as a published model would."""
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=TOKENS)
+    try:
+        module = small_model(model_type)
+        with torch.no_grad():
+            expected = Logits(module)(torch.from_numpy(ids)[None]).reshape(TOKENS, -1).numpy()
+        module.save_pretrained(folder / "checkpoint")
+    except Exception as error:
+        return Verdict(UNBUILT, f"{type(error).__name__}: {first_line(error)}")
+    try:
+        model = tensorlift.load(folder / "checkpoint", threads=2)
+    except tensorlift.RefusedError as error:
+        return Verdict(REFUSED, first_line(error.refusals[0]))
+    except tensorlift.TensorliftError as error:
+        return Verdict(REFUSED, first_line(str(error).replace(str(folder / "checkpoint"), "The checkpoint")))
+
+    ids, expected = ids[: model.context], expected[: model.context]
+    whole, sequence = model.sequence().commit(ids, all_logits=True), model.sequence()
+    chunked = [sequence.commit(chunk, all_logits=True) for chunk in np.split(ids, np.cumsum(CHUNKS)) if len(chunk)]
+    if not (error := relative_rms_error(whole, expected)) <= FLOAT32_LIMIT:
+        return Verdict(WRONG, f"relative RMS error {error:.1e}")
+    if not np.array_equal(np.vstack(chunked), whole):
+        return Verdict(WRONG, "its logits depend on the chunking")
+    return Verdict(RUNS, "" if len(ids) == TOKENS else f"up to {len(ids)} tokens")
+
+
+def report(model_type: str, pipe: Connection) -> None:
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        os.environ["TENSORLIFT_CACHE"] = str(Path(folder) / "cache")
+        pipe.send(tuple(examine(model_type, Path(folder))))
+
+
+def examine_apart(model_type: str) -> Verdict:
+    """In a process of its own, so that a crash or a hang is one row of the result."""
+    context = multiprocessing.get_context("forkserver")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=report, args=(model_type, sender))
+    process.start()
+    process.join(TIME_LIMIT)
+    process.kill()
+    return Verdict(*receiver.recv()) if receiver.poll() else Verdict(CRASHED, f"exit status {process.exitcode}")
+
+
+def tables(verdicts: dict[str, Verdict]) -> str:
+    by_outcome = defaultdict(dict)
+    for name, (outcome, detail) in verdicts.items():
+        by_outcome[outcome][name] = detail.replace("|", "\\|")
+    running = by_outcome.pop(RUNS, {})
+    names = (f"`{name}`{f' ({detail})' if detail else ''}" for name, detail in running.items())
+    lines = [f"Of the {len(verdicts)} causal types in transformers {transformers.__version__}, {len(running)} run.", ""]
+    lines += ["### Runs", "", ", ".join(names)]
+    for outcome in (WRONG, CRASHED, REFUSED, UNBUILT):
+        if rows := by_outcome[outcome]:
+            lines += ["", f"### {outcome[0].upper()}{outcome[1:]} ({len(rows)})", "", "| Type | Reason |", "|---|---|"]
+            lines += [f"| `{name}` | {detail} |" for name, detail in rows.items()]
+    return "\n".join(lines) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+
+    multiprocessing.set_forkserver_preload(
+        ["__main__", "tensorlift.runtime.build", "torch._dynamo", "torch.export._trace"]
+    )
+    verdicts = {}
+    with ThreadPoolExecutor(options.jobs) as pool:
+        for name, verdict in zip(types, pool.map(examine_apart, types), strict=True):
+            verdicts[name] = verdict
+            print(f"{name:28}{verdict.outcome:20}{verdict.detail}", flush=True)
+    counts = Counter(verdict.outcome for verdict in verdicts.values())
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    if not options.types:
+        prose = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
+        PAGE.write_text(f"{prose}{MARKER}\n\n{tables(verdicts)}", encoding="utf-8")
+    sys.exit(1 if counts[WRONG] or counts[CRASHED] else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""Chooses the kernels for each step of a plan, and gives them their weights and state."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tensorlift.backends.cpu.image import MAX_ROWS, Argument, Cost, Pool
+from tensorlift.backends.cpu.kernels.attention import AttentionKernel, PageLayout, StoreKernel
+from tensorlift.backends.cpu.kernels.blocks import Routing
+from tensorlift.backends.cpu.kernels.lookup import LookupKernel, SelectKernel
+from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
+from tensorlift.backends.cpu.kernels.pointwise import MapKernel
+from tensorlift.backends.cpu.kernels.recurrent import ConvKernel, DeltaKernel, RememberKernel, Ring
+from tensorlift.backends.cpu.kernels.routing import GatherKernel, TopKKernel
+from tensorlift.backends.cpu.kernels.rows import RowKernel, Runs
+from tensorlift.backends.cpu.targets import Target
+from tensorlift.plan import Plan, steps
+from tensorlift.plan.steps import Buffer, Step, View
+from tensorlift.weights.packing import FloatType
+from tensorlift.weights.store import WeightStore
+
+_SEGMENTS = [Argument("segment_count"), Argument("segments")]
+# A convolution's channels are shared out in groups of about this many.
+_CONV_GROUP = 256
+
+
+class KernelDescription(Hashable, Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def emit(self) -> Callable[..., None]: ...
+
+
+class Launch(NamedTuple):
+    kernel: KernelDescription
+    arguments: list[Argument]
+    cost: Cost = Cost()
+
+
+class Launcher:
+    def __init__(self, plan: Plan, target: Target, store: WeightStore) -> None:
+        self._plan, self._target, self._store = plan, target, store
+        self._page_bytes: dict[int | None, int] = {}
+        self.recurrent_floats = 0
+        # Keys and values are cached in the type of the weights that came before them.
+        self._cache_type: FloatType = "float32"
+
+    @property
+    def pools(self) -> tuple[Pool, ...]:
+        return tuple(Pool(reach, size) for reach, size in self._page_bytes.items())
+
+    def launches(self, step: Step, rows: Argument) -> list[Launch]:
+        """Each launch after the first waits for the one before it."""
+        y, x = self.address(step.output.buffer), step.inputs[0]
+        match step:
+            case steps.MapStep():
+                operands = [self._operand(view) for view in step.inputs]
+                output = step.output.buffer.width, step.output.columns.ravel()
+                kernel = MapKernel.over(step.formula, output, [(stride, columns) for _, stride, columns in operands])
+                return [Launch(kernel, [rows, y, *(address for address, _, _ in operands)])]
+            case steps.RowStep():
+                arguments = [rows, y, self.address(x.buffer), *map(self._start, step.inputs[1:])]
+                return [Launch(RowKernel(step.op, _runs(x, step.op.cols)), arguments)]
+            case steps.SelectStep():
+                return [Launch(SelectKernel(x.buffer.width), [rows, y, self._start(x), Argument("wanted")])]
+            case steps.LookupStep():
+                table = self._store.matrices([step.table])
+                arguments = [rows, y, self._start(x), Argument("weights", table.offset)]
+                return [Launch(LookupKernel(table.panels, x.columns.size, x.buffer.width), arguments)]
+            case steps.TopKStep():
+                top_k = TopKKernel(_runs(x), x.columns.shape[1], step.output.columns.shape[-1])
+                return [Launch(top_k, [rows, y, *self._buffers(x)])]
+            case steps.GatherStep(inputs=[_, indices]):
+                gather = GatherKernel(_runs(x), _runs(indices), indices.columns.shape[1])
+                return [Launch(gather, [rows, y, *self._buffers(x, indices)])]
+            case steps.MatmulStep():
+                return [self._matmul(step, rows, y)]
+            case steps.AttentionStep():
+                return self._attention(step, y)
+            case steps.ConvStep():
+                return self._conv(step, y)
+            case steps.DeltaStep():
+                return self._delta(step, y)
+        raise TypeError(f"{type(step).__name__} has no CPU kernel")
+
+    def _matmul(self, step: steps.MatmulStep, rows: Argument, y: Argument) -> Launch:
+        offset, panels, outputs, experts = self._store.matrices(step.matrices)
+        self._cache_type = panels.dtype
+        sources, products = step.inputs[: 1 + step.routed], len(step.matrices)
+        routing = Routing(experts, _runs(sources[1], 1)) if step.routed else None
+        source, strides = _runs(sources[0], panels.depth), _strides(step.epilogue_inputs)
+        kernel = MatmulKernel(panels, outputs, source, products, step.norm, step.epilogue, strides, routing)
+        cost = Cost(
+            operations=2 * step.repeat * products * outputs * panels.depth,
+            bytes=min(step.repeat, experts) * products * outputs * panels.bytes // panels.width,
+            dtype=panels.dtype,
+        )
+        others = map(self._start, step.inputs[len(sources) :])
+        return Launch(kernel, [rows, y, Argument("weights", offset), *self._buffers(*sources), *others], cost)
+
+    def _attention(self, step: steps.AttentionStep, y: Argument) -> list[Launch]:
+        q, k, v, *sinks = step.inputs
+        (heads, size), (key_heads, value_size) = q.columns.shape, v.columns.shape
+        layout = PageLayout(self._cache_type, self._target.panel_width, key_heads, size, value_size)
+        reach = step.mask.window or step.mask.chunk
+        offset = self._page_bytes.setdefault(reach, 0)
+        self._page_bytes[reach] += layout.bytes
+        state = [*_SEGMENTS, Argument("integer", list(self._page_bytes).index(reach)), Argument("integer", offset)]
+        attend = AttentionKernel(layout, _runs(q), step.scale, step.mask, step.softcap)
+        cost = Cost(
+            operations_per_key=2 * heads * (size + value_size),
+            bytes_per_key=key_heads * (size + value_size) * (4 if layout.dtype == "float32" else 2),
+            reach=reach,
+            dtype=layout.dtype,
+        )
+        return [
+            Launch(StoreKernel(layout, _runs(k), _runs(v)), [*state, *self._buffers(k, v)]),
+            Launch(attend, [*state, y, *self._buffers(q), *map(self._start, sinks)], cost),
+        ]
+
+    def _conv(self, step: steps.ConvStep, y: Argument) -> list[Launch]:
+        x, weights, *operands = step.inputs
+        taps, channels = weights.columns.shape
+        size = _CONV_GROUP if channels % _CONV_GROUP == 0 else channels
+        ring = Ring(((_runs(x, size), size),), history=taps - 1)
+        state = [*_SEGMENTS, self._reserve(ring.floats)]
+        arguments = [*state, y, *self._buffers(x), *map(self._start, step.inputs[1:])]
+        cost = Cost(operations=2 * taps * channels, bytes=8 * taps * channels)
+        return [
+            Launch(ConvKernel(ring, step.epilogue, _strides(operands)), arguments, cost),
+            Launch(RememberKernel(ring), [*state, *self._buffers(x)]),
+        ]
+
+    def _delta(self, step: steps.DeltaStep, y: Argument) -> list[Launch]:
+        q, *remembered = step.inputs
+        ring = Ring(tuple((_runs(view), view.columns.shape[1]) for view in remembered), history=0)
+        kernel = DeltaKernel(ring, _runs(q), step.scale, self._target.lanes)
+        state, matrices = [*_SEGMENTS, self._reserve(ring.floats)], self._reserve(kernel.matrix_floats)
+        elements = q.columns.shape[1] * step.output.buffer.width
+        return [
+            Launch(kernel, [*state, matrices, y, *self._buffers(*step.inputs)], Cost(7 * elements, bytes=4 * elements)),
+            Launch(RememberKernel(ring), [*state, *self._buffers(*remembered)]),
+        ]
+
+    def _reserve(self, floats: int) -> Argument:
+        """A place in each sequence's recurrent state, on whole cache lines."""
+        offset = self.recurrent_floats
+        self.recurrent_floats += -(-floats // 16) * 16
+        return Argument("integer", offset)
+
+    def address(self, buffer: Buffer, column: int = 0) -> Argument:
+        if buffer is self._plan.logits:
+            return Argument("logits")
+        return Argument("arena", 4 * (MAX_ROWS * self._plan.schedule.offsets[buffer] + column))
+
+    def _buffers(self, *views: View) -> list[Argument]:
+        return [self.address(view.buffer) for view in views]
+
+    def _start(self, view: View) -> Argument:
+        """The address of a view that is contiguous, or is shared and can be stored so."""
+        if view.is_shared:
+            return Argument("weights", self._store.vector(view.shared_values))
+        assert view.is_contiguous
+        return self.address(view.buffer, int(view.columns.flat[0]))
+
+    def _operand(self, view: View) -> tuple[Argument, int, np.ndarray]:
+        if view.is_shared:
+            return self._start(view), 0, np.arange(view.columns.size)
+        return self.address(view.buffer), view.buffer.width, view.columns.ravel()
+
+
+def _runs(view: View, length: int | None = None) -> Runs:
+    starts = view.runs(length or view.columns.shape[-1])
+    assert starts is not None
+    return Runs(view.buffer.width, starts)
+
+
+def _strides(operands: list[View]) -> tuple[int, ...]:
+    return tuple(0 if view.is_shared else view.buffer.width for view in operands)

@@ -1,0 +1,130 @@
+"""Keeps loops out of a trace, at the places where transformers lets their implementation be swapped.
+
+Experts run in transformers' own batched form, which rules recognise. A gated delta rule is held as one op: its
+signature proposes that, and a probe of the original function confirms it.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import is_fake
+
+from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.frontend.locations import source_line
+from tensorlift.reference.contract import relative_rms_error
+from tensorlift.reference.mixers import gated_delta
+from tensorlift.reference.rows import l2_norm
+from tensorlift.specs import Refusal, RefusedError
+
+_DELTA_OPERANDS = (["query", "key", "value", "g", "beta"], ["q", "k", "v", "g", "beta"])
+_L2_EPS = 1e-6
+# Past two of the usual chunks of 64, and ending inside a third.
+_PROBE_TOKENS = 139
+# The originals compute in float32.
+_PROBE_TOLERANCE = 1e-4
+# Seams are module globals, so one trace at a time may swap them.
+_SWAPPING = threading.RLock()
+
+
+@torch.library.custom_op("tensorlift::held_gated_delta", mutates_args=())
+def held_gated_delta(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, scale: float
+) -> torch.Tensor:
+    return torch.from_numpy(scale * gated_delta(*(x.double().numpy() for x in (q, k, v, g, beta)))).to(v.dtype)
+
+
+@held_gated_delta.register_fake
+def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, scale: float) -> Any:
+    return v.new_empty(v.shape)
+
+
+class _HeldCall(NamedTuple):
+    function: Callable[..., Any]
+    options: tuple[tuple[str, Any], ...]
+    key_shape: tuple[int, int]
+    value_shape: tuple[int, int]
+    normalises: bool
+    scale: float
+
+
+@contextmanager
+def loops_held(function: Callable[..., Any]) -> Iterator[None]:
+    modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
+    calls: dict[_HeldCall, None] = {}
+    with _SWAPPING, ExitStack() as undo:
+
+        def swap(namespace: dict[str, Any], name: str, value: object) -> None:
+            undo.callback(namespace.__setitem__, name, namespace[name])
+            namespace[name] = value
+
+        for module in modules:
+            if hasattr(module, "_apply_gate") and hasattr(getattr(module, "config", None), "_experts_implementation"):
+                swap(vars(module.config), "_experts_implementation_internal", "batched_mm")
+        sources = {sys.modules.get(owner.__module__) for owner in (function, *map(type, modules))}
+        for namespace in [vars(owner) for owner in (*sources, *modules) if owner is not None]:
+            for name, value in list(namespace.items()):
+                # transformers wraps a function that a hub kernel may replace in a module.
+                callee = value.forward if isinstance(value, torch.nn.Module) else value
+                if (inspect.isfunction(callee) or inspect.ismethod(callee)) and _looks_like_delta_rule(callee):
+                    swap(namespace, name, _holding(callee, calls))
+        yield
+    for call in calls:
+        _confirm(call)
+
+
+def _looks_like_delta_rule(function: Callable[..., Any]) -> bool:
+    names = list(inspect.signature(function).parameters)
+    return names[:5] in _DELTA_OPERANDS and "output_final_state" in names
+
+
+def _holding(function: Callable[..., Any], calls: dict[_HeldCall, None]) -> Callable[..., Any]:
+    signature = inspect.signature(function)
+
+    def held(*args: Any, **kwargs: Any) -> Any:
+        names = list(signature.parameters)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        q, k, v, g, beta = (given.pop(name, None) for name in names[:5])
+        plain = all(isinstance(value, bool | int | float | str | None) for value in given.values())
+        tensors = all(isinstance(x, torch.Tensor) for x in (q, k, v, g, beta)) and is_fake(v)
+        if (
+            not (plain and tensors)
+            or given.get("output_final_state")
+            or [x.dim() for x in (q, k, v, g, beta)] != [4, 4, 4, 3, 3]
+        ):
+            return function(*args, **kwargs)
+        normalises, scale = bool(given.get("use_qk_l2norm_in_kernel")), given.get("scale") or k.shape[-1] ** -0.5
+        options, key_shape, value_shape = tuple(given.items()), tuple(k.shape[2:]), tuple(v.shape[2:])
+        calls[_HeldCall(function, options, key_shape, value_shape, normalises, scale)] = None
+        if normalises:
+            q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _L2_EPS) for x in (q, k))
+        return held_gated_delta(q, k, v, g, beta, scale), None
+
+    return held
+
+
+def _confirm(call: _HeldCall) -> None:
+    random = np.random.default_rng(0)
+    (key_heads, key_size), (heads, value_size) = call.key_shape, call.value_shape
+    # Two key heads show how value heads share them.
+    heads, key_heads = heads // key_heads * min(key_heads, 2), min(key_heads, 2)
+    for kind, size, decay in (("ordinary", 1.0, 0.1), ("tiny", 1e-4, 1e-4), ("zero", 0.0, 0.0), ("large", 50.0, 3.0)):
+        q, k = size * random.standard_normal((2, 1, _PROBE_TOKENS, key_heads, key_size))
+        v = size * random.standard_normal((1, _PROBE_TOKENS, heads, value_size))
+        rates, beta = random.random((2, 1, _PROBE_TOKENS, heads))
+        # The recurrence diverges on long keys.
+        k = k if call.normalises else k / max(1.0, 2 * size * key_size**0.5)
+        inputs = [x.astype(np.float32).astype(np.float64) for x in (q, k, v, -decay * rates, 2 * beta)]
+        with torch.no_grad(), quietly("the model's delta rule fails on plain inputs"):
+            expected = call.function(*(torch.from_numpy(x).float() for x in inputs), **dict(call.options))[0].numpy()
+        inputs[:2] = [l2_norm(x, _L2_EPS) if call.normalises else x for x in inputs[:2]]
+        actual = call.scale * gated_delta(*inputs)
+        if expected.shape != actual.shape or not relative_rms_error(actual, expected) <= _PROBE_TOLERANCE:
+            code = inspect.unwrap(call.function).__code__
+            reason = f"not a gated delta rule: it differs from the spec's reference on {kind} inputs."
+            raise RefusedError([Refusal(reason, source_line(code.co_filename, code.co_firstlineno), "GatedDeltaSpec")])

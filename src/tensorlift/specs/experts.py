@@ -1,0 +1,28 @@
+"""Routing and experts. Every routing variant is these specs with maps and softmaxes between them."""
+
+from tensorlift.specs.base import Spec, Symbol
+
+
+class TopKSpec(Spec, frozen=True):
+    """y [..., k] = the indices of the k largest of x [..., n], largest first and with ties to the lower index."""
+
+    x: Symbol
+    y: Symbol
+    k: int
+
+
+class GatherSpec(Spec, frozen=True):
+    """y [..., k] = x [..., n] at indices [..., k], row by row."""
+
+    x: Symbol
+    indices: Symbol
+    y: Symbol
+
+
+class ExpertLinearSpec(Spec, frozen=True):
+    """y [..., 1, O] = x [..., 1, I] · weightᵀ, where ids [...] choose each row's matrix of weight [E, O, I]."""
+
+    x: Symbol
+    ids: Symbol
+    weight: Symbol
+    y: Symbol

@@ -1,0 +1,44 @@
+"""The convolution and the delta rule against their float64 references."""
+
+import numpy as np
+import pytest
+
+from tensorlift import Epsilon, specs
+from tests.sketch import Sketch, T
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(1, 1), (37, 2), (512, 4), (70, 41)])
+def test_causal_conv_with_its_activation(target, channels, taps):
+    sketch = Sketch(77)
+    x, weight = sketch.permute(sketch.rows(channels), 0, 2, 1), sketch.weight(channels, taps)
+    y = sketch.add(lambda y: specs.CausalConvSpec(x, weight, y), 1, channels, T)
+    sketch.permute(sketch.map("mul", y, sketch.map("sigmoid", y)), 0, 2, 1)
+    assert sketch.check(target)[1:3] == ["causal_conv", "remember"]
+
+
+def delta_rule(tokens, key_heads, heads, key_size, value_size, decay):
+    sketch = Sketch(tokens)
+
+    def per_head(count, size):
+        return sketch.reshape(sketch.rows(count * size), 1, T, count, size)
+
+    def normalised(x):
+        rows = specs.Tokens(key_heads)
+        return sketch.add(lambda y: specs.L2NormSpec(x, y, rows, key_size, Epsilon(1e-6)), *sketch.shape(x))
+
+    q, k = (normalised(per_head(key_heads, key_size)) for _ in range(2))
+    v, beta = per_head(heads, value_size), sketch.map("sigmoid", sketch.rows(heads))
+    g = sketch.rows(heads, values=np.log(decay) * (1 + sketch.random.random((tokens, heads))))
+    sketch.add(lambda y: specs.GatedDeltaSpec(q, k, v, g, beta, y, key_size**-0.5), 1, T, heads, value_size)
+    return sketch
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 6, 21, 70), (1, 2, 128, 128)])
+def test_gated_delta(target, sizes):
+    assert "gated_delta" in delta_rule(130, *sizes, decay=0.95).check(target)
+
+
+def test_a_steep_decay_stays_finite(target):
+    sketch = delta_rule(64, 2, 2, 16, 16, decay=1e-12)
+    assert np.isfinite(sketch.expected()).all()
+    sketch.check(target)

@@ -1,0 +1,117 @@
+"""Small models of many types against transformers, with every weight and persistent buffer perturbed."""
+
+import pytest
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+
+import tensorlift
+from benchmarks.small_models import WINDOW, perturbed, small_config, small_model
+from tensorlift import RefusedError
+from tests.support import assert_matches_eager, random_ids, titled
+
+TOKENS = 150
+WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
+ATTENTION = {"Attention"}
+EXPERTS = {"Attention", "TopK", "ExpertLinear"}
+HYBRID = {"Attention", "CausalConv", "L2Norm", "GatedDelta"}
+
+
+def two_layers(*kinds):
+    return {"num_hidden_layers": 2} | ({"layer_types": list(kinds)} if kinds else {})
+
+
+PLAIN = two_layers()
+FULL = two_layers("full_attention", "full_attention")
+MIXED = two_layers("sliding_attention", "full_attention")
+LINEAR = two_layers("linear_attention", "full_attention")
+
+# For each type: the specs that it must become, and what turns its features on.
+TYPES = {
+    "llama": (ATTENTION, PLAIN),
+    "mistral": (ATTENTION, PLAIN),
+    "qwen2": (ATTENTION, MIXED | WINDOWED),
+    "qwen3": (ATTENTION, MIXED | WINDOWED),
+    "gemma": (ATTENTION, PLAIN),
+    "gemma2": (ATTENTION, MIXED | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma3_text": (ATTENTION, MIXED),
+    "phi3": (ATTENTION, PLAIN | {"sliding_window": WINDOW, "partial_rotary_factor": 0.75}),
+    "granite": (ATTENTION, PLAIN | {"attention_multiplier": 0.3, "residual_multiplier": 0.2, "logits_scaling": 6.0}),
+    "olmo2": (ATTENTION, PLAIN),
+    "smollm3": (ATTENTION, FULL | {"no_rope_layers": [1, 0]}),
+    "gpt2": (ATTENTION | {"LayerNorm"}, {"n_layer": 2, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt_neox": (ATTENTION | {"LayerNorm"}, PLAIN),
+    "lfm2": (ATTENTION | {"CausalConv"}, two_layers("conv", "full_attention") | {"conv_bias": True}),
+    "mixtral": (EXPERTS, PLAIN | {"sliding_window": WINDOW}),
+    "qwen2_moe": (EXPERTS, MIXED | WINDOWED),
+    "qwen3_moe": (EXPERTS, PLAIN | {"norm_topk_prob": True}),
+    "olmoe": (EXPERTS, PLAIN | {"clip_qkv": 0.5}),
+    "granitemoe": (EXPERTS, PLAIN),
+    "gpt_oss": (EXPERTS, MIXED | {"swiglu_limit": 0.5}),
+    "qwen3_next": (EXPERTS | HYBRID, LINEAR),
+    "qwen3_5_text": (HYBRID, LINEAR),
+    "qwen3_5_moe_text": (EXPERTS | HYBRID, LINEAR),
+    # Latent attention, and sigmoid routing with a bias, groups and a scale.
+    "deepseek_v3": (EXPERTS, PLAIN),
+    # Interleaved RoPE and a parallel residual.
+    "cohere": (ATTENTION | {"Rope"}, PLAIN),
+    # A ReLU² MLP.
+    "nemotron": (ATTENTION, PLAIN),
+}
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_the_float32_contract(model_type):
+    expected_specs, options = TYPES[model_type]
+    module = small_model(model_type, **options)
+    model = tensorlift.load(module, threads=2)
+    assert {spec.title for spec in model.program.specs} >= expected_specs
+    if "sliding_attention" in options.get("layer_types", ()) or "sliding_window" in options:
+        assert titled(model.program, "Attention")[0].mask.window == WINDOW
+    assert_matches_eager(model, module, random_ids(TOKENS))
+
+
+def with_rope(**parameters):
+    return small_model("llama", num_hidden_layers=1, rope_parameters={"rope_theta": 1e4} | parameters)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "context"),
+    [
+        ({"rope_type": "linear"}, 512),
+        ({"rope_type": "yarn"}, 512),
+        ({"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}, 512),
+        # Past its original length, it turns the earlier positions by other angles too.
+        ({"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4.0] * 8}, 128),
+    ],
+)
+def test_scaled_rope(parameters, context):
+    module = with_rope(factor=4.0, original_max_position_embeddings=128, **parameters)
+    model = tensorlift.load(module)
+    assert model.context == context
+    assert_matches_eager(model, module, random_ids(min(TOKENS, context)))
+
+
+def test_a_rope_that_rescales_with_every_token_is_refused():
+    with pytest.raises(RefusedError, match=r"modeling_rope_utils\.py:\d+"):
+        tensorlift.load(with_rope(rope_type="dynamic", factor=2.0))
+
+
+def test_a_routers_bias_counts():
+    module, ids = small_model("deepseek_v3", num_hidden_layers=2), random_ids(20)
+    (bias,) = (buffer for name, buffer in module.named_buffers() if "bias" in name)
+    bias.copy_(torch.randn(len(bias), generator=torch.Generator().manual_seed(0)))
+    assert_matches_eager(tensorlift.load(module), module, ids)
+
+
+def test_a_model_that_unrolls_over_its_tokens_is_refused():
+    with pytest.raises(RefusedError, match="one number of tokens"):
+        tensorlift.load(small_model("mamba", num_hidden_layers=1))
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])
+def test_the_text_model_of_a_sharded_multimodal_checkpoint(model_type, tmp_path):
+    torch.manual_seed(0)
+    config = small_config(CONFIG_MAPPING[model_type]())
+    module = perturbed(AutoModelForImageTextToText.from_config(config, attn_implementation="eager").eval())
+    module.save_pretrained(tmp_path, max_shard_size="2MB")
+    assert_matches_eager(tensorlift.load(tmp_path), module, random_ids(40))
