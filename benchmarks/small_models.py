@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoModelForCausalLM, PreTrainedConfig,
 VOCABULARY = 211
 WINDOW = 24
 LAYERS = 4
-MAX_PARAMETERS = 50_000_000
+NOISE = 0.1
 
 _FIELDS_BY_SIZE = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
@@ -50,7 +50,7 @@ _REQUIRED = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed
 def small_config(default: PreTrainedConfig, **overrides: Any) -> PreTrainedConfig:
     """A config of the same class, with every kind of layer that the default has."""
     stated = {field.name: vars(default).get(field.name) for field in dataclasses.fields(default)}
-    layers = getattr(default, "num_hidden_layers", None)
+    layers, wanted_layers = getattr(default, "num_hidden_layers", None), overrides.get("num_hidden_layers", LAYERS)
     fields: dict[str, Any] = {}
     for name, value in stated.items():
         if isinstance(value, PreTrainedConfig):
@@ -64,7 +64,7 @@ def small_config(default: PreTrainedConfig, **overrides: Any) -> PreTrainedConfi
             fields[name] = _SIZES[name]
         elif isinstance(value, list) and len(value) == layers and value != list(range(len(value))):
             kinds = [kind for position, kind in enumerate(value) if kind not in value[:position]]
-            fields[name] = (kinds * LAYERS)[:LAYERS]
+            fields[name] = (kinds * wanted_layers)[:wanted_layers]
     if "kv_lora_rank" in fields and "num_key_value_heads" in fields:
         fields["num_key_value_heads"] = _SIZES["num_attention_heads"]  # Latent attention has a key for every head.
     if "is_decoder" in stated:
@@ -72,21 +72,23 @@ def small_config(default: PreTrainedConfig, **overrides: Any) -> PreTrainedConfi
     return type(default)(**fields | overrides)
 
 
-def small_model(model_type: str, seed: int = 0, **overrides: Any) -> PreTrainedModel:
+def small_model(
+    model_type: str, seed: int = 0, noise: float = NOISE, most_parameters: float = 50e6, **overrides: Any
+) -> PreTrainedModel:
     config = small_config(CONFIG_MAPPING[model_type](), **overrides)
     with torch.device("meta"):
         count = AutoModelForCausalLM.from_config(config).num_parameters()
-    if count > MAX_PARAMETERS:
+    if count > most_parameters:
         raise ValueError(f"it still has {count / 1e6:.0f}M parameters")
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
-    return perturbed(model.float().eval())
+    return perturbed(model.float().eval(), noise)
 
 
 @torch.no_grad()
-def perturbed(model: torch.nn.Module) -> Any:
+def perturbed(model: torch.nn.Module, noise: float = NOISE) -> Any:
     """Biases and buffers start as zeros or ones, and a compiler that ignored them would go unnoticed."""
     for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
         if tensor.is_floating_point():
-            tensor.add_(0.1 * torch.randn_like(tensor))
+            tensor.add_(noise * torch.randn_like(tensor))
     return model

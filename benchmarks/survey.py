@@ -19,7 +19,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import transformers
-from small_models import VOCABULARY, small_model
+from small_models import NOISE, VOCABULARY, small_model
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tensorlift
@@ -44,13 +44,17 @@ def first_line(error: object) -> str:
     return str(error).strip().partition("\n")[0][:160]
 
 
-def examine(model_type: str, folder: Path) -> Verdict:
+@torch.no_grad()
+def eager_logits(module: torch.nn.Module, ids: np.ndarray) -> np.ndarray:
+    return Logits(module)(torch.from_numpy(ids)[None]).reshape(len(ids), -1).numpy()
+
+
+def examine(model_type: str, folder: Path, noise: float = NOISE) -> Verdict:
     """Goes through a saved checkpoint and the cache, as a published model would."""
     ids = np.random.default_rng(0).integers(VOCABULARY, size=TOKENS)
     try:
-        module = small_model(model_type)
-        with torch.no_grad():
-            expected = Logits(module)(torch.from_numpy(ids)[None]).reshape(TOKENS, -1).numpy()
+        module = small_model(model_type, noise=noise)
+        expected = eager_logits(module, ids)
         module.save_pretrained(folder / "checkpoint")
     except Exception as error:
         return Verdict(UNBUILT, f"{type(error).__name__}: {first_line(error)}")
@@ -65,10 +69,13 @@ def examine(model_type: str, folder: Path) -> Verdict:
     whole, sequence = model.sequence().commit(ids, all_logits=True), model.sequence()
     chunked = [sequence.commit(chunk, all_logits=True) for chunk in np.split(ids, np.cumsum(CHUNKS)) if len(chunk)]
     if not (error := relative_rms_error(whole, expected)) <= FLOAT32_LIMIT:
+        # Noise can make a model so chaotic that eager float32 is itself nearly that far from float64.
+        if noise == NOISE and relative_rms_error(expected, eager_logits(module.double(), ids)) > FLOAT32_LIMIT / 10:
+            return examine(model_type, folder, NOISE / 5)
         return Verdict(WRONG, f"relative RMS error {error:.1e}")
     if not np.array_equal(np.vstack(chunked), whole):
         return Verdict(WRONG, "its logits depend on the chunking")
-    return Verdict(RUNS, "" if len(ids) == TOKENS else f"up to {len(ids)} tokens")
+    return Verdict(RUNS, f"up to {len(ids)} tokens" if len(ids) < TOKENS else f"noise {noise}" if noise < NOISE else "")
 
 
 def report(model_type: str, pipe: Connection) -> None:

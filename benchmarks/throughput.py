@@ -22,7 +22,7 @@ TOKENS = {"prefill": 512, "decode": 64}
 def transformers_seconds(model: torch.nn.Module, phase: str, ids: np.ndarray) -> float:
     tokens, cache, started = torch.from_numpy(ids)[None], None, time.perf_counter()
     for piece in tokens.split(1, dim=1) if phase == "decode" else [tokens]:
-        cache = model(piece, past_key_values=cache, use_cache=True, logits_to_keep=1).past_key_values
+        cache = model(piece, cache=cache, use_cache=True, logits_to_keep=1).cache
     return time.perf_counter() - started
 
 
@@ -53,9 +53,8 @@ def main() -> None:
         limits = limits.or_higher(speed.Limits.measure(ours.engine))
 
     arithmetic = ", ".join(f"{rate / 1e9:.0f} Gop/s" for rate in limits.operations_per_second.values())
-    print(
-        f"{ours.engine.image.target}, {ours.engine.threads} threads, {limits.bytes_per_second / 1e9:.1f} GB/s, {arithmetic}"
-    )
+    print(f"{ours.engine.image.target}, {ours.engine.threads} threads:", end=" ")
+    print(f"{limits.bytes_per_second / 1e9:.1f} GB/s, {arithmetic}")
     for (phase, name), (_, *runs) in rates.items():
         limit = TOKENS[phase] / sum(limits.least_seconds(ours.engine, phase, 0, TOKENS[phase]).values())
         our_rate = median(rates[phase, "tensorlift"][1:])

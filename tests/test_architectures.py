@@ -104,7 +104,7 @@ def test_a_routers_bias_counts():
 
 
 def test_a_model_that_unrolls_over_its_tokens_is_refused():
-    with pytest.raises(RefusedError, match="one number of tokens"):
+    with pytest.raises(RefusedError, match=r"modeling_mamba\.py:\d+ .*one number of tokens"):
         tensorlift.load(small_model("mamba", num_hidden_layers=1))
 
 

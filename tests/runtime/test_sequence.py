@@ -11,11 +11,18 @@ from hypothesis import strategies as st
 
 import tensorlift
 from tensorlift import TensorliftError
+from tensorlift.backends.cpu import jit
 from tensorlift.runtime.engine import Work
 from tensorlift.runtime.state import State
 from tests.support import logits_in_chunks, random_ids, small_model
 
-MODELS = {"full": lambda: small_model().bfloat16(), "windowed": lambda: small_model("mistral", sliding_window=50)}
+MODELS = {
+    "full": lambda: small_model().bfloat16(),
+    "windowed": lambda: small_model("mistral", sliding_window=50),
+    "hybrid with experts": lambda: small_model(
+        "qwen3_next", head_dim=24, layer_types=["linear_attention", "full_attention"]
+    ).bfloat16(),
+}
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -71,6 +78,14 @@ def test_changing_the_last_tokens_recomputes_only_those(model):
     sequence.rewind(195)
     sequence.commit(random_ids(5, seed=1))
     assert sequence.computed_tokens == 205
+
+
+def test_every_length_runs_on_the_kernels_of_the_one_compilation(model, monkeypatch):
+    monkeypatch.setattr(jit, "optimised", None)
+    ids = random_ids(1024)
+    whole = model.sequence().commit(ids, all_logits=True)
+    for length in (64, 256):
+        np.testing.assert_array_equal(model.sequence().commit(ids[:length]), whole[length - 1])
 
 
 def test_a_windows_memory_stops_growing():

@@ -84,7 +84,7 @@ class Trace:
     def valid_length(self, limit: int, traced: int) -> int:
         """The greatest length up to which the code takes the branches that it took in the trace."""
         if self._token_count is None or not self._symbols:
-            raise RefusedError([Refusal("the code works for one number of tokens only", self._first_location())])
+            raise RefusedError([Refusal("the code works for one number of tokens only", self._where_fixed())])
         (symbol,) = self._symbols
         for guard in self._token_count.node.shape_env.guards:
             frame = guard.sloc.framework_loc
@@ -100,8 +100,10 @@ class Trace:
                 limit = int(failing[0]) - 1 if failing.size else limit
         return limit
 
-    def _first_location(self) -> str:
-        return next((node.stack_trace for node in self.graph.nodes if node.stack_trace), "")
+    def _where_fixed(self) -> str:
+        """The line that turned the token count into a plain number. No guard follows that one."""
+        guards = self.inputs[0].meta["val"].fake_mode.shape_env.guards
+        return next((source_line(x.sloc.framework_loc.filename, x.sloc.framework_loc.lineno) for x in guards[-1:]), "")
 
     def decomposed(self, keep: Callable[[str], bool]) -> "Trace":
         """The same computation with nothing done in place, and with ops broken up unless they are to be kept."""

@@ -98,7 +98,7 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
         return self[symbol].shape
 
     def token_ids(self) -> dict[Symbol, int]:
-        """The tensors that hold the input's ids, some perhaps replaced by fixed ones, each with the largest of those."""
+        """The tensors that hold the input's ids, each with the largest fixed id that may stand in for some."""
         found = {self.inputs[0]: 0}
         for spec in self.specs:
             choices: Iterable[Symbol | float]

@@ -1,0 +1,47 @@
+"""A function with a delta rule's signature is held whole only if it computes one."""
+
+import pytest
+import torch
+
+import tensorlift
+from tensorlift import RefusedError
+from tests.support import assert_matches_eager, random_ids, titled
+
+
+def recurrence(decays_first=True, corrects=True, forgets_at=None):
+    def rule(q, k, v, g, beta, output_final_state=False):
+        state, outputs = q.new_zeros(1, q.shape[2], q.shape[3], v.shape[3]), []
+        for t in range(q.shape[1]):
+            decay = g[:, t, :, None, None].exp() * (t != forgets_at)
+            state = state * decay if decays_first else state
+            error = v[:, t] - corrects * (state * k[:, t, ..., None]).sum(-2)
+            state = state + k[:, t, ..., None] * (beta[:, t, :, None] * error)[..., None, :]
+            state = state if decays_first else state * decay
+            outputs.append((state * q[:, t, ..., None]).sum(-2) * q.shape[3] ** -0.5)
+        return torch.stack(outputs, 1), None
+
+    return rule
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, rule):
+        super().__init__()
+        torch.manual_seed(0)
+        self.rule, self.table = rule, torch.nn.Embedding(211, 2 * 20)
+
+    def forward(self, ids):
+        q, k, v, g, beta = self.table(ids).unflatten(-1, (2, 20)).split([6, 6, 6, 1, 1], -1)
+        return self.rule(q, 0.2 * k, v, -g[..., 0].exp(), beta[..., 0].sigmoid())[0].flatten(2)
+
+
+def test_a_handwritten_recurrence_is_held_and_put_back():
+    module = Recurrent(rule := recurrence())
+    model = tensorlift.load(module, context=128)
+    assert len(titled(model.program, "GatedDelta")) == 1 and module.rule is rule
+    assert_matches_eager(model, module, random_ids(70))
+
+
+@pytest.mark.parametrize("fault", [{"decays_first": False}, {"corrects": False}, {"forgets_at": 128}])
+def test_a_near_miss_is_refused_at_its_own_line(fault):
+    with pytest.raises(RefusedError, match=r"test_seams\.py:12.*not a gated delta rule"):
+        tensorlift.load(Recurrent(recurrence(**fault)), context=128)
