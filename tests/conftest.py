@@ -1,8 +1,7 @@
 import pytest
-from huggingface_hub import snapshot_download
 from hypothesis import HealthCheck, settings
 
-from tests.support import SMOLLM, TARGETS
+from tests.targets import TARGETS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -23,4 +22,8 @@ def target(request):
 
 @pytest.fixture(scope="session")
 def smollm_tokenizer_folder():
+    from huggingface_hub import snapshot_download
+
+    from tests.support import SMOLLM  # Imports torch, which the kernels' tests do without.
+
     return snapshot_download(SMOLLM, allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"])

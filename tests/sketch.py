@@ -9,9 +9,9 @@ from tensorlift import reference, specs
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
-from tensorlift.runtime.build import build_program
 from tensorlift.runtime.engine import Engine
-from tensorlift.runtime.progress import silent
+from tensorlift.runtime.generate import build_program
+from tensorlift.runtime.settings import Settings
 from tensorlift.specs import Program, Symbol, Tensor, Tokens
 
 T = Tokens()
@@ -24,7 +24,8 @@ def stored(values, dtype):
 
 
 class Sketch:
-    def __init__(self, tokens, seed=0):
+    def __init__(self, tokens, seed=0, weights="auto"):
+        self.weights = weights
         self.ids = np.arange(tokens)
         self.random = np.random.default_rng(seed)
         self.input = Symbol("ids")
@@ -87,7 +88,9 @@ class Sketch:
     def compile(self, target, threads=3):
         """With NaN in all working memory, so that reading what was never written shows."""
         with tempfile.TemporaryDirectory() as directory:
-            build_program(self.program(), self._weights.__getitem__, Path(directory), target, silent)
+            build_program(
+                self.program(), self._weights.__getitem__, Path(directory), Settings(target, threads, self.weights)
+            )
             engine = Engine(Path(directory), threads)
         engine._executable._arena[:] = 0xFF
         engine._executable.team._crew._scratch.reshape(threads, -1)[:, 128:] = 0xFF

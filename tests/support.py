@@ -1,45 +1,15 @@
-"""What many tests share: targets, small models, and comparisons with eager PyTorch."""
+"""What many tests share: small models, and comparisons with eager PyTorch."""
 
 import numpy as np
 import torch
 
 from benchmarks import small_models
 from tensorlift import reference
-from tensorlift.backends.cpu.targets import Avx2, Avx512, Target, host_features
 from tensorlift.frontend.language_model import Logits
 from tensorlift.frontend.lift import lift_function
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-class EmulatedAvx512(Avx512):
-    """The avx512 kernels, with LLVM splitting each vector in two and with the bfloat16 dot product spelled out."""
-
-    has_bfloat16_dot = True
-    bfloat16_dot = Target.bfloat16_dot
-
-
-def _targets():
-    features, targets = host_features(), {"generic": Target()}
-    if Avx2.needs <= features:
-        targets["avx2"] = Avx2.given(features)
-        native = Avx512.needs <= features
-        targets["avx512" if native else "avx512-emulated"] = (
-            Avx512.given(features) if native else EmulatedAvx512(Avx2.needs)
-        )
-    return targets
-
-
-TARGETS = _targets()
-# The relative size of one rounding to each type.
-ROUNDING = {"float32": 2e-5, "bfloat16": 2**-7, "float16": 2**-10}
-
-
-def matmul_tolerance(target, dtype):
-    return ROUNDING[dtype if dtype == "bfloat16" and target.has_bfloat16_dot else "float32"]
-
-
 AWKWARD = {
     "vocab_size": 211,
     "hidden_size": 54,

@@ -9,12 +9,13 @@ from examples.handwritten_decoder import Storyteller
 from tensorlift import TensorliftError
 from tensorlift.model import load_module
 from tensorlift.reference.contract import kl_divergences
+from tensorlift.runtime.settings import Settings
 from tests.support import assert_matches_eager, eager_logits, logits_in_chunks, random_ids, small_model
 
 
 def test_a_float32_llama_of_awkward_sizes(target):
     module, ids = small_model(attention_bias=True, mlp_bias=True), random_ids(700)
-    model = load_module(module, target, threads=2)
+    model = load_module(module, Settings(target, 2))
     assert_matches_eager(model, module, ids)
     assert not model.program.refusals
 
@@ -23,7 +24,7 @@ def test_a_float32_llama_of_awkward_sizes(target):
 def test_16_bit_weights_are_no_further_from_float32_than_transformers(target, dtype):
     module, ids = small_model().to(dtype), random_ids(2048)
     ours, theirs = (
-        load_module(module, target, threads=2).sequence().commit(ids, all_logits=True),
+        load_module(module, Settings(target, 2)).sequence().commit(ids, all_logits=True),
         eager_logits(module, ids),
     )
     exact = eager_logits(module.float(), ids)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorlift.backends.cpu import system
-from tensorlift.backends.cpu.targets import Target, select_target
+from tensorlift.backends.cpu.targets import select_target
 from tensorlift.decoding.completion import Completion
 from tensorlift.decoding.generation import Generation
 from tensorlift.decoding.sampling import Sampling
@@ -20,8 +20,10 @@ from tensorlift.runtime.collector import collector_paused
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.progress import Progress, silent
 from tensorlift.runtime.sequence import Sequence
+from tensorlift.runtime.settings import Settings
 from tensorlift.runtime.source import locate
 from tensorlift.specs import Program
+from tensorlift.weights.precision import WEIGHT_TYPES
 
 MAX_THREADS = 1024
 
@@ -112,13 +114,14 @@ def load(
     progress: Progress = silent,
 ) -> Model:
     """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached."""
-    _check_choice("weights", weights, "auto")
+    _check_choice("weights", weights, *WEIGHT_TYPES)
     _check_choice("device", device, "cpu")
     _check_count("threads", threads, MAX_THREADS)
     _check_count("context", context, MAX_INDEX)
     threads, target = threads or system.usable_cores(), select_target()
+    settings = Settings(target, threads, weights, context, progress)
     if not isinstance(hub_id_or_folder, str | os.PathLike):
-        return load_module(hub_id_or_folder, target, threads, context, progress)
+        return load_module(hub_id_or_folder, settings)
 
     source = locate(hub_id_or_folder)
 
@@ -127,23 +130,21 @@ def load(
         with collector_paused():
             from tensorlift.runtime.build import build_checkpoint
 
-        build_checkpoint(source.folder, directory, target, context, progress)
+        build_checkpoint(source.folder, directory, settings)
 
     options = {"weights": weights, "target": str(target)} | ({"context": str(context)} if context else {})
     entry = cache.entry(source, options | {"machine": target.triple.partition("-")[0]}, build)
-    settings = load_settings(entry)
-    return Model(Engine(entry, threads), Tokenizer.load(entry) if settings.has_tokenizer else None, settings.stop_ids)
+    text = load_settings(entry)
+    return Model(Engine(entry, threads), Tokenizer.load(entry) if text.has_tokenizer else None, text.stop_ids)
 
 
-def load_module(
-    module: Any, target: Target, threads: int, context: int | None = None, progress: Progress = silent
-) -> Model:
+def load_module(module: Any, settings: Settings) -> Model:
     """A module has no files to tell whether it changed, so it is never cached."""
     from tensorlift.runtime.build import build_module
 
     with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as directory:
-        build_module(module, Path(directory), target, context, progress)
-        return Model(Engine(Path(directory), threads))
+        build_module(module, Path(directory), settings)
+        return Model(Engine(Path(directory), settings.threads))
 
 
 def _check_choice(name: str, value: object, *choices: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id, or a checkpoint's folder.")]
-Weights = Annotated[str, typer.Option(help="'auto' keeps the checkpoint's type.")]
+Weights = Annotated[str, typer.Option(help="'auto' keeps the checkpoint's type; 'int8' and 'int4' quantise it.")]
 Device = Annotated[str, typer.Option(help="Where to run.")]
 Threads = Annotated[int | None, typer.Option(help="Defaults to the cores that this process may use.")]
 Context = Annotated[

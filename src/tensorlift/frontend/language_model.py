@@ -24,9 +24,12 @@ class LanguageModel(NamedTuple):
 
 
 def lift_language_model(
-    model: torch.nn.Module, context: int | None, read_parameter: Callable[[str], torch.Tensor] | None = None
+    model: torch.nn.Module,
+    context: int | None,
+    read_parameter: Callable[[str], torch.Tensor] | None = None,
+    finite: bool = False,
 ) -> LanguageModel:
-    """`read_parameter` supplies the weights, if the module's own are placeholders."""
+    """`read_parameter` supplies the weights, if the module's own are placeholders. They may have to be `finite`."""
     if not isinstance(model, torch.nn.Module):
         raise BadValueError(f"a model is a hub id, a folder or a PyTorch module, not {type(model).__name__}")
     if read_parameter is None and (off_cpu := [name for name, x in model.named_parameters() if not x.is_cpu]):
@@ -42,7 +45,10 @@ def lift_language_model(
     def read(symbol: Symbol) -> np.ndarray:
         if symbol in constants:
             return constants[symbol] if constants[symbol].dtype == np.float16 else constants[symbol].astype(np.float32)
-        tensor = (read_parameter or model.get_parameter)(symbol.name.removeprefix(_PREFIX)).detach()
+        name = symbol.name.removeprefix(_PREFIX)
+        tensor = (read_parameter or model.get_parameter)(name).detach()
+        if finite and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+            raise BadValueError(f"the tensor {name} holds a NaN or infinite value, so it cannot be quantised")
         return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
     return LanguageModel(program, read)

@@ -23,14 +23,14 @@ _TYPES: dict[np.dtype, FloatType] = {
 _CHUNK_BYTES = 1 << 20
 
 
+def float_type(values: np.ndarray) -> FloatType:
+    return _TYPES[values.dtype]
+
+
 class Panels(NamedTuple):
     dtype: FloatType
     width: int
     depth: int
-
-    @staticmethod
-    def of(matrix: np.ndarray, width: int) -> "Panels":
-        return Panels(_TYPES[matrix.dtype], width, matrix.shape[-1])
 
     @property
     def per_step(self) -> int:

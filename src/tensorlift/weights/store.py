@@ -9,26 +9,31 @@ import numpy as np
 from tensorlift.plan.statics import Statics, in_one_type
 from tensorlift.plan.steps import Matrix
 from tensorlift.specs import Symbol
-from tensorlift.weights.packing import Panels, pack
+from tensorlift.weights.packing import FloatType, Panels, float_type, pack
+from tensorlift.weights.quantised import QuantisedPanels
 
 ALIGNMENT = 64
 # Linux keeps writes of this size and alignment in huge pages, which decode reads about a tenth faster.
 WRITE_BYTES = 2 << 20
 
+Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels], Iterable[np.ndarray]]
+
 
 class Packed(NamedTuple):
     offset: int
-    panels: Panels
+    source: FloatType
+    panels: Panels | QuantisedPanels
     outputs: int
     experts: int
 
 
 class WeightStore:
-    def __init__(self, file: BinaryIO, statics: Statics, panel_width: int) -> None:
+    def __init__(self, file: BinaryIO, statics: Statics, panel_width: int, quantise: Quantise) -> None:
         self._file = file
         self._statics = statics
         self._panel_width = panel_width
-        self._packed: dict[tuple[Matrix, ...], Packed] = {}
+        self._quantise = quantise
+        self._packed: dict[tuple[int | None, tuple[Matrix, ...]], Packed] = {}
         self._pending = bytearray()
 
     def finish(self) -> None:
@@ -38,17 +43,22 @@ class WeightStore:
     def vector(self, values: np.ndarray) -> int:
         return self._write([np.ascontiguousarray(values, np.float32)])
 
-    def matrices(self, matrices: Sequence[Matrix]) -> Packed:
+    def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Packed:
         """An embedding reads the packed form too, so a tied head is stored once."""
-        key = tuple(matrices)
+        key = bits, tuple(matrices)
         if key not in self._packed:
             read = cache(self._statics.matrix)  # Gate and up may be rows of one tensor.
             arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
             cubes = [array[None] if array.ndim == 2 else array for array in arrays]
-            panels = Panels.of(arrays[0], self._panel_width)
-            pieces = (piece for expert in zip(*cubes, strict=True) for piece in pack(expert, panels))
-            self._packed[key] = Packed(self._write(pieces), panels, *cubes[0].shape[1::-1])
+            source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
+            sizes = self._panel_width, depth
+            panels = QuantisedPanels(bits, *sizes) if bits else Panels(source, *sizes)
+            pieces = (piece for expert in zip(*cubes, strict=True) for piece in self._pack(expert, panels))
+            self._packed[key] = Packed(self._write(pieces), source, panels, outputs, experts)
         return self._packed[key]
+
+    def _pack(self, matrices: Sequence[np.ndarray], panels: Panels | QuantisedPanels) -> Iterable[np.ndarray]:
+        return pack(matrices, panels) if isinstance(panels, Panels) else self._quantise(matrices, panels)
 
     def _write(self, pieces: Iterable[np.ndarray]) -> int:
         self._pending += bytes(-len(self._pending) % ALIGNMENT)

@@ -7,7 +7,7 @@ import pytest
 
 from tensorlift import specs
 from tests.sketch import Sketch, T
-from tests.support import matmul_tolerance
+from tests.targets import matmul_tolerance
 
 
 def top_k(sketch, scores, k):

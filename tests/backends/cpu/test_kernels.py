@@ -8,7 +8,7 @@ import pytest
 from tensorlift import Epsilon, Mask, ReductionKind, specs
 from tensorlift.reference.pointwise import MAPS, apply_map
 from tests.sketch import Sketch, T
-from tests.support import ROUNDING, matmul_tolerance
+from tests.targets import ROUNDING, matmul_tolerance
 
 DTYPES = ["float32", "bfloat16", "float16"]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -88,6 +88,9 @@ class Kernel:
 
     def vector(self, value: float) -> Float:
         return Float(self, constant(ir.VectorType(F32, self.lanes), value))
+
+    def floats(self, values: Iterable[float]) -> Float:
+        return Float(self, ir.Constant(ir.VectorType(F32, self.lanes), [constant(F32, x) for x in values]))
 
     def lane_numbers(self) -> Int:
         return Int(self, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))

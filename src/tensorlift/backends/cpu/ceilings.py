@@ -6,13 +6,12 @@ from functools import reduce
 
 import numpy as np
 
-from tensorlift.backends.cpu import jit, system
-from tensorlift.backends.cpu.builder import CACHE_LINE, Kernel, Module
-from tensorlift.backends.cpu.dispatch import add_team_functions
+from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.builder import CACHE_LINE, Kernel
 from tensorlift.backends.cpu.kernels.tile import row_type
+from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, NativeCall, Team, call_table
-from tensorlift.backends.cpu.values import Float, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable
 
 # Far more than any cache holds.
 STREAM_BYTES = 1 << 30
@@ -43,6 +42,8 @@ def bandwidth(target: Target, threads: int) -> float:
 
 def arithmetic(target: Target, threads: int, dtype: str) -> float:
     """Operations per second on weights of this type, from a tile's worth of accumulators that never leave registers."""
+    if dtype == "int8":
+        return _integer_arithmetic(target, threads)
     chains, paired = target.tile_rows * target.tile_vectors, row_type(target, dtype) == "bfloat16"
 
     def emit(k: Kernel, memory: Pointer) -> None:
@@ -58,17 +59,29 @@ def arithmetic(target: Target, threads: int, dtype: str) -> float:
     return operations / _seconds(target, threads, emit, np.full(chains + target.lanes, 0.5, np.float32))
 
 
+def _integer_arithmetic(target: Target, threads: int) -> float:
+    """The operands come from the first-level cache, or LLVM would multiply them only once."""
+    height, vectors, lanes = target.integer_tile_rows, target.tile_vectors, target.lanes
+
+    def emit(k: Kernel, memory: Pointer) -> None:
+        sums = target.byte_sums(k, height, vectors, 8)
+        for step in k.range(ARITHMETIC_STEPS // 2):
+            words = memory.cast("int32") + (step & 1) * lanes
+            codes = [[words[Lanes((2 * vector + n) * lanes)] for n in range(2)] for vector in range(vectors)]
+            sums.add(codes, [words + 2 * row for row in range(height)])
+        totals = sums.results([memory.cast("int32")[0]] * height)
+        k.scratch("int32", lanes)[Lanes(0)] = reduce(Int.__xor__, (total for row in totals for total in row))
+
+    operations = threads * ARITHMETIC_STEPS * height * vectors * lanes * 8
+    return operations / _seconds(target, threads, emit, system.zeroed_memory(4096))
+
+
 def _seconds(target: Target, threads: int, emit: Callable[[Kernel, Pointer], None], data: np.ndarray) -> float:
-    module = Module(target)
-    name = module.kernel("ceiling", emit, [True])
-    add_team_functions(module)
-    library = jit.Library(jit.object_code(str(module.ir), target), [name, *TEAM_FUNCTIONS])
-    team, arguments = Team(library, threads, module.scratch_bytes), np.array([data.ctypes.data], np.int64)
-    calls = call_table([NativeCall(library[name], arguments.ctypes.data, False)])
+    kernel = Standalone(target, threads, emit, [True])
 
     def once() -> float:
         started = time.perf_counter()
-        team.run(calls)
+        kernel(data)
         return time.perf_counter() - started
 
     return min(once() for _ in range(REPEATS))

@@ -17,8 +17,10 @@ class Compiled(NamedTuple):
     source: str
 
 
-def compile_plan(plan: Plan, target: Target, store: WeightStore, progress: Callable[[int, int], None]) -> Compiled:
-    module, launcher, ordered = Module(target), Launcher(plan, target, store), plan.body + plan.head
+def compile_plan(
+    plan: Plan, target: Target, store: WeightStore, weights: str, progress: Callable[[int, int], None]
+) -> Compiled:
+    module, launcher, ordered = Module(target), Launcher(plan, target, store, weights), plan.body + plan.head
     names: dict[KernelDescription, str] = {}
     calls = []
     for position, step in enumerate(ordered):

@@ -18,6 +18,7 @@ from tensorlift.backends.cpu.targets import Target
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.steps import Buffer, Step, View
 from tensorlift.weights.packing import FloatType
+from tensorlift.weights.precision import quantised_bits
 from tensorlift.weights.store import WeightStore
 
 _SEGMENTS = [Argument("segment_count"), Argument("segments")]
@@ -40,8 +41,9 @@ class Launch(NamedTuple):
 
 
 class Launcher:
-    def __init__(self, plan: Plan, target: Target, store: WeightStore) -> None:
+    def __init__(self, plan: Plan, target: Target, store: WeightStore, weights: str) -> None:
         self._plan, self._target, self._store = plan, target, store
+        self._bits = quantised_bits(plan, weights)
         self._page_bytes: dict[int | None, int] = {}
         self.recurrent_floats = 0
         # Keys and values are cached in the type of the weights that came before them.
@@ -66,7 +68,7 @@ class Launcher:
             case steps.SelectStep():
                 return [Launch(SelectKernel(x.buffer.width), [rows, y, self._start(x), Argument("wanted")])]
             case steps.LookupStep():
-                table = self._store.matrices([step.table])
+                table = self._store.matrices([step.table], self._bits.get(step))
                 arguments = [rows, y, self._start(x), Argument("weights", table.offset)]
                 return [Launch(LookupKernel(table.panels, x.columns.size, x.buffer.width), arguments)]
             case steps.TopKStep():
@@ -86,8 +88,7 @@ class Launcher:
         raise TypeError(f"{type(step).__name__} has no CPU kernel")
 
     def _matmul(self, step: steps.MatmulStep, rows: Argument, y: Argument) -> Launch:
-        offset, panels, outputs, experts = self._store.matrices(step.matrices)
-        self._cache_type = panels.dtype
+        offset, self._cache_type, panels, outputs, experts = self._store.matrices(step.matrices, self._bits.get(step))
         sources, products = step.inputs[: 1 + step.routed], len(step.matrices)
         routing = Routing(experts, _runs(sources[1], 1)) if step.routed else None
         source, strides = _runs(sources[0], panels.depth), _strides(step.epilogue_inputs)
@@ -95,7 +96,7 @@ class Launcher:
         cost = Cost(
             operations=2 * step.repeat * products * outputs * panels.depth,
             bytes=min(step.repeat, experts) * products * outputs * panels.bytes // panels.width,
-            dtype=panels.dtype,
+            dtype="int8" if step in self._bits else panels.dtype,
         )
         others = map(self._start, step.inputs[len(sources) :])
         return Launch(kernel, [rows, y, Argument("weights", offset), *self._buffers(*sources), *others], cost)

@@ -39,6 +39,16 @@ def _quotas(root: Path, membership: str) -> list[int]:
     ]
 
 
+def arm_features() -> frozenset[str]:
+    """Which of the optional instructions that kernels use a 64-bit Arm CPU has, by LLVM's names."""
+    if sys.platform != "linux":
+        return frozenset()
+    getauxval = ctypes.CDLL(None).getauxval
+    # AT_HWCAP's HWCAP_ASIMDDP, and AT_HWCAP2's HWCAP2_I8MM.
+    bits = {"dotprod": (16, 20), "i8mm": (26, 13)}
+    return frozenset(name for name, (entry, bit) in bits.items() if getauxval(ctypes.c_ulong(entry)) >> bit & 1)
+
+
 def yield_function() -> int:
     """The address of a C function without parameters that lets another thread have this core."""
     function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield

@@ -46,9 +46,12 @@ class Value:
         first = self.k.ir.insert_element(ir.Constant(kind, None), self.raw, I32(0))
         return type(self)(self.k, self.k.ir.shuffle_vector(first, first, ir.Constant(retyped(kind, I32), None)))
 
-    def shuffled(self, lanes: list[int]) -> Self:
+    def shuffled(self, lanes: list[int], following: Self | None = None) -> Self:
+        """Lanes past this vector's are those of `following`."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
-        return type(self)(self.k, self.k.ir.shuffle_vector(self.raw, self.raw, mask))
+        return type(self)(
+            self.k, self.k.ir.shuffle_vector(self.raw, (self if following is None else following).raw, mask)
+        )
 
     def lane(self, number: int) -> Self:
         return type(self)(self.k, self.k.ir.extract_element(self.raw, I32(number)))
@@ -106,7 +109,7 @@ class Int(Value):
     __radd__, __rsub__, __rmul__ = __add__, _operator("sub", swapped=True), __mul__
     __floordiv__, __mod__, __rfloordiv__ = _operator("udiv"), _operator("urem"), _operator("udiv", swapped=True)
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __lshift__, __rshift__, shifted_keeping_sign = _operator("shl"), _operator("lshr"), _operator("ashr")
     __lt__, __le__ = _comparison("icmp_signed", "<"), _comparison("icmp_signed", "<=")
     __gt__, __ge__ = _comparison("icmp_signed", ">"), _comparison("icmp_signed", ">=")
     equals, differs = _comparison("icmp_signed", "=="), _comparison("icmp_signed", "!=")
@@ -125,6 +128,11 @@ class Int(Value):
         own = (self.raw.type.element if self.is_vector else self.raw.type).width
         convert = self.k.ir.trunc if element.width < own else self.k.ir.zext
         return Int(self.k, convert(self.raw, retyped(self.raw.type, element)))
+
+    def split(self, element: ir.IntType) -> Int:
+        """The same bits, as a vector with lanes of another size."""
+        bits = self.raw.type.count * self.raw.type.element.width
+        return Int(self.k, self.k.ir.bitcast(self.raw, ir.VectorType(element, bits // element.width)))
 
     def to_float(self) -> Float:
         return Float(self.k, self.k.ir.sitofp(self.raw, retyped(self.raw.type, F32)))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.products import BlockProduct
 from tensorlift.backends.cpu.kernels.rows import Runs
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
 
@@ -21,9 +22,11 @@ class SortedRows:
     Every thread sorts for itself, which takes less time than a barrier would.
     """
 
-    def __init__(self, k: Kernel, routing: Routing, ids: Pointer, rows: Int, most_rows: int, block_rows: int) -> None:
+    def __init__(
+        self, k: Kernel, routing: Routing, ids: Pointer, rows: Int, most_rows: int, product: BlockProduct
+    ) -> None:
         self._order, ends = k.scratch("int64", most_rows), k.scratch("int64", routing.experts)
-        self._blocks = k.scratch("int64", 3 * (most_rows // block_rows + routing.experts))
+        self._blocks = k.scratch("int64", 3 * (most_rows // product.rows + routing.experts))
         per_token = len(routing.ids)
 
         def expert_of(row: Int) -> Int:
@@ -36,8 +39,8 @@ class SortedRows:
         start, blocks = Variable(k.index(0)), Variable(k.index(0))
         for expert in k.range(routing.experts):
             count = ends[expert]
-            for part in k.range(count.ceil_div(block_rows)):
-                first, present = even_block(k, count, count.ceil_div(block_rows), part)
+            for part in k.range(count.ceil_div(product.rows)):
+                first, present = even_block(product.height, count, count.ceil_div(product.rows), part)
                 for field, value in enumerate((expert, start.value + first, present)):
                     self._blocks[3 * blocks.value + field] = value
                 blocks.value += 1
@@ -59,20 +62,19 @@ class SortedRows:
 class PlainRows:
     """The same for rows that all share one matrix."""
 
-    def __init__(self, k: Kernel, rows: Int, block_rows: int) -> None:
-        self._k, self._rows = k, rows
-        self.count = rows.ceil_div(block_rows)
+    def __init__(self, k: Kernel, rows: Int, product: BlockProduct) -> None:
+        self._k, self._rows, self._height = k, rows, product.height
+        self.count = rows.ceil_div(product.rows)
 
     def block(self, number: Int) -> tuple[Int, Int, Int]:
-        return self._k.index(0), *even_block(self._k, self._rows, self.count, number)
+        return self._k.index(0), *even_block(self._height, self._rows, self.count, number)
 
     def row(self, place: Int) -> Int:
         return place
 
 
-def even_block(k: Kernel, rows: Int, blocks: Int, number: Int) -> tuple[Int, Int]:
+def even_block(height: int, rows: Int, blocks: Int, number: Int) -> tuple[Int, Int]:
     """The first row and the size of one of several blocks that share the rows' tiles evenly."""
-    height = k.target.tile_rows
     tiles = rows.ceil_div(height)
     first = number * tiles // blocks * height
     return first, ((number + 1) * tiles // blocks * height).min(rows) - first

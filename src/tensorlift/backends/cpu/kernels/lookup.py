@@ -5,15 +5,17 @@ from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import widened
+from tensorlift.backends.cpu.kernels.quantise import dequantise, group_lanes
 from tensorlift.backends.cpu.values import Int, Pointer
 from tensorlift.weights.packing import Panels
+from tensorlift.weights.quantised import GROUP, QuantisedPanels
 
 
 @dataclass(frozen=True)
 class LookupKernel:
     """Reads rows out of a packed matrix. Each token has `per_row` ids, as floats, which the caller has checked."""
 
-    panels: Panels
+    panels: Panels | QuantisedPanels
     per_row: int
     ids_stride: int
 
@@ -22,15 +24,30 @@ class LookupKernel:
         return f"lookup_{self.panels.dtype}"
 
     def emit(self, k: Kernel, rows: Int, y: Pointer, ids: Pointer, table: Pointer) -> None:
-        panels, per_step = self.panels, self.panels.per_step
+        panels = self.panels
         for item in k.share(rows * self.per_row):
             chosen = ids[item // self.per_row * self.ids_stride + item % self.per_row].to_int()
-            first = table.cast(panels.dtype) + (
-                chosen // panels.width * panels.elements + chosen % panels.width * per_step
-            )
-            for column in k.range(panels.depth):
-                stored = first[column // per_step * (panels.width * per_step) + column % per_step]
-                y[item * panels.depth + column] = widened(stored, panels.dtype)
+            place = table.cast("byte") + chosen // panels.width * panels.bytes, chosen % panels.width
+            if isinstance(panels, Panels):
+                _copy_row(k, panels, y + item * panels.depth, *place)
+            else:
+                _dequantise_row(k, panels, y + item * panels.depth, *place)
+
+
+def _copy_row(k: Kernel, panels: Panels, y: Pointer, panel: Pointer, column: Int) -> None:
+    first, per_step = panel.cast(panels.dtype) + column * panels.per_step, panels.per_step
+    for d in k.range(panels.depth):
+        y[d] = widened(first[d // per_step * (panels.width * per_step) + d % per_step], panels.dtype)
+
+
+def _dequantise_row(k: Kernel, panels: QuantisedPanels, y: Pointer, panel: Pointer, column: Int) -> None:
+    padded = k.scratch("float32", panels.groups * GROUP)
+    for group in k.range(panels.groups):
+        values = dequantise(k, panels, panel + group * panels.group_bytes, column)
+        for lanes, value in zip(group_lanes(k), values, strict=True):
+            (padded + group * GROUP)[lanes] = value
+    for lanes in k.vectors(panels.depth):
+        y[lanes] = padded[lanes]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from tensorlift.backends.cpu.values import I16, I32, Float, Int
 from tensorlift.plan.formula import Formula, Term
 
 # Adding this leaves a float's nearest integer in its lowest bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 # ln 2 in two parts, the first so short that multiples of it are exact.
 _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -27,8 +27,8 @@ def polynomial(x: Float, coefficients: Sequence[float]) -> Float:
 def _exp_parts(x: Float) -> tuple[Float, Float]:
     """(2ⁿ⁻¹, eʳ − 1) for x = n·ln 2 + r. Halving the power keeps it finite until eˣ itself overflows."""
     x = x.max(_EXP_FLOOR).min(89.0)
-    rounded = x.times_plus(1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
+    rounded = x.times_plus(1 / math.log(2), ROUNDER)
+    n = rounded - ROUNDER
     r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
     return ((rounded.bits() + 126) << 23).as_float(), r * polynomial(r, [1 / math.factorial(n) for n in range(1, 8)])
 

@@ -4,16 +4,20 @@ import os
 
 from llvmlite import binding as llvm
 
+from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.targets.arm import Neon
 from tensorlift.backends.cpu.targets.base import Target
 from tensorlift.backends.cpu.targets.x86 import Avx2, Avx512
 from tensorlift.errors import TensorliftError
 
 # The best comes first.
-TARGETS: dict[str, type[Target]] = {"avx512": Avx512, "avx2": Avx2, "generic": Target}
+TARGETS: dict[str, type[Target]] = {"avx512": Avx512, "avx2": Avx2, "neon": Neon, "generic": Target}
 
 
 def host_features() -> frozenset[str]:
     """LLVM reports a feature only if the operating system saves its registers too."""
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        return Neon.needs | system.arm_features()  # LLVM does not look for these.
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
 
 

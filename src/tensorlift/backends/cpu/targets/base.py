@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, ClassVar, Self
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from tensorlift.backends.cpu.values import I16, I32, Float, Int
+from tensorlift.backends.cpu.targets.sums import ByteSums, ShortSums
+from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, retyped
 
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
@@ -53,6 +54,33 @@ class Target:
         total = (left & -65536).as_float().times_plus((right & -65536).as_float(), total)
         return (left << 16).as_float().times_plus((right << 16).as_float(), total)
 
+    @property
+    def integer_tile_rows(self) -> int:
+        return 4
+
+    @property
+    def has_byte_dot(self) -> bool:
+        return False
+
+    def byte_sums(self, k: Kernel, height: int, vectors: int, bits: int) -> ByteSums:
+        if bits == 4 and not self.has_byte_dot:
+            return ShortSums(k, height, vectors)
+        return ByteSums(k, height, vectors, self.byte_dot)
+
+    def byte_dot(self, total: Int, codes: Int, x: Int) -> Int:
+        """total + the dot product of each lane's four unsigned codes and four signed bytes."""
+        return total + self.pair_sums(self.pair_products(codes, x))
+
+    def pair_products(self, codes: Int, x: Int) -> Int:
+        """The same for each half of a lane, in 16 bits. The caller rules out an overflow."""
+        codes, x = codes.split(I16), x.split(I16)
+        return (codes & 0xFF) * (x << 8).shifted_keeping_sign(8) + (codes >> 8) * x.shifted_keeping_sign(8)
+
+    def pair_sums(self, pairs: Int) -> Int:
+        """Adds neighbouring 16-bit lanes, in 32 bits."""
+        pairs = pairs.split(I32)
+        return (pairs << 16).shifted_keeping_sign(16) + pairs.shifted_keeping_sign(16)
+
     def from_float16(self, bits: Int) -> Float:
         bits = bits.resized(I32)
         shifted = (bits & 0x7FFF) << 13
@@ -75,3 +103,15 @@ class Target:
             k.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
         elif self.triple.startswith(("aarch64", "arm64")):
             k.intrinsic("llvm.aarch64.isb", ir.VoidType(), I32(15))
+
+
+class TargetWithHalves(Target):
+    """A CPU that converts float16 itself."""
+
+    def from_float16(self, bits: Int) -> Float:
+        halves = bits.k.ir.bitcast(bits.raw, retyped(bits.raw.type, ir.HalfType()))
+        return Float(bits.k, bits.k.ir.fpext(halves, retyped(halves.type, F32)))
+
+    def to_float16(self, x: Float) -> Int:
+        halves = x.k.ir.fptrunc(x.raw, retyped(x.raw.type, ir.HalfType()))
+        return Int(x.k, x.k.ir.bitcast(halves, retyped(halves.type, I16)))

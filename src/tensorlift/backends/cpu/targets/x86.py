@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from llvmlite import ir
 
-from tensorlift.backends.cpu.targets.base import Target
-from tensorlift.backends.cpu.values import F32, I16, Float, Int, retyped
+from tensorlift.backends.cpu.targets.base import TargetWithHalves
+from tensorlift.backends.cpu.values import I8, I16, I32, Float, Int
 
 
 class _BFloat(ir.Type):
@@ -19,28 +19,47 @@ class _BFloat(ir.Type):
         return hash(_BFloat)
 
 
-class Avx2(Target):
+class Avx2(TargetWithHalves):
     name: ClassVar = "avx2"
     needs: ClassVar = frozenset({"avx2", "fma", "f16c"})
+    may_use: ClassVar = frozenset({"avxvnni"})
     lanes: ClassVar = 8
     has_fma: ClassVar = True
     # 12 accumulators hide the latency of two FMA units, and leave 4 registers for weights and a broadcast.
     tile_rows: ClassVar = 6
     tile_vectors: ClassVar = 2
 
-    def from_float16(self, bits: Int) -> Float:
-        halves = bits.k.ir.bitcast(bits.raw, retyped(bits.raw.type, ir.HalfType()))
-        return Float(bits.k, bits.k.ir.fpext(halves, retyped(halves.type, F32)))
+    def pair_products(self, codes: Int, x: Int) -> Int:
+        operands, shorts = (codes.split(I8).raw, x.split(I8).raw), x.split(I16).raw.type
+        return Int(x.k, x.k.intrinsic(self._for_width("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), shorts, *operands))
 
-    def to_float16(self, x: Float) -> Int:
-        halves = x.k.ir.fptrunc(x.raw, retyped(x.raw.type, ir.HalfType()))
-        return Int(x.k, x.k.ir.bitcast(halves, retyped(halves.type, I16)))
+    def pair_sums(self, pairs: Int) -> Int:
+        name = self._for_width("avx2.pmadd.wd", "avx512.pmaddw.d.512")
+        return Int(pairs.k, pairs.k.intrinsic(name, pairs.split(I32).raw.type, *pairs.aligned(1)))
+
+    @property
+    def has_byte_dot(self) -> bool:
+        return bool(self.features & {"avxvnni", "avx512vnni"})
+
+    def byte_dot(self, total: Int, codes: Int, x: Int) -> Int:
+        if not self.has_byte_dot:
+            return super().byte_dot(total, codes, x)
+        name = self._for_width("avx512.vpdpbusd.256", "avx512.vpdpbusd.512")
+        return Int(x.k, x.k.intrinsic(name, total.raw.type, total.raw, codes.split(I8).raw, x.split(I8).raw))
+
+    @property
+    def integer_tile_rows(self) -> int:
+        """A dot product needs no registers beside its operands, but takes more accumulators to hide its latency."""
+        return 4 + self.has_byte_dot + (self.lanes == 16)
+
+    def _for_width(self, narrow: str, wide: str) -> str:
+        return f"llvm.x86.{wide if self.lanes == 16 else narrow}"
 
 
 class Avx512(Avx2):
     name: ClassVar = "avx512"
     needs: ClassVar = Avx2.needs | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-    may_use: ClassVar = frozenset({"avx512bf16"})
+    may_use: ClassVar = frozenset({"avx512bf16", "avx512vnni"})
     lanes: ClassVar = 16
     # 24 accumulators, 4 vectors of weights and a broadcast, of 32 registers.
     tile_vectors: ClassVar = 4

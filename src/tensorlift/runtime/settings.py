@@ -1,0 +1,14 @@
+"""What a user chooses when a model is compiled."""
+
+from typing import NamedTuple
+
+from tensorlift.backends.cpu.targets import Target
+from tensorlift.runtime.progress import Progress, silent
+
+
+class Settings(NamedTuple):
+    target: Target
+    threads: int = 1
+    weights: str = "auto"
+    context: int | None = None
+    progress: Progress = silent
