@@ -91,7 +91,7 @@ def test_scaled_rope(parameters, context):
     assert_matches_eager(model, module, random_ids(min(TOKENS, context)))
 
 
-def test_a_rope_that_rescales_with_every_token_is_refused():
+def test_a_rope_that_branches_on_its_positions_is_refused():
     with pytest.raises(RefusedError, match=r"modeling_rope_utils\.py:\d+"):
         tensorlift.load(with_rope(rope_type="dynamic", factor=2.0))
 

@@ -53,6 +53,8 @@ def ago(x):
         (lambda m, x, ids: x + m.embed(ids + 1), "cannot be checked"),
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, 211)), "cannot be checked"),
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, -1)), "cannot be checked"),
+        (lambda m, x, ids: x + m.table[ids.where(ids < 50, 0)], "cannot be checked"),
+        (lambda m, x, ids: x + x.topk(0).values.sum(-1, keepdim=True), "chooses nothing"),
     ],
 )
 def test_refused(function, reason):
@@ -73,6 +75,8 @@ def test_refused(function, reason):
         (lambda m, x, ids: x * torch.arange(x.shape[1]).max().clamp(min=900), 901),
         (lambda m, x, ids: x * (ids != 5)[..., None], 131_072),
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, 210)), 131_072),
+        (lambda m, x, ids: x + m.table[torch.where(ids > 5, 1, 0)], 131_072),
+        (lambda m, x, ids: F.conv1d(x.mT, m.table[:4].T[:, None], padding=3, groups=8).mT[:, : x.shape[1]], 131_072),
     ],
 )
 def test_the_context_ends_where_the_code_stops_being_the_same(function, context):

@@ -8,11 +8,11 @@ from tensorlift import RefusedError
 from tests.support import assert_matches_eager, random_ids, titled
 
 
-def recurrence(decays_first=True, corrects=True, forgets_at=None):
+def recurrence(decays_first=True, corrects=True, forgets_at=None, steepest=-1e9):
     def rule(q, k, v, g, beta, output_final_state=False):
         state, outputs = q.new_zeros(1, q.shape[2], q.shape[3], v.shape[3]), []
         for t in range(q.shape[1]):
-            decay = g[:, t, :, None, None].exp() * (t != forgets_at)
+            decay = g[:, t, :, None, None].clamp(min=steepest).exp() * (t != forgets_at)
             state = state * decay if decays_first else state
             error = v[:, t] - corrects * (state * k[:, t, ..., None]).sum(-2)
             state = state + k[:, t, ..., None] * (beta[:, t, :, None] * error)[..., None, :]
@@ -41,7 +41,9 @@ def test_a_handwritten_recurrence_is_held_and_put_back():
     assert_matches_eager(model, module, random_ids(70))
 
 
-@pytest.mark.parametrize("fault", [{"decays_first": False}, {"corrects": False}, {"forgets_at": 128}])
+@pytest.mark.parametrize(
+    "fault", [{"decays_first": False}, {"corrects": False}, {"forgets_at": 2048}, {"steepest": -5}]
+)
 def test_a_near_miss_is_refused_at_its_own_line(fault):
     with pytest.raises(RefusedError, match=r"test_seams\.py:12.*not a gated delta rule"):
         tensorlift.load(Recurrent(recurrence(**fault)), context=128)

@@ -52,8 +52,7 @@ def bench(
         return print_json(
             {"target": engine.image.target, "threads": engine.threads, "limits": limits._asdict()} | results
         )
-    rates = "".join(f", {rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in limits.operations_per_second.items())
-    print(f"{engine.image.target}, {engine.threads} threads: {limits.bytes_per_second / 1e9:.1f} GB/s{rates}\n")
+    print(f"{engine.image.target}, {engine.threads} threads: {limits}\n")
     _print_results(results)
 
 

@@ -91,6 +91,8 @@ def _simplify_layout(node: Node) -> Node | None:
                 for y in x.inputs
             )
             return apply(x.op, *cut)
+        case Node("slice", (Node("permute", (x,), axes),), (axis, 0, 1)) if axes[axis] == 2 and _follows_conv(x):
+            return ops.permute(ops.narrow(x, 2, 0, node.shape[axis]), axes)
         case Node("slice", (Node("concat") as x,), (axis, start, 1)) if axis == x.attr:
             count = node.shape[axis]
             return _within_parts(x, start, count) if isinstance(count, int) else None

@@ -1,10 +1,10 @@
 """Checks that a Program can run a few tokens at a time: only the specs that keep state may mix tokens."""
 
-import math
 from collections.abc import Iterator
 
 from tensorlift import specs
 from tensorlift.specs import Program, Refusal, Shape, Spec, Tokens, product, size_at, token_axes
+from tensorlift.specs.indices import Indices
 
 
 def token_mixing(program: Program) -> Iterator[Refusal]:
@@ -20,22 +20,12 @@ def token_mixing(program: Program) -> Iterator[Refusal]:
 def unchecked_lookups(program: Program) -> Iterator[Refusal]:
     """Token ids are checked before each pass, constants when compiling, and a top k stays below its row's length."""
     constant = {tensor.symbol for tensor in program.tensors if tensor.role == "constant"}
-    ids = program.token_ids()
-    bounds: dict[specs.Symbol, int] = {}
+    known = Indices(program)
     for spec, location in zip(program.specs, program.locations, strict=True):
-        (output,) = spec.outputs
         if constant.issuperset(spec.inputs):
-            constant.add(output)
+            constant.update(spec.outputs)
         match spec:
-            case specs.TopKSpec():
-                bounds[output] = size_at(program.shape(spec.x)[-1], 1)
-                continue
-            case specs.LayoutSpec() if all(x in bounds for x in spec.inputs):
-                bounds[output] = max(bounds[x] for x in spec.inputs)
-                continue
             case specs.EmbeddingSpec() if spec.ids not in constant:
-                if ids.get(spec.ids, math.inf) < size_at(program.shape(spec.table)[0], 1):
-                    continue
                 indices, size = spec.ids, program.shape(spec.table)[0]
             case specs.ExpertLinearSpec():
                 indices, size = spec.ids, program.shape(spec.weight)[0]
@@ -43,8 +33,9 @@ def unchecked_lookups(program: Program) -> Iterator[Refusal]:
                 indices, size = spec.indices, program.shape(spec.x)[-1]
             case _:
                 continue
-        if bounds.get(indices, math.inf) > size_at(size, 1):
-            yield Refusal("these indices are computed, so they cannot be checked.", location, type(spec).__name__)
+        if not known.stay_below(indices, size_at(size, 1)):
+            reason = "these indices cannot be checked: they are neither token ids that fit nor a top k."
+            yield Refusal(reason, location, type(spec).__name__)
 
 
 def _fault(spec: Spec, program: Program) -> str | None:

@@ -24,8 +24,15 @@ from tensorlift.specs import Refusal, RefusedError
 
 _DELTA_OPERANDS = (["query", "key", "value", "g", "beta"], ["q", "k", "v", "g", "beta"])
 _L2_EPS = 1e-6
-# Past two of the usual chunks of 64, and ending inside a third.
-_PROBE_TOKENS = 139
+# The size of the values, the steepest decay, and the tokens. 139 pass two of the usual chunks and end inside a third.
+_PROBES = {
+    "ordinary": (1.0, 0.1, 139),
+    "tiny": (1e-4, 1e-4, 139),
+    "zero": (0.0, 0.0, 139),
+    "large": (50.0, 3.0, 139),
+    "steeply decaying": (1.0, 16.0, 139),
+    "long": (1.0, 1e-3, 2100),
+}
 # The originals compute in float32.
 _PROBE_TOLERANCE = 1e-4
 # Seams are module globals, so one trace at a time may swap them.
@@ -113,10 +120,10 @@ def _confirm(call: _HeldCall) -> None:
     (key_heads, key_size), (heads, value_size) = call.key_shape, call.value_shape
     # Two key heads show how value heads share them.
     heads, key_heads = heads // key_heads * min(key_heads, 2), min(key_heads, 2)
-    for kind, size, decay in (("ordinary", 1.0, 0.1), ("tiny", 1e-4, 1e-4), ("zero", 0.0, 0.0), ("large", 50.0, 3.0)):
-        q, k = size * random.standard_normal((2, 1, _PROBE_TOKENS, key_heads, key_size))
-        v = size * random.standard_normal((1, _PROBE_TOKENS, heads, value_size))
-        rates, beta = random.random((2, 1, _PROBE_TOKENS, heads))
+    for kind, (size, decay, tokens) in _PROBES.items():
+        q, k = size * random.standard_normal((2, 1, tokens, key_heads, key_size))
+        v = size * random.standard_normal((1, tokens, heads, value_size))
+        rates, beta = random.random((2, 1, tokens, heads))
         # The recurrence diverges on long keys.
         k = k if call.normalises else k / max(1.0, 2 * size * key_size**0.5)
         inputs = [x.astype(np.float32).astype(np.float64) for x in (q, k, v, -decay * rates, 2 * beta)]

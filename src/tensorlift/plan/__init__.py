@@ -7,7 +7,8 @@ from tensorlift.plan.schedule import Schedule, schedule, select_rows_for_head
 from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import Buffer, Step
 from tensorlift.plan.translate import Translator
-from tensorlift.specs import EmbeddingSpec, Program, Symbol, size_at
+from tensorlift.specs import Program, Symbol
+from tensorlift.specs.indices import Indices
 
 # Ids and positions travel as float32, which counts exactly this far.
 MAX_INDEX = 1 << 24
@@ -24,7 +25,7 @@ class Plan:
     logits: Buffer
     schedule: Schedule
     context: int
-    embeddings: frozenset[Symbol]  # the tables that token ids index
+    embeddings: set[Symbol]  # the tables that token ids index
     id_limit: int  # token ids from here on have no embedding
 
 
@@ -35,7 +36,8 @@ def make_plan(program: Program, statics: Statics) -> Plan:
     inputs = [translator.ids, translator.positions]
     assert program.context is not None
     memory = schedule(body + head, inputs, logits)
-    ids = program.token_ids()
-    tables = frozenset(spec.table for spec in program.specs if isinstance(spec, EmbeddingSpec) and spec.ids in ids)
-    id_limit = min([MAX_INDEX, *(size_at(program.shape(table)[0], 0) for table in tables)])
-    return Plan(body, head, translator.ids, translator.positions, logits, memory, program.context, tables, id_limit)
+    indices = Indices(program)
+    id_limit = min(MAX_INDEX, indices.id_limit or MAX_INDEX)
+    return Plan(
+        body, head, translator.ids, translator.positions, logits, memory, program.context, indices.embeddings, id_limit
+    )

@@ -40,6 +40,7 @@ class Engine:
         # Mapped now, since the directory may be gone by the time they are read.
         self._program, self._source = (system.map_file(directory / name) for name in (files.PROGRAM, files.SOURCE))
         weights = system.map_file(directory / files.WEIGHTS)
+        self.weight_bytes = len(weights)
         self._executable = Executable(self.image, (directory / files.CODE).read_bytes(), weights, threads)
         self._lock = threading.Lock()
         self._operations = sum(call.cost.operations for call in self.image.calls if not call.in_head)

@@ -104,6 +104,6 @@ class Sequence:
             return
         snapshots.append(self._state.fork())
         if len(snapshots) > MAX_SNAPSHOTS:
-            # Thinned so that the gaps grow with age: a rewind replays tokens in proportion to how many it drops.
+            # Thinned so that the gaps grow with age: beyond one pass, a rewind replays in proportion to what it drops.
             marks = [0, *(snapshot.length for snapshot in snapshots)]
             del snapshots[min(range(MAX_SNAPSHOTS), key=lambda n: (marks[n + 2] - marks[n]) / (length - marks[n + 1]))]

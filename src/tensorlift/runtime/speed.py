@@ -26,6 +26,10 @@ class Limits(NamedTuple):
         rates = {dtype: ceilings.arithmetic(target, threads, dtype) for dtype in sorted(dtypes)}
         return Limits(ceilings.bandwidth(target, threads), rates)
 
+    def __str__(self) -> str:
+        rates = (f"{rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in self.operations_per_second.items())
+        return ", ".join([f"{self.bytes_per_second / 1e9:.1f} GB/s", *rates])
+
     def or_higher(self, other: "Limits") -> "Limits":
         """Other work on the machine can only lower a measurement, so the best one is the truest."""
         rates = {

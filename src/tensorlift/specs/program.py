@@ -97,23 +97,6 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     def shape(self, symbol: Symbol) -> Shape:
         return self[symbol].shape
 
-    def token_ids(self) -> dict[Symbol, int]:
-        """The tensors that hold the input's ids, each with the largest fixed id that may stand in for some."""
-        found = {self.inputs[0]: 0}
-        for spec in self.specs:
-            choices: Iterable[Symbol | float]
-            match spec:
-                case generic.LayoutSpec():
-                    choices = spec.inputs
-                case generic.MapSpec("where", (_, *choices)):
-                    pass
-                case _:
-                    continue
-            largest = [found.get(x, -1) if isinstance(x, Symbol) else x for x in choices]
-            if all(number >= 0 and number == int(number) for number in largest):
-                found[spec.outputs[0]] = int(max(largest))
-        return found
-
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 

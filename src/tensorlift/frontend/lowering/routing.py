@@ -21,6 +21,8 @@ def _top_indices(x: Node, k: int) -> Node:
 @lowers("topk")
 def _top_k(out: Result, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
     _along_last(dim, x)
+    if k == 0:
+        raise Unlowerable("it chooses nothing")
     indices = _top_indices(x if largest else -x, k)
     return [_gather(out, x, dim, indices), indices]
 

@@ -100,8 +100,8 @@ class ConvKernel:
                     for tap, source in enumerate(sources):
                         total = source[lanes].times_plus((weights + (tap * channels + left))[lanes], total)
                     others = [
-                        (x + (row * stride + left))[lanes]
-                        for x, stride in zip(operands, self.operand_strides, strict=True)
+                        (operand + (row * stride + left))[lanes]
+                        for operand, stride in zip(operands, self.operand_strides, strict=True)
                     ]
                     (y + (row * channels + left))[lanes] = compute(k, self.epilogue, [total, *others])
 

@@ -1,0 +1,45 @@
+"""Drives a native build of llama.cpp, in the build/bin folder of its source tree."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tensorlift.runtime.source import locate
+
+TYPES = {"auto": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+
+
+def _run(*command: object) -> bytes:
+    result = subprocess.run(list(map(str, command)), capture_output=True)
+    if result.returncode:
+        sys.exit(f"{command[0]} failed:\n{result.stderr.decode(errors='replace')[-2000:]}")
+    return result.stdout
+
+
+class LlamaCpp:
+    def __init__(self, bench: Path) -> None:
+        self._bench = bench.absolute()
+
+    def gguf(self, model: str, weights: str) -> Path:
+        """Made once, and kept beside llama-bench."""
+        path = self._bench.with_name(f"{Path(model).name}-{TYPES[weights]}.gguf")
+        if not path.exists():
+            source = locate(model).folder if weights == "auto" else self.gguf(model, "auto")
+            started, partial = time.perf_counter(), path.with_suffix(".partial")
+            if weights == "auto":
+                converter = self._bench.parents[2] / "convert_hf_to_gguf.py"
+                _run(sys.executable, converter, source, "--outtype", "bf16", "--outfile", partial)
+            else:
+                _run(self._bench.with_name("llama-quantize"), source, partial, TYPES[weights])
+            partial.rename(path)
+            print(f"llama.cpp made {path.name} in {time.perf_counter() - started:.1f} s", file=sys.stderr)
+        return path
+
+    def rates(self, gguf: Path, threads: int, depth: int, prefill: int, decode: int) -> dict[str, float]:
+        """Tokens per second. At depth, the better of flash attention on and off."""
+        sizes = "-p", prefill, "-n", decode, "-d", depth, *(("-fa", "0,1") if depth else ())
+        runs = json.loads(_run(self._bench, "-m", gguf, "-t", threads, "-r", 1, "-o", "json", *sizes))
+        phases = {"prefill": "n_prompt", "decode": "n_gen"}
+        return {phase: max(run["avg_ts"] for run in runs if run[field]) for phase, field in phases.items()}

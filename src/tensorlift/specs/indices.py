@@ -1,0 +1,56 @@
+"""What is known of the values that a Program uses as indices."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from tensorlift.specs.base import Symbol, size_at
+from tensorlift.specs.experts import TopKSpec
+from tensorlift.specs.generic import LayoutSpec, MapSpec
+from tensorlift.specs.program import Program
+from tensorlift.specs.rows import EmbeddingSpec
+
+
+class Bound(NamedTuple):
+    """Each value is a whole number below `limit` or, with `has_ids`, a token id. `guarded` ones were chosen from."""
+
+    limit: int = 0
+    has_ids: bool = False
+    guarded: bool = False
+
+
+class Indices:
+    """`embeddings` are the tables that token ids index, and ids from `id_limit` on would be outside one."""
+
+    def __init__(self, program: Program) -> None:
+        self._bounds = {program.inputs[0]: Bound(has_ids=True)}
+        rows: dict[bool, list[int]] = {False: [], True: []}
+        self.embeddings: set[Symbol] = set()
+        for spec in program.specs:
+            match spec:
+                case TopKSpec():
+                    self._bounds[spec.y] = Bound(size_at(program.shape(spec.x)[-1], 1))
+                case LayoutSpec():
+                    self._merge(spec.outputs[0], spec.inputs, guarded=False)
+                case MapSpec("where", (_, *choices)):
+                    self._merge(spec.outputs[0], choices, guarded=True)
+                case EmbeddingSpec() if (bound := self._bounds.get(spec.ids, Bound())).has_ids:
+                    self.embeddings.add(spec.table)
+                    rows[bound.guarded].append(size_at(program.shape(spec.table)[0], 0))
+        # A guard may be there to keep valid ids out of a smaller table, which therefore sets no limit.
+        self.id_limit = min(rows[False]) if rows[False] else max(rows[True], default=None)
+
+    def _merge(self, output: Symbol, sources: Iterable[Symbol | float], guarded: bool) -> None:
+        bounds = [self._bounds.get(x) if isinstance(x, Symbol) else _of_number(x) for x in sources]
+        if None not in bounds:
+            limits, has_ids, guards = zip(*filter(None, bounds), strict=True)
+            self._bounds[output] = Bound(max(limits), any(has_ids), guarded or any(guards))
+
+    def stay_below(self, indices: Symbol, size: int) -> bool:
+        bound = self._bounds.get(indices)
+        if bound is None or bound.limit > size:
+            return False
+        return not bound.has_ids or (self.id_limit is not None and self.id_limit <= size)
+
+
+def _of_number(number: float) -> Bound | None:
+    return Bound(int(number) + 1) if number >= 0 and number == int(number) else None
