@@ -114,7 +114,10 @@ def configured(**fields):
         (lambda path: (path / "model.safetensors").unlink(), "safetensors"),
         (lambda path: truncate(path / "model.safetensors"), "model.safetensors"),
         (lambda path: truncate(path / "tokenizer.json"), "tokenizer.json"),
+        (lambda path: (path / "chat_template.jinja").write_text(""), "chat_template.jinja is empty"),
         (pickle_only, "pickle"),
+        (configured(architectures=["Novel"], auto_map={"AutoModelForCausalLM": "code.Novel"}), "remote code"),
+        (configured(hidden_act="SILU"), "does not know 'SILU'"),
         (configured(model_type="novel", auto_map={"AutoConfig": "code.Config"}), "remote code"),
         (
             configured(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),

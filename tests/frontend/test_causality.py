@@ -29,6 +29,10 @@ def attend(x, mask):
     return F.scaled_dot_product_attention(x[:, None], x[:, None], x[:, None], mask)[:, 0]
 
 
+def within(x, start, end):
+    return (torch.arange(x.shape[1]) >= start) & (torch.arange(x.shape[1]) < end)
+
+
 def ago(x):
     return torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
 
@@ -50,6 +54,16 @@ def ago(x):
         (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ago(x) != 1000)), "none of causal"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) | (ago(x) < -3000)), "none of causal"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ids != 0)), "fixed mask"),
+        (
+            lambda m, x, ids: attend(x, (ago(x) >= 0) | (within(x, 1080, 1083) & within(x, 1080, 1083)[:, None])),
+            "none of",
+        ),
+        (lambda m, x, ids: attend(x, (ago(x) == 0) | (ago(x) > 0) & ~within(x, 777, 778)), "none of causal"),
+        (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ago(x) != 3977)), "none of causal"),
+        (lambda m, x, ids: x * (ids + 2**24 == 2**24 + 1)[..., None], "too large to be exact"),
+        (lambda m, x, ids: x * (ids * 1000003 + 1 - ids * 1000003)[..., None], "too large to be exact"),
+        (lambda m, x, ids: 2 * x if x.shape[1] == 1 else x, "a single token"),
+        (lambda m, x, ids: torch.fft.fft(x).real, "fft"),
         (lambda m, x, ids: x + m.embed(ids + 1), "cannot be checked"),
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, 211)), "cannot be checked"),
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, -1)), "cannot be checked"),
@@ -73,6 +87,7 @@ def test_refused(function, reason):
         (lambda m, x, ids: attend(x, m.allowed[:, :, : x.shape[1], : x.shape[1]] == 1), 60),
         (lambda m, x, ids: x if x.shape[1] < 33 else -x, 32),
         (lambda m, x, ids: x * torch.arange(x.shape[1]).max().clamp(min=900), 901),
+        (lambda m, x, ids: x * (3 * ids + 1)[..., None], 131_072),
         (lambda m, x, ids: x * (ids != 5)[..., None], 131_072),
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, 210)), 131_072),
         (lambda m, x, ids: x + m.table[torch.where(ids > 5, 1, 0)], 131_072),

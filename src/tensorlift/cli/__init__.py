@@ -20,7 +20,7 @@ for command in (run.run, explain.explain, verify.verify, bench.bench, cache.cach
 def main() -> None:
     try:
         app(prog_name="tensorlift")
-    except TensorliftError as error:
+    except (TensorliftError, OSError, UnicodeEncodeError) as error:
         sys.exit(f"error: {error}")
     except MemoryError as error:
         sys.exit(f"error: out of memory. {error}")

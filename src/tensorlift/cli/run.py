@@ -52,7 +52,9 @@ def run(
     if prompt is not None and not prompt.strip():
         raise BadValueError("the prompt is empty")
     loaded = load_showing_progress(model, weights, device, threads, context)
-    raw = raw or not (loaded.tokenizer and loaded.tokenizer.has_chat_template)
+    if not raw and not (loaded.tokenizer and loaded.tokenizer.has_chat_template):
+        raw = True
+        print("This model has no chat template, so the prompt is continued as it is.", file=sys.stderr)
     if raw and system is not None:
         raise BadValueError("--system needs the model's chat template")
     messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
@@ -111,16 +113,16 @@ def _show(generation: Generation, json: bool) -> Completion:
 
 def _chat(reply: Callable[[str], None]) -> None:
     with contextlib.suppress(ImportError):
-        import readline  # noqa: F401  (gives input() line editing, where the platform has it)
-    print("Ctrl-C drops a reply, and Ctrl-D leaves.", file=sys.stderr)
+        import readline  # Gives input() line editing, where the platform has it.
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # A paste of several lines is one turn.
+    print("Ctrl-C drops a turn, and Ctrl-D leaves.", file=sys.stderr)
     while True:
         try:
-            text = input("> ")
+            if (text := input("> ")).strip():
+                reply(text)
         except EOFError:
             return print(file=sys.stderr)
-        try:
-            if text.strip():
-                reply(text)
         except KeyboardInterrupt:
             print("\n(dropped)", file=sys.stderr)
         except TensorliftError as error:

@@ -11,7 +11,8 @@ from transformers import PreTrainedConfig
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.config import context_length
 from tensorlift.frontend.lift import lift_model
-from tensorlift.specs import Program, Symbol
+from tensorlift.frontend.locations import source_line
+from tensorlift.specs import Program, Refusal, RefusedError, Symbol
 
 # Each constant table is computed for the whole context, so a longer one is for the user to ask for.
 DEFAULT_CONTEXT_LIMIT = 131_072
@@ -42,6 +43,9 @@ def lift_language_model(
         Logits(model), context or min(trained or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)
     )
 
+    if read_parameter is None and (program.context or 0) > 1:
+        _check_single_token(model)
+
     def read(symbol: Symbol) -> np.ndarray:
         if symbol in constants:
             return constants[symbol] if constants[symbol].dtype == np.float16 else constants[symbol].astype(np.float32)
@@ -52,6 +56,16 @@ def lift_language_model(
         return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
     return LanguageModel(program, read)
+
+
+@torch.no_grad()
+def _check_single_token(model: torch.nn.Module) -> None:
+    """Export assumes two tokens or more, and so never sees a branch for one. The limit allows for 16-bit rounding."""
+    alone, first = (Logits(model)(torch.zeros(1, n, dtype=torch.int64)).reshape(n, -1)[0] for n in (1, 2))
+    if (alone - first).double().norm() > max(1e-3, 16 * torch.finfo(first.dtype).eps) * first.double().norm():
+        code = inspect.unwrap(model.forward).__code__
+        reason = "the code gives a single token other logits than the first of two."
+        raise RefusedError([Refusal(reason, source_line(code.co_filename, code.co_firstlineno))])
 
 
 class Logits(torch.nn.Module):

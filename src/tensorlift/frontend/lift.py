@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from tensorlift.frontend.causality import token_mixing, unchecked_lookups
 from tensorlift.frontend.constants import Constant
 from tensorlift.frontend.evaluate import evaluate
 from tensorlift.frontend.graph import Node, ancestors
+from tensorlift.frontend.integers import EXACT_UP_TO, inexact_integers
 from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.recognise import Recognised, recognise
 from tensorlift.frontend.trace import trace
 from tensorlift.specs import Program, Refusal, RefusedError, Symbol, Tokens, token_axes
+from tensorlift.specs.indices import Indices
 
 # Short enough for any model's context, and unlike the sizes that models have.
 TRACED_TOKENS = 7
@@ -46,11 +49,14 @@ def lift_model(module: torch.nn.Module, context: int) -> LiftedModel:
     nodes = ancestors(lowered.outputs)
     context = _steady_length(nodes, _defined_length(nodes, context))
     program, constants, fatal = recognise(lowered, context)
-    if refusals := [*_length_dependence(nodes, context), *fatal] or [
-        *token_mixing(program),
-        *unchecked_lookups(program),
-    ]:
-        raise RefusedError(refusals)
+    # Each stage relies on what the ones before it found.
+    for stage in (
+        chain(_length_dependence(nodes, context), fatal),
+        chain(token_mixing(program), unchecked_lookups(program)),
+        inexact_integers(nodes, Indices(program).id_limit or EXACT_UP_TO, context),
+    ):
+        if refusals := list(stage):
+            raise RefusedError(refusals)
     tables = {symbol: constant.at(context) for symbol, constant in constants.items()}
     return LiftedModel(program, tables)
 

@@ -84,6 +84,8 @@ def _check_files(folder: Path, present: list[str]) -> None:
         raise TensorliftError(f"{folder / missing} is missing: {', '.join(present)} is only part of a tokenizer")
     if "special_tokens_map.json" in present and "tokenizer_config.json" not in present:
         raise TensorliftError(f"{folder / 'tokenizer_config.json'} is missing: special_tokens_map.json belongs with it")
+    if "chat_template.jinja" in present and not (folder / "chat_template.jinja").stat().st_size:
+        raise TensorliftError(f"{folder / 'chat_template.jinja'} is empty")
     documents = {name: _read_json(folder / name) for name in present if name.endswith(".json")}
     if "merges.txt" in vocabulary:
         _check_merges(folder / "merges.txt", documents["vocab.json"])

@@ -16,7 +16,7 @@ def read_config(folder: Path) -> PreTrainedConfig:
     path = folder / "config.json"
     # The raw fields come first: transformers answers these cases with advice to trust the checkpoint's code.
     with reading(path):
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(path.read_text(encoding="utf-8"))
         if not isinstance(fields, dict):
             raise ValueError("expected a JSON object")
     with quietly(f"{path} is not a valid config"):
@@ -45,7 +45,9 @@ def context_length(config: PreTrainedConfig) -> int | None:
 
 def _require_known_type(folder: Path, fields: dict[str, Any]) -> None:
     model_type = fields.get("model_type")
-    if model_type in transformers.CONFIG_MAPPING:
+    # A checkpoint may carry a copy of code that transformers has too. A class of its own computes something else.
+    is_stock = "auto_map" not in fields or all(name in dir(transformers) for name in fields.get("architectures") or ())
+    if model_type in transformers.CONFIG_MAPPING and is_stock:
         return
     if "auto_map" in fields:
         raise TensorliftError(

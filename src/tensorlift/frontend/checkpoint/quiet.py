@@ -21,7 +21,8 @@ def quietly(failure: str) -> Iterator[None]:
     except TensorliftError:
         raise
     except Exception as error:  # A bad value in a config can surface as any exception at all.
-        raise TensorliftError(f"{failure}: {' '.join(str(error).split()) or type(error).__name__}") from error
+        cause = f"it does not know {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
+        raise TensorliftError(f"{failure}: {cause or type(error).__name__}") from error
     finally:
         logging.set_tqdm_hook(hook)
         logging.set_verbosity(verbosity)

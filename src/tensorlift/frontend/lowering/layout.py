@@ -225,5 +225,7 @@ def _as_complex(out: Result, x: Node) -> Complex:
 
 
 @lowers("view_as_real")
-def _as_real(out: Result, x: Complex) -> Node:
+def _as_real(out: Result, x: Complex | Node) -> Node:
+    if not isinstance(x, Complex):
+        raise Unlowerable("it works on complex numbers")
     return _stack(out, x, -1)

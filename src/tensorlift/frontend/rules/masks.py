@@ -1,17 +1,20 @@
 """Reads an attention mask's meaning off its values."""
 
+import math
 from bisect import bisect_left
+from collections.abc import Iterator
 
 import numpy as np
 
 from tensorlift.frontend.evaluate import evaluate
-from tensorlift.frontend.graph import Node
+from tensorlift.frontend.graph import Node, ancestors
 from tensorlift.frontend.rule import NearMiss
 from tensorlift.reference.mixers import visible
-from tensorlift.specs import Mask, Size, Tokens
+from tensorlift.specs import Mask, Size, Tokens, token_axes
 
 # float16's lowest number. A score this far down has no weight, unless the other scores are as wild.
 HIDING = -65504.0
+MAX_TURNING_POINTS = 64
 
 
 def classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
@@ -24,14 +27,27 @@ def classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
     def seen(*positions: int) -> np.ndarray:
         return _seen(evaluate(bias, {}, np.array(positions), context), len(positions), len(positions))
 
-    # A whole mask is too large to compute, so find where the first key drops out of sight, and check around there.
+    # A whole mask is too large to compute. It is checked at every distance between a query and a key, around the
+    # place where the first key drops out of sight, and wherever a value that it reads changes its course.
     reach = bisect_left(range(context), True, key=lambda position: not seen(0, position)[1, 0])
-    landmarks = [0, reach, 2 * reach, 3 * reach, context - reach, context, *(2**n for n in range(6, 32))]
-    near = np.add.outer(landmarks, np.arange(-8, 8)).ravel()
-    scattered = np.random.default_rng(0).integers(context, size=200)
-    positions = np.unique(np.concatenate([np.arange(64), near, scattered, scattered - reach, scattered - reach + 1]))
+    landmarks = [0, 2 * reach, context - 1, *_turning_points(bias, context)]
+    near = np.add.outer(landmarks, np.add.outer([-reach, 0, reach], np.arange(-2, 3))).ravel()
+    spacing = math.isqrt(context) + 1
+    positions = np.unique(np.concatenate([np.arange(max(spacing, 64)), np.arange(context - 1, 0, -spacing), near]))
     positions = positions[(positions >= 0) & (positions < context)]
     return _fitting(seen(*positions), positions, positions, reach)
+
+
+def _turning_points(bias: Node, context: int) -> Iterator[int]:
+    """Where a constant along the tokens stops being a straight line. Of evenly spaced ones, the first stand for all."""
+    for node in ancestors([bias]):
+        if node.op == "constant" and len(axes := token_axes(node.shape)) == 1:
+            rows = np.moveaxis(node.attr.at(context), axes[0], 0).reshape(context, -1).astype(float)
+            points = np.flatnonzero(np.diff(np.nan_to_num(rows, posinf=1e30, neginf=-1e30), 2, axis=0).any(axis=1)) + 1
+            uneven = points[4:][np.diff(points[2:] - points[:-2])[1:] != 0]
+            if len(uneven) > MAX_TURNING_POINTS:
+                raise NearMiss("its mask is none of causal, windowed and chunked")
+            yield from [*points[:8], *uneven, *points[-2:]]
 
 
 def _classify_whole(bias: Node, queries: int, keys: int) -> Mask:
@@ -50,7 +66,7 @@ def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
 
 def _fitting(seen: np.ndarray, queries: np.ndarray, keys: np.ndarray, reach: int) -> Mask:
     if seen.any(axis=1).all():
-        for mask in (Mask(), Mask(True), Mask(True, window=reach), Mask(True, chunk=max(reach, 1))):
+        for mask in (Mask(True), Mask(), Mask(True, window=reach), Mask(True, chunk=max(reach, 1))):
             if np.array_equal(seen, visible(mask, queries, keys)):
                 return mask
     raise NearMiss("its mask is none of causal, windowed and chunked")

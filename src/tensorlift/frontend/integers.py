@@ -1,0 +1,46 @@
+"""Kernels hold integers as float32, so arithmetic on token ids or chosen indices must stay small enough to be exact."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from tensorlift.frontend.evaluate import evaluate
+from tensorlift.frontend.graph import LAYOUT_OPS, Node
+from tensorlift.specs import Refusal, size_at
+
+EXACT_UP_TO = 1 << 24
+
+
+def inexact_integers(nodes: list[Node], id_limit: int, context: int) -> Iterator[Refusal]:
+    """`nodes` come after their inputs."""
+    largest: dict[Node, float] = {}
+
+    def magnitude(node: Node) -> float:
+        if node.fixed:
+            return float(np.abs(evaluate(node, {}, np.arange(context), context), dtype=float).max(initial=0))
+        return largest.get(node, 1 if node.dtype == "bool" else math.inf)
+
+    for node in nodes:
+        if node.fixed or "int" not in node.dtype:
+            continue
+        match node.op:
+            case "input":
+                largest[node] = id_limit
+            case "top_k":
+                largest[node] = size_at(node.inputs[0].shape[-1], 1)
+            case "lt" | "le" | "eq":
+                largest[node] = 1
+            case op if op in LAYOUT_OPS or op in ("where", "max", "min", "abs", "amax", "gather", "embedding"):
+                largest[node] = max(map(magnitude, node.inputs))
+            case "add" | "mul" | "pow" | "sum":
+                first, *rest = map(magnitude, node.inputs)
+                if node.op == "sum":
+                    largest[node] = first * size_at(node.inputs[0].shape[node.attr], 1)
+                elif node.op == "pow":
+                    largest[node] = first ** min(rest[0], 32)
+                else:
+                    largest[node] = first + rest[0] if node.op == "add" else first * rest[0]
+                if largest[node] > min(EXACT_UP_TO, np.iinfo(node.dtype).max):
+                    yield Refusal("this integer may grow too large to be exact in float32.", node.location)
+                    return
