@@ -13,6 +13,7 @@ from tensorlift.model import Model
 from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
 from tensorlift.runtime.source import locate
 from tensorlift.runtime.speed import random_ids
+from tensorlift.weights.precision import BITS
 
 # transformers holds all of a text's logits at once, so the tokens are cut into texts of this length.
 TEXT_TOKENS = 1024
@@ -34,7 +35,8 @@ def verify(
     loaded = load_showing_progress(model, weights, device, threads, context)
     ids, length = _sample_ids(loaded, tokens), min(TEXT_TOKENS, loaded.context)
     texts = [ids[start : start + length] for start in range(0, len(ids), length)]
-    dtype = min((call.cost.dtype for call in loaded.engine.image.calls), key=["bfloat16", "float16", "float32"].index)
+    used = {call.cost.dtype for call in loaded.engine.image.calls}
+    dtype = weights if weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
     with ProgressBar() as progress:
         errors = list(_errors(loaded, locate(model).folder, dtype, texts, progress))
     error, limit = np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
@@ -45,7 +47,7 @@ def verify(
             {"passed": passed, "dtype": dtype, "tokens": len(ids), "measure": measure, "error": error, "limit": limit}
         )
     else:
-        origin = "" if dtype == "float32" else f" (transformers' own in {dtype})"
+        origin = "" if dtype == "float32" else f" (transformers' own {'rounded to' if dtype in BITS else 'in'} {dtype})"
         print(
             f"{'PASS' if passed else 'FAIL'}: {measure} {error:.3g} over {len(ids)} tokens; limit {limit:.3g}{origin}"
         )
@@ -68,7 +70,9 @@ def _errors(
     progress("Comparing with transformers", 0, len(texts))
     from tensorlift.frontend.eager import eager_logits
 
-    rounded = eager_logits(folder, dtype, texts)
+    rounded = (
+        eager_logits(folder, "bfloat16", texts, BITS[dtype][0]) if dtype in BITS else eager_logits(folder, dtype, texts)
+    )
     for done, (ids, expected) in enumerate(zip(texts, eager_logits(folder, "float32", texts), strict=True), start=1):
         actual = _prefill_then_decode(model, ids)
         if dtype == "float32":
