@@ -41,7 +41,7 @@ def compile_plan(
         vocabulary=plan.logits.width,
         id_limit=plan.id_limit,
         max_rows=MAX_ROWS,
-        arena_bytes=4 * MAX_ROWS * plan.schedule.width,
+        arena_bytes=launcher.arena_bytes,
         scratch_bytes=module.scratch_bytes,
         ids_offset=launcher.address(plan.ids).value,
         positions_offset=launcher.address(plan.positions).value,

@@ -6,10 +6,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tensorlift.backends.cpu.image import MAX_ROWS, Argument, Cost, Pool
-from tensorlift.backends.cpu.kernels.attention import AttentionKernel, PageLayout, StoreKernel
+from tensorlift.backends.cpu.kernels.attention import AttentionKernel, MergeKernel, partial_floats
 from tensorlift.backends.cpu.kernels.blocks import Routing
 from tensorlift.backends.cpu.kernels.lookup import LookupKernel, SelectKernel
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
+from tensorlift.backends.cpu.kernels.pages import PageLayout, StoreKernel
 from tensorlift.backends.cpu.kernels.pointwise import MapKernel
 from tensorlift.backends.cpu.kernels.recurrent import ConvKernel, DeltaKernel, RememberKernel, Ring
 from tensorlift.backends.cpu.kernels.routing import GatherKernel, TopKKernel
@@ -46,6 +47,7 @@ class Launcher:
         self._bits = quantised_bits(plan, weights)
         self._page_bytes: dict[int | None, int] = {}
         self.recurrent_floats = 0
+        self.arena_bytes = 4 * MAX_ROWS * plan.schedule.width
         # Keys and values are cached in the type of the weights that came before them.
         self._cache_type: FloatType = "float32"
 
@@ -116,9 +118,15 @@ class Launcher:
             reach=reach,
             dtype=layout.dtype,
         )
+        # Layers share this room after the buffers: between two attentions there is always a barrier.
+        partials, vectors = Argument("arena", 4 * MAX_ROWS * self._plan.schedule.width), list(map(self._start, sinks))
+        self.arena_bytes = max(
+            self.arena_bytes, partials.value + 4 * partial_floats(heads, value_size, self._plan.context)
+        )
         return [
             Launch(StoreKernel(layout, _runs(k), _runs(v)), [*state, *self._buffers(k, v)]),
-            Launch(attend, [*state, y, *self._buffers(q), *map(self._start, sinks)], cost),
+            Launch(attend, [*state, y, partials, *self._buffers(q), *vectors], cost),
+            Launch(MergeKernel(heads, value_size, step.mask), [*_SEGMENTS, y, partials, *vectors]),
         ]
 
     def _conv(self, step: steps.ConvStep, y: Argument) -> list[Launch]:

@@ -90,6 +90,9 @@ V = TypeVar("V", bound=Value)
 class Bool(Value):
     __and__, __or__ = _operator("and_"), _operator("or_")
 
+    def __invert__(self) -> Bool:
+        return Bool(self.k, self.k.ir.not_(self.raw))
+
     def select(self, chosen: Any, otherwise: Any) -> Any:
         """Of the two, at least one is a kernel value."""
         if isinstance(chosen, Pointer):

@@ -63,7 +63,7 @@ class MatmulKernel:
                     product.stage(place, partial(self._write_row, k, source, vectors))
             product.multiply(present, weights.cast("byte") + (matrix * count + column) * (self.products * panels.bytes))
             for place in k.range(present):
-                self._finish(k, y, product.sums(place, 0), operands, blocks.row(first + place), column * panels.width)
+                self._finish(k, y, product.sums(place), operands, blocks.row(first + place), column * panels.width)
 
     def _write_row(self, k: Kernel, x: Pointer, vectors: tuple[Pointer, ...], staged: Pointer) -> None:
         if self.norm:

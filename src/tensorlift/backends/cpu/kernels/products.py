@@ -7,7 +7,7 @@ from dataclasses import replace
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile
 from tensorlift.backends.cpu.kernels.tile import STREAM_AHEAD_BYTES, Prefetch, Tile, row_stride, row_type, widen_panel
-from tensorlift.backends.cpu.values import SIZES, Int, Pointer
+from tensorlift.backends.cpu.values import SIZES, Index, Int, Pointer
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.quantised import GROUP, QuantisedPanels
 
@@ -24,9 +24,9 @@ class BlockProduct(ABC):
     """The sums of `products` panels lie side by side in each row. A tile has `height` rows, and a block `rows`."""
 
     def __init__(
-        self, k: Kernel, panels: Panels | QuantisedPanels, products: int, height: int, tile_bytes: int
+        self, k: Kernel, panels: Panels | QuantisedPanels, products: int, height: int, tile_bytes: int, tiles: int = 0
     ) -> None:
-        tiles = max(MIN_BLOCK_TILES, min(MAX_BLOCK_TILES, BLOCK_BYTES // tile_bytes))
+        tiles = tiles or max(MIN_BLOCK_TILES, min(MAX_BLOCK_TILES, BLOCK_BYTES // tile_bytes))
         self.height, self.rows = height, tiles * height
         self._k, self._width, self._panel_bytes, self._products = k, panels.width, panels.bytes, products
         self._staged = k.scratch("byte", tiles * tile_bytes)
@@ -37,14 +37,14 @@ class BlockProduct(ABC):
         """`write` fills a row of the depth's length, in the type of the pointer that it is given."""
 
     @abstractmethod
-    def _multiply(self, rows: Int, panel: Pointer, product: int) -> None: ...
+    def multiply(self, rows: Int, weights: Pointer) -> None: ...
 
-    def multiply(self, rows: Int, weights: Pointer) -> None:
-        for product in range(self._products):
-            self._multiply(rows, weights.cast("byte") + product * self._panel_bytes, product)
-
-    def sums(self, row: Int, product: int) -> Pointer:
+    def sums(self, row: Int, product: Index = 0) -> Pointer:
         return self._sums + (row * self._products + product) * self._width
+
+    def _panels(self, weights: Pointer, count: Int | None = None) -> Iterator[tuple[Int, Pointer]]:
+        for product in self._k.range(self._products if count is None else count):
+            yield product, weights.cast("byte") + product * self._panel_bytes
 
     def _tiles(self, rows: Int, panel: Pointer, steps: int) -> Iterator[tuple[Int, Int, Prefetch]]:
         """Each tile's first row and height. Several tiles share the fetching of the next panel evenly."""
@@ -57,9 +57,9 @@ class BlockProduct(ABC):
 
 
 class FloatProduct(BlockProduct):
-    def __init__(self, k: Kernel, panels: Panels, products: int) -> None:
+    def __init__(self, k: Kernel, panels: Panels, products: int, tiles: int = 0) -> None:
         dtype, stride, height = row_type(k.target, panels.dtype), row_stride(panels.depth), k.target.tile_rows
-        super().__init__(k, panels, products, height, height * stride * SIZES[dtype])
+        super().__init__(k, panels, products, height, height * stride * SIZES[dtype], tiles)
         self._staged = self._staged.cast(dtype)
         self._tile = Tile(panels, stride, products * panels.width)
         self._wide = None if dtype == panels.dtype else k.scratch("float32", panels.elements)
@@ -70,21 +70,24 @@ class FloatProduct(BlockProduct):
         if panels.depth % panels.per_step:
             staged[panels.depth] = 0
 
-    def _multiply(self, rows: Int, panel: Pointer, product: int) -> None:
+    def multiply(self, rows: Int, weights: Pointer, count: Int | None = None, depth: Int | None = None) -> None:
+        """Of the panels and of their depth, only the first so many may be wanted."""
         k, panels = self._k, self._tile.panels
-        if self._wide is None:
-            return self._each_tile(self._tile, rows, panel, panel, product)
-        with k.when(rows.ceil_div(self.height) < WIDEN_TILES):
-            self._each_tile(self._tile, rows, panel, panel, product)
-        with k.when(rows.ceil_div(self.height) >= WIDEN_TILES):
-            widen_panel(k, panels, panel, self._wide)
-            wide = Panels("float32", panels.width, panels.steps * panels.per_step)
-            self._each_tile(replace(self._tile, panels=wide), rows, panel, self._wide, product)
+        steps = k.index(panels.depth if depth is None else depth).ceil_div(panels.per_step)
+        widens = rows.ceil_div(self.height) >= (WIDEN_TILES if self._wide else self.rows + 1)
+        for product, panel in self._panels(weights, count):
+            with k.when(~widens):
+                self._each_tile(self._tile, rows, steps, panel, panel, product)
+            if self._wide:
+                with k.when(widens):
+                    widen_panel(k, panels, steps, panel, self._wide)
+                    tile = replace(self._tile, panels=Panels("float32", panels.width, panels.steps * panels.per_step))
+                    self._each_tile(tile, rows, steps * panels.per_step, panel, self._wide, product)
 
-    def _each_tile(self, tile: Tile, rows: Int, stored: Pointer, panel: Pointer, product: int) -> None:
+    def _each_tile(self, tile: Tile, rows: Int, steps: Int, stored: Pointer, panel: Pointer, product: Int) -> None:
         for top, height, prefetch in self._tiles(rows, stored, tile.panels.steps):
             staged = self._staged + top * tile.row_stride
-            tile.multiply(self._k, height, tile.panels.steps, staged, panel, self.sums(top, product), prefetch)
+            tile.multiply(self._k, height, steps, staged, panel, self.sums(top, product), prefetch)
 
 
 class IntegerProduct(BlockProduct):
@@ -100,9 +103,10 @@ class IntegerProduct(BlockProduct):
             (self._floats + depth)[lanes] = 0.0
         self._tile.stage(k, self._rows_of(row), row % self.height, self._floats)
 
-    def _multiply(self, rows: Int, panel: Pointer, product: int) -> None:
-        for top, height, prefetch in self._tiles(rows, panel, self._tile.panels.groups):
-            self._tile.multiply(self._k, height, self._rows_of(top), panel, self.sums(top, product), prefetch)
+    def multiply(self, rows: Int, weights: Pointer) -> None:
+        for product, panel in self._panels(weights):
+            for top, height, prefetch in self._tiles(rows, panel, self._tile.panels.groups):
+                self._tile.multiply(self._k, height, self._rows_of(top), panel, self.sums(top, product), prefetch)
 
     def _rows_of(self, row: Int) -> Pointer:
         return self._staged + row // self.height * self._tile.rows_bytes

@@ -31,9 +31,9 @@ class Prefetch(NamedTuple):
     pace: Index
 
 
-def widen_panel(k: Kernel, panels: Panels, panel: Pointer, wide: Pointer) -> None:
+def widen_panel(k: Kernel, panels: Panels, steps: Int, panel: Pointer, wide: Pointer) -> None:
     """Rewrites a 16-bit panel as a float32 one."""
-    for step in k.range(panels.steps):
+    for step in k.range(steps):
         first = step * (panels.width * panels.per_step)
         for offset, columns in enumerate(_columns(k, panel.cast(panels.dtype) + first)):
             for vector, column in enumerate(columns):
@@ -63,10 +63,6 @@ class Tile:
     ) -> None:
         key = f"tile_{self.panels.dtype}", self.row_stride, self.out_stride
         k.call(key, self._emit, height, steps, rows, panel.cast(self.panels.dtype), out, *prefetch)
-
-    def streaming(self, panel: Pointer) -> Prefetch:
-        """For a panel that is read once, at the speed of memory."""
-        return Prefetch(panel.cast("byte") + STREAM_AHEAD_BYTES, self.panels.step_bytes)
 
     def _emit(
         self, k: Kernel, height: Int, steps: Int, rows: Pointer, panel: Pointer, out: Pointer, ahead: Pointer, pace: Int
