@@ -38,11 +38,21 @@ def folder(tmp_path_factory):
     return path
 
 
-def test_thread_counts_do_not_change_a_bit(folder):
+@pytest.mark.parametrize("weights", ["auto", "int8", "int4"])
+def test_thread_counts_and_chunks_do_not_change_a_bit(folder, weights):
     ids = random_ids(300)
-    first, *others = (logits_in_chunks(tensorlift.load(folder, threads=n), ids, [280, 1, 1]) for n in (1, 2, 3, 7, 64))
-    for other in others:
-        np.testing.assert_array_equal(other, first)
+    whole = tensorlift.load(folder, weights, threads=1).sequence().commit(ids, all_logits=True)
+    for threads in (2, 3, 7, 64):
+        model = tensorlift.load(folder, weights, threads=threads)
+        np.testing.assert_array_equal(logits_in_chunks(model, ids, [280, 1, 1, 5]), whole)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_a_weight_that_cannot_be_quantised_is_named(value):
+    module = small_model(num_hidden_layers=1).bfloat16()
+    module.model.layers[0].mlp.up_proj.weight.data[3, 5] = value
+    with pytest.raises(TensorliftError, match=r"model\.layers\.0\.mlp\.up_proj\.weight holds a NaN or infinite"):
+        tensorlift.load(module, "int8")
 
 
 def test_a_folder_without_a_tokenizer_works_on_token_ids(folder):

@@ -8,8 +8,9 @@ from tensorlift.backends.cpu import jit, system, targets
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.kernels.rows import Runs
-from tensorlift.backends.cpu.targets import Avx2, Avx512, Target, select_target
+from tensorlift.backends.cpu.targets import Avx2, Avx512, Neon, Target, select_target
 from tensorlift.weights.packing import Panels
+from tensorlift.weights.quantised import QuantisedPanels
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 
@@ -18,7 +19,10 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 as
     ("features", "expected"),
     [
         (Avx512.needs | {"avx512bf16"}, "avx512+avx512bf16"),
+        (Avx512.needs | {"avx512vnni", "avxvnni"}, "avx512+avx512vnni"),
         (Avx512.needs, "avx512"),
+        (Avx2.needs | {"avxvnni"}, "avx2+avxvnni"),
+        (Neon.needs | {"dotprod", "i8mm"}, "neon+dotprod+i8mm"),
         (Avx512.needs - {"avx512bw"}, "avx2"),
         (Avx2.needs - {"f16c"}, "generic"),
     ],
@@ -28,7 +32,22 @@ def test_each_feature_is_checked(monkeypatch, features, expected):
     assert str(select_target()) == expected
 
 
-@pytest.mark.parametrize(("name", "message"), [("avx512", "lacks avx512bw"), ("mmx", "must be one of")])
+@pytest.mark.parametrize(("name", "expected"), [("avx2", "avx2"), ("avx2+avxvnni", "avx2+avxvnni")])
+def test_a_named_target_has_only_the_features_that_are_named(monkeypatch, name, expected):
+    monkeypatch.setattr(targets, "host_features", lambda: Avx512.needs | Avx512.may_use | Avx2.may_use)
+    monkeypatch.setenv("TENSORLIFT_CPU", name)
+    assert str(select_target()) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("avx512", "lacks avx512bw"),
+        ("avx2+avxvnni", "lacks avxvnni"),
+        ("avx2+sse", "takes only avxvnni"),
+        ("mmx", "must be one of"),
+    ],
+)
 def test_a_target_that_cannot_run_is_an_error(monkeypatch, name, message):
     monkeypatch.setattr(targets, "host_features", lambda: Avx2.needs)
     monkeypatch.setenv("TENSORLIFT_CPU", name)
@@ -37,21 +56,18 @@ def test_a_target_that_cannot_run_is_an_error(monkeypatch, name, message):
 
 
 def matmul_assembly(target, dtype):
-    module = Module(target)
-    module.kernel(
-        "matmul",
-        MatmulKernel(Panels(dtype, target.panel_width, 577), 100, Runs(577, (0,))).emit,
-        [False, True, True, True],
-    )
+    module, sizes = Module(target), (target.panel_width, 577)
+    panels = QuantisedPanels(int(dtype[3:]), *sizes) if dtype.startswith("int") else Panels(dtype, *sizes)
+    module.kernel("matmul", MatmulKernel(panels, 100, Runs(577, (0,))).emit, [False, True, True, True])
     return jit.assembly(str(module.ir), target)
 
 
 @on_x86
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "int8", "int4"])
 def test_code_holds_no_instruction_beyond_its_target(dtype):
     assert not re.search(r"\tv[a-z]+|ymm|call\w*\t__", matmul_assembly(Target(), dtype))
-    assert not re.search(r"zmm|%k\d", matmul_assembly(Avx2.given(Avx512.needs), dtype))
-    assert "bf16" not in matmul_assembly(Avx512.given(Avx512.needs), dtype)
+    assert not re.search(r"zmm|%k\d|vpdp|mm(1[6-9]|[23]\d)", matmul_assembly(Avx2.given(Avx512.needs), dtype))
+    assert not re.search("bf16|vpdp", matmul_assembly(Avx512.given(Avx512.needs), dtype))
 
 
 @on_x86

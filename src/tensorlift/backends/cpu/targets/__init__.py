@@ -22,11 +22,17 @@ def host_features() -> frozenset[str]:
 
 
 def select_target() -> Target:
-    """The best target that this CPU can run, or the one that TENSORLIFT_CPU names."""
-    features = host_features()
-    name = os.environ.get("TENSORLIFT_CPU") or next(name for name, kind in TARGETS.items() if kind.needs <= features)
+    """The best target that this CPU can run, or exactly the one that TENSORLIFT_CPU spells, such as `avx2+avxvnni`."""
+    features, wanted = host_features(), os.environ.get("TENSORLIFT_CPU")
+    if not wanted:
+        return next(kind.given(features) for kind in TARGETS.values() if kind.needs <= features)
+    name, *extras = wanted.split("+")
     if name not in TARGETS:
-        raise TensorliftError(f"TENSORLIFT_CPU is {name!r}; it must be one of {', '.join(TARGETS)}")
-    if missing := TARGETS[name].needs - features:
-        raise TensorliftError(f"TENSORLIFT_CPU is {name!r}, but this CPU lacks {', '.join(sorted(missing))}")
-    return TARGETS[name].given(features)
+        raise TensorliftError(f"TENSORLIFT_CPU is {wanted!r}; it must be one of {', '.join(TARGETS)}")
+    kind = TARGETS[name]
+    if not kind.may_use.issuperset(extras):
+        allowed = " and ".join(sorted(kind.may_use)) or "its name"
+        raise TensorliftError(f"TENSORLIFT_CPU is {wanted!r}, but {name} takes only {allowed}")
+    if missing := kind.needs.union(extras) - features:
+        raise TensorliftError(f"TENSORLIFT_CPU is {wanted!r}, but this CPU lacks {', '.join(sorted(missing))}")
+    return kind.given(frozenset(extras))
