@@ -35,7 +35,7 @@ def our_rates(model: tensorlift.Model, start: tensorlift.Sequence) -> Rates:
 def transformers_rates(peer: torch.nn.Module, model: tensorlift.Model, tokens: dict[str, int] = TOKENS) -> Rates:
     rates = {}
     for phase, count in tokens.items():
-        ids, cache, started = torch.from_numpy(speed.random_ids(model.engine, count))[None], None, time.perf_counter()
+        ids, cache, started = torch.tensor([speed.random_ids(model.engine, count)]), None, time.perf_counter()
         for piece in ids.split(1, dim=1) if phase == "decode" else [ids]:
             cache = peer(piece, cache=cache, use_cache=True, logits_to_keep=1).cache
         rates[phase] = count / (time.perf_counter() - started)
@@ -57,8 +57,9 @@ def measure(name: str, weights: str, options: argparse.Namespace) -> Cell:
         transformers_rates(peer, model, {"prefill": 16, "decode": 4})
         engines["transformers"] = partial(transformers_rates, peer, model)
     cell: Cell = defaultdict(list)
+    gauge, readings = speed.Gauge(engine), []
     for _ in range(options.repeats):
-        limits = speed.Limits.measure(engine)
+        readings.append(limits := gauge.read())
         for engine_name, rates in engines.items():
             for phase, rate in rates().items():
                 cell[phase, engine_name].append(rate)
@@ -66,7 +67,7 @@ def measure(name: str, weights: str, options: argparse.Namespace) -> Cell:
         for phase, count in TOKENS.items():
             least = sum(limits.least_seconds(engine, phase, depth, count).values())
             cell[phase, SHARE].append(100 * cell[phase, OURS][-1] * least / count)
-    print(f"<!-- {engine.image.target}, {engine.threads} threads: {limits} -->")
+    print(f"<!-- {engine.image.target}, {engine.threads} threads: {speed.Limits.median(readings)} -->", flush=True)
     return cell
 
 

@@ -54,7 +54,7 @@ class Model:
         prompt: Any = prompt_or_messages
         is_text = isinstance(prompt, str) or (isinstance(prompt, Items) and any(hasattr(x, "keys") for x in prompt[:1]))
         if not is_text:
-            return self.engine.checked_ids(prompt).tolist()
+            return self.engine.checked_ids(prompt)
         if self.tokenizer is None:
             raise BadValueError("this model has no tokenizer, so it takes token ids but not text")
         return self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)

@@ -72,6 +72,13 @@ def test_verify_passes_and_can_fail(command, folder, monkeypatch):
     assert code == 1 and not json.loads(out)["passed"]
 
 
+def test_verify_takes_random_ids_without_a_tokenizer(command, folder, tmp_path):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(folder / name, tmp_path)
+    code, out, _ = command("verify", tmp_path, "--tokens", 40)
+    assert code == 0 and "over 40 tokens" in out
+
+
 def test_bench_reports_both_phases_and_each_kernel(command, folder):
     options = "--prompt-tokens", 20, "--max-tokens", 3, "--depth", 5, "--repeats", 1, "--profile", "--json"
     result = json.loads(command("bench", folder, *options)[1])

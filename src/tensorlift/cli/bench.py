@@ -37,12 +37,13 @@ def bench(
         if depth:
             start.commit(speed.random_ids(engine, depth), progress=lambda *at: progress("Filling the context", *at))
         progress("Measuring", 0, repeats + 2)
-        limits = speed.Limits.measure(engine)
+        gauge, readings = speed.Gauge(engine), []
         for done in range(repeats + 1):
             progress("Measuring", done + 1, repeats + 2)
+            readings.append(gauge.read())
             for phase, tokens in phases.items():
                 runs[phase].append(speed.seconds(phase, start, speed.random_ids(engine, tokens)))
-        limits = limits.or_higher(speed.Limits.measure(engine))
+        limits = speed.Limits.median(readings)
         # The first run brings the weights into memory.
         results = {
             phase: _result(engine, limits, phase, depth, tokens, median(runs[phase][1:]), profile)

@@ -57,7 +57,7 @@ def verify(
 def _sample_ids(model: Model, count: int) -> list[int]:
     """Prose and code from the language reference that ships with Python."""
     if model.tokenizer is None:
-        return random_ids(model.engine, count).tolist()
+        return random_ids(model.engine, count)
     from pydoc_data.topics import topics
 
     return model.encode("\n".join(topics.values())[: 16 * count])[:count]

@@ -1,6 +1,7 @@
 """A compiled model, ready to run passes."""
 
 import threading
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -11,14 +12,14 @@ import numpy as np
 
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.executable import Executable
-from tensorlift.backends.cpu.image import Image, Segment
+from tensorlift.backends.cpu.image import Image
 from tensorlift.errors import BadValueError
 from tensorlift.runtime import files
 from tensorlift.runtime.state import State
 from tensorlift.specs import Program
 
 # A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
-PASS_OPERATIONS_PER_THREAD = 100e9
+PASS_CYCLES_PER_THREAD = 3e9
 # ...unless that is too few rows to pay for reading the weights.
 MIN_PASS_ROWS = 48
 
@@ -27,7 +28,7 @@ class Work(NamedTuple):
     """New tokens for one sequence, and for how many of the last ones logits are wanted."""
 
     state: State
-    ids: np.ndarray
+    ids: list[int]
     wanted: int
 
 
@@ -43,8 +44,6 @@ class Engine:
         self.weight_bytes = len(weights)
         self._executable = Executable(self.image, (directory / files.CODE).read_bytes(), weights, threads)
         self._lock = threading.Lock()
-        self._operations = sum(call.cost.operations for call in self.image.calls if not call.in_head)
-        self._operations_per_key = sum(call.cost.operations_per_key for call in self.image.calls)
 
     @cached_property
     def program(self) -> Program:
@@ -57,48 +56,50 @@ class Engine:
 
     def pass_rows(self, position: int) -> int:
         """How many tokens to take at once, from this position on."""
-        per_row = 1 + self._operations + position * self._operations_per_key
-        return min(max(int(PASS_OPERATIONS_PER_THREAD * self.threads / per_row), MIN_PASS_ROWS), self.image.max_rows)
+        per_row = 1 + self.image.cycles_per_row + position * self.image.cycles_per_key
+        return min(max(int(PASS_CYCLES_PER_THREAD * self.threads / per_row), MIN_PASS_ROWS), self.image.max_rows)
 
-    def checked_ids(self, ids: object) -> np.ndarray:
+    def checked_ids(self, ids: object) -> list[int]:
+        # After a pass NumPy's code has left the caches, and its checks would cost a few percent of a small step.
+        if type(ids) is list and ids and all(type(x) is int and 0 <= x < self.image.id_limit for x in ids):
+            return ids.copy()
         try:
-            array = np.asarray(ids)
+            given = np.asarray(ids)
         except (ValueError, TypeError) as error:
             raise BadValueError(f"token ids must be a flat list of integers: {error}") from error
-        if array.ndim != 1 or not array.size:
+        if given.ndim != 1 or not given.size:
             raise BadValueError(
-                f"token ids must be a flat list of at least one integer, not of shape {list(array.shape)}"
+                f"token ids must be a flat list of at least one integer, not of shape {list(given.shape)}"
             )
-        if array.dtype.kind not in "iu":
+        if given.dtype.kind not in "iu":
             raise BadValueError(
-                f"token ids must be integers from 0 to {self.image.id_limit - 1}, not {array.dtype} values"
+                f"token ids must be integers from 0 to {self.image.id_limit - 1}, not {given.dtype} values"
             )
-        if outside := array[(array < 0) | (array >= self.image.id_limit)][:1].tolist():
+        if outside := given[(given < 0) | (given >= self.image.id_limit)][:1].tolist():
             raise BadValueError(f"the token id {outside[0]} is outside the vocabulary, 0 to {self.image.id_limit - 1}")
-        return array
+        return given.tolist()
 
     def run(self, batch: Sequence[Work], profile: np.ndarray | None = None) -> np.ndarray:
         """One native call. Returns the wanted logits, in the batch's order."""
         self._check(batch)
-        segments = np.empty((len(batch), Segment.SLOTS), np.int64)
-        wanted: list[int] = []
+        segments, wanted = array("q"), array("q")
         with self._lock:
             executable, row = self._executable, 0
-            for segment, (state, ids, count) in zip(segments, batch, strict=True):
+            for state, ids, count in batch:
                 end = row + len(ids)
-                executable.ids[row:end] = ids
-                executable.positions[row:end] = np.arange(state.length, state.length + len(ids))
-                segment[:] = row, len(ids), *state.begin_pass(len(ids))
-                wanted += range(end - count, end)
+                executable.ids[row:end] = array("f", ids)
+                executable.positions[row:end] = array("f", range(state.length, state.length + len(ids)))
+                segments.extend((row, len(ids), *state.begin_pass(len(ids))))
+                wanted.extend(range(end - count, end))
                 row = end
-            wanted_rows, logits = np.array(wanted, np.int64), np.empty((len(wanted), self.image.vocabulary), np.float32)
+            logits = np.empty((len(wanted), self.image.vocabulary), np.float32)
             executable.run(
                 {
                     "rows": row,
                     "wanted_count": len(wanted),
-                    "wanted": wanted_rows.ctypes.data,
+                    "wanted": wanted.buffer_info()[0],
                     "segment_count": len(batch),
-                    "segments": segments.ctypes.data,
+                    "segments": segments.buffer_info()[0],
                     "logits": logits.ctypes.data,
                 },
                 profile,

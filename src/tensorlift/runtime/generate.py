@@ -23,7 +23,7 @@ def build_program(program: Program, read: Callable[[Symbol], np.ndarray], direct
     plan = make_plan(program, statics)
     packing = partial(settings.progress, "Packing weights" if settings.weights == "auto" else "Quantising weights")
     with (directory / files.WEIGHTS).open("wb") as weights:
-        store = WeightStore(weights, statics, target.panel_width, Quantiser(target, settings.threads))
+        store = WeightStore(weights, statics, target.panel_width_for, Quantiser(target, settings.threads))
         image, source = compile_plan(plan, target, store, settings.weights, packing)
         store.finish()
     settings.progress("Generating code", 0, None)

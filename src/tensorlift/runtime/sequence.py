@@ -57,7 +57,7 @@ class Sequence:
             if before + len(new) > self.context:
                 raise BadValueError(f"{before + len(new)} tokens do not fit in the model's context of {self.context}")
             try:
-                self._tokens += new.tolist()
+                self._tokens += new
                 logits = self._catch_up(len(new) if all_logits else 1, progress)
             except BaseException:
                 self.rewind(before)
@@ -86,16 +86,21 @@ class Sequence:
 
     def _catch_up(self, wanted: int, progress: Callable[[int, int], None] | None) -> np.ndarray:
         state, first, total = self._state, self._state.length, len(self)
-        logits = np.empty((wanted, self._engine.image.vocabulary), np.float32)
+        logits = None
         while (start := state.length) < total:
             self._take_snapshot()
             end = min(total, start + self._engine.pass_rows(start))
             done = max(0, end - (total - wanted))
             count = min(done, end - start)
-            logits[done - count : done] = self._engine.run([Work(state, np.array(self._tokens[start:end]), count)])
+            found = self._engine.run([Work(state, self._tokens[start:end], count)])
+            if logits is None and count:
+                logits = found if count == wanted else np.empty((wanted, found.shape[1]), np.float32)
+            if logits is not None and logits is not found:
+                logits[done - count : done] = found
             self.computed_tokens += end - start
             if progress:
                 progress(end - first, total - first)
+        assert logits is not None
         return logits
 
     def _take_snapshot(self) -> None:

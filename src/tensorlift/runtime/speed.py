@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -18,24 +19,14 @@ class Limits(NamedTuple):
     operations_per_second: dict[str, float]
 
     @staticmethod
-    def measure(engine: Engine) -> "Limits":
-        target, threads = select_target(), engine.threads
-        dtypes = {
-            call.cost.dtype for call in engine.image.calls if call.cost.operations or call.cost.operations_per_key
-        }
-        rates = {dtype: ceilings.arithmetic(target, threads, dtype) for dtype in sorted(dtypes)}
-        return Limits(ceilings.bandwidth(target, threads), rates)
+    def median(readings: list["Limits"]) -> "Limits":
+        dtypes = readings[0].operations_per_second
+        rates = {dtype: median(x.operations_per_second[dtype] for x in readings) for dtype in dtypes}
+        return Limits(median(x.bytes_per_second for x in readings), rates)
 
     def __str__(self) -> str:
         rates = (f"{rate / 1e9:.0f} Gop/s in {dtype}" for dtype, rate in self.operations_per_second.items())
         return ", ".join([f"{self.bytes_per_second / 1e9:.1f} GB/s", *rates])
-
-    def or_higher(self, other: "Limits") -> "Limits":
-        """Other work on the machine can only lower a measurement, so the best one is the truest."""
-        rates = {
-            dtype: max(rate, other.operations_per_second[dtype]) for dtype, rate in self.operations_per_second.items()
-        }
-        return Limits(max(self.bytes_per_second, other.bytes_per_second), rates)
 
     def least_seconds(self, engine: Engine, phase: str, depth: int, tokens: int) -> dict[str, float]:
         """By kernel. Prefill is bound by arithmetic, and decode by reading the weights and state once per token."""
@@ -50,14 +41,27 @@ class Limits(NamedTuple):
         return floors
 
 
-def random_ids(engine: Engine, count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(min(engine.image.id_limit, engine.image.vocabulary), size=count)
+class Gauge:
+    """A shared machine's limits change from second to second, so they are read again beside each timed run."""
+
+    def __init__(self, engine: Engine) -> None:
+        target, costs = select_target(), [call.cost for call in engine.image.calls]
+        dtypes = sorted({cost.dtype for cost in costs if cost.operations or cost.operations_per_key})
+        self._arithmetic = {dtype: ceilings.arithmetic(target, engine.threads, dtype) for dtype in dtypes}
+        self._bandwidth = ceilings.bandwidth(target, engine.threads)
+
+    def read(self) -> Limits:
+        return Limits(self._bandwidth(), {dtype: meter() for dtype, meter in self._arithmetic.items()})
 
 
-def seconds(phase: str, start: Sequence, ids: np.ndarray) -> float:
+def random_ids(engine: Engine, count: int) -> list[int]:
+    return np.random.default_rng(0).integers(min(engine.image.id_limit, engine.image.vocabulary), size=count).tolist()
+
+
+def seconds(phase: str, start: Sequence, ids: list[int]) -> float:
     """The time to add the tokens to a fork of `start`: all at once for "prefill", and one by one for "decode"."""
     sequence, started = start.fork(), time.perf_counter()
-    for piece in ids.reshape(-1, 1) if phase == "decode" else [ids]:
+    for piece in ([x] for x in ids) if phase == "decode" else [ids]:
         sequence.commit(piece)
     return time.perf_counter() - started
 

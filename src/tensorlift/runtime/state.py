@@ -1,11 +1,13 @@
 """What a sequence remembers of its tokens, in the form that kernels read."""
 
 import copy
+from array import array
 
 import numpy as np
 
 from tensorlift.backends.cpu.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
 from tensorlift.errors import TensorliftError
+from tensorlift.runtime import memory
 
 
 class State:
@@ -15,9 +17,9 @@ class State:
         self.image = image
         self.length = 0
         self._pools = [_Pages(pool) for pool in image.pools]
-        self._tables = np.zeros(len(self._pools), np.int64)
-        self._recurrent = _aligned_memory(image.recurrent_bytes)
-        self._owns_recurrent = True
+        self._tables = array("q")
+        self._recurrent = np.zeros(1, np.uint8)  # The first pass spreads this over memory of its own.
+        self._owns_recurrent = False
         # The tokens that the recurrent matrices hold, or None if a pass may have left them half way.
         self._settled: int | None = 0
 
@@ -34,7 +36,6 @@ class State:
         self._owns_recurrent = False
         twin = copy.copy(self)
         twin._pools = [pages.fork() for pages in self._pools]
-        twin._tables = self._tables.copy()
         return twin
 
     def begin_pass(self, tokens: int) -> tuple[int, ...]:
@@ -42,12 +43,14 @@ class State:
         settled = self._settled
         if settled is None and self.image.recurrent_bytes:
             raise TensorliftError("this state was lost in a pass that did not finish")
-        for number, pages in enumerate(self._pools):
-            self._tables[number] = pages.prepare(self.length, self.length + tokens)
-        if not self._owns_recurrent:
-            self._recurrent, self._owns_recurrent = _aligned_memory(len(self._recurrent), self._recurrent), True
+        self._tables = array("q", [pages.prepare(self.length, self.length + tokens) for pages in self._pools])
+        if self.image.recurrent_bytes and not self._owns_recurrent:
+            own = memory.block(self.image.recurrent_bytes)
+            own[:] = self._recurrent
+            self._recurrent, self._owns_recurrent = own, True
         self._settled = None
-        return self.length, settled or 0, self._settles(tokens), self._recurrent.ctypes.data, self._tables.ctypes.data
+        recurrent = self._recurrent.ctypes.data if self.image.recurrent_bytes else 0
+        return self.length, settled or 0, self._settles(tokens), recurrent, self._tables.buffer_info()[0]
 
     def end_pass(self, tokens: int) -> None:
         self.length, self._settled = self.length + tokens, self._settles(tokens)
@@ -67,25 +70,18 @@ class State:
             pages.keep_before(length)
 
 
-def _aligned_memory(size: int, contents: np.ndarray | None = None) -> np.ndarray:
-    padded = np.zeros(size + 63, np.uint8)
-    memory = padded[-padded.ctypes.data % 64 :][:size]
-    if contents is not None:
-        memory[:] = contents
-    return memory
-
-
 class _Pages:
     def __init__(self, pool: Pool) -> None:
         self.pool = pool
         self.memory: dict[int, np.ndarray] = {}
         self._owned: set[int] = set()
-        self._table = np.zeros(0, np.int64)
+        self._spare: list[np.ndarray] = []
+        self._table = array("q")
 
     def fork(self) -> "_Pages":
         self._owned.clear()
         twin = _Pages(self.pool)
-        twin.memory, twin._table = dict(self.memory), self._table.copy()
+        twin.memory, twin._table = dict(self.memory), self._table[:]
         return twin
 
     def prepare(self, start: int, end: int) -> int:
@@ -93,7 +89,7 @@ class _Pages:
             if page not in self._owned:
                 self._own(page)
                 self._drop([old for old in self.memory if old < self._first_seen(start - FREE_REWIND)])
-        return self._table.ctypes.data
+        return self._table.buffer_info()[0]
 
     def holds_past_of(self, position: int) -> bool:
         return all(page in self.memory for page in range(self._first_seen(position), -(-position // PAGE_TOKENS)))
@@ -106,13 +102,18 @@ class _Pages:
         return 0 if self.pool.reach is None else max(0, position - self.pool.reach + 1) // PAGE_TOKENS
 
     def _own(self, page: int) -> None:
-        memory = _aligned_memory(self.pool.page_bytes, self.memory.get(page))
-        if page >= len(self._table):
-            self._table = np.concatenate([self._table, np.zeros(page + 1, np.int64)])
-        self.memory[page], self._table[page] = memory, memory.ctypes.data
+        if not self._spare:
+            self._spare = memory.pages(self.pool.page_bytes)[::-1]
+        own = self._spare.pop()
+        if page in self.memory:
+            own[:] = self.memory[page]
+        self._table.extend([0] * (page + 1 - len(self._table)))
+        self.memory[page], self._table[page] = own, own.ctypes.data
         self._owned.add(page)
 
     def _drop(self, pages: list[int]) -> None:
-        self._owned.difference_update(pages)
         for page in pages:
-            del self.memory[page]
+            dropped = self.memory.pop(page)
+            if page in self._owned and len(self._spare) < memory.MOST_SLAB_PAGES:
+                self._spare.append(dropped)
+            self._owned.discard(page)

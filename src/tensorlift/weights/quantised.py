@@ -8,6 +8,8 @@ A panel holds, group after group, its outputs' scales and then their codes. A st
 each, in a 32-bit lane. Steps are stored in bundles of whole words, each word for all of the panel's outputs in turn.
 """
 
+import operator
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,4 +81,4 @@ class QuantisedPanels(NamedTuple):
             return words
         spare = 8 - self.bits
         parts = [x >> self.bits - spare * n & _EACH_BYTE * (2**spare - 1) << spare * n for n, x in enumerate(words)]
-        return [x & _EACH_BYTE * (2**self.bits - 1) for x in words] + [sum(parts[1:], parts[0])]
+        return [x & _EACH_BYTE * (2**self.bits - 1) for x in words] + [reduce(operator.or_, parts)]

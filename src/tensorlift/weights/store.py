@@ -28,7 +28,8 @@ class Packed(NamedTuple):
 
 
 class WeightStore:
-    def __init__(self, file: BinaryIO, statics: Statics, panel_width: int, quantise: Quantise) -> None:
+    def __init__(self, file: BinaryIO, statics: Statics, panel_width: Callable[[int], int], quantise: Quantise) -> None:
+        """`panel_width` gives the width for a number of outputs."""
         self._file = file
         self._statics = statics
         self._panel_width = panel_width
@@ -51,7 +52,7 @@ class WeightStore:
             arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
             cubes = [array[None] if array.ndim == 2 else array for array in arrays]
             source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
-            sizes = self._panel_width, depth
+            sizes = self._panel_width(outputs), depth
             panels = QuantisedPanels(bits, *sizes) if bits else Panels(source, *sizes)
             pieces = (piece for expert in zip(*cubes, strict=True) for piece in self._pack(expert, panels))
             self._packed[key] = Packed(self._write(pieces), source, panels, outputs, experts)

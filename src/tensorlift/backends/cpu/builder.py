@@ -12,6 +12,7 @@ from llvmlite import ir
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES, SCRATCH_STRIDE_SLOT
 from tensorlift.backends.cpu.values import (
+    CACHE_LINE,
     F32,
     I32,
     I64,
@@ -27,7 +28,6 @@ from tensorlift.backends.cpu.values import (
     constant,
 )
 
-CACHE_LINE = 64
 # Looking at every other thread would cost a large team more than it saves.
 NEIGHBOURS_HELPED = 3
 
@@ -157,6 +157,10 @@ class Kernel:
                 yield self.first_lanes(whole, count - whole)
         elif count > whole:
             yield self.first_lanes(whole, count - whole)
+
+    def whole_vectors(self, count: int) -> list[Lanes]:
+        """Covers range(count), a multiple of the lanes, without a loop."""
+        return [Lanes(start) for start in range(0, count, self.lanes)]
 
     def first_lanes(self, start: Index, count: Index) -> Lanes:
         return Lanes(start, self.lane_numbers() < self.index(count).resized(I32))

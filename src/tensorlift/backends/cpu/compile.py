@@ -25,13 +25,14 @@ def compile_plan(
     calls = []
     for position, step in enumerate(ordered):
         in_head, waits = position >= len(plan.body), step in plan.schedule.waits
-        for kernel, arguments, cost in launcher.launches(step, Argument("wanted_count" if in_head else "rows")):
+        for kernel, arguments, cost, stream in launcher.launches(step, Argument("wanted_count" if in_head else "rows")):
             if kernel not in names:
                 names[kernel] = module.kernel(kernel.name, kernel.emit, [x.is_pointer for x in arguments])
-            calls.append(Call(names[kernel], tuple(arguments), waits, tuple(step.specs), cost, in_head))
+            calls.append(Call(names[kernel], tuple(arguments), waits, tuple(step.specs), cost, in_head, stream))
             waits = True
         progress(position + 1, len(ordered))
     add_team_functions(module)
+    body = [(call.cost, target.operations_per_cycle(call.cost.dtype)) for call in calls if not call.in_head]
     image = Image(
         target=str(target),
         calls=tuple(calls),
@@ -41,6 +42,8 @@ def compile_plan(
         vocabulary=plan.logits.width,
         id_limit=plan.id_limit,
         max_rows=MAX_ROWS,
+        cycles_per_row=sum(cost.operations / rate for cost, rate in body),
+        cycles_per_key=sum(cost.operations_per_key / rate for cost, rate in body),
         arena_bytes=launcher.arena_bytes,
         scratch_bytes=module.scratch_bytes,
         ids_offset=launcher.address(plan.ids).value,

@@ -1,7 +1,5 @@
 """The generated half of the thread team: the loop over a pass's calls, its barrier, and the workers' wait."""
 
-from collections.abc import Callable
-
 from llvmlite import ir
 
 from tensorlift.backends.cpu.builder import Kernel, Module
@@ -12,6 +10,9 @@ from tensorlift.backends.cpu.values import I64, PTR, Bool, Index, Int, Pointer, 
 SPINS_PER_YIELD = 256
 # A millisecond or a few: longer than Python takes between two tokens, and too short to notice when idle.
 SPINS_BEFORE_PARKING = 1 << 16
+FETCH_STEP_BYTES = 2048
+# Half of the smallest second-level caches.
+MOST_FETCHED_BYTES = 128 << 10
 
 
 def add_team_functions(module: Module) -> None:
@@ -39,12 +40,23 @@ def _run_calls(k: Kernel, job: Pointer, thread: Int) -> None:
     threads, calls, profile = job[Job.THREADS], job[Job.CALLS].as_pointer("int64"), job[Job.PROFILE]
     scratch = job[Job.SCRATCH].as_pointer("byte") + thread * job[Job.SCRATCH_BYTES]
     expected = Variable(job[Job.ARRIVED_BEFORE])
+    stream, fetched, fetch_end = (Variable(k.index(0)) for _ in range(3))
 
     def barrier() -> None:
         # The count only grows, so a thread that is slow to leave one barrier cannot be confused by the next.
         expected.value += threads
         (job + Job.ARRIVED).increment()
-        _wait_while(k, job, lambda: (job + Job.ARRIVED).load_atomic() < expected.value)
+
+        def waiting() -> Bool:
+            return (job + Job.ARRIVED).load_atomic() < expected.value
+
+        # Memory would stand idle during a wait, so the thread starts on its share of the next weights.
+        for _ in k.loop_while(lambda: waiting() & (fetched.value < fetch_end.value)):
+            fetched.value.as_pointer("byte").prefetch_all(FETCH_STEP_BYTES, level=2)
+            fetched.value += FETCH_STEP_BYTES
+        spins = Variable(k.index(0))
+        for _ in k.loop_while(waiting):
+            _spin(k, job, spins)
 
     def stamp(slot: Index) -> None:
         with k.when(profile.differs(0)):
@@ -54,18 +66,15 @@ def _run_calls(k: Kernel, job: Pointer, thread: Int) -> None:
 
     stamp(0)
     for number in k.range(job[Job.CALL_COUNT]):
-        function, arguments, waits = (calls[number * CALL_SLOTS + slot] for slot in range(CALL_SLOTS))
+        function, arguments, waits, start, items, size = (calls[number * CALL_SLOTS + n] for n in range(CALL_SLOTS))
+        with k.when(start.differs(stream.value)):
+            stream.value, fetched.value = start, start + thread * items // threads * size
+            fetch_end.value = (fetched.value + MOST_FETCHED_BYTES).min(start + items * size)
         with k.when(waits.differs(0)):
             barrier()
         _invoke(function, arguments.as_pointer("int64").raw, thread.raw, threads.raw, scratch.raw)
         stamp(number + 1)
     barrier()
-
-
-def _wait_while(k: Kernel, job: Pointer, condition: Callable[[], Bool]) -> None:
-    spins = Variable(k.index(0))
-    for _ in k.loop_while(condition):
-        _spin(k, job, spins)
 
 
 def _spin(k: Kernel, job: Pointer, spins: Variable[Int]) -> None:

@@ -18,7 +18,7 @@ class Executable:
         self.team = Team(library, threads, image.scratch_bytes)
         self._weights, self._arena = weights, system.zeroed_memory(image.arena_bytes)
         self.ids, self.positions = (
-            self._arena[offset:].view(np.float32)[: image.max_rows]
+            self._arena[offset:].view(np.float32)[: image.max_rows].data
             for offset in (image.ids_offset, image.positions_offset)
         )
 
@@ -29,14 +29,19 @@ class Executable:
         for slot, argument in enumerate(arguments):
             slots[argument.kind].append(slot)
         self._slots = defaultdict(lambda: np.arange(0), {kind: np.array(found) for kind, found in slots.items()})
+        self._values: dict[PassValue, int] = {}
 
-        calls, address = [], self._arguments.ctypes.data
-        for call in image.calls:
-            calls.append(NativeCall(library[call.kernel], address, call.waits))
-            address += 8 * len(call.arguments)
-        self._calls = call_table(calls)
+        calls, address, coming = [], self._arguments.ctypes.data + self._arguments.nbytes, (0, 0, 0)
+        for call in reversed(image.calls):
+            address -= 8 * len(call.arguments)
+            if call.stream.items:
+                coming = bases["weights"] + call.stream.offset, call.stream.items, call.stream.item_bytes
+            calls.append(NativeCall(library[call.kernel], address, call.waits, *coming))
+        self._calls = call_table(calls[::-1])
 
     def run(self, values: dict[PassValue, int], profile: np.ndarray | None = None) -> None:
         for kind, value in values.items():
-            self._arguments[self._slots[kind]] = value
+            if value != self._values.pop(kind, None):
+                self._arguments[self._slots[kind]] = value
+            self._values[kind] = value
         self.team.run(self._calls, profile)

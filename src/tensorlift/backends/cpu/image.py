@@ -46,6 +46,14 @@ class Cost(msgspec.Struct, frozen=True):
     dtype: str = "float32"
 
 
+class Stream(msgspec.Struct, frozen=True, array_like=True):
+    """Weights that a call reads whatever its input: `items` of `item_bytes` each, which threads share in order."""
+
+    offset: int = 0
+    items: int = 0
+    item_bytes: int = 0
+
+
 class Call(msgspec.Struct, frozen=True):
     kernel: str
     arguments: tuple[Argument, ...]
@@ -53,6 +61,7 @@ class Call(msgspec.Struct, frozen=True):
     specs: tuple[int, ...]
     cost: Cost
     in_head: bool
+    stream: Stream = Stream()
 
 
 class Pool(msgspec.Struct, frozen=True):
@@ -71,6 +80,8 @@ class Image(msgspec.Struct, frozen=True):
     vocabulary: int
     id_limit: int
     max_rows: int
+    cycles_per_row: float
+    cycles_per_key: float
     arena_bytes: int
     scratch_bytes: int
     ids_offset: int

@@ -53,7 +53,8 @@ class Library:
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
-        self._jit = llvm.create_lljit_compiler()
+        # The other linker maps each section on its own, and aborts if code and constants land 2 GiB apart.
+        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
         self._loaded = builder.link(self._jit, "kernels")
 
     def __getitem__(self, name: str) -> int:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tensorlift.backends.cpu.image import MAX_ROWS, Argument, Cost, Pool
+from tensorlift.backends.cpu.image import MAX_ROWS, Argument, Cost, Pool, Stream
 from tensorlift.backends.cpu.kernels.attention import AttentionKernel, MergeKernel, partial_floats
 from tensorlift.backends.cpu.kernels.blocks import Routing
 from tensorlift.backends.cpu.kernels.lookup import LookupKernel, SelectKernel
@@ -39,6 +39,7 @@ class Launch(NamedTuple):
     kernel: KernelDescription
     arguments: list[Argument]
     cost: Cost = Cost()
+    stream: Stream = Stream()
 
 
 class Launcher:
@@ -101,7 +102,8 @@ class Launcher:
             dtype="int8" if step in self._bits else panels.dtype,
         )
         others = map(self._start, step.inputs[len(sources) :])
-        return Launch(kernel, [rows, y, Argument("weights", offset), *self._buffers(*sources), *others], cost)
+        stream = Stream(offset, 0 if step.routed else panels.count(outputs), products * panels.bytes)
+        return Launch(kernel, [rows, y, Argument("weights", offset), *self._buffers(*sources), *others], cost, stream)
 
     def _attention(self, step: steps.AttentionStep, y: Argument) -> list[Launch]:
         q, k, v, *sinks = step.inputs

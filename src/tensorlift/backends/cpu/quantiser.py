@@ -16,13 +16,13 @@ _CHUNK_BYTES = 1 << 20
 class Quantiser:
     def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
-        self._kernels: dict[tuple[FloatType, int], Standalone] = {}
+        self._kernels: dict[tuple[FloatType, int, int], Standalone] = {}
 
     def __call__(self, matrices: Sequence[np.ndarray], panels: QuantisedPanels) -> Iterator[np.ndarray]:
         """What `pack` is to float panels."""
-        key = float_type(matrices[0]), panels.bits
+        key = float_type(matrices[0]), panels.bits, panels.width
         if key not in self._kernels:
-            emit = QuantiseKernel(*key, panels.width).emit
+            emit = QuantiseKernel(*key).emit
             self._kernels[key] = Standalone(self._target, self._threads, emit, [True, False, True, False, False])
         chunk = panels.width * max(1, _CHUNK_BYTES // panels.bytes)
         for start in range(0, len(matrices[0]), chunk):

@@ -14,7 +14,6 @@ from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.jit import Library
 
 TEAM_FUNCTIONS = ("lead", "follow")
-CALL_SLOTS = 3
 # Each thread's scratch memory starts with int64 slots: its claims on work, and the distance to the next thread's.
 SCRATCH_HEADER_BYTES = 128
 SCRATCH_STRIDE_SLOT = 8
@@ -30,9 +29,17 @@ class Job(IntEnum):
 
 
 class NativeCall(NamedTuple):
+    """The last three are the `Stream` of this call or of the next that has one, with its address for an offset."""
+
     function: int
     arguments: int
     waits: bool
+    stream: int = 0
+    stream_items: int = 0
+    stream_item_bytes: int = 0
+
+
+CALL_SLOTS = len(NativeCall._fields)
 
 
 def call_table(calls: Sequence[NativeCall]) -> np.ndarray:
@@ -77,18 +84,22 @@ class _Crew:
         self._job[[Job.THREADS, Job.SCRATCH, Job.SCRATCH_BYTES, Job.YIELD]] = settings
         self._changed = threading.Condition()
         self._running = self._dismissed = False
+        self._parked = 0
+        self._calls: np.ndarray | None = None
         self._workers = [threading.Thread(target=self._work, args=(n,), daemon=True) for n in range(1, threads)]
         for worker in self._workers:
             worker.start()
 
     def run(self, calls: np.ndarray, profile: np.ndarray | None) -> None:
         job = self._job
-        job[Job.CALLS], job[Job.CALL_COUNT] = calls.ctypes.data, len(calls)
+        if calls is not self._calls:
+            job[Job.CALLS], job[Job.CALL_COUNT], self._calls = calls.ctypes.data, len(calls), calls
         job[Job.PROFILE] = 0 if profile is None else profile.ctypes.data
         try:
-            with self._changed:
-                self._running = True
-                self._changed.notify_all()
+            self._running = True
+            if self._parked:
+                with self._changed:
+                    self._changed.notify_all()
             self._lead(self._address)
         finally:
             self._running = False
@@ -97,7 +108,9 @@ class _Crew:
         seen = 0
         while True:
             with self._changed:
+                self._parked += 1
                 self._changed.wait_for(lambda: self._running or self._dismissed)
+                self._parked -= 1
                 if not self._running:
                     return
             seen = self._follow(self._address, thread, seen)

@@ -14,6 +14,7 @@ I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, PTR = ir.FloatType(), ir.PointerType()
 ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": I16, "int32": I32, "int64": I64, "byte": I8}
 SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4, "int64": 8, "byte": 1}
+CACHE_LINE = 64
 
 
 def retyped(like: ir.Type, element: ir.Type) -> ir.Type:
@@ -245,6 +246,11 @@ class Pointer:
             name = f"llvm.masked.store.{mangled(vector.type)}.p0"
             self.k.intrinsic(name, ir.VoidType(), vector, (self + at.start).raw, at.mask.raw)
 
+    def opaque(self) -> Pointer:
+        """The same address, with its origin hidden: LLVM would carry what lies there in registers, and spill them."""
+        signature = ir.FunctionType(PTR, [PTR])
+        return Pointer(self.k, self.k.ir.asm(signature, "", "=r,0", [self.raw], side_effect=True), self.dtype)
+
     def load_atomic(self) -> Int:
         return Int(self.k, self.k.ir.load_atomic(self.raw, "acquire", 8, typ=I64))
 
@@ -260,9 +266,13 @@ class Pointer:
             self.k, self.k.ir.extract_value(self.k.ir.cmpxchg(self.raw, expected.raw, value.raw, "monotonic"), 1)
         )
 
-    def prefetch(self) -> None:
-        """Asks for a line in the second-level cache, which leaves the first to the work at hand. Never faults."""
-        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(2), I32(1))
+    def prefetch(self, level: int = 1) -> None:
+        """Asks for a line in the cache of this level. Never faults."""
+        self.k.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(4 - level), I32(1))
+
+    def prefetch_all(self, count: int, level: int = 1) -> None:
+        for offset in range(0, count * SIZES[self.dtype], CACHE_LINE):
+            (self.cast("byte") + offset).prefetch(level)
 
 
 class Variable(Generic[V]):

@@ -5,13 +5,14 @@ sums therefore depend neither on how its sequence was cut into passes, nor on wh
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.image import PAGE_TOKENS
-from tensorlift.backends.cpu.kernels.maths import exp, narrowed, tanh
+from tensorlift.backends.cpu.kernels.maths import fraction_of_peak, narrowed, tanh
 from tensorlift.backends.cpu.kernels.pages import PageLayout, head_in_page
 from tensorlift.backends.cpu.kernels.products import FloatProduct
 from tensorlift.backends.cpu.kernels.rows import Runs
@@ -19,6 +20,8 @@ from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Pointer, Variable
 from tensorlift.specs import Mask
 
+# Scores are kept in bits, as exponents of 2.
+BITS_PER_NAT = 1 / math.log(2)
 # Stands in for the maximum of no scores. Unlike −∞, it can be subtracted from itself.
 NO_PEAK = -3e38
 # This many tiles of queries share each page, which is then read and widened once for all of them.
@@ -43,7 +46,7 @@ class _Softmax:
 
     def start(self, sink: Float | None) -> None:
         self.values[self._size], self.values[self._size + 1] = (
-            (NO_PEAK, 0.0) if sink is None else (sink.max(NO_PEAK), 1.0)
+            (NO_PEAK, 0.0) if sink is None else ((sink * BITS_PER_NAT).max(NO_PEAK), 1.0)
         )
         for lanes in self._k.vectors(self._size):
             self.values[lanes] = 0.0
@@ -55,11 +58,14 @@ class _Softmax:
 
     def merge(self, values: Pointer, peak: Float, total: Float) -> None:
         own_peak, own_total = self.peak_and_total
-        highest = own_peak.max(peak)
-        old, new = exp(own_peak - highest), exp(peak - highest)
-        self.values[self._size], self.values[self._size + 1] = highest, own_total * old + total * new
+        rises, lesser = peak > own_peak, fraction_of_peak(-abs(peak - own_peak))
+        old, new = rises.select(lesser, 1.0), rises.select(1.0, lesser)
+        self.values[self._size], self.values[self._size + 1] = (
+            own_peak.max(peak),
+            own_total.times_plus(old, total * new),
+        )
         for lanes in self._k.vectors(self._size):
-            self.values[lanes] = self.values[lanes] * old + values[lanes] * new
+            self.values[lanes] = self.values[lanes].times_plus(old, values[lanes] * new)
 
     def finish(self, y: Pointer) -> None:
         inverse = 1.0 / self.peak_and_total[1]
@@ -132,12 +138,13 @@ class AttentionKernel:
                 end = split.select(span.position + span.rows, work.positions[present - 1] + 1)
                 for page in k.range(begin, split.select(begin + 1, end.ceil_div(PAGE_TOKENS))):
                     cached = head_in_page(layout, span, pool, offset, page, head)
-                    work.attend(present, cached, page * PAGE_TOKENS, (end - page * PAGE_TOKENS).min(PAGE_TOKENS))
-                    for row in k.range(present):
-                        with k.when(split):
-                            _Softmax(partials, work.outputs[row] * pages + part, size).assign(*work.result(row))
-                        with k.when(~split):
-                            _Softmax(running, row, size).merge(*work.result(row))
+                    keys = (end - page * PAGE_TOKENS).min(PAGE_TOKENS)
+                    for first, rows in work.attend(present, cached, page * PAGE_TOKENS, keys):
+                        for row in k.range(first, first + rows):
+                            with k.when(split):
+                                _Softmax(partials, work.outputs[row] * pages + part, size).assign(*work.result(row))
+                            with k.when(~split):
+                                _Softmax(running, row, size).merge(*work.result(row))
                 for row in k.range(split.select(0, present)):
                     _Softmax(running, row, size).finish(y + work.outputs[row] * size)
 
@@ -178,20 +185,22 @@ class _BlockWork:
     def start(self, row: Int, query: Pointer, position: Int) -> None:
         def write(staged: Pointer) -> None:
             for lanes in self._k.vectors(self._layout.key_size):
-                staged[lanes] = narrowed(query[lanes], staged.dtype)
+                staged[lanes] = narrowed(query[lanes] * (self._kernel.scale * BITS_PER_NAT), staged.dtype)
 
         self._scores.stage(row, write)
         self.positions[row] = position
 
-    def attend(self, present: Int, cached: Pointer, first_position: Int, keys: Int) -> None:
+    def attend(self, present: Int, cached: Pointer, first_position: Int, keys: Int) -> Iterator[tuple[Int, Int]]:
+        """Yields the first row and the height of each tile that has its result."""
         k, layout = self._k, self._layout
-        self._scores.multiply(present, cached, keys.ceil_div(layout.panel_width))
-        # Each loop over the rows has one long chain of dependent steps, which the next row's can overlap.
-        for row in k.range(present):
-            self._mask(row, first_position, keys)
-        for row in k.range(present):
-            self._values.stage(row, partial(self._weigh, row, keys))
-        self._values.multiply(present, cached + layout.key_bytes, depth=keys)
+        for top, height in self._scores.tiles(present, cached, keys.ceil_div(layout.panel_width)):
+            # Each loop over the rows has one long chain of dependent steps, which the next row's can overlap.
+            for row in k.range(top, top + height):
+                self._mask(row, first_position, keys)
+            for row in k.range(top, top + height):
+                self._values.stage(row, partial(self._weigh, row, keys))
+        for top, height in self._values.tiles(present, cached + layout.key_bytes, depth=keys):
+            yield top, height
 
     def result(self, row: Int) -> tuple[Pointer, Float, Float]:
         return self._values.sums(row), self._peaks[row], self._totals[row]
@@ -199,22 +208,30 @@ class _BlockWork:
     def _mask(self, row: Int, first_position: Int, keys: Int) -> None:
         """Finishes a row's scores, with −∞ for the keys that it may not see, and finds their peak."""
         k, kernel, scores = self._k, self._kernel, self._scores.sums(row)
-        last = (self.positions[row] - first_position).resized(I32)
-        first = (_first_key(kernel.mask, self.positions[row]) - first_position).resized(I32)
-        peaks, slots = Variable(k.vector(NO_PEAK)), Variable(k.lane_numbers())
-        for start in k.range(0, keys, k.lanes):
-            score, cap = scores[Lanes(start)], kernel.softcap
-            score = tanh(score * (kernel.scale / cap)) * cap if cap else score * kernel.scale
-            scores[Lanes(start)] = score = ((slots.value >= first) & (slots.value <= last)).select(score, -math.inf)
-            peaks.value = peaks.value.max(score)
-            slots.value += k.lanes
+        last = self.positions[row] - first_position
+        first = _first_key(kernel.mask, self.positions[row]) - first_position
+        peaks, sees_all = Variable(k.vector(NO_PEAK)), (first <= 0) & (last >= PAGE_TOKENS - 1)
+        if kernel.softcap:
+            cap = kernel.softcap * BITS_PER_NAT
+            for lanes in map(Lanes, k.range(0, keys, k.lanes)):
+                scores[lanes] = tanh(scores[lanes] * (1 / cap)) * cap
+        with k.when(sees_all):
+            for lanes in k.whole_vectors(PAGE_TOKENS):
+                peaks.value = peaks.value.max(scores[lanes])
+        with k.when(~sees_all):
+            slots = Variable(k.lane_numbers())
+            for lanes in map(Lanes, k.range(0, keys, k.lanes)):
+                seen = (slots.value >= first.resized(I32)) & (slots.value <= last.resized(I32))
+                scores[lanes] = score = seen.select(scores[lanes], -math.inf)
+                peaks.value = peaks.value.max(score)
+                slots.value += k.lanes
         self._peaks[row] = peaks.value.across(Float.max)
 
     def _weigh(self, row: Int, keys: Int, weights: Pointer) -> None:
         k, scores, peak = self._k, self._scores.sums(row), self._peaks[row]
         totals = Variable(k.vector(0.0))
         for start in k.range(0, keys, k.lanes):
-            weight = exp(scores[Lanes(start)] - peak)
+            weight = fraction_of_peak(scores[Lanes(start)] - peak, self._layout.dtype)
             weights[Lanes(start)] = narrowed(weight, weights.dtype)
             totals.value += weight
         self._totals[row] = totals.value.across(Float.__add__)

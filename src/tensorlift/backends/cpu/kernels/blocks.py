@@ -7,6 +7,10 @@ from tensorlift.backends.cpu.kernels.products import BlockProduct
 from tensorlift.backends.cpu.kernels.rows import Runs
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
 
+# Staging a block costs about as much as a panel or two. A large team gets smaller blocks, so that each thread has
+# this many panels for the rows that it stages.
+PANELS_PER_STAGING = 8
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -62,9 +66,10 @@ class SortedRows:
 class PlainRows:
     """The same for rows that all share one matrix."""
 
-    def __init__(self, k: Kernel, rows: Int, product: BlockProduct) -> None:
+    def __init__(self, k: Kernel, rows: Int, product: BlockProduct, panels: int) -> None:
         self._k, self._rows, self._height = k, rows, product.height
-        self.count = rows.ceil_div(product.rows)
+        spread = (k.threads * PANELS_PER_STAGING).ceil_div(panels).min(k.threads)
+        self.count = rows.ceil_div(product.rows).max(spread.min(rows // (2 * product.height)))
 
     def block(self, number: Int) -> tuple[Int, Int, Int]:
         return self._k.index(0), *even_block(self._height, self._rows, self.count, number)

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import widened
-from tensorlift.backends.cpu.kernels.quantise import dequantise, group_lanes
+from tensorlift.backends.cpu.kernels.quantise import dequantise
 from tensorlift.backends.cpu.values import Int, Pointer
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.quantised import GROUP, QuantisedPanels
@@ -44,7 +44,7 @@ def _dequantise_row(k: Kernel, panels: QuantisedPanels, y: Pointer, panel: Point
     padded = k.scratch("float32", panels.groups * GROUP)
     for group in k.range(panels.groups):
         values = dequantise(k, panels, panel + group * panels.group_bytes, column)
-        for lanes, value in zip(group_lanes(k), values, strict=True):
+        for lanes, value in zip(k.whole_vectors(GROUP), values, strict=True):
             (padded + group * GROUP)[lanes] = value
     for lanes in k.vectors(panels.depth):
         y[lanes] = padded[lanes]

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.values import I16, I32, Float, Int
+from tensorlift.backends.cpu.targets import Target
+from tensorlift.backends.cpu.values import I32, Float, Int
 from tensorlift.plan.formula import Formula, Term
 
 # Adding this leaves a float's nearest integer in its lowest bits.
@@ -36,6 +37,14 @@ def _exp_parts(x: Float) -> tuple[Float, Float]:
 def exp(x: Float) -> Float:
     half_power, rest = _exp_parts(x)
     return (x < _EXP_FLOOR).select(0.0, rest.times_plus(2.0, 2.0) * half_power)
+
+
+def fraction_of_peak(x: Float, dtype: str = "float32") -> Float:
+    """2ˣ for x ≤ 0, only as accurate as a value of this type needs. It is exactly 0 from −127 down."""
+    x = x.max(-127.0)
+    rounded = x + (ROUNDER + 127)
+    series = [math.log(2) ** n / math.factorial(n) for n in range(7 if dtype == "float32" else 5)]
+    return polynomial(x - (rounded - (ROUNDER + 127)), series) * (rounded.bits() << 23).as_float()
 
 
 def expm1(x: Float) -> Float:
@@ -96,8 +105,7 @@ def power(x: Float, exponent: float) -> Float:
 def narrowed(x: Float, dtype: str) -> Float | Int:
     """x as memory of this type holds it, rounded to nearest with ties to even."""
     if dtype == "bfloat16":
-        rounded = (x.bits() + 0x7FFF + ((x.bits() >> 16) & 1)) >> 16
-        return x.differs(x).select(0x7FC0, rounded).resized(I16)
+        return x.k.target.to_bfloat16(x)
     return x.k.target.to_float16(x) if dtype == "float16" else x
 
 
@@ -117,7 +125,8 @@ _MAPS: dict[str, Callable[..., Float]] = {
     "eq": lambda x, y: x.equals(y).to_float(),
     "where": lambda condition, x, y: condition.differs(0.0).select(x, y),
     "abs": abs,
-    "bfloat16": lambda x: widened(narrowed(x, "bfloat16"), "bfloat16"),
+    # The portable rounding keeps subnormal numbers, as a cast in the model's code does.
+    "bfloat16": lambda x: widened(Target.to_bfloat16(x.k.target, x), "bfloat16"),
     "float16": lambda x: widened(narrowed(x, "float16"), "float16"),
     **{function.__name__: function for function in (exp, expm1, log, log1p, tanh, sigmoid, erf)},
 }

@@ -6,7 +6,7 @@ from functools import partial
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.image import MAX_ROWS
 from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
-from tensorlift.backends.cpu.kernels.maths import compute, narrowed
+from tensorlift.backends.cpu.kernels.maths import compute
 from tensorlift.backends.cpu.kernels.products import block_product
 from tensorlift.backends.cpu.kernels.rows import Runs, normalise
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
@@ -48,7 +48,7 @@ class MatmulKernel:
         if self.routing:
             blocks = SortedRows(k, self.routing, others[0], tokens * repeat, MAX_ROWS * repeat, product)
         else:
-            blocks = PlainRows(k, tokens * repeat, product)
+            blocks = PlainRows(k, tokens * repeat, product, panels.count(self.outputs))
 
         # Work is a block of rows times a panel. Threads stage their own rows, and so never wait for each other.
         count, current = panels.count(self.outputs), Variable(k.index(-1))
@@ -58,24 +58,36 @@ class MatmulKernel:
             with k.when(block.differs(current.value)):
                 current.value = block
                 for place in k.range(present):
-                    row = blocks.row(first + place)
-                    source = self.source.at(x, row // repeat, row % repeat)
-                    product.stage(place, partial(self._write_row, k, source, vectors))
-            product.multiply(present, weights.cast("byte") + (matrix * count + column) * (self.products * panels.bytes))
-            for place in k.range(present):
-                self._finish(k, y, product.sums(place), operands, blocks.row(first + place), column * panels.width)
+                    rows = blocks.row(first + place), blocks.row(first + (place + 1).min(present - 1))
+                    source, coming = (self.source.at(x, row // repeat, row % repeat) for row in rows)
+                    if self.norm:
+                        product.stage(place, partial(self._normalise, k, source, vectors), coming)
+                    else:
+                        product.copy(place, source, coming)
+            panel = weights.cast("byte") + (matrix * count + column) * (self.products * panels.bytes)
+            for top, height in product.tiles(present, panel):
+                for place in k.range(top, top + height):
+                    left = column * panels.width
+                    self._finish(
+                        k, product.sums(place), left, *self._places(y, operands, blocks.row(first + place), left)
+                    )
+                    # A panel's piece of each row is too short for the CPU to see the next one coming.
+                    with k.when(place + product.height < present):
+                        for coming in self._places(y, operands, blocks.row(first + place + product.height), left):
+                            coming.prefetch_all(panels.width)
 
-    def _write_row(self, k: Kernel, x: Pointer, vectors: tuple[Pointer, ...], staged: Pointer) -> None:
-        if self.norm:
-            normalise(k, self.norm, staged, x, *vectors)
-        else:
-            for lanes in k.vectors(self.panels.depth):
-                staged[lanes] = narrowed(x[lanes], staged.dtype)
+    def _normalise(self, k: Kernel, x: Pointer, vectors: tuple[Pointer, ...], staged: Pointer) -> None:
+        assert self.norm
+        normalise(k, self.norm, staged, x, *vectors)
 
-    def _finish(self, k: Kernel, y: Pointer, sums: Pointer, operands: tuple[Pointer, ...], row: Int, left: Int) -> None:
-        width, repeat = self.panels.width, len(self.source)
-        token, column = row // repeat, row % repeat * self.outputs + left
+    def _places(self, y: Pointer, operands: tuple[Pointer, ...], row: Int, left: Int) -> list[Pointer]:
+        """Where this row's outputs from `left` on go, and then where their operands lie."""
+        token, column = row // len(self.source), row % len(self.source) * self.outputs + left
         beside = [x + (token * stride + column) for x, stride in zip(operands, self.operand_strides, strict=True)]
+        return [y + (row * self.outputs + left), *beside]
+
+    def _finish(self, k: Kernel, sums: Pointer, left: Int, y: Pointer, *beside: Pointer) -> None:
+        width = self.panels.width
         for lanes in k.vectors((self.outputs - left).min(width) if self.outputs % width else width):
             values = [(sums + product * width)[lanes] for product in range(self.products)] + [x[lanes] for x in beside]
-            (y + (row * self.outputs + left))[lanes] = compute(k, self.epilogue, values)
+            y[lanes] = compute(k, self.epilogue, values)

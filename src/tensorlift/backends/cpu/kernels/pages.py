@@ -5,13 +5,14 @@ register tiles.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.image import PAGE_TOKENS
 from tensorlift.backends.cpu.kernels.maths import narrowed
 from tensorlift.backends.cpu.kernels.rows import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
-from tensorlift.backends.cpu.values import Int, Pointer
+from tensorlift.backends.cpu.values import I32, Int, Lanes, Pointer
 from tensorlift.weights.packing import FloatType, Panels
 
 
@@ -65,29 +66,41 @@ class StoreKernel:
     def emit(
         self, k: Kernel, count: Int, segments: Pointer, pool: Int, offset: Int, keys: Pointer, values: Pointer
     ) -> None:
-        layout, width, per_step = self.layout, self.layout.panel_width, self.layout.keys.per_step
+        layout, per_step = self.layout, self.layout.keys.per_step
+        narrow_key = k.scratch(layout.dtype, layout.keys.steps * per_step)
         for span in spans(k, count, segments):
-            for item in k.share(layout.heads * span.rows):
-                head, token = item // span.rows, item % span.rows
-                position, row = span.position + token, span.first_row + token
-                page, slot = (
-                    head_in_page(layout, span, pool, offset, position // PAGE_TOKENS, head),
-                    position % PAGE_TOKENS,
-                )
+            # Positions whose values share a lane go to one thread.
+            first, end = span.position // per_step, span.position + span.rows
+            steps = end.ceil_div(per_step) - first
+            for item in k.share(layout.heads * steps):
+                head, start = item // steps, (first + item % steps) * per_step
+                page = head_in_page(layout, span, pool, offset, start // PAGE_TOKENS, head)
+                for position in k.range(start.max(span.position), (start + per_step).min(end)):
+                    row, slot = span.first_row + position - span.position, position % PAGE_TOKENS
+                    self._store_key(k, page, slot, self.keys.at(keys, row, head), narrow_key)
+                    self._store_value(k, page + layout.key_bytes, slot, self.values.at(values, row, head))
 
-                key = self.keys.at(keys, row, head)
-                target = page.cast(layout.dtype) + (slot // width * layout.keys.elements + slot % width * per_step)
-                for d in k.range(layout.key_size):
-                    target[d // per_step * (width * per_step) + d % per_step] = narrowed(key[d], layout.dtype)
+    def _store_key(self, k: Kernel, panels: Pointer, slot: Int, key: Pointer, narrow: Pointer) -> None:
+        """A key is one output of its panel, so it has one lane of each step."""
+        layout, width = self.layout.keys, self.layout.panel_width
+        for lanes in k.vectors(layout.depth):
+            narrow[lanes] = narrowed(key[lanes], layout.dtype)
+        if layout.depth % layout.per_step:
+            narrow[layout.depth] = 0
+        lane = "float16" if layout.dtype == "float16" else "int32"
+        target = (panels + slot // width * layout.bytes).cast(lane) + slot % width
+        for step in k.range(layout.steps):
+            target[step * width] = narrow.cast(lane)[step]
 
-                value = self.values.at(values, row, head)
-                target = (page + layout.key_bytes).cast(layout.dtype) + (
-                    slot // per_step * (width * per_step) + slot % per_step
-                )
-                for d in k.range(layout.value_size):
-                    element = target + (d // width * layout.values.elements + d % width * per_step)
-                    element[0] = narrowed(value[d], layout.dtype)
-                    if per_step == 2:
-                        # The last token's partner is read too, with weight zero, and may be left from before a rewind.
-                        with k.when(token.equals(span.rows - 1) & (slot % 2).equals(0)):
-                            element[1] = 0
+    def _store_value(self, k: Kernel, panels: Pointer, slot: Int, value: Pointer) -> None:
+        """A value is one step of its panels, or in bfloat16 half of one."""
+        layout, width = self.layout.values, self.layout.panel_width
+        for lanes in k.vectors(self.layout.value_size):
+            step = panels + (lanes.start // width * layout.bytes + slot // layout.per_step * layout.step_bytes)
+            place, bits = Lanes(lanes.start % width), narrowed(value[lanes], layout.dtype)
+            if layout.per_step == 1:
+                step.cast(layout.dtype)[place] = bits
+            else:
+                # The last token's partner is read too, with weight zero, so it must not stay from before a rewind.
+                pairs, bits = step.cast("int32"), cast(Int, bits).resized(I32)
+                pairs[place] = (slot % 2).equals(0).select(bits, pairs[place] & 0xFFFF | bits << 16)

@@ -67,7 +67,11 @@ class MapKernel:
         if access.kind == "gather":
             columns = (k.table(access.runs.starts) + block * self.block)[lanes]
             return k.gather(base + row * access.runs.stride, columns, lanes.mask)
-        return access.runs.at(base, row, block)[lanes if access.kind == "contiguous" else 0]
+        if access.kind == "repeated":
+            return access.runs.at(base, row, block)[0]
+        if access.runs.stride:
+            (access.runs.at(base, row + 1, block) + lanes.start).prefetch(level=2)
+        return access.runs.at(base, row, block)[lanes]
 
 
 def _run_length(columns: np.ndarray, step: int) -> int:

@@ -3,11 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile
-from tensorlift.backends.cpu.kernels.tile import STREAM_AHEAD_BYTES, Prefetch, Tile, row_stride, row_type, widen_panel
-from tensorlift.backends.cpu.values import SIZES, Index, Int, Pointer
+from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile, widen_codes
+from tensorlift.backends.cpu.kernels.maths import narrowed
+from tensorlift.backends.cpu.kernels.tile import NextPanel, Tile, row_stride, row_type, widen_panel
+from tensorlift.backends.cpu.values import CACHE_LINE, SIZES, Index, Int, Pointer
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.quantised import GROUP, QuantisedPanels
 
@@ -16,101 +19,159 @@ BLOCK_BYTES = 256 << 10
 # With fewer rows to a block, reading the weights once per block would take longer than multiplying by them.
 MIN_BLOCK_TILES = 16
 MAX_BLOCK_TILES = 48
-# From this many tiles on, widening a 16-bit panel once costs less than widening it in each tile.
+# From this many tiles on, widening a panel once costs less than widening it in each tile.
 WIDEN_TILES = 4
+
+AnyPanels = Panels | QuantisedPanels
 
 
 class BlockProduct(ABC):
     """The sums of `products` panels lie side by side in each row. A tile has `height` rows, and a block `rows`."""
 
     def __init__(
-        self, k: Kernel, panels: Panels | QuantisedPanels, products: int, height: int, tile_bytes: int, tiles: int = 0
+        self, k: Kernel, panels: AnyPanels, wide: AnyPanels, products: int, height: int, tile_bytes: int, tiles: int
     ) -> None:
+        """`wide` is the form of a panel that tiles multiply fastest."""
         tiles = tiles or max(MIN_BLOCK_TILES, min(MAX_BLOCK_TILES, BLOCK_BYTES // tile_bytes))
         self.height, self.rows = height, tiles * height
-        self._k, self._width, self._panel_bytes, self._products = k, panels.width, panels.bytes, products
+        self._k, self._stored, self._wide, self._products = k, panels, wide, products
         self._staged = k.scratch("byte", tiles * tile_bytes)
         self._sums = k.scratch("float32", self.rows * products * panels.width)
+        self._wide_panel = None if wide == panels else k.scratch("byte", wide.bytes)
 
     @abstractmethod
-    def stage(self, row: Int, write: Callable[[Pointer], None]) -> None:
-        """`write` fills a row of the depth's length, in the type of the pointer that it is given."""
+    def stage(self, row: Int, write: Callable[[Pointer], None], coming: Pointer | None = None) -> None:
+        """`write` fills a row of the depth's length, in the type of the pointer that it is given.
 
-    @abstractmethod
-    def multiply(self, rows: Int, weights: Pointer) -> None: ...
+        The next row's source is fetched meanwhile from `coming`.
+        """
+
+    def copy(self, row: Int, x: Pointer, coming: Pointer) -> None:
+        """Stages a row as it is."""
+
+        def write(staged: Pointer) -> None:
+            for lanes in self._k.vectors(self._stored.depth):
+                staged[lanes] = narrowed(x[lanes], staged.dtype)
+
+        self.stage(row, write, coming)
+
+    def tiles(
+        self, rows: Int, weights: Pointer, count: Int | None = None, depth: Int | None = None
+    ) -> Iterator[tuple[Int, Int]]:
+        """Multiplies, and yields the first row and the height of each tile whose sums are complete.
+
+        Of the panels and of their depth, only the first so many may be wanted.
+        """
+        k, stored = self._k, self._stored
+        last = k.index(self._products if count is None else count) - 1
+        depth, widens = k.index(stored.depth if depth is None else depth), rows >= WIDEN_TILES * self.height
+        # The full tiles share the fetching of the next panel evenly.
+        share = k.index(stored.bytes).ceil_div((rows // self.height).max(1))
+        for product in k.range(last + 1):
+            panel = weights.cast("byte") + product * stored.bytes
+            if self._wide_panel:
+                with k.when(widens):
+                    self._widen(panel, self._wide_panel, depth)
+            for number in k.range(rows.ceil_div(self.height)):
+                top = number * self.height
+                height, ahead = (rows - top).min(self.height), panel + (stored.bytes + number * share)
+                multiply = partial(self._multiply, number, height, depth, self.sums(top, product), ahead, share)
+                if self._wide_panel:
+                    with k.when(widens):
+                        multiply(self._wide, self._wide_panel)
+                    with k.when(~widens):
+                        multiply(stored, panel)
+                else:
+                    multiply(stored, panel)
+                with k.when(product.equals(last)):
+                    yield top, height
 
     def sums(self, row: Int, product: Index = 0) -> Pointer:
-        return self._sums + (row * self._products + product) * self._width
+        return self._sums + (row * self._products + product) * self._stored.width
 
-    def _panels(self, weights: Pointer, count: Int | None = None) -> Iterator[tuple[Int, Pointer]]:
-        for product in self._k.range(self._products if count is None else count):
-            yield product, weights.cast("byte") + product * self._panel_bytes
+    @abstractmethod
+    def _widen(self, panel: Pointer, wide: Pointer, depth: Int) -> None: ...
 
-    def _tiles(self, rows: Int, panel: Pointer, steps: int) -> Iterator[tuple[Int, Int, Prefetch]]:
-        """Each tile's first row and height. Several tiles share the fetching of the next panel evenly."""
-        k, tiles = self._k, rows.ceil_div(self.height)
-        pace = k.index(self._panel_bytes // steps).ceil_div(tiles)
-        ahead = panel + tiles.equals(1).select(k.index(STREAM_AHEAD_BYTES), self._panel_bytes)
-        for number in k.range(tiles):
-            top = number * self.height
-            yield top, (rows - top).min(self.height), Prefetch(ahead + number * pace * steps, pace)
+    @abstractmethod
+    def _multiply(
+        self, tile: Int, height: Int, depth: Int, out: Pointer, ahead: Pointer, share: Int, form: Any, panel: Pointer
+    ) -> None:
+        """One tile times a panel of this form, fetching `share` bytes from `ahead` on the way."""
 
 
 class FloatProduct(BlockProduct):
     def __init__(self, k: Kernel, panels: Panels, products: int, tiles: int = 0) -> None:
         dtype, stride, height = row_type(k.target, panels.dtype), row_stride(panels.depth), k.target.tile_rows
-        super().__init__(k, panels, products, height, height * stride * SIZES[dtype], tiles)
+        wide = panels if dtype == panels.dtype else Panels("float32", panels.width, panels.steps * panels.per_step)
+        super().__init__(k, panels, wide, products, height, height * stride * SIZES[dtype], tiles)
         self._staged = self._staged.cast(dtype)
         self._tile = Tile(panels, stride, products * panels.width)
-        self._wide = None if dtype == panels.dtype else k.scratch("float32", panels.elements)
 
-    def stage(self, row: Int, write: Callable[[Pointer], None]) -> None:
+    def stage(self, row: Int, write: Callable[[Pointer], None], coming: Pointer | None = None) -> None:
         staged, panels = self._staged + row * self._tile.row_stride, self._tile.panels
+        for start in self._k.range(0, panels.depth, CACHE_LINE // 4) if coming else ():
+            (coming + start).prefetch()
         write(staged)
         if panels.depth % panels.per_step:
             staged[panels.depth] = 0
 
-    def multiply(self, rows: Int, weights: Pointer, count: Int | None = None, depth: Int | None = None) -> None:
-        """Of the panels and of their depth, only the first so many may be wanted."""
-        k, panels = self._k, self._tile.panels
-        steps = k.index(panels.depth if depth is None else depth).ceil_div(panels.per_step)
-        widens = rows.ceil_div(self.height) >= (WIDEN_TILES if self._wide else self.rows + 1)
-        for product, panel in self._panels(weights, count):
-            with k.when(~widens):
-                self._each_tile(self._tile, rows, steps, panel, panel, product)
-            if self._wide:
-                with k.when(widens):
-                    widen_panel(k, panels, steps, panel, self._wide)
-                    tile = replace(self._tile, panels=Panels("float32", panels.width, panels.steps * panels.per_step))
-                    self._each_tile(tile, rows, steps * panels.per_step, panel, self._wide, product)
+    def _widen(self, panel: Pointer, wide: Pointer, depth: Int) -> None:
+        panels = self._tile.panels
+        widen_panel(self._k, panels, depth.ceil_div(panels.per_step), panel, wide.cast("float32"))
 
-    def _each_tile(self, tile: Tile, rows: Int, steps: Int, stored: Pointer, panel: Pointer, product: Int) -> None:
-        for top, height, prefetch in self._tiles(rows, stored, tile.panels.steps):
-            staged = self._staged + top * tile.row_stride
-            tile.multiply(self._k, height, steps, staged, panel, self.sums(top, product), prefetch)
+    def _multiply(
+        self, tile: Int, height: Int, depth: Int, out: Pointer, ahead: Pointer, share: Int, form: Panels, panel: Pointer
+    ) -> None:
+        per_step, rows = self._tile.panels.per_step, self._staged + tile * (self.height * self._tile.row_stride)
+        steps, next_panel = (
+            depth.ceil_div(per_step) * (per_step // form.per_step),
+            NextPanel(ahead, share.ceil_div(form.steps)),
+        )
+        replace(self._tile, panels=form).multiply(self._k, height, steps, rows, panel, out, next_panel)
 
 
 class IntegerProduct(BlockProduct):
     def __init__(self, k: Kernel, panels: QuantisedPanels, products: int) -> None:
         self._tile = IntegerTile(panels, k.target.integer_tile_rows, products * panels.width)
-        super().__init__(k, panels, products, self._tile.most_rows, self._tile.rows_bytes)
-        self._floats = k.scratch("float32", panels.groups * GROUP)
+        # Without a byte dot product, narrow codes are the faster ones: their sums fit in 16 bits.
+        wide = panels._replace(bits=8) if k.target.has_byte_dot else panels
+        super().__init__(k, panels, wide, products, self._tile.most_rows, self._tile.rows_bytes, tiles=0)
+        self._floats = k.scratch("float32", self._tile.room_floats)
 
-    def stage(self, row: Int, write: Callable[[Pointer], None]) -> None:
+    def stage(self, row: Int, write: Callable[[Pointer], None], coming: Pointer | None = None) -> None:
         k, depth = self._k, self._tile.panels.depth
         write(self._floats)
         for lanes in k.vectors(-depth % GROUP):
             (self._floats + depth)[lanes] = 0.0
-        self._tile.stage(k, self._rows_of(row), row % self.height, self._floats)
+        self._quantise(row, self._floats, coming or self._floats)
 
-    def multiply(self, rows: Int, weights: Pointer) -> None:
-        for product, panel in self._panels(weights):
-            for top, height, prefetch in self._tiles(rows, panel, self._tile.panels.groups):
-                self._tile.multiply(self._k, height, self._rows_of(top), panel, self.sums(top, product), prefetch)
+    def copy(self, row: Int, x: Pointer, coming: Pointer) -> None:
+        (super().copy if self._stored.depth % GROUP else self._quantise)(row, x, coming)
 
-    def _rows_of(self, row: Int) -> Pointer:
-        return self._staged + row // self.height * self._tile.rows_bytes
+    def _quantise(self, row: Int, x: Pointer, coming: Pointer) -> None:
+        rows = self._staged + row // self.height * self._tile.rows_bytes
+        self._tile.stage(self._k, rows, row % self.height, x, coming, self._floats)
+
+    def _widen(self, panel: Pointer, wide: Pointer, depth: Int) -> None:
+        widen_codes(self._k, self._tile.panels, panel, wide)
+
+    def _multiply(
+        self,
+        tile: Int,
+        height: Int,
+        depth: Int,
+        out: Pointer,
+        ahead: Pointer,
+        share: Int,
+        form: QuantisedPanels,
+        panel: Pointer,
+    ) -> None:
+        rows, next_panel = (
+            self._staged + tile * self._tile.rows_bytes,
+            NextPanel(ahead, share.ceil_div(form.groups * form.bundles)),
+        )
+        replace(self._tile, panels=form).multiply(self._k, height, rows, panel, out, next_panel)
 
 
-def block_product(k: Kernel, panels: Panels | QuantisedPanels, products: int) -> BlockProduct:
+def block_product(k: Kernel, panels: AnyPanels, products: int) -> BlockProduct:
     return FloatProduct(k, panels, products) if isinstance(panels, Panels) else IntegerProduct(k, panels, products)

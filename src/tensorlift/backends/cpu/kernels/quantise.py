@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import ROUNDER, narrowed, widened
-from tensorlift.backends.cpu.values import I8, I32, Float, Int, Lanes, Pointer, V, Variable
+from tensorlift.backends.cpu.values import I8, I32, Float, Int, Pointer, V, Variable
 from tensorlift.weights.packing import FloatType
 from tensorlift.weights.quantised import GROUP, SIGNS, QuantisedPanels
 
@@ -16,10 +16,6 @@ from tensorlift.weights.quantised import GROUP, SIGNS, QuantisedPanels
 _LEAST_PEAK = 1e-30
 
 Group = list[Float]
-
-
-def group_lanes(k: Kernel) -> list[Lanes]:
-    return [Lanes(start) for start in range(0, GROUP, k.lanes)]
 
 
 def _hadamard(group: Group) -> Group:
@@ -46,21 +42,32 @@ def _fold(combine: Callable[[V, V], V], group: list[V]) -> V:
     return reduce(combine, group).across(combine)
 
 
-def quantise_row(x: Pointer, codes: Pointer) -> tuple[Float, Int]:
-    """Writes a group of x as signed bytes, and returns their scale and their sum. A NaN makes the scale NaN.
+def rotate_row(rotated: Pointer, x: Pointer) -> Float:
+    """Rotates a group of a row, and returns the peak that its codes must reach. A NaN makes that NaN.
 
-    The scale keeps the sum of two neighbours within a byte too. Their products with two codes then add up within 16
-    bits, which is what CPUs without a byte dot product offer.
+    The sum of two neighbours must fit in a byte too. Their products with two codes then add up within 16 bits, which
+    is what CPUs without a byte dot product offer.
     """
-    places = group_lanes(x.k)
+    places = x.k.whole_vectors(GROUP)
     group = _hadamard(_signed([x[lanes] for lanes in places]))
-    peak = _fold(Float.max, [abs(v).max(abs(v + _partners(v, 1))) for v in group]).max(_LEAST_PEAK)
-    inverse = 127.0 / peak
-    rounded = [v.times_plus(inverse, ROUNDER).bits() for v in group]
+    for lanes, value in zip(places, group, strict=True):
+        rotated[lanes] = value
+    return _fold(Float.max, [abs(v).max(abs(v + _partners(v, 1))) for v in group])
+
+
+def row_scale(peak: Float) -> Float:
+    """Without its last two bits, a scale has an exact product with the rounder."""
+    return ((peak.max(_LEAST_PEAK) * (1 / 127)).bits() & -4).as_float()
+
+
+def round_row(codes: Pointer, rotated: Pointer, factor: Float) -> Int:
+    """Writes a group as signed bytes, and returns their sum."""
+    places = codes.k.whole_vectors(GROUP)
+    rounded = [rotated[lanes].times_plus(factor, ROUNDER).bits() for lanes in places]
     for lanes, bits in zip(places, rounded, strict=True):
         codes[lanes] = bits.resized(I8)
     # The rounder's own bits, 64 times over, end in 28 zeros.
-    return peak * (1 / 127), (_fold(Int.__add__, rounded) << 4).shifted_keeping_sign(4)
+    return (_fold(Int.__add__, rounded) << 4).shifted_keeping_sign(4)
 
 
 def dequantise(k: Kernel, panels: QuantisedPanels, stored: Pointer, column: Int) -> Group:
@@ -71,7 +78,7 @@ def dequantise(k: Kernel, panels: QuantisedPanels, stored: Pointer, column: Int)
         for number, step in enumerate(panels.unbundled(words)):
             steps[bundle * panels.bundle_steps + number] = step
     scale = widened(stored.cast("bfloat16")[column], "bfloat16")
-    codes = [steps.cast("byte")[lanes].resized(I32) for lanes in group_lanes(k)]
+    codes = [steps.cast("byte")[lanes].resized(I32) for lanes in k.whole_vectors(GROUP)]
     return _signed([x * scale for x in _hadamard([(code - panels.zero).to_float() for code in codes])])
 
 
@@ -93,7 +100,7 @@ class QuantiseKernel:
                 group = _hadamard(_signed(group, 1 / GROUP))
                 scale, target = self._best_scale(k, group, layout.zero), packed.cast("byte") + stored.value
                 target.cast("bfloat16")[column] = narrowed(scale, "bfloat16")
-                for lanes, x in zip(group_lanes(k), group, strict=True):
+                for lanes, x in zip(k.whole_vectors(GROUP), group, strict=True):
                     code = _nearest(x * (1.0 / scale), layout.zero).to_int() + layout.zero
                     steps.cast("byte")[lanes] = code.resized(I8)
                 for bundle in k.range(layout.bundles):
@@ -104,11 +111,11 @@ class QuantiseKernel:
 
     def _read(self, k: Kernel, source: Pointer, remaining: Int) -> Group:
         padded = k.scratch("float32", GROUP)
-        for lanes in group_lanes(k):
+        for lanes in k.whole_vectors(GROUP):
             padded[lanes] = 0.0
         for lanes in k.vectors(remaining.min(GROUP)):
             padded[lanes] = widened(source[lanes], source.dtype)
-        return [padded[lanes] for lanes in group_lanes(k)]
+        return [padded[lanes] for lanes in k.whole_vectors(GROUP)]
 
     def _best_scale(self, k: Kernel, group: Group, zero: int) -> Float:
         """Of the scales that put the extreme weight near the lowest code, the one with the least squared error."""

@@ -5,15 +5,16 @@ matrix stays at the `settled` position, and the tokens since then are replayed f
 again therefore takes no work at all.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.image import FREE_REWIND
 from tensorlift.backends.cpu.kernels.maths import compute, exp
 from tensorlift.backends.cpu.kernels.rows import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
+from tensorlift.backends.cpu.kernels.tile import STREAM_AHEAD_BYTES
 from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable
 from tensorlift.plan.formula import Formula
 
@@ -96,6 +97,7 @@ class ConvKernel:
                     self.ring.read(span.recurrent + offset, span, x, 0, oldest + tap, group) for tap in range(taps)
                 ]
                 for lanes in k.vectors(size):
+                    (sources[-1] + (runs.stride + lanes.start)).prefetch(level=2)
                     total = k.vector(0.0)
                     for tap, source in enumerate(sources):
                         total = source[lanes].times_plus((weights + (tap * channels + left))[lanes], total)
@@ -104,6 +106,14 @@ class ConvKernel:
                         for operand, stride in zip(operands, self.operand_strides, strict=True)
                     ]
                     (y + (row * channels + left))[lanes] = compute(k, self.epilogue, [total, *others])
+
+
+class _Token(NamedTuple):
+    query: Pointer
+    key: Pointer
+    value: Pointer
+    g: Pointer
+    beta: Pointer
 
 
 @dataclass(frozen=True)
@@ -145,7 +155,7 @@ class DeltaKernel:
         *sources: Pointer,
     ) -> None:
         heads, key_size, value_size, width = self._sizes
-        slabs, group = -(-value_size // width), heads // len(self.queries)
+        slabs = -(-value_size // width)
         unsettled = k.scratch("float32", key_size * width)
         for span in spans(k, count, segments):
             for item in k.balance(heads * slabs):
@@ -157,60 +167,51 @@ class DeltaKernel:
                     else Lanes(left + start)
                     for start in range(0, width, k.lanes)
                 ]
-                for position in k.range(span.settled, span.position + span.rows):
-                    key, value, g, beta = (
-                        self.ring.read(
-                            span.recurrent + ring_at, span, source, part, position, head if part else head // group
-                        )
-                        for part, source in enumerate(sources)
-                    )
-                    # A replayed token has no query any more, and its output is dropped.
-                    row = span.first_row + (position - span.position).max(0)
+                end = span.position + span.rows
+                inputs = partial(self._inputs, span, span.recurrent + ring_at, q, sources, head)
+                recalled = self._recall(k, kept, inputs(span.settled).key, len(columns))
+                for position in k.range(span.settled, end):
+                    token, following, coming = (inputs((position + step).min(end - 1)) for step in range(3))
+                    for source, size in zip(coming, (key_size, key_size, value_size, 1, 1), strict=True):
+                        source.prefetch_all(size)
+                    decay, beta = exp(token.g[0]), token.beta[0]
+                    errors = [
+                        (token.value[at] - x.value * decay) * beta for at, x in zip(columns, recalled, strict=True)
+                    ]
                     before, after = ((position + step <= span.settles).select(kept, unsettled) for step in (0, 1))
-                    query = self.queries.at(q, row, head // group)
-                    outputs = self._step(
-                        k, before, after, query, key, [value[lanes] for lanes in columns], g[0], beta[0]
-                    )
+                    outputs = [Variable(k.vector(0.0)) for _ in columns]
+                    for total in recalled:
+                        total.value = k.vector(0.0)
+                    # One sweep updates the slab, and applies it to this query and to the next key.
+                    for row in k.range(key_size):
+                        key, query, next_key = token.key[row], token.query[row], following.key[row]
+                        for vector, error in enumerate(errors):
+                            lanes = Lanes(row * width + vector * k.lanes)
+                            after[lanes] = element = error.times_plus(key, before[lanes] * decay)
+                            outputs[vector].value = element.times_plus(query, outputs[vector].value)
+                            recalled[vector].value = element.times_plus(next_key, recalled[vector].value)
                     with k.when(position >= span.position):
+                        target = y + ((span.first_row + position - span.position) * heads + head) * value_size
                         for lanes, output in zip(columns, outputs, strict=True):
-                            (y + (row * heads + head) * value_size)[lanes] = output * self.scale
+                            target[lanes] = output.value * self.scale
 
-    def _step(
-        self,
-        k: Kernel,
-        before: Pointer,
-        after: Pointer,
-        query: Pointer,
-        key: Pointer,
-        values: list[Float],
-        g: Float,
-        beta: Float,
-    ) -> list[Float]:
-        _, key_size, _, width = self._sizes
-        decay = exp(g)
+    def _inputs(
+        self, span: Span, ring: Pointer, q: Pointer, sources: tuple[Pointer, ...], head: Int, position: Int
+    ) -> _Token:
+        """A replayed token has no query any more, and its output is dropped."""
+        key_head = head // (self._sizes[0] // len(self.queries))
+        remembered = (
+            self.ring.read(ring, span, source, part, position, head if part else key_head)
+            for part, source in enumerate(sources)
+        )
+        return _Token(self.queries.at(q, span.first_row + (position - span.position).max(0), key_head), *remembered)
 
-        def sums(weights: Pointer, term: Callable[[Int, int, Lanes], Float]) -> list[Float]:
-            """Σ over the slab's rows of weight·term. Even and odd rows have their own sums, to hide latency."""
-            totals = [[Variable(k.vector(0.0)) for _ in values] for _ in range(2)]
-
-            def add(row: Int, into: list[Variable[Float]]) -> None:
-                for vector, total in enumerate(into):
-                    total.value = term(row, vector, Lanes(row * width + vector * k.lanes)).times_plus(
-                        weights[row], total.value
-                    )
-
-            for row in k.range(0, key_size - 1, 2):
-                add(row, totals[0])
-                add(row + 1, totals[1])
-            if key_size % 2:
-                add(k.index(key_size - 1), totals[0])
-            return [even.value + odd.value for even, odd in zip(*totals, strict=True)]
-
-        recalled = sums(key, lambda row, vector, lanes: before[lanes])
-        errors = [(value - known * decay) * beta for value, known in zip(values, recalled, strict=True)]
-
-        def updated(row: Int, vector: int, lanes: Lanes) -> Float:
-            after[lanes] = element = errors[vector].times_plus(key[row], before[lanes] * decay)
-            return element
-
-        return sums(query, updated)
+    def _recall(self, k: Kernel, slab: Pointer, key: Pointer, vectors: int) -> list[Variable[Float]]:
+        """key·slab for a pass's first token, summed as a sweep would."""
+        totals = [Variable(k.vector(0.0)) for _ in range(vectors)]
+        for row in k.range(self._sizes[1]):
+            elements = slab + row * (vectors * k.lanes)
+            (elements + STREAM_AHEAD_BYTES // 4).prefetch_all(vectors * k.lanes)
+            for total, lanes in zip(totals, k.whole_vectors(vectors * k.lanes), strict=True):
+                total.value = elements[lanes].times_plus(key[row], total.value)
+        return totals

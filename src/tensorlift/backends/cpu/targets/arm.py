@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
 from tensorlift.backends.cpu.targets.base import TargetWithHalves
-from tensorlift.backends.cpu.targets.sums import ByteSums
+from tensorlift.backends.cpu.targets.sums import BIAS, ByteSums
 from tensorlift.backends.cpu.values import I8, Int, Pointer
 
 if TYPE_CHECKING:
@@ -21,12 +22,12 @@ class Neon(TargetWithHalves):
     tile_rows: ClassVar = 6
     tile_vectors: ClassVar = 4
 
-    def byte_sums(self, k: Kernel, height: int, vectors: int, bits: int) -> ByteSums:
-        if "i8mm" in self.features and height > 1:
-            return _MatrixSums(k, height, vectors)
+    def byte_sums(self, k: Kernel, starts: list[Pointer], vectors: int, bits: int) -> ByteSums:
+        if "i8mm" in self.features and len(starts) > 1:
+            return _MatrixSums(starts, vectors)
         if "dotprod" in self.features:
-            return _DotSums(k, height, vectors, bits)
-        return super().byte_sums(k, height, vectors, bits)
+            return _DotSums(starts, vectors, bits)
+        return super().byte_sums(k, starts, vectors, bits)
 
 
 def _multiply(instruction: str, total: Int, left: Int, right: Int) -> Int:
@@ -37,21 +38,20 @@ def _multiply(instruction: str, total: Int, left: Int, right: Int) -> Int:
 class _DotSums(ByteSums):
     """The instruction takes two signed operands, so the codes lose their zero and need no correction."""
 
-    def __init__(self, k: Kernel, height: int, vectors: int, bits: int) -> None:
+    def __init__(self, starts: list[Pointer], vectors: int, bits: int) -> None:
         zero = -(1 << bits - 1)
-        super().__init__(
-            k, height, vectors, lambda total, codes, x: _multiply("sdot", total, codes.split(I8) + zero, x)
-        )
+        super().__init__(starts, vectors, lambda total, codes, x: _multiply("sdot", total, codes.split(I8) + zero, x))
 
-    def results(self, corrections: list[Int]) -> list[list[Int]]:
-        return [[total.value for total in row] for row in self._totals]
+    def _first(self, start: Pointer) -> Int:
+        return start.k.lane_numbers() * 0 + BIAS
 
 
 class _MatrixSums(ByteSums):
     """A register holds two outputs times two rows, and takes two steps at once. A last odd row is its own partner."""
 
-    def __init__(self, k: Kernel, height: int, vectors: int) -> None:
-        super().__init__(k, -(-height // 2), 2 * vectors, lambda total, codes, x: _multiply("usmmla", total, codes, x))
+    def __init__(self, starts: list[Pointer], vectors: int) -> None:
+        super().__init__(starts[::2], 2 * vectors, partial(_multiply, "usmmla"))
+        self._starts = starts
 
     def add(self, codes: list[list[Int]], rows: list[Pointer]) -> None:
         for step in range(0, len(codes[0]), 2):
@@ -62,9 +62,12 @@ class _MatrixSums(ByteSums):
                 for total, output in zip(totals, outputs, strict=True):
                     total.value = self._dot(total.value, output, x)
 
-    def results(self, corrections: list[Int]) -> list[list[Int]]:
+    def results(self) -> list[list[Int]]:
         def of_row(row: int) -> list[Int]:
             totals, lanes = [total.value for total in self._totals[row // 2]], list(range(row % 2, 8, 2))
             return [left.shuffled(lanes, right) for left, right in zip(totals[::2], totals[1::2], strict=True)]
 
-        return [[total + correction for total in of_row(row)] for row, correction in enumerate(corrections)]
+        return [[total + start[0] for total in of_row(row)] for row, start in enumerate(self._starts)]
+
+    def _first(self, start: Pointer) -> Int:
+        return start.k.lane_numbers() * 0

@@ -9,7 +9,7 @@ from llvmlite import binding as llvm
 from llvmlite import ir
 
 from tensorlift.backends.cpu.targets.sums import ByteSums, ShortSums
-from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, retyped
+from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, Pointer, retyped
 
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
@@ -45,14 +45,28 @@ class Target:
     def panel_width(self) -> int:
         return self.lanes * self.tile_vectors
 
+    def panel_width_for(self, outputs: int) -> int:
+        """A router's few outputs would otherwise be padded, and all be left to one thread."""
+        return self.lanes if 2 * outputs <= self.panel_width else self.panel_width
+
     @property
     def has_bfloat16_dot(self) -> bool:
         return False
+
+    def operations_per_cycle(self, dtype: str) -> int:
+        """Roughly, on weights of this type."""
+        packed = {"bfloat16": 1 + self.has_bfloat16_dot, "int8": 2 + 2 * self.has_byte_dot}
+        return self.lanes * (4 if self.has_fma else 2) * packed.get(dtype, 1)
 
     def bfloat16_dot(self, total: Float, left: Int, right: Int) -> Float:
         """total + the dot product of the two bfloat16 pairs in each lane, the upper halves first."""
         total = (left & -65536).as_float().times_plus((right & -65536).as_float(), total)
         return (left << 16).as_float().times_plus((right << 16).as_float(), total)
+
+    def to_bfloat16(self, x: Float) -> Int:
+        """Rounds to nearest, with ties to even. A CPU's own instruction may flush subnormal numbers to zero."""
+        rounded = (x.bits() + 0x7FFF + ((x.bits() >> 16) & 1)) >> 16
+        return x.differs(x).select(0x7FC0, rounded).resized(I16)
 
     @property
     def integer_tile_rows(self) -> int:
@@ -62,10 +76,10 @@ class Target:
     def has_byte_dot(self) -> bool:
         return False
 
-    def byte_sums(self, k: Kernel, height: int, vectors: int, bits: int) -> ByteSums:
+    def byte_sums(self, k: Kernel, starts: list[Pointer], vectors: int, bits: int) -> ByteSums:
         if bits == 4 and not self.has_byte_dot:
-            return ShortSums(k, height, vectors)
-        return ByteSums(k, height, vectors, self.byte_dot)
+            return ShortSums(k, starts, vectors)
+        return ByteSums(starts, vectors, self.byte_dot)
 
     def byte_dot(self, total: Int, codes: Int, x: Int) -> Int:
         """total + the dot product of each lane's four unsigned codes and four signed bytes."""

@@ -68,6 +68,12 @@ class Avx512(Avx2):
     def has_bfloat16_dot(self) -> bool:
         return "avx512bf16" in self.features
 
+    def to_bfloat16(self, x: Float) -> Int:
+        if "avx512bf16" not in self.features or not x.is_vector:
+            return super().to_bfloat16(x)
+        halves = x.k.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), self.lanes), x.raw)
+        return Int(x.k, x.k.ir.bitcast(halves, ir.VectorType(I16, self.lanes)))
+
     def bfloat16_dot(self, total: Float, left: Int, right: Int) -> Float:
         k, pairs = total.k, ir.VectorType(_BFloat(), 2 * self.lanes)
         operands = (k.ir.bitcast(x.splat().raw, pairs) for x in (left, right))
