@@ -9,7 +9,7 @@ run: install
 	.venv/bin/tensorlift run -- "$$MODEL" "$$PROMPT"
 
 test: install
-	.venv/bin/python -m pytest -q
+	.venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile
 
 lint: install
 	.venv/bin/ruff check .
