@@ -6,6 +6,7 @@ python benchmarks/accuracy.py MODEL ... --llama-bench PATH
 import argparse
 import inspect
 import textwrap
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -20,6 +21,9 @@ from tensorlift.runtime.source import locate
 
 TEXT_TOKENS = 512
 TEXTS_OF_EACH_KIND = 4
+
+# A model's size includes its RoPE table, which grows with the context.
+load = partial(tensorlift.load, context=TEXT_TOKENS)
 
 
 def sample_texts(model: tensorlift.Model) -> list[list[int]]:
@@ -42,10 +46,10 @@ def main() -> None:
     options = parser.parse_args()
     print("| Model | Weights | KL | MB | llama.cpp | Its KL | Its MB |\n|---|---|---|---|---|---|---|")
     for name in options.models:
-        texts = sample_texts(tensorlift.load(name))
+        texts = sample_texts(load(name))
         exact = list(eager_logits(locate(name).folder, "float32", texts))
         for weights in TYPES:
-            model, gguf = tensorlift.load(name, weights), LlamaCpp(options.llama_bench).gguf(name, weights)
+            model, gguf = load(name, weights), LlamaCpp(options.llama_bench).gguf(name, weights)
             threads = dict.fromkeys(("n_threads", "n_threads_batch"), model.engine.threads)
             peer = Llama(str(gguf), n_ctx=TEXT_TOKENS, logits_all=True, verbose=False, **threads)
             ours, theirs = (

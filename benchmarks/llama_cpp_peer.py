@@ -23,14 +23,16 @@ class LlamaCpp:
         self._bench = bench.absolute()
 
     def gguf(self, model: str, weights: str) -> Path:
-        """Made once, and kept beside llama-bench."""
-        path = self._bench.with_name(f"{Path(model).name}-{TYPES[weights]}.gguf")
+        """Made once, and kept beside llama-bench under the model's name. Delete it if the model changes."""
+        folder, path = locate(model).folder, self._bench.with_name(f"{Path(model).name}-{TYPES[weights]}.gguf")
         if not path.exists():
-            source = locate(model).folder if weights == "auto" else self.gguf(model, "auto")
+            source = folder if weights == "auto" else self.gguf(model, "auto")
             started, partial = time.perf_counter(), path.with_suffix(".partial")
             if weights == "auto":
                 converter = self._bench.parents[2] / "convert_hf_to_gguf.py"
-                _run(sys.executable, converter, source, "--outtype", "bf16", "--outfile", partial)
+                # The converter expects a hybrid to come with layers for multi-token prediction.
+                flags = ["--no-mtp"] * ("linear_attention" in (folder / "config.json").read_text(encoding="utf-8"))
+                _run(sys.executable, converter, source, *flags, "--outtype", "bf16", "--outfile", partial)
             else:
                 _run(self._bench.with_name("llama-quantize"), source, partial, TYPES[weights])
             partial.rename(path)

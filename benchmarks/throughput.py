@@ -72,7 +72,7 @@ def measure(name: str, weights: str, options: argparse.Namespace) -> Cell:
 
 
 def summary(runs: list[float]) -> str:
-    digits = int(max(runs) < 100)
+    digits = int(max(runs, default=0) < 100)
     return "{:.{n}f} ({:.{n}f}–{:.{n}f})".format(median(runs), min(runs), max(runs), n=digits) if runs else ""
 
 
