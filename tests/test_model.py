@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import tensorlift
+from benchmarks import small_models
 from examples.handwritten_decoder import Storyteller
 from tensorlift import TensorliftError
 from tensorlift.model import load_module
@@ -53,6 +54,23 @@ def test_a_weight_that_cannot_be_quantised_is_named(value):
     module.model.layers[0].mlp.up_proj.weight.data[3, 5] = value
     with pytest.raises(TensorliftError, match=r"model\.layers\.0\.mlp\.up_proj\.weight holds a NaN or infinite"):
         tensorlift.load(module, "int8")
+
+
+def test_a_nan_in_a_buffer_is_named():
+    module = small_models.small_model("deepseek_v3")
+    name, bias = next(x for x in module.named_buffers() if x[0].endswith("correction_bias"))
+    bias[1] = np.nan
+    with pytest.raises(TensorliftError, match=f"{name} holds a NaN"):
+        tensorlift.load(module, "int8")
+
+
+def test_values_get_more_bits_and_a_narrow_table_stays_exact():
+    def kernels(module):
+        return [call.kernel.partition(".")[0] for call in tensorlift.load(module, "int4").engine.image.calls]
+
+    wide, narrow = (kernels(small_model(num_hidden_layers=1, hidden_size=size)) for size in (72, 36))
+    assert [name.removesuffix("_map")[-1] for name in wide if "matmul" in name] == list("64446")
+    assert "lookup_int6" in wide and "lookup_int6" not in narrow
 
 
 def test_a_folder_without_a_tokenizer_works_on_token_ids(folder):

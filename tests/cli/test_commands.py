@@ -72,6 +72,15 @@ def test_verify_passes_and_can_fail(command, folder, monkeypatch):
     assert code == 1 and not json.loads(out)["passed"]
 
 
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_verify_judges_a_quantised_model_by_its_bits(command, folder, weights, monkeypatch):
+    code, out, _ = command("verify", folder, "--tokens", 200, "--weights", weights)
+    assert code == 0 and f"rounded to {weights}" in out
+    commit = Sequence.commit
+    monkeypatch.setattr(Sequence, "commit", lambda *arguments, **options: commit(*arguments, **options) * 2)
+    assert command("verify", folder, "--tokens", 200, "--weights", weights)[0] == 1
+
+
 def test_verify_takes_random_ids_without_a_tokenizer(command, folder, tmp_path):
     for name in ("config.json", "model.safetensors"):
         shutil.copy(folder / name, tmp_path)

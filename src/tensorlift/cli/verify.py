@@ -18,6 +18,8 @@ from tensorlift.weights.precision import BITS
 # transformers holds all of a text's logits at once, so the tokens are cut into texts of this length.
 TEXT_TOKENS = 1024
 DECODED_TOKENS = 16
+# transformers with rounded matrices keeps its activations whole, and quantising those adds as much error again.
+QUANTISED_MARGIN = 2
 
 
 def verify(
@@ -40,6 +42,7 @@ def verify(
     with ProgressBar() as progress:
         errors = list(_errors(loaded, locate(model).folder, dtype, texts, progress))
     error, limit = np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
+    limit *= QUANTISED_MARGIN if dtype in BITS else 1
     measure = "relative RMS error" if dtype == "float32" else "mean KL divergence from float32"
     passed = error <= limit
     if json:
@@ -47,7 +50,8 @@ def verify(
             {"passed": passed, "dtype": dtype, "tokens": len(ids), "measure": measure, "error": error, "limit": limit}
         )
     else:
-        origin = "" if dtype == "float32" else f" (transformers' own {'rounded to' if dtype in BITS else 'in'} {dtype})"
+        own = f"{QUANTISED_MARGIN} times transformers' own rounded to" if dtype in BITS else "transformers' own in"
+        origin = "" if dtype == "float32" else f" ({own} {dtype})"
         print(
             f"{'PASS' if passed else 'FAIL'}: {measure} {error:.3g} over {len(ids)} tokens; limit {limit:.3g}{origin}"
         )

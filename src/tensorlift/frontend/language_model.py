@@ -35,6 +35,9 @@ def lift_language_model(
         raise BadValueError(f"a model is a hub id, a folder or a PyTorch module, not {type(model).__name__}")
     if read_parameter is None and (off_cpu := [name for name, x in model.named_parameters() if not x.is_cpu]):
         raise BadValueError(f"the parameter {off_cpu[0]} is not on the CPU")
+    # An infinite value is an ordinary one in a buffer that masks or clamps.
+    if finite and (spoilt := [name for name, x in model.named_buffers() if x.is_cpu and x.isnan().any()]):
+        raise BadValueError(f"the tensor {spoilt[0]} holds a NaN, so the model cannot be quantised")
     config = getattr(model, "config", None)
     trained = context_length(config) if isinstance(config, PreTrainedConfig) else None
     if context and trained and context > trained:

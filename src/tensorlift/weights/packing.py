@@ -56,6 +56,10 @@ class Panels(NamedTuple):
     def step_bytes(self) -> int:
         return self.width * (2 if self.dtype == "float16" else 4)
 
+    @property
+    def header_bytes(self) -> int:
+        return 0
+
     def count(self, outputs: int) -> int:
         return -(-outputs // self.width)
 

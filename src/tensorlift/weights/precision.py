@@ -1,32 +1,35 @@
 """Which of a plan's matrices are quantised, and to how many bits."""
 
 from tensorlift.plan import Plan
-from tensorlift.plan.steps import Buffer, LookupStep, MatmulStep, Step, TopKStep
+from tensorlift.plan.steps import AttentionStep, Buffer, LookupStep, MatmulStep, Step, TopKStep
+from tensorlift.weights.quantised import GROUP
 
-# The bits of most matrices, and of the embedding and the head, whose errors reach the logits directly.
+# The bits of most matrices, and of those whose errors count most: the embedding, the head and attention's values.
 BITS = {"int8": (8, 8), "int4": (4, 6)}
 WEIGHT_TYPES = ("auto", *BITS)
 
 
 def quantised_bits(plan: Plan, weights: str) -> dict[Step, int]:
-    """Steps that are left out keep their stored type: routers, and tables of positions or biases."""
+    """Steps that are left out keep their stored type: routers, and tables of positions, biases or a few numbers."""
     if weights not in BITS:
         return {}
     (usual, wider), steps = BITS[weights], plan.body + plan.head
-    routers = _routers(steps)
+    # A small error in a router would swap a whole expert.
+    routers = _matmuls_behind(steps, {step.inputs[0].buffer for step in steps if isinstance(step, TopKStep)})
+    values = _matmuls_behind(steps, {step.inputs[2].buffer for step in steps if isinstance(step, AttentionStep)})
     matmuls = [step for step in steps if isinstance(step, MatmulStep) and step not in routers]
     heads = [step for step in matmuls if step.output.buffer.width >= plan.logits.width and step in plan.head][-1:]
-    tables = [step for step in steps if isinstance(step, LookupStep) and step.table[0].symbol in plan.embeddings]
-    return dict.fromkeys(matmuls, usual) | dict.fromkeys([*heads, *tables], wider)
+    lookups = [step for step in steps if isinstance(step, LookupStep) and step.output.buffer.width >= GROUP]
+    tables = [step for step in lookups if step.table[0].symbol in plan.embeddings]
+    return dict.fromkeys(matmuls, usual) | dict.fromkeys([*heads, *tables, *values - routers], wider)
 
 
-def _routers(steps: list[Step]) -> set[Step]:
-    """The matmuls whose results choose experts. A small error there would swap a whole expert."""
-    deciding: set[Buffer] = set()
-    routers: set[Step] = set()
+def _matmuls_behind(steps: list[Step], buffers: set[Buffer]) -> set[Step]:
+    """The last matmul on each path to these buffers."""
+    matmuls: set[Step] = set()
     for step in reversed(steps):
-        if isinstance(step, MatmulStep) and step.output.buffer in deciding:
-            routers.add(step)
-        elif isinstance(step, TopKStep) or step.output.buffer in deciding:
-            deciding.update(view.buffer for view in step.inputs)
-    return routers
+        if isinstance(step, MatmulStep) and step.output.buffer in buffers:
+            matmuls.add(step)
+        elif step.output.buffer in buffers:
+            buffers = buffers | {view.buffer for view in step.inputs}
+    return matmuls

@@ -1,26 +1,47 @@
 """The quantised form of a matrix [outputs, depth].
 
-The depth is padded with zeros and cut into groups. Each group is rotated: multiplied by SIGNS and then by a Hadamard
-matrix. Rows get the same rotation, which leaves the products unchanged and spreads any outlier over its whole group.
-A rotated weight is GROUP · scale · (code − zero), with an unsigned code and a bfloat16 scale for each group.
+The depth is padded with zeros and cut into groups. A group's weights are factors · H(scale · (codes − zero)), with a
+float32 factor for each column, the Hadamard transform H, a bfloat16 scale and unsigned codes. A row x is turned into
+H(factors · x) to meet the codes, which leaves the product unchanged and spreads any outlier over its whole group.
 
+The factors come first, once for all experts and for all matrices that a kernel multiplies together. The panels follow.
 A panel holds, group after group, its outputs' scales and then their codes. A step is four neighbouring codes, a byte
 each, in a 32-bit lane. Steps are stored in bundles of whole words, each word for all of the panel's outputs in turn.
 """
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
-# 64 divides the usual widths. With the rotation it is as accurate as 32 without, and halves the work on scales.
+from tensorlift.plan.statics import widened
+
+# 64 divides the usual widths, and takes half the work on scales that 32 would.
 GROUP = 64
 STEPS = GROUP // 4
 # Without them, a group's mean would turn into one outlier. These bits are the first of √2's fraction.
 SIGNS = np.array([1.0 - 2 * (0x6A09E667F3BCC908 >> bit & 1) for bit in range(GROUP)])
 
 _EACH_BYTE = 0x01010101
+_LEAST_FACTOR = 2.0**-10
+_CHUNK_ROWS = 64
+
+
+def column_factors(cubes: Sequence[np.ndarray]) -> np.ndarray:
+    """SIGNS times the root of each column's size, padded to whole groups.
+
+    H spreads a group's rounding error evenly, which would swamp a small column whose inputs are large. The root gives
+    the least error if nothing is known about the inputs.
+    """
+    squares = np.zeros(-(-cubes[0].shape[-1] // GROUP) * GROUP)
+    for matrix in (matrix for cube in cubes for matrix in cube):
+        for start in range(0, len(matrix), _CHUNK_ROWS):
+            rows = widened(matrix[start : start + _CHUNK_ROWS]).astype(np.float64)
+            squares[: rows.shape[1]] += np.einsum("ij,ij->j", rows, rows)
+    roots = np.maximum((squares / (squares.max() or 1)) ** 0.25, _LEAST_FACTOR)
+    return (np.resize(SIGNS, len(roots)) * roots).astype(np.float32)
 
 
 class QuantisedPanels(NamedTuple):
@@ -60,6 +81,10 @@ class QuantisedPanels(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.groups * self.group_bytes
+
+    @property
+    def header_bytes(self) -> int:
+        return 4 * GROUP * self.groups
 
     def count(self, outputs: int) -> int:
         return -(-outputs // self.width)

@@ -10,13 +10,13 @@ from tensorlift.plan.statics import Statics, in_one_type
 from tensorlift.plan.steps import Matrix
 from tensorlift.specs import Symbol
 from tensorlift.weights.packing import FloatType, Panels, float_type, pack
-from tensorlift.weights.quantised import QuantisedPanels
+from tensorlift.weights.quantised import QuantisedPanels, column_factors
 
 ALIGNMENT = 64
 # Linux keeps writes of this size and alignment in huge pages, which decode reads about a tenth faster.
 WRITE_BYTES = 2 << 20
 
-Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels], Iterable[np.ndarray]]
+Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterable[np.ndarray]]
 
 
 class Packed(NamedTuple):
@@ -54,12 +54,14 @@ class WeightStore:
             source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
             sizes = self._panel_width(outputs), depth
             panels = QuantisedPanels(bits, *sizes) if bits else Panels(source, *sizes)
-            pieces = (piece for expert in zip(*cubes, strict=True) for piece in self._pack(expert, panels))
-            self._packed[key] = Packed(self._write(pieces), source, panels, outputs, experts)
+            self._packed[key] = Packed(self._write(self._pack(cubes, panels)), source, panels, outputs, experts)
         return self._packed[key]
 
-    def _pack(self, matrices: Sequence[np.ndarray], panels: Panels | QuantisedPanels) -> Iterable[np.ndarray]:
-        return pack(matrices, panels) if isinstance(panels, Panels) else self._quantise(matrices, panels)
+    def _pack(self, cubes: Sequence[np.ndarray], panels: Panels | QuantisedPanels) -> Iterable[np.ndarray]:
+        if isinstance(panels, QuantisedPanels):
+            yield (factors := column_factors(cubes))
+        for expert in zip(*cubes, strict=True):
+            yield from pack(expert, panels) if isinstance(panels, Panels) else self._quantise(expert, panels, factors)
 
     def _write(self, pieces: Iterable[np.ndarray]) -> int:
         self._pending += bytes(-len(self._pending) % ALIGNMENT)

@@ -24,9 +24,18 @@ RELATIVE_ERROR = {4: 0.1, 6: 0.025, 8: 0.0065}
 each_target = pytest.mark.parametrize("target", INTEGER_TARGETS, ids=str)
 
 
+def signs(panels):
+    """Factors that leave each column its size."""
+    return np.tile(SIGNS, panels.groups).astype(np.float32)
+
+
+def with_header(panels, packed):
+    return np.concatenate([signs(panels).view(np.uint8), packed.ravel()])
+
+
 def quantised(target, matrix, bits):
     panels = QuantisedPanels(bits, target.panel_width, matrix.shape[1])
-    return panels, np.concatenate(list(Quantiser(target, 3)([matrix], panels)))
+    return panels, np.concatenate(list(Quantiser(target, 3)([matrix], panels, signs(panels))))
 
 
 def decoded(panels, packed):
@@ -86,7 +95,7 @@ def test_integer_sums_are_exact_even_at_the_extremes(target, bits):
     matmul = Standalone(target, 3, emit, [False, True, True, True])
     for rows in (*range(1, 8), len(x)):
         y = np.full((rows, outputs), np.nan, np.float32)
-        matmul(rows, y, packed, x)
+        matmul(rows, y, with_header(panels, packed), x)
         np.testing.assert_allclose(y, expected[:rows], rtol=1e-6, atol=1e-6 * abs(expected).mean())
 
 
@@ -117,6 +126,18 @@ def test_a_gated_mlp_of_sizes_that_no_group_divides(target, bits):
 
 
 @pytest.mark.parametrize("bits", [4, 8])
+def test_a_small_column_that_meets_a_large_input_keeps_its_precision(target, bits):
+    sketch, sizes = Sketch(40, weights=f"int{bits}"), np.where(np.arange(200) == 5, 100.0, 1.0)
+    x, gain = sketch.rows(200), sketch.weight(200, values=sizes)
+    normed = sketch.add(
+        lambda y: specs.ReductionSpec(ReductionKind.RMSNORM, x, y, T, 200, Epsilon(1e-6), gain), 1, T, 200
+    )
+    matrix = sketch.weight(70, 200, values=np.random.default_rng(0).standard_normal((70, 200)) / sizes)
+    sketch.linear(sketch.add(lambda y: specs.LinearSpec(normed, matrix, y), 1, T, 70), 30)
+    check(sketch, target, bits, 2)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
 def test_experts_are_quantised_and_their_router_is_not(target, bits):
     sketch = Sketch(150, weights=f"int{bits}")
     # Scores this far apart give the same choice whatever the embedding's error.
@@ -135,6 +156,6 @@ def test_a_nan_in_a_row_reaches_its_outputs_and_no_others(target):
     x, y = np.ones((130 + 1, 130), np.float32), np.zeros((130 + 1, 5), np.float32)
     np.fill_diagonal(x, np.nan)
     Standalone(target, 2, MatmulKernel(panels, 5, Runs(130, (0,))).emit, [False, True, True, True])(
-        len(x), y, packed, x
+        len(x), y, with_header(panels, packed), x
     )
     assert np.isnan(y[:-1]).all() and np.allclose(y[-1], 130, rtol=0.01)

@@ -102,7 +102,8 @@ class Launcher:
             dtype="int8" if step in self._bits else panels.dtype,
         )
         others = map(self._start, step.inputs[len(sources) :])
-        stream = Stream(offset, 0 if step.routed else panels.count(outputs), products * panels.bytes)
+        known_panels = 0 if step.routed else panels.count(outputs)
+        stream = Stream(offset + panels.header_bytes, known_panels, products * panels.bytes)
         return Launch(kernel, [rows, y, Argument("weights", offset), *self._buffers(*sources), *others], cost, stream)
 
     def _attention(self, step: steps.AttentionStep, y: Argument) -> list[Launch]:

@@ -8,7 +8,7 @@ from tensorlift.backends.cpu.kernels.quantise import QuantiseKernel
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.weights.packing import FloatType, float_type
-from tensorlift.weights.quantised import QuantisedPanels
+from tensorlift.weights.quantised import GROUP, QuantisedPanels
 
 _CHUNK_BYTES = 1 << 20
 
@@ -18,16 +18,19 @@ class Quantiser:
         self._target, self._threads = target, threads
         self._kernels: dict[tuple[FloatType, int, int], Standalone] = {}
 
-    def __call__(self, matrices: Sequence[np.ndarray], panels: QuantisedPanels) -> Iterator[np.ndarray]:
+    def __call__(
+        self, matrices: Sequence[np.ndarray], panels: QuantisedPanels, factors: np.ndarray
+    ) -> Iterator[np.ndarray]:
         """What `pack` is to float panels."""
         key = float_type(matrices[0]), panels.bits, panels.width
         if key not in self._kernels:
             emit = QuantiseKernel(*key).emit
-            self._kernels[key] = Standalone(self._target, self._threads, emit, [True, False, True, False, False])
+            self._kernels[key] = Standalone(self._target, self._threads, emit, [True, False, True, True, False, False])
+        inverses = 1 / (GROUP * factors)
         chunk = panels.width * max(1, _CHUNK_BYTES // panels.bytes)
         for start in range(0, len(matrices[0]), chunk):
             parts = [np.ascontiguousarray(matrix[start : start + chunk]) for matrix in matrices]
             packed = np.zeros((panels.count(len(parts[0])), len(parts), panels.bytes), np.uint8)
             for number, part in enumerate(parts):
-                self._kernels[key](packed[:, number], packed.strides[0], part, *part.shape)
+                self._kernels[key](packed[:, number], packed.strides[0], inverses, part, *part.shape)
             yield packed

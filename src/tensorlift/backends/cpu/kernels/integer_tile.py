@@ -63,27 +63,38 @@ class IntegerTile:
         tail = (start + GROUP).cast("float32")
         return _RowGroup(start, tail, tail + 1, (tail + 2).cast("int32"))
 
-    def stage(self, k: Kernel, rows: Pointer, row: Int, x: Pointer, coming: Pointer, room: Pointer) -> None:
+    def stage(
+        self, k: Kernel, rows: Pointer, row: Int, x: Pointer, factors: Pointer, coming: Pointer, room: Pointer
+    ) -> None:
         """Makes x, which is padded to whole groups, one of a tile's rows, and fetches the row that comes next.
 
         `room` holds `room_floats`, and may start with x.
         """
-        k.call(("quantise_row", self.panels.zero), self._emit_stage, rows, row, x, coming, room, self.panels.groups)
+        key = "quantise_row", self.panels.zero
+        k.call(key, self._emit_stage, rows, row, x, factors, coming, room, self.panels.groups)
 
     def _emit_stage(
-        self, k: Kernel, rows: Pointer, row: Int, x: Pointer, coming: Pointer, rotated: Pointer, groups: Int
+        self,
+        k: Kernel,
+        rows: Pointer,
+        row: Int,
+        x: Pointer,
+        factors: Pointer,
+        coming: Pointer,
+        rotated: Pointer,
+        groups: Int,
     ) -> None:
         """In one loop, a group's chain of dependent steps would be too long for the CPU to overlap with the next."""
-        scales, factors = rotated + groups * GROUP, rotated + groups * (GROUP + 1)
+        scales, inverses = rotated + groups * GROUP, rotated + groups * (GROUP + 1)
         for group in k.range(groups):
             (coming + group * GROUP).prefetch_all(GROUP)
-            scales[group] = rotate_row(rotated + group * GROUP, x + group * GROUP)
+            scales[group] = rotate_row(rotated + group * GROUP, x + group * GROUP, factors + group * GROUP)
         for lanes in k.vectors(groups):
             scales[lanes] = scale = row_scale(scales[lanes])
-            factors[lanes] = 1.0 / scale
+            inverses[lanes] = 1.0 / scale
         for group in k.range(groups):
             staged, scale = self._row_group(rows, row, group), scales[group]
-            total = round_row(staged.codes, rotated + group * GROUP, factors[group])
+            total = round_row(staged.codes, rotated + group * GROUP, inverses[group])
             staged.scale[0], staged.unbias[0] = scale, scale * -ROUNDER
             staged.start[0] = total * -self.panels.zero + BIAS
 

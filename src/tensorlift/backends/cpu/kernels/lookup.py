@@ -27,11 +27,14 @@ class LookupKernel:
         panels = self.panels
         for item in k.share(rows * self.per_row):
             chosen = ids[item // self.per_row * self.ids_stride + item % self.per_row].to_int()
-            place = table.cast("byte") + chosen // panels.width * panels.bytes, chosen % panels.width
+            place = (
+                table.cast("byte") + panels.header_bytes + chosen // panels.width * panels.bytes,
+                chosen % panels.width,
+            )
             if isinstance(panels, Panels):
                 _copy_row(k, panels, y + item * panels.depth, *place)
             else:
-                _dequantise_row(k, panels, y + item * panels.depth, *place)
+                _dequantise_row(k, panels, y + item * panels.depth, table.cast("float32"), *place)
 
 
 def _copy_row(k: Kernel, panels: Panels, y: Pointer, panel: Pointer, column: Int) -> None:
@@ -40,10 +43,12 @@ def _copy_row(k: Kernel, panels: Panels, y: Pointer, panel: Pointer, column: Int
         y[d] = widened(first[d // per_step * (panels.width * per_step) + d % per_step], panels.dtype)
 
 
-def _dequantise_row(k: Kernel, panels: QuantisedPanels, y: Pointer, panel: Pointer, column: Int) -> None:
+def _dequantise_row(
+    k: Kernel, panels: QuantisedPanels, y: Pointer, factors: Pointer, panel: Pointer, column: Int
+) -> None:
     padded = k.scratch("float32", panels.groups * GROUP)
     for group in k.range(panels.groups):
-        values = dequantise(k, panels, panel + group * panels.group_bytes, column)
+        values = dequantise(k, panels, panel + group * panels.group_bytes, factors + group * GROUP, column)
         for lanes, value in zip(k.whole_vectors(GROUP), values, strict=True):
             (padded + group * GROUP)[lanes] = value
     for lanes in k.vectors(panels.depth):

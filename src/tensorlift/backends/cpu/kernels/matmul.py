@@ -43,7 +43,7 @@ class MatmulKernel:
         split = len(others) - len(self.operand_strides)
         vectors, operands = others[:split], others[split:]
         panels, repeat = self.panels, len(self.source)
-        product = block_product(k, panels, self.products)
+        product = block_product(k, panels, self.products, weights)
         blocks: PlainRows | SortedRows
         if self.routing:
             blocks = SortedRows(k, self.routing, others[0], tokens * repeat, MAX_ROWS * repeat, product)
@@ -64,7 +64,8 @@ class MatmulKernel:
                         product.stage(place, partial(self._normalise, k, source, vectors), coming)
                     else:
                         product.copy(place, source, coming)
-            panel = weights.cast("byte") + (matrix * count + column) * (self.products * panels.bytes)
+            panel = weights.cast("byte") + panels.header_bytes
+            panel += (matrix * count + column) * (self.products * panels.bytes)
             for top, height in product.tiles(present, panel):
                 for place in k.range(top, top + height):
                     left = column * panels.width

@@ -131,7 +131,10 @@ class FloatProduct(BlockProduct):
 
 
 class IntegerProduct(BlockProduct):
-    def __init__(self, k: Kernel, panels: QuantisedPanels, products: int) -> None:
+    def __init__(self, k: Kernel, panels: QuantisedPanels, products: int, factors: Pointer) -> None:
+        self._factors = factors
+        for start in k.range(0, panels.depth, CACHE_LINE // 4):
+            (factors + start).prefetch()
         self._tile = IntegerTile(panels, k.target.integer_tile_rows, products * panels.width)
         # Without a byte dot product, narrow codes are the faster ones: their sums fit in 16 bits.
         wide = panels._replace(bits=8) if k.target.has_byte_dot else panels
@@ -150,7 +153,7 @@ class IntegerProduct(BlockProduct):
 
     def _quantise(self, row: Int, x: Pointer, coming: Pointer) -> None:
         rows = self._staged + row // self.height * self._tile.rows_bytes
-        self._tile.stage(self._k, rows, row % self.height, x, coming, self._floats)
+        self._tile.stage(self._k, rows, row % self.height, x, self._factors, coming, self._floats)
 
     def _widen(self, panel: Pointer, wide: Pointer, depth: Int) -> None:
         widen_codes(self._k, self._tile.panels, panel, wide)
@@ -173,5 +176,7 @@ class IntegerProduct(BlockProduct):
         replace(self._tile, panels=form).multiply(self._k, height, rows, panel, out, next_panel)
 
 
-def block_product(k: Kernel, panels: AnyPanels, products: int) -> BlockProduct:
-    return FloatProduct(k, panels, products) if isinstance(panels, Panels) else IntegerProduct(k, panels, products)
+def block_product(k: Kernel, panels: AnyPanels, products: int, header: Pointer) -> BlockProduct:
+    if isinstance(panels, Panels):
+        return FloatProduct(k, panels, products)
+    return IntegerProduct(k, panels, products, header.cast("float32"))

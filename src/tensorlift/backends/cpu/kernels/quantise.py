@@ -10,7 +10,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import ROUNDER, narrowed, widened
 from tensorlift.backends.cpu.values import I8, I32, Float, Int, Pointer, V, Variable
 from tensorlift.weights.packing import FloatType
-from tensorlift.weights.quantised import GROUP, SIGNS, QuantisedPanels
+from tensorlift.weights.quantised import GROUP, QuantisedPanels
 
 # Keeps the scale of an all-zero group invertible.
 _LEAST_PEAK = 1e-30
@@ -34,22 +34,22 @@ def _partners(x: Float, span: int) -> Float:
     return x.shuffled([lane ^ span for lane in range(x.k.lanes)])
 
 
-def _signed(group: Group, factor: float = 1.0) -> Group:
-    return [x * x.k.floats(signs) for x, signs in zip(group, np.split(factor * SIGNS, len(group)), strict=True)]
+def _times(group: Group, factors: Pointer) -> Group:
+    return [x * factors[lanes] for x, lanes in zip(group, factors.k.whole_vectors(GROUP), strict=True)]
 
 
 def _fold(combine: Callable[[V, V], V], group: list[V]) -> V:
     return reduce(combine, group).across(combine)
 
 
-def rotate_row(rotated: Pointer, x: Pointer) -> Float:
+def rotate_row(rotated: Pointer, x: Pointer, factors: Pointer) -> Float:
     """Rotates a group of a row, and returns the peak that its codes must reach. A NaN makes that NaN.
 
     The sum of two neighbours must fit in a byte too. Their products with two codes then add up within 16 bits, which
     is what CPUs without a byte dot product offer.
     """
     places = x.k.whole_vectors(GROUP)
-    group = _hadamard(_signed([x[lanes] for lanes in places]))
+    group = _hadamard(_times([x[lanes] for lanes in places], factors))
     for lanes, value in zip(places, group, strict=True):
         rotated[lanes] = value
     return _fold(Float.max, [abs(v).max(abs(v + _partners(v, 1))) for v in group])
@@ -70,7 +70,7 @@ def round_row(codes: Pointer, rotated: Pointer, factor: Float) -> Int:
     return (_fold(Int.__add__, rounded) << 4).shifted_keeping_sign(4)
 
 
-def dequantise(k: Kernel, panels: QuantisedPanels, stored: Pointer, column: Int) -> Group:
+def dequantise(k: Kernel, panels: QuantisedPanels, stored: Pointer, factors: Pointer, column: Int) -> Group:
     """One output's weights in the group that starts at `stored`."""
     steps = k.scratch("int32", GROUP // 4)
     for bundle in k.range(panels.bundles):
@@ -79,25 +79,27 @@ def dequantise(k: Kernel, panels: QuantisedPanels, stored: Pointer, column: Int)
             steps[bundle * panels.bundle_steps + number] = step
     scale = widened(stored.cast("bfloat16")[column], "bfloat16")
     codes = [steps.cast("byte")[lanes].resized(I32) for lanes in k.whole_vectors(GROUP)]
-    return _signed([x * scale for x in _hadamard([(code - panels.zero).to_float() for code in codes])])
+    return _times([x * scale for x in _hadamard([(code - panels.zero).to_float() for code in codes])], factors)
 
 
 @dataclass(frozen=True)
 class QuantiseKernel:
-    """Packs `rows` rows of a matrix into panels that lie `stride` bytes apart."""
+    """Packs `rows` rows of a matrix into panels that lie `stride` bytes apart. `inverses` are 1/(GROUP · factors)."""
 
     source: FloatType
     bits: int
     width: int
 
-    def emit(self, k: Kernel, packed: Pointer, stride: Int, matrix: Pointer, rows: Int, depth: Int) -> None:
+    def emit(
+        self, k: Kernel, packed: Pointer, stride: Int, inverses: Pointer, matrix: Pointer, rows: Int, depth: Int
+    ) -> None:
         layout = QuantisedPanels(self.bits, self.width, GROUP)
         steps = k.scratch("int32", GROUP // 4)
         for row in k.share(rows):
             column, stored = row % self.width, Variable(row // self.width * stride)
             for start in k.range(0, depth, GROUP):
                 group = self._read(k, matrix.cast(self.source) + (row * depth + start), depth - start)
-                group = _hadamard(_signed(group, 1 / GROUP))
+                group = _hadamard(_times(group, inverses + start))
                 scale, target = self._best_scale(k, group, layout.zero), packed.cast("byte") + stored.value
                 target.cast("bfloat16")[column] = narrowed(scale, "bfloat16")
                 for lanes, x in zip(k.whole_vectors(GROUP), group, strict=True):

@@ -74,6 +74,7 @@ class Target:
 
     @property
     def has_byte_dot(self) -> bool:
+        """One that takes unsigned codes as they are, so that narrow ones may be widened without a new zero."""
         return False
 
     def byte_sums(self, k: Kernel, starts: list[Pointer], vectors: int, bits: int) -> ByteSums:
