@@ -21,14 +21,12 @@ from tensorlift.runtime import speed
 TOKENS = {"prefill": 512, "decode": 64}
 OURS, SHARE = "tensorlift", "share of the limit"
 ENGINES = {OURS: "#d9480f", "llama.cpp": "#495057", "transformers": "#adb5bd"}
+# Long enough for any engine's threads to stop spinning.
+SPIN_SECONDS = 0.3
 
 Rates = dict[str, float]
 # By phase and engine, a figure for each round.
 Cell = dict[tuple[str, str], list[float]]
-
-
-def our_rates(model: tensorlift.Model, start: tensorlift.Sequence) -> Rates:
-    return {phase: n / speed.seconds(phase, start, speed.random_ids(model.engine, n)) for phase, n in TOKENS.items()}
 
 
 @torch.inference_mode()
@@ -47,26 +45,29 @@ def measure(name: str, weights: str, options: argparse.Namespace) -> Cell:
     engine, start, depth = model.engine, model.sequence(), options.depth
     # Also brings the weights into memory.
     (start if depth else model.sequence()).commit(speed.random_ids(engine, depth or 64))
-    engines: dict[str, Callable[[], Rates]] = {OURS: partial(our_rates, model, start)}
+    peers: dict[str, Callable[[], Rates]] = {}
     if options.llama_bench:
         llama = LlamaCpp(options.llama_bench)
-        engines["llama.cpp"] = partial(llama.rates, llama.gguf(name, weights), engine.threads, depth, **TOKENS)
+        peers["llama.cpp"] = partial(llama.rates, llama.gguf(name, weights), engine.threads, depth, **TOKENS)
     if weights == "auto" and not depth:
         torch.set_num_threads(engine.threads)
         peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
         transformers_rates(peer, model, {"prefill": 16, "decode": 4})
-        engines["transformers"] = partial(transformers_rates, peer, model)
+        peers["transformers"] = partial(transformers_rates, peer, model)
     cell: Cell = defaultdict(list)
     gauge, readings = speed.Gauge(engine), []
     for _ in range(options.repeats):
-        readings.append(limits := gauge.read())
-        for engine_name, rates in engines.items():
-            for phase, rate in rates().items():
-                cell[phase, engine_name].append(rate)
-            time.sleep(0.3)  # Lets this engine's threads stop spinning.
         for phase, count in TOKENS.items():
-            least = sum(limits.least_seconds(engine, phase, depth, count).values())
-            cell[phase, SHARE].append(100 * cell[phase, OURS][-1] * least / count)
+            before = gauge.read()
+            seconds = speed.seconds(phase, start, speed.random_ids(engine, count))
+            time.sleep(SPIN_SECONDS)
+            readings.append(limits := speed.Limits.median([before, gauge.read()]))
+            cell[phase, OURS].append(count / seconds)
+            cell[phase, SHARE].append(100 * sum(limits.least_seconds(engine, phase, depth, count).values()) / seconds)
+        for peer_name, rates in peers.items():
+            for phase, rate in rates().items():
+                cell[phase, peer_name].append(rate)
+            time.sleep(SPIN_SECONDS)
     print(f"<!-- {engine.image.target}, {engine.threads} threads: {speed.Limits.median(readings)} -->", flush=True)
     return cell
 
