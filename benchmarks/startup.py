@@ -10,10 +10,12 @@ import sys
 import tempfile
 import time
 from statistics import median
+from typing import NamedTuple
 
 from tensorlift.runtime.source import locate
 
 PROMPT = "Why is the sky blue?"
+ROUNDS = 3
 
 TRANSFORMERS = f"""
 import sys
@@ -40,8 +42,13 @@ print(times[0] - times[1], flush=True)
 """
 
 
-def first_output(arguments: list[str], **environment: str) -> tuple[float, float, bytes]:
-    """Seconds until the process prints something, its peak memory in MB, and what it printed."""
+class Run(NamedTuple):
+    seconds: float  # Until the process printed something.
+    megabytes: float  # At its peak.
+    text: bytes
+
+
+def first_output(arguments: list[str], **environment: str) -> Run:
     started = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | environment
@@ -52,7 +59,7 @@ def first_output(arguments: list[str], **environment: str) -> tuple[float, float
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"failed: python {' '.join(arguments)}")
-    return seconds, usage.ru_maxrss * 1024 / 1e6, output
+    return Run(seconds, usage.ru_maxrss * 1024 / 1e6, output)
 
 
 def main() -> None:
@@ -62,20 +69,24 @@ def main() -> None:
     options = parser.parse_args()
     weights = sum(file.stat().st_size for file in locate(options.model).folder.glob("*.safetensors")) / 1e6
 
-    with tempfile.TemporaryDirectory() as cache:
-        ours = ["-m", "tensorlift", "run", options.model, PROMPT, "--max-tokens", "64"]
-        cold, cold_peak, _ = first_output(ours, TENSORLIFT_CACHE=cache)
-        print(f"first load, to the first token: {cold:.1f} s, peak {cold_peak:.0f} MB")
-        rounds = [
-            (first_output(ours, TENSORLIFT_CACHE=cache), first_output(["-c", TRANSFORMERS, options.model]))
-            for _ in range(5)
-        ]
-        warm, peer = (median(run[0] for run in runs) for runs in zip(*rounds, strict=True))
-        print(f"later start: {warm:.2f} s, transformers {peer:.2f} s, ratio {warm / peer:.2f}")
-        print(f"peak memory: {max(run[1] for run, _ in rounds):.0f} MB, of which weights {weights:.0f} MB")
-        if not options.no_inductor:
-            inductor = float(first_output(["-c", INDUCTOR, options.model], TORCHINDUCTOR_CACHE_DIR=cache)[2])
-            print(f"Inductor's first compile: {inductor:.0f} s, ratio {cold / inductor:.2f}")
+    ours = ["-m", "tensorlift", "run", options.model, PROMPT, "--max-tokens", "64"]
+    cold, warm, peer, inductor = [], [], [], []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as cache:
+            cold.append(first_output(ours, TENSORLIFT_CACHE=cache))
+            warm.append(first_output(ours, TENSORLIFT_CACHE=cache))
+            peer.append(first_output(["-c", TRANSFORMERS, options.model]))
+            if not options.no_inductor:
+                inductor.append(
+                    float(first_output(["-c", INDUCTOR, options.model], TORCHINDUCTOR_CACHE_DIR=cache).text)
+                )
+
+    first, later, peer_start = (median(run.seconds for run in runs) for runs in (cold, warm, peer))
+    print(f"first load, to the first token: {first:.1f} s, peak {max(run.megabytes for run in cold):.0f} MB")
+    print(f"later start: {later:.2f} s, transformers {peer_start:.2f} s, ratio {later / peer_start:.2f}")
+    print(f"peak memory: {max(run.megabytes for run in warm):.0f} MB, of which weights {weights:.0f} MB")
+    if inductor:
+        print(f"Inductor's first compile: {median(inductor):.0f} s, ratio {first / median(inductor):.2f}")
 
 
 if __name__ == "__main__":
