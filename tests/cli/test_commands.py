@@ -1,6 +1,5 @@
 import io
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -151,8 +150,13 @@ def test_a_failure_is_one_message(command, folder, tmp_path, damage, message):
 def test_ctrl_c_stops_a_long_prefill_without_a_traceback(command, folder):
     command("explain", folder)
     arguments = [sys.executable, "-m", "tensorlift", "run", folder, "1" * 99_000]
+
+    def as_in_a_terminal():
+        # A shell's background job ignores SIGINT, and so would its children.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     with subprocess.Popen(
-        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ
+        arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, preexec_fn=as_in_a_terminal
     ) as process:
         assert process.stderr.readline() == "Reading the prompt...\n"
         process.send_signal(signal.SIGINT)
