@@ -1,6 +1,5 @@
 """Decides which rows each step runs on, where threads must wait, and which buffers share memory."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 from tensorlift.plan.steps import Buffer, MixerStep, SelectStep, Step, View
@@ -46,7 +45,6 @@ def schedule(steps: list[Step], inputs: list[Buffer], output: Buffer) -> Schedul
     offsets = {buffer: position for position, buffer in enumerate(inputs)}
     width = len(inputs)
     live: list[Buffer] = []
-    free: dict[int, list[int]] = defaultdict(list)
     unfinished: dict[Buffer, Step] = {}
     waits: set[Step] = set()
     for position, step in enumerate(steps):
@@ -54,15 +52,18 @@ def schedule(steps: list[Step], inputs: list[Buffer], output: Buffer) -> Schedul
         if any(view.buffer in unfinished for view in step.inputs) or isinstance(unfinished.get(target), SelectStep):
             waits.add(step)
             unfinished.clear()
-            for buffer in live:
-                if last_use[buffer] < position:
-                    free[buffer.width].append(offsets[buffer])
             live = [buffer for buffer in live if last_use[buffer] >= position]
         unfinished[target] = step
         if target not in offsets and target is not output:
+            offsets[target] = _first_gap(target.width, len(inputs), [(offsets[x], x.width) for x in live])
+            width = max(width, offsets[target] + target.width)
             live.append(target)
-            if free[target.width]:
-                offsets[target] = free[target.width].pop()
-            else:
-                offsets[target], width = width, width + target.width
     return Schedule(offsets, width, waits)
+
+
+def _first_gap(width: int, start: int, taken: list[tuple[int, int]]) -> int:
+    for offset, size in sorted(taken):
+        if offset - start >= width:
+            break
+        start = offset + size
+    return start
