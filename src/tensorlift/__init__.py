@@ -1,6 +1,7 @@
 """A compiler for language models: from ordinary PyTorch code to typed specs to native kernels."""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from tensorlift.decoding.completion import Completion, Timings
@@ -38,3 +39,9 @@ def lift(function_or_module: Callable[..., Any], *example_tensors: Any) -> Progr
     from tensorlift.frontend.lift import lift_function
 
     return lift_function(function_or_module, *example_tensors).program
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("tensorlift.ops")
+    raise AttributeError(f"module 'tensorlift' has no attribute {name!r}")

@@ -7,3 +7,7 @@ class TensorliftError(Exception):
 
 class BadValueError(TensorliftError, ValueError):
     """An argument outside what its function accepts."""
+
+
+class BadTypeError(TensorliftError, TypeError):
+    """An argument of a type that its function does not take."""

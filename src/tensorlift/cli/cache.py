@@ -1,6 +1,7 @@
 """`tensorlift cache`."""
 
 import sys
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -32,7 +33,14 @@ def cache(
                 f"{x.size / 1e6:,.0f} MB",
                 f"{x.created.astimezone():%Y-%m-%d %H:%M}",
             )
-            for x in entries
+            for x in _with_kernels_joined(entries)
         ]
         print_table(["Removed" if clear else "Model", "Options", "Size", "Compiled"], rows)
     print(f"{'Removed' if clear else 'Found'} {len(entries)} in {stored.location()}", file=sys.stderr)
+
+
+def _with_kernels_joined(entries: list[stored.CacheEntry]) -> list[stored.CacheEntry]:
+    models, kernels = ([x for x in entries if (x.name == stored.KERNELS) == wanted] for wanted in (False, True))
+    if not kernels:
+        return models
+    return [*models, replace(kernels[-1], options={"": f"{len(kernels)} kernels"}, size=sum(x.size for x in kernels))]

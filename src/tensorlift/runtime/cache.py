@@ -1,6 +1,6 @@
-"""Compiled models on disk, each in a directory that appears whole or not at all.
+"""Compiled models and kernels on disk, each in a directory that appears whole or not at all.
 
-A slot is one model with one set of options. It has one lock, and keeps only the entry with its latest key:
+A slot is one model or kernel with one set of options. It has one lock, and keeps only the entry with its latest key:
 
     tensorlift-SLOT-KEY/                 an entry
     tensorlift-SLOT-RANDOM.partial/      an entry being built, or the remains of a killed build
@@ -27,6 +27,8 @@ import platformdirs
 
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime.source import Source, fingerprint
+
+KERNELS = "tensorlift.ops"
 
 _OWN_NAME = re.compile(r"(?P<slot>tensorlift-[0-9a-f]{16})(-[0-9a-f]{32}(\.partial)?|\.lock)")
 _MANIFEST = ".manifest.json"
@@ -65,23 +67,38 @@ def location() -> Path:
 
 def entry(source: Source, options: Mapping[str, str], build: Callable[[Path], None]) -> Path:
     """The complete entry for a checkpoint. On a miss, `build` fills an empty directory, which is then renamed."""
+
+    def build_unchanged(directory: Path) -> None:
+        build(directory)
+        if fingerprint(source.folder) != source.fingerprint:
+            raise TensorliftError(f"{source.name} changed while it was being compiled. Load it again.")
+
+    return _entry(source.name, source.fingerprint, options, build_unchanged)
+
+
+def kernel(options: Mapping[str, str], build: Callable[[Path], object]) -> Path:
+    """The same for one kernel of `tensorlift.ops`, which its options identify."""
+    return _entry(KERNELS, "", options, build)
+
+
+def _entry(name: str, contents: str, options: Mapping[str, str], build: Callable[[Path], object]) -> Path:
     root = location()
-    slot = "tensorlift-" + _digest(source.name, sorted(options.items()))[:16]
-    path = root / f"{slot}-{_digest(source.fingerprint, _generator_digest())[:32]}"
+    slot = "tensorlift-" + _digest(name, sorted(options.items()))[:16]
+    path = root / f"{slot}-{_digest(contents, _generator_digest())[:32]}"
     if _is_intact(path):
         return path
     try:
         root.mkdir(parents=True, exist_ok=True)
         _remove_leftovers(root)
-        with _locked(root, slot, waiting_message=f"Waiting for another process that is compiling {source.name}"):
+        with _locked(root, slot, waiting_message=f"Waiting for another process that is compiling {name}"):
             if not _is_intact(path):
                 # Removed first, since a full disk may need their room.
                 for superseded in _own_paths(root, f"{slot}-*"):
                     _remove(superseded)
-                _fill(root / f"{slot}-{os.urandom(16).hex()}.partial", path, source, options, build)
+                _fill(root / f"{slot}-{os.urandom(16).hex()}.partial", path, name, options, build)
     except OSError as error:
         raise TensorliftError(
-            f"Cannot store {source.name} in the cache at {root}: {error}. "
+            f"Cannot store {name} in the cache at {root}: {error}. "
             "Make room there, or set TENSORLIFT_CACHE to a writable folder."
         ) from error
     return path
@@ -111,18 +128,16 @@ def clear(name: str | None = None) -> list[CacheEntry]:
     return removed
 
 
-def _fill(partial: Path, path: Path, source: Source, options: Mapping[str, str], build: Callable[[Path], None]) -> None:
+def _fill(partial: Path, path: Path, name: str, options: Mapping[str, str], build: Callable[[Path], object]) -> None:
     try:
         partial.mkdir()
         build(partial)
-        if fingerprint(source.folder) != source.fingerprint:
-            raise TensorliftError(f"{source.name} changed while it was being compiled. Load it again.")
         files = {file.relative_to(partial).as_posix(): _describe(file) for file in partial.rglob("*") if file.is_file()}
-        manifest = _Manifest(source.name, dict(options), datetime.now(UTC), files)
+        manifest = _Manifest(name, dict(options), datetime.now(UTC), files)
         (partial / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
         # After a power cut, an unflushed file can have the right size and the wrong bytes.
-        for name in files:
-            with open(partial / name, "r+b") as file:
+        for written in files:
+            with open(partial / written, "r+b") as file:
                 os.fsync(file.fileno())
         partial.rename(path)
     finally:

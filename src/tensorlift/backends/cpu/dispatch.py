@@ -1,10 +1,8 @@
 """The generated half of the thread team: the loop over a pass's calls, its barrier, and the workers' wait."""
 
-from llvmlite import ir
-
 from tensorlift.backends.cpu.builder import Kernel, Module
 from tensorlift.backends.cpu.team import CALL_SLOTS, Job
-from tensorlift.backends.cpu.values import I64, PTR, Bool, Index, Int, Pointer, Variable
+from tensorlift.backends.cpu.values import I64, PTR, VOID, Bool, Index, Int, Pointer, Variable
 
 # A spinning thread offers its core this often, in case the thread it waits for has none.
 SPINS_PER_YIELD = 256
@@ -72,7 +70,7 @@ def _run_calls(k: Kernel, job: Pointer, thread: Int) -> None:
             fetch_end.value = (fetched.value + MOST_FETCHED_BYTES).min(start + items * size)
         with k.when(waits.differs(0)):
             barrier()
-        _invoke(function, arguments.as_pointer("int64").raw, thread.raw, threads.raw, scratch.raw)
+        function.call(VOID, arguments.as_pointer("int64").raw, thread.raw, threads.raw, scratch.raw)
         stamp(number + 1)
     barrier()
 
@@ -81,9 +79,4 @@ def _spin(k: Kernel, job: Pointer, spins: Variable[Int]) -> None:
     k.target.pause(k)
     spins.value += 1
     with k.when((spins.value % SPINS_PER_YIELD).equals(0)):
-        _invoke(job[Job.YIELD])
-
-
-def _invoke(address: Int, *arguments: ir.Value) -> None:
-    signature = ir.FunctionType(ir.VoidType(), [x.type for x in arguments])
-    address.k.ir.call(address.k.ir.inttoptr(address.raw, signature.as_pointer()), arguments)
+        job[Job.YIELD].call(VOID)

@@ -7,10 +7,13 @@ import mmap
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 _HUGE_PAGE = 2 << 20
+# GNU's interface, which LLVM's and Intel's runtimes offer too.
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 def usable_cores() -> int:
@@ -52,6 +55,16 @@ def arm_features() -> frozenset[str]:
 def yield_function() -> int:
     """The address of a C function without parameters that lets another thread have this core."""
     function = ctypes.CDLL("kernel32").SwitchToThread if sys.platform == "win32" else ctypes.CDLL(None).sched_yield
+    return _address(function)
+
+
+def openmp_functions(library: str) -> tuple[int, ...] | None:
+    """The addresses of `_OPENMP` in the runtime that a loaded library is linked to, if it has one."""
+    linked = ctypes.CDLL(library)
+    return tuple(_address(linked[name]) for name in _OPENMP) if hasattr(linked, _OPENMP[0]) else None
+
+
+def _address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 

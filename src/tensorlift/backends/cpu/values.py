@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
-F32, PTR = ir.FloatType(), ir.PointerType()
+F32, PTR, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
 ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": I16, "int32": I32, "int64": I64, "byte": I8}
 SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4, "int64": 8, "byte": 1}
 CACHE_LINE = 64
@@ -146,6 +146,11 @@ class Int(Value):
 
     def as_pointer(self, dtype: str) -> Pointer:
         return Pointer(self.k, self.k.ir.inttoptr(self.raw, PTR), dtype)
+
+    def call(self, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        """Calls the C function at this address."""
+        signature = ir.FunctionType(result, [x.type for x in arguments])
+        return self.k.ir.call(self.k.ir.inttoptr(self.raw, signature.as_pointer()), arguments)
 
 
 Index = Int | int

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import exp, narrowed
-from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.plan.steps import RowOp
 
 
@@ -24,20 +24,24 @@ class Runs:
         return base + (row * self.stride + base.k.pick(self.starts, group))
 
 
-def row_sum(k: Kernel, cols: int, term: Callable[[Lanes], Float]) -> Float:
+def row_sum(k: Kernel, cols: Index, term: Callable[[Lanes], Float]) -> Float:
     # Four sums in turn hide the latency of an addition.
     totals, span = [Variable(k.vector(0.0)) for _ in range(4)], 4 * k.lanes
     whole = cols // span * span
-    for start in k.range(0, whole, span) if whole else ():
+    for start in k.range(0, whole, span) if isinstance(whole, Int) or whole else ():
         for number, total in enumerate(totals):
             total.value += term(Lanes(start + number * k.lanes))
-    for total, rest in zip(totals, range(whole, cols, k.lanes), strict=False):
-        lanes = Lanes(rest) if rest + k.lanes <= cols else k.first_lanes(rest, cols - rest)
-        total.value += lanes.only(term(lanes), 0.0)
+    if isinstance(cols, Int):
+        for lanes in k.vectors(cols - whole):
+            totals[0].value += lanes.only(term(Lanes(whole + lanes.start, lanes.mask)), 0.0)
+    else:
+        for total, rest in zip(totals, range(cols - cols % span, cols, k.lanes), strict=False):
+            lanes = Lanes(rest) if rest + k.lanes <= cols else k.first_lanes(rest, cols - rest)
+            total.value += lanes.only(term(lanes), 0.0)
     return ((totals[0].value + totals[1].value) + (totals[2].value + totals[3].value)).across(Float.__add__)
 
 
-def row_max(k: Kernel, cols: int, x: Pointer) -> Float:
+def row_max(k: Kernel, cols: Index, x: Pointer) -> Float:
     def larger(a: Float, b: Float) -> Float:
         return b.differs(b).select(b, a.max(b))
 
@@ -62,13 +66,19 @@ def normalise(k: Kernel, op: RowOp, y: Pointer, x: Pointer, *vectors: Pointer) -
         y[lanes] = narrowed(value + vectors[-1][lanes] if op.biased else value, y.dtype)
 
 
-def softmax(k: Kernel, cols: int, y: Pointer, x: Pointer) -> None:
-    peak = row_max(k, cols, x)
+def softmax(k: Kernel, cols: Index, y: Pointer, x: Pointer) -> None:
+    """A 16-bit y cannot hold the weights between the two passes, so they are computed again."""
+    peak, holds = row_max(k, cols, x), y.dtype == "float32"
+
+    def weights(lanes: Lanes) -> Float:
+        value = exp(x[lanes] - peak)
+        if holds:
+            y[lanes] = value
+        return value
+
+    total = row_sum(k, cols, weights)
     for lanes in k.vectors(cols):
-        y[lanes] = exp(x[lanes] - peak)
-    total = row_sum(k, cols, y.__getitem__)
-    for lanes in k.vectors(cols):
-        y[lanes] = y[lanes] / total
+        y[lanes] = (y[lanes] if holds else weights(lanes)) / total
 
 
 @dataclass(frozen=True)

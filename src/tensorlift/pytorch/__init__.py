@@ -1,0 +1,1 @@
+"""tensorlift inside a PyTorch program: differentiable ops, a torch.compile backend and `optimize`."""

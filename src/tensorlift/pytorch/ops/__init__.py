@@ -1,0 +1,1 @@
+"""Differentiable ops on generated kernels, registered under `torch.ops.tensorlift`."""

@@ -1,0 +1,70 @@
+"""What must hold of an op's arguments before native code sees them. Each error names its argument."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tensorlift.errors import BadTypeError, BadValueError
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+INTEGERS = (torch.int32, torch.int64)
+_LARGEST = torch.finfo(torch.float32).max
+
+
+def given(optional: Sequence[str] = (), **tensors: Any) -> None:
+    """What only Python can see: PyTorch's dispatcher would convert a number, and would drop a tangent in silence."""
+    for name, x in tensors.items():
+        if x is None and name in optional:
+            continue
+        if not isinstance(x, torch.Tensor):
+            raise BadTypeError(f"`{name}` must be a tensor, not {type(x).__name__}")
+        if x.layout != torch.strided or x.is_nested:
+            raise BadTypeError(f"`{name}` must be a dense tensor")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+            raise BadValueError(f"`{name}` has a tangent, and tensorlift's ops have no forward-mode derivative")
+
+
+def number(name: str, value: Any, least: float = -_LARGEST) -> float:
+    if not isinstance(value, Real | torch.SymInt | torch.SymFloat):
+        raise BadTypeError(f"`{name}` must be a number, not {type(value).__name__}")
+    if not least <= value <= _LARGEST:  # type: ignore[operator]
+        raise BadValueError(f"`{name}` must be finite{'' if least < 0 else f' and at least {least}'}, not {value}")
+    return float(value)
+
+
+def expect(
+    name: str,
+    x: torch.Tensor | None,
+    shape: Sequence[Any] | None = None,
+    beside: torch.Tensor | None = None,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+) -> None:
+    """A letter in `shape` stands for any size. Tensors are on the CPU, or else all on the meta device."""
+    if x is None:
+        return
+    if x.dtype not in dtypes:
+        raise BadTypeError(f"`{name}` must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
+    if not (x.is_cpu or x.is_meta):
+        raise BadValueError(f"`{name}` must be on the CPU, not on {x.device}")
+    if beside is not None and x.is_meta != beside.is_meta:
+        raise BadValueError(f"`{name}` is on {x.device}, and the first argument on {beside.device}")
+    if shape is not None and (
+        x.dim() != len(shape) or not all(type(want) is str or want == size for want, size in zip(shape, x.shape))  # noqa: B905
+    ):
+        raise BadValueError(f"`{name}` must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
+
+
+def required(name: str, x: torch.Tensor | None, needed: bool) -> None:
+    if needed and x is None:
+        raise BadValueError(f"`{name}` is needed for the gradients that are wanted")
+
+
+def unsupported(*tensors: torch.Tensor | None) -> str | None:
+    """Why the ops cannot take these tensors, for callers that can leave them to PyTorch."""
+    for x in tensors:
+        if x is not None and (not x.is_cpu or x.dtype not in FLOATS):
+            return f"{x.dtype} on {x.device.type}"
+    return None

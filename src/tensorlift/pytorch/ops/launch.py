@@ -1,0 +1,76 @@
+"""Calls generated kernels on tensors. A kernel is compiled once for its tensors' types, whatever their sizes."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Hashable
+from functools import cache
+from typing import Any
+
+import torch
+
+from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.ops.openmp import ArrayForm, Form, LoadedKernel, compile_kernel
+from tensorlift.backends.cpu.targets import Target, select_target
+from tensorlift.runtime import cache as stored
+from tensorlift.runtime import files
+
+# With fewer elements than this, waking other threads takes longer than it saves.
+_SERIAL_BELOW = 1 << 14
+
+_kernels: dict[Hashable, LoadedKernel] = {}
+_compiling = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    # A child must not inherit this lock, or LLVM's, from a thread that it does not have.
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+    )
+
+
+def threads_for(elements: int) -> int:
+    return 1 if elements < _SERIAL_BELOW or not _openmp() else torch.get_num_threads()
+
+
+def target() -> Target:
+    return _target(os.environ.get("TENSORLIFT_CPU"))
+
+
+def launch(emit: Callable[..., None], threads: int, *arguments: Any) -> None:
+    """Tensors, integers and floats reach the kernel as values, and anything else as a constant."""
+    key: list[Any] = [emit, target()]
+    slots: list[Any] = []
+    for x in arguments:
+        if isinstance(x, torch.Tensor):
+            key.append((x.dtype, x.dim()))
+            slots += (x.data_ptr(), *x.shape, *x.stride())
+        elif type(x) in (int, float):
+            key.append(type(x))
+            slots.append(x)
+        else:
+            key.append(x)
+    (_kernels.get(tuple(key)) or _load(*key))(threads, slots)
+
+
+def _load(emit: Callable[..., None], target: Target, *kinds: Any) -> LoadedKernel:
+    forms: list[Form] = [ArrayForm(str(x[0]).removeprefix("torch."), x[1]) if type(x) is tuple else x for x in kinds]
+    options = {"kernel": emit.__name__, "target": str(target), "arguments": repr(forms)}
+    with _compiling:
+        if (key := (emit, target, *kinds)) not in _kernels:
+            folder = stored.kernel(
+                options, lambda to: (to / files.CODE).write_bytes(compile_kernel(target, emit, forms))
+            )
+            _kernels[key] = LoadedKernel((folder / files.CODE).read_bytes(), forms, _openmp())
+        return _kernels[key]
+
+
+@cache
+def _target(setting: str | None) -> Target:
+    return select_target()
+
+
+@cache
+def _openmp() -> tuple[int, ...] | None:
+    functions = system.openmp_functions(torch._C.__file__)
+    if functions is None:
+        warnings.warn("this PyTorch has no GNU OpenMP interface, so tensorlift's ops run on one thread", stacklevel=1)
+    return functions

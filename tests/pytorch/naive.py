@@ -1,0 +1,84 @@
+"""The ops as plain PyTorch, and their comparison in float64."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+
+# Of the relative RMS error. A 16-bit result is rounded once.
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-8, torch.float16: 2**-11}
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def l2norm(x, eps=1e-6, heads=1):
+    parts = x.unflatten(-1, (heads, x.shape[-1] // heads))
+    return (parts * torch.rsqrt((parts * parts).sum(-1, keepdim=True) + eps)).flatten(-2)
+
+
+def rms_norm(x, weight=None, eps=1e-6, offset=0.0):
+    y = x * torch.rsqrt((x * x).mean(-1, keepdim=True) + eps)
+    return y if weight is None else y * (offset + weight)
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def causal_conv(x, weight, bias=None, activation=None, seq_idx=None):
+    tokens, y = x.shape[2], 0
+    for distance, tap in enumerate(weight.flip(1).T):
+        term = F.pad(x, (distance, 0))[..., :tokens] * tap[:, None]
+        y = y + (term if seq_idx is None else term * (F.pad(seq_idx, (distance, 0))[:, :tokens] == seq_idx)[:, None])
+    y = y if bias is None else y + bias[:, None]
+    return F.silu(y) if activation else y
+
+
+def gated_delta(
+    q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False,
+    cu_seqlens=None,
+):  # fmt: skip
+    if use_qk_l2norm_in_kernel:
+        q, k = l2norm(q), l2norm(k)
+    q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
+    outputs, finals = [v[:, :0]], []
+    for number, (start, end) in enumerate(pairwise([0, q.shape[1]] if cu_seqlens is None else cu_seqlens.tolist())):
+        state = q.new_zeros(len(q), *q.shape[2:], v.shape[3])
+        if initial_state is not None:
+            state = initial_state if cu_seqlens is None else initial_state[number : number + 1]
+        for t in range(start, end):
+            state = state * g[:, t, :, None, None].exp()
+            error = v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)
+            state = state + torch.einsum("bhk,bhv->bhkv", k[:, t], error * beta[:, t, :, None])
+            outputs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state)[:, None])
+        finals.append(state)
+    return torch.cat(outputs, 1), torch.cat(finals) if output_final_state else None
+
+
+def assert_near(actual, expected, tolerance, label=""):
+    assert actual.shape == expected.shape, label
+    error, size = (actual.double() - expected.double()).norm().item(), expected.double().norm().item()
+    assert error <= tolerance * size, f"{label}: an error of {error:.3g} in {size:.3g}"
+
+
+def check(op, tensors, wanted=None, slack=1, **options):
+    """Compares an op's results, and the `wanted` gradients of `tensors`, with its naive form's in float64."""
+    wanted = list(tensors) if wanted is None else wanted
+    before = {name: x.clone() for name, x in tensors.items()}
+    sides = []
+    for function, widen in ((op, torch.Tensor.detach), (globals()[op.__name__], lambda x: x.detach().double())):
+        leaves = {name: widen(x).requires_grad_(name in wanted) for name, x in tensors.items()}
+        results = function(**leaves, **options)
+        results = [y for y in (results if isinstance(results, tuple) else [results]) if y is not None]
+        if not sides:
+            seeds = [torch.randn_like(y) for y in results]
+        total = sum((y * seed.to(y.dtype)).sum() for y, seed in zip(results, seeds, strict=True))
+        inputs = [leaves[name] for name in wanted]
+        sides.append([*results, *(torch.autograd.grad(total, inputs, materialize_grads=True) if inputs else ())])
+    for label, actual, expected in zip([*range(len(seeds)), *wanted], *sides, strict=True):
+        assert_near(actual, expected, slack * TOLERANCE[actual.dtype], label)
+    assert all(torch.equal(x, before[name]) for name, x in tensors.items())
+    return sides[0]
