@@ -27,6 +27,14 @@ def softmax(x):
     return x.softmax(-1)
 
 
+def linear(x, weight, bias=None):
+    return F.linear(x, weight, bias)
+
+
+def cross_entropy(logits, labels, ignore_index=-100):
+    return F.cross_entropy(logits, labels, ignore_index=ignore_index, reduction="none")
+
+
 def causal_conv(x, weight, bias=None, activation=None, seq_idx=None):
     tokens, y = x.shape[2], 0
     for distance, tap in enumerate(weight.flip(1).T):

@@ -10,7 +10,7 @@ from tensorlift.backends.cpu.ops import delta as kernels
 from tensorlift.backends.cpu.ops.delta_backward import gated_delta_backward, replay_floats
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect, given, number, required
-from tensorlift.pytorch.ops.launch import launch, target, threads_for
+from tensorlift.pytorch.ops.launch import launch, target, threads_for, with_rows
 from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
 
 # Each thread holds a few matrices of this size squared. Models have 256 at the most.
@@ -83,12 +83,8 @@ class _Operands(NamedTuple):
             if ends[0] != 0 or ends[-1] != longest or min(lengths, default=0) < 0:
                 raise BadValueError(f"`cu_seqlens` must rise from 0 to the {longest} tokens")
             longest, bounds = max(lengths, default=0), self.cu_seqlens.new_tensor(ends, dtype=torch.int64)
-        q, k, v, initial = map(_with_rows, (self.q, self.k, self.v, self.initial_state))
+        q, k, v, initial = map(with_rows, (self.q, self.k, self.v, self.initial_state))
         return _Operands(q, k, v, self.g, self.beta, initial, bounds), longest
-
-
-def _with_rows(x: Any) -> Any:
-    return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
 def _plan(q: Tensor, values: Tensor, scale: float | None, normalises: bool) -> tuple[int, kernels.DeltaShape, float]:
@@ -139,9 +135,7 @@ def _fill_gradients(gradients: Gradients, dy: Tensor, dfinal: Tensor | None, *ar
     if grouped:
         per_head = *dy.shape[:3], shape.key_size
         written[:2] = [None if x is None else x.new_empty(per_head, dtype=torch.float32) for x in gradients[:2]]
-    launch(
-        gated_delta_backward, threads, shape, replays, _with_rows(dy), _with_rows(dfinal), scale, *written, *operands
-    )
+    launch(gated_delta_backward, threads, shape, replays, with_rows(dy), with_rows(dfinal), scale, *written, *operands)
     for total, parts in zip(gradients[:2], written[:2], strict=True):
         if grouped and total is not None and parts is not None:
             total.copy_(parts.unflatten(2, (total.shape[2], dy.shape[2] // total.shape[2])).sum(3))

@@ -35,6 +35,11 @@ def target() -> Target:
     return _target(os.environ.get("TENSORLIFT_CPU"))
 
 
+def with_rows(x: Any) -> Any:
+    """An optional tensor, copied only if its last axis is not contiguous."""
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
 def launch(emit: Callable[..., None], threads: int, *arguments: Any) -> None:
     """Tensors, integers and floats reach the kernel as values, and anything else as a constant."""
     key: list[Any] = [emit, target()]
