@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorlift.decoding.completion import Completion, Timings
 from tensorlift.errors import TensorliftError
 from tensorlift.model import Model, load
+from tensorlift.pytorch.findings import report
 from tensorlift.runtime.sequence import Sequence
 from tensorlift.specs import (
     AttentionSpec,
@@ -32,6 +33,8 @@ from tensorlift.specs import (
     TopKSpec,
 )
 
+_Module = TypeVar("_Module")
+
 
 def lift(function_or_module: Callable[..., Any], *example_tensors: Any) -> Program:
     """Recognises what a function or module computes on tensors of the examples' shapes and types."""
@@ -39,6 +42,14 @@ def lift(function_or_module: Callable[..., Any], *example_tensors: Any) -> Progr
     from tensorlift.frontend.lift import lift_function
 
     return lift_function(function_or_module, *example_tensors).program
+
+
+def optimize(model: _Module) -> _Module:
+    """Makes a PyTorch model call tensorlift's kernels, in place. docs/pytorch.md says where it does."""
+    from tensorlift.pytorch.optimize import optimize_module
+
+    optimize_module(model)
+    return model
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """Turns a canonical graph into a Program: idioms where a rule and its probe agree, generic specs elsewhere."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node
 from tensorlift.frontend.lowering import Lowered
 from tensorlift.frontend.matcher import matches
 from tensorlift.frontend.probe import Prober
-from tensorlift.frontend.rule import Match, NearMiss, NoMatch, symbol_of
+from tensorlift.frontend.rule import Match, NearMiss, NoMatch, Rule, symbol_of
 from tensorlift.frontend.rules import RULES
 from tensorlift.specs import Program, Refusal, Spec, Symbol, Tensor, product
 
@@ -28,6 +29,30 @@ class Recognised(NamedTuple):
 def recognise(lowered: Lowered, context: int = 0) -> Recognised:
     """`context` is the greatest token count, for a graph that has one."""
     return _Recogniser(context).run(lowered)
+
+
+class Idiom(NamedTuple):
+    spec: Spec
+    match: Match
+
+
+def find_idiom(rules: Sequence[Rule], node: Node, prober: Prober, context: int = 0) -> Idiom | Refusal | None:
+    """The first match that its probe confirms, or else the first near miss."""
+    near_miss = None
+    for rule in rules:
+        for pattern in rule.patterns:
+            for bindings in matches(pattern, node):
+                match = Match(node, pattern, bindings, context)
+                try:
+                    spec = rule.build(match)
+                    if inputs := prober.disagreement(spec, match):
+                        raise NearMiss(f"it differs from the spec's reference on {inputs} inputs")
+                    return Idiom(spec, match)
+                except NoMatch:
+                    pass
+                except NearMiss as reason:
+                    near_miss = near_miss or Refusal(f"not {rule.idiom}: {reason}.", node.location, rule.nearest)
+    return near_miss
 
 
 class _Recogniser:
@@ -81,22 +106,10 @@ class _Recogniser:
         return node
 
     def _define(self, node: Node) -> None:
-        near_miss = None
-        for rule in RULES:
-            for pattern in rule.patterns:
-                for bindings in matches(pattern, node):
-                    match = Match(node, pattern, bindings, self._context)
-                    try:
-                        return self._accept(rule.build(match), match)
-                    except NoMatch:
-                        pass
-                    except NearMiss as reason:
-                        near_miss = near_miss or Refusal(f"not {rule.idiom}: {reason}.", node.location, rule.nearest)
-        self._define_generically(node, near_miss)
-
-    def _accept(self, spec: Spec, match: Match) -> None:
-        if inputs := self._prober.disagreement(spec, match):
-            raise NearMiss(f"it differs from the spec's reference on {inputs} inputs")
+        found = find_idiom(RULES, node, self._prober, self._context)
+        if not isinstance(found, Idiom):
+            return self._define_generically(node, found)
+        spec, match = found
         assert match.result is not None and match.replacement is not None
         self._nodes |= match.operands
         self._specs[match.result] = spec

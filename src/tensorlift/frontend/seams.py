@@ -51,7 +51,7 @@ def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: 
     return v.new_empty(v.shape)
 
 
-class _HeldCall(NamedTuple):
+class DeltaCall(NamedTuple):
     function: Callable[..., Any]
     options: tuple[tuple[str, Any], ...]
     key_shape: tuple[int, int]
@@ -63,7 +63,7 @@ class _HeldCall(NamedTuple):
 @contextmanager
 def loops_held(function: Callable[..., Any]) -> Iterator[None]:
     modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
-    calls: dict[_HeldCall, None] = {}
+    calls: dict[DeltaCall, None] = {}
     with _SWAPPING, ExitStack() as undo:
 
         def swap(namespace: dict[str, Any], name: str, value: object) -> None:
@@ -78,19 +78,19 @@ def loops_held(function: Callable[..., Any]) -> Iterator[None]:
             for name, value in list(namespace.items()):
                 # transformers wraps a function that a hub kernel may replace in a module.
                 callee = value.forward if isinstance(value, torch.nn.Module) else value
-                if (inspect.isfunction(callee) or inspect.ismethod(callee)) and _looks_like_delta_rule(callee):
+                if (inspect.isfunction(callee) or inspect.ismethod(callee)) and looks_like_delta_rule(callee):
                     swap(namespace, name, _holding(callee, calls))
         yield
     for call in calls:
-        _confirm(call)
+        confirm(call)
 
 
-def _looks_like_delta_rule(function: Callable[..., Any]) -> bool:
+def looks_like_delta_rule(function: Callable[..., Any]) -> bool:
     names = list(inspect.signature(function).parameters)
     return names[:5] in _DELTA_OPERANDS and "output_final_state" in names
 
 
-def _holding(function: Callable[..., Any], calls: dict[_HeldCall, None]) -> Callable[..., Any]:
+def _holding(function: Callable[..., Any], calls: dict[DeltaCall, None]) -> Callable[..., Any]:
     signature = inspect.signature(function)
 
     def held(*args: Any, **kwargs: Any) -> Any:
@@ -107,7 +107,7 @@ def _holding(function: Callable[..., Any], calls: dict[_HeldCall, None]) -> Call
             return function(*args, **kwargs)
         normalises, scale = bool(given.get("use_qk_l2norm_in_kernel")), given.get("scale") or k.shape[-1] ** -0.5
         options, key_shape, value_shape = tuple(given.items()), tuple(k.shape[2:]), tuple(v.shape[2:])
-        calls[_HeldCall(function, options, key_shape, value_shape, normalises, scale)] = None
+        calls[DeltaCall(function, options, key_shape, value_shape, normalises, scale)] = None
         if normalises:
             q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _L2_EPS) for x in (q, k))
         return held_gated_delta(q, k, v, g, beta, scale), None
@@ -115,7 +115,7 @@ def _holding(function: Callable[..., Any], calls: dict[_HeldCall, None]) -> Call
     return held
 
 
-def _confirm(call: _HeldCall) -> None:
+def confirm(call: DeltaCall) -> None:
     random = np.random.default_rng(0)
     (key_heads, key_size), (heads, value_size) = call.key_shape, call.value_shape
     # Two key heads show how value heads share them.

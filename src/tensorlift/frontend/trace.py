@@ -109,7 +109,7 @@ class Trace:
         """The same computation with nothing done in place, and with ops broken up unless they are to be kept."""
         table = torch.export.default_decompositions().materialize()
         with _refusing_failures():
-            return Trace(self.exported.run_decompositions({op: f for op, f in table.items() if not keep(_name(op))}))
+            return Trace(self.exported.run_decompositions({op: f for op, f in table.items() if not keep(name_of(op))}))
 
 
 _NUMPY_FORMS = {"FloorDiv": operator.floordiv, "PythonMod": operator.mod, "Mod": operator.mod}
@@ -125,10 +125,10 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor], token_
 
 
 def op_name(node: fx.Node) -> str:
-    return _name(node.target)
+    return name_of(node.target)
 
 
-def _name(target: Any) -> str:
+def name_of(target: Any) -> str:
     return getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
 
 

@@ -1,8 +1,6 @@
 """Walks a trace and lowers each op."""
 
-import inspect
 import operator
-from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,19 +10,21 @@ from torch import fx
 from tensorlift.frontend import canonical, ops
 from tensorlift.frontend.constants import StaticNodes
 from tensorlift.frontend.graph import Graph, Node, Unlowered, apply
-from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable
+from tensorlift.frontend.lowering.table import (
+    LOWERINGS,
+    TAKES_SIZES,
+    Complex,
+    Result,
+    Unlowerable,
+    call_lowering,
+    lowering_of,
+)
 from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, op_name
 from tensorlift.specs import Refusal, RefusedError, Tokens, token_axes
 
-_PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "dtype"})
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
 _FILLS_BY_ARGUMENT = {"full": 1, "full_like": 1, "new_full": 2}
 _TAKES_COMPLEX = frozenset({"mul", "view_as_real", "clone", "contiguous"})
-# A Size may be an argument of these. Any other op would compute with the token count.
-_TAKES_SIZES = frozenset(
-    {"view", "reshape", "_unsafe_view", "unflatten", "expand", "broadcast_to", "slice", "narrow", "repeat"}
-    | {"split", "split_with_sizes", "tensor_split", "slice_scatter"}
-)
 
 
 class Lowered(NamedTuple):
@@ -133,7 +133,7 @@ class _Driver:
     def _lower_op(self, node: fx.Node, out: Result) -> Any:
         name = op_name(node)
         arguments: Any = fx.node.map_arg((node.args, node.kwargs), self._values.get)
-        args, kwargs = arguments[0], {key: value for key, value in arguments[1].items() if key not in _PLACEMENT}
+        args, kwargs = arguments
         if node.target is operator.getitem:
             if not isinstance(args[0], list) or args[1] >= len(args[0]):
                 raise Unlowerable("no idiom or generic kernel covers it")
@@ -142,15 +142,9 @@ class _Driver:
             value = _FILLS[name] if name in _FILLS else args[_FILLS_BY_ARGUMENT[name]]
             if isinstance(value, int | float):
                 return ops.expand(self._graph.lift(value), out.shape)
-        lowering = LOWERINGS.get(f"{name}.{getattr(node.target, '_overloadname', '')}", LOWERINGS.get(name))
-        if lowering is None:
-            raise Unlowerable("no idiom or generic kernel covers it")
+        lowering = lowering_of(node.target)
         self._check_operands(node, out)
-        try:
-            _signature(lowering).bind(out, *args, **kwargs)
-        except TypeError as error:
-            raise Unlowerable(f"it {error}") from None
-        return self._conformed(lowering(out, *args, **kwargs), out)
+        return self._conformed(call_lowering(lowering, out, args, kwargs), out)
 
     def _check_operands(self, node: fx.Node, out: Result) -> None:
         name = op_name(node)
@@ -164,7 +158,7 @@ class _Driver:
                 raise Unlowerable("the size of its operand is no multiple of the token count")
             if not isinstance(traced, torch.Tensor):
                 is_size = isinstance(value, Tokens | int) and value != UNKNOWN_SIZE
-                if not (is_size and name in _TAKES_SIZES):
+                if not (is_size and name in TAKES_SIZES):
                     raise Unlowerable("it depends on the number of tokens, or on a value read out of a tensor")
 
     def _conformed(self, value: Any, out: Result) -> Any:
@@ -187,6 +181,3 @@ class _Driver:
         blameless = any(UNKNOWN_SIZE in x.shape for x in inputs)
         attr = Unlowered(op_name(op), None if blameless else reason, node.name)
         return self._graph.node("unlowered", inputs, self._result(node.meta["val"]).shape, attr)
-
-
-_signature: Callable[[Callable[..., Any]], inspect.Signature] = cache(inspect.signature)

@@ -4,13 +4,23 @@ A lowering takes the traced result's description, then the op's arguments with n
 its signature does not name makes the op unlowerable, so that none is ignored by accident.
 """
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from tensorlift.frontend.graph import Node
+from tensorlift.frontend.trace import name_of
 from tensorlift.specs import Shape, Size, Tokens
 
 LOWERINGS: dict[str, Callable[..., Any]] = {}
+
+# A size may be an argument of these. Any other op would compute with it.
+TAKES_SIZES = frozenset(
+    {"view", "reshape", "_unsafe_view", "unflatten", "expand", "broadcast_to", "slice", "narrow", "repeat"}
+    | {"split", "split_with_sizes", "tensor_split", "slice_scatter"}
+)
+_PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "dtype"})
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,6 +49,25 @@ def lowers(*names: str) -> Callable[[Function], Function]:
         return function
 
     return register
+
+
+def lowering_of(op: Any) -> Callable[..., Any]:
+    name = name_of(op)
+    if lowering := LOWERINGS.get(f"{name}.{getattr(op, '_overloadname', '')}", LOWERINGS.get(name)):
+        return lowering
+    raise Unlowerable("no idiom or generic kernel covers it")
+
+
+def call_lowering(lowering: Callable[..., Any], out: Result, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
+    try:
+        _signature(lowering).bind(out, *args, **kwargs)
+    except TypeError as error:
+        raise Unlowerable(f"it {error}") from None
+    return lowering(out, *args, **kwargs)
+
+
+_signature: Callable[[Callable[..., Any]], inspect.Signature] = cache(inspect.signature)
 
 
 def fixed_size(size: Size) -> int:

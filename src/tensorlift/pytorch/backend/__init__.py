@@ -1,0 +1,62 @@
+"""The torch.compile backend. Recognised parts of a graph become ops, and the rest runs as it would eagerly."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from tensorlift.frontend.graph import Node
+from tensorlift.frontend.probe import Prober
+from tensorlift.pytorch import findings
+from tensorlift.pytorch.backend.idioms import call_for, run
+from tensorlift.pytorch.backend.reading import Reading, example, location, name
+from tensorlift.pytorch.backend.regions import Region, Unsafe
+from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.specs import Refusal
+
+
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    found, prober = Report.empty(), Prober()
+    # The body of a checkpoint, a branch or an autograd function is a graph of its own.
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            _replace_idioms(part.graph, prober, found)
+            _count_the_rest(part.graph, found)
+            part.recompile()
+    findings.record(found)
+    return module.forward
+
+
+def _replace_idioms(graph: fx.Graph, prober: Prober, found: Report) -> None:
+    """Works back from the outputs, so a value inside a match is computed again if something else reads it."""
+    reading = Reading(graph)
+    replaced: set[fx.Node] = set()
+    # A cast shares its operand's value, so what is refused at one node may be taken at an earlier one.
+    refusals: dict[Node, Finding] = {}
+    for node, value in reversed(reading.values.items()):
+        if node in replaced and not node.users:
+            graph.erase_node(node)
+        elif isinstance(call := call_for(value, prober), Refusal):
+            refusals[value] = Finding(call.location, call.reason)
+        elif call is not None and (region := Region.between(node, call.operands, reading)):
+            try:
+                region.check(call, reading)
+            except Unsafe as reason:
+                refusals[value] = Finding(value.location, f"not {call.op}: {reason}.")
+                continue
+            refusals.pop(value, None)
+            found.replaced[Finding(value.location, call.op)] += 1
+            replaced |= region.inner
+            result = example(node)
+            node.op, node.target, node.kwargs = "call_function", run, {}
+            node.args = call.op, region.operands, call.options, call.axis, result.dtype, region.layout()
+    found.refused.update(refusals.values())
+
+
+def _count_the_rest(graph: fx.Graph, found: Report) -> None:
+    for node in graph.nodes:
+        if getattr(node.target, "namespace", None) == "tensorlift":
+            found.replaced[Finding(location(node), name(node))] += 1
+        elif node.op.startswith("call") and node.target is not run and isinstance(example(node), torch.Tensor):
+            found.left[name(node)] += 1

@@ -1,0 +1,92 @@
+"""The nodes that a match covers, and whether one op may stand in for them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from tensorlift.frontend.graph import Node
+from tensorlift.pytorch.backend.idioms import Call
+from tensorlift.pytorch.backend.reading import Reading, example, hint, storages
+from tensorlift.pytorch.ops.checks import unsupported
+
+
+class Unsafe(Exception):
+    """Says why code that has an op's formula would not behave like that op."""
+
+
+class Region(NamedTuple):
+    root: fx.Node
+    inner: set[fx.Node]
+    sources: list[set[fx.Node]]  # for each operand, the nodes that supply it
+
+    @staticmethod
+    def between(root: fx.Node, operands: Sequence[Node], reading: Reading) -> "Region | None":
+        """None if an operand exists only inside a call, as the centred rows of a layer norm do."""
+        sources: dict[Node, set[fx.Node]] = {operand: set() for operand in operands}
+        inner: set[fx.Node] = set()
+        pending = [root]
+        while pending:
+            for node, value in reading.reads[pending.pop()].items():
+                if value in sources and not _only_widens(node, value, reading):
+                    sources[value].add(node)
+                elif reading.values.get(node) is value and node not in inner:
+                    inner.add(node)
+                    pending.append(node)
+        return Region(root, inner, [sources[x] for x in operands]) if all(sources.values()) else None
+
+    @property
+    def operands(self) -> tuple[fx.Node, ...]:
+        return tuple(node for (node,) in self.sources)
+
+    def check(self, call: Call, reading: Reading) -> None:
+        if any(len(nodes) > 1 for nodes in self.sources):
+            raise Unsafe("it reads one operand from two tensors, which may be rounded differently")
+        ends = [example(node) for node in (*self.operands, self.root)]
+        between = [example(node) for node in self.inner]
+        if kind := unsupported(*ends, *between):
+            raise Unsafe(f"it computes in {kind}")
+        if rounding := {x.dtype for x in between} - {x.dtype for x in ends} - {torch.float32}:
+            raise Unsafe(f"it rounds to {min(map(str, rounding))} on the way")
+        self._check_writes(reading)
+        # The code may spell these sizes as constants: the divisor of a mean, and the padding for the taps.
+        spelled = {"rms_norm": ends[0].shape[call.axis :][:1], "causal_conv": ends[1].shape}.get(call.op, ())
+        numbers = [x for node in (self.root, *self.inner) for x in reading.numbers[node]]
+        _guard([*spelled, *numbers], [size for x in (*ends, *between) for size in x.shape])
+
+    def _check_writes(self, reading: Reading) -> None:
+        def changes_later(*nodes: fx.Node) -> bool:
+            return any(self.root < reading.last_write.get(storage, self.root) for storage in storages(*nodes))
+
+        # An op may save for its backward what the code did not.
+        if example(self.root).requires_grad and changes_later(self.root, *self.operands):
+            raise Unsafe("its operand or result is later changed in place")
+        shared = [node for node in self.inner if not {self.root, *self.inner}.issuperset(node.users)]
+        if storages(self.root) & storages(*shared):
+            raise Unsafe("its result shares memory with another tensor")
+
+    def layout(self) -> tuple[int, ...]:
+        """The result's axes from the outermost in memory, which a later `view` may rely on."""
+        strides = [hint(stride) for stride in example(self.root).stride()]
+        return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+
+
+def _guard(fixed: list[Any], sizes: list[Any]) -> None:
+    """A match sees one call's sizes. Reading a symbol, or comparing two, makes Dynamo check the same in each call."""
+    for number in fixed:
+        type(hint(number))(number)
+    first: dict[int, Any] = {}
+    for size in sizes:
+        bool(first.setdefault(hint(size), size) == size)
+
+
+def _only_widens(node: fx.Node, value: Node, reading: Reading) -> bool:
+    """Whether the node is a copy or a lossless cast, which the op can do without."""
+    if reading.values.get(node) is not value or list(reading.reads[node].values()) != [value]:
+        return False
+    (source,) = reading.reads[node]
+    before, after = example(source), example(node)
+    return bool(
+        before.device == after.device and after.dtype in (before.dtype, torch.float32) and not unsupported(before)
+    )

@@ -1,0 +1,164 @@
+"""Finds the small modules that the ops can stand in for: norms, gated norms and gated MLPs."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from tensorlift.frontend.lift import lift_function
+from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.optimize.notices import defined_at
+from tensorlift.pytorch.optimize.probing import confirmed
+from tensorlift.pytorch.optimize.recipes import Recipe, Setting, Step, forward
+from tensorlift.pytorch.optimize.stand_ins import attributes, is_projection, stand_in, unfilled_linear
+from tensorlift.specs import (
+    L2NormSpec,
+    LinearSpec,
+    Program,
+    ReductionKind,
+    ReductionSpec,
+    Refusal,
+    RefusedError,
+    SliceSpec,
+    Spec,
+    SwiGluSpec,
+)
+
+_OPS = ("rms_norm", "l2norm", "swiglu")
+_PLAIN = bool | int | float | str | tuple | None
+# For a module that has no weight to tell its width. No code spells this one as a constant.
+_ANY_WIDTH = 37
+
+
+def install(model: nn.Module, found: Report) -> None:
+    verdicts: dict[Hashable, Recipe | Refusal | None] = {}
+    for module in model.modules():
+        if getattr(vars(module).get("forward"), "func", None) is forward:
+            continue
+        verdict = None
+        if _is_small(module):
+            if (key := _structure(module)) not in verdicts:
+                verdicts[key] = _verdict(module)
+            verdict = verdicts[key]
+        if isinstance(verdict, Recipe):
+            module.forward = partial(forward, module, verdict, tuple(_settings(module)))
+            found.replaced.update(Finding(step.location, step.op) for step in verdict.steps if step.op in _OPS)
+        elif verdict:
+            found.refused[Finding(verdict.location, verdict.reason)] += 1
+        elif list(module.parameters(recurse=False)):
+            found.left[type(module).__name__] += 1
+
+
+def _is_small(module: nn.Module) -> bool:
+    """Either it has at most a vector of its own, or all its weights are in two or three projections."""
+    own, children = list(module.parameters(recurse=False)), list(module.children())
+    inlined = [child for child in children if not is_projection(child)]
+    if module._buffers or any(child.state_dict() or list(child.buffers()) for child in inlined if not child._modules):
+        return False
+    if any(child._modules for child in inlined) or is_projection(module):
+        return False
+    projections = len(children) - len(inlined)
+    return [x.dim() for x in own] in ([], [1]) if not projections else projections in (2, 3) and not own
+
+
+def _structure(module: nn.Module) -> Hashable:
+    if is_projection(module):
+        return module.in_features, module.out_features
+    settings = [(name, repr(x) if isinstance(x, _PLAIN) else id(x)) for name, x in attributes(module).items()]
+    weights = [(name, x.shape) for name, x in module.named_parameters(recurse=False)]
+    return type(module), *settings, *weights, *((name, _structure(x)) for name, x in module.named_children())
+
+
+def _settings(module: nn.Module) -> Iterator[Setting]:
+    yield from (
+        Setting(module, name, x) for name, x in attributes(module).items() if isinstance(x, _PLAIN) and name[0] != "_"
+    )
+    for name, child in module.named_children():
+        if not is_projection(child):
+            yield Setting(module, name, child)
+            yield from _settings(child)
+
+
+def _verdict(module: nn.Module) -> Recipe | Refusal | None:
+    parameters = inspect.signature(type(module).forward).parameters.values()
+    inputs = len(parameters) - 1
+    if inputs not in (1, 2) or any(x.kind is not x.POSITIONAL_OR_KEYWORD for x in parameters):
+        return None
+    double = stand_in(module, unfilled_linear)
+    vars(double).pop("forward", None)
+    widths = dict.fromkeys(x.shape[-1] for x in double.parameters()) or [None]
+    for width in widths:
+        try:
+            program = lift_function(double.eval(), *[torch.zeros(3, 5, width or _ANY_WIDTH).float()] * inputs).program
+        except RefusedError:
+            continue
+        steps = tuple(_steps(program))
+        if len(steps) != len(program.specs) or not any(step.op in _OPS for step in steps):
+            near_miss = next((x for x in program.refusals if x.nearest), None)
+            return near_miss and Refusal(near_miss.reason.partition(" Compiled as")[0], near_miss.location)
+        recipe = Recipe(steps, inputs, width, (), {})
+        try:
+            _check_straight_line(module)
+            return confirmed(module, recipe, width or 2 * _ANY_WIDTH)
+        except RefusedError as error:
+            idiom = " and ".join(step.op for step in steps if step.op in _OPS)
+            return Refusal(f"not {idiom}: {error.refusals[0].reason}.", defined_at(type(module).forward))
+    return None
+
+
+def _steps(program: Program) -> Iterator[Step]:
+    """Stops at the first spec that no step can take."""
+    places = {symbol: place for place, symbol in enumerate(program.inputs)}
+    for spec, location in zip(program.specs, program.locations, strict=True):
+        step = _step(spec, program)
+        operands = [x for x in spec.inputs if program[x].role != "parameter"]
+        if step is None or not places.keys() >= set(operands) or len(operands) != 1 + (step.op == "swiglu"):
+            return
+        yield step._replace(operands=tuple(places[x] for x in operands), location=location)
+        places[spec.outputs[0]] = len(places)
+
+
+def _step(spec: Spec, program: Program) -> Step | None:
+    match spec:
+        case SwiGluSpec():
+            return Step("swiglu")
+        case L2NormSpec():
+            return Step("l2norm", options=(float(spec.eps),))
+        case ReductionSpec(ReductionKind.RMSNORM) if spec.eps is not None:
+            return Step("rms_norm", spec.weight.name if spec.weight else None, (float(spec.eps), spec.offset))
+        case LinearSpec(bias=None):
+            return Step("projection", spec.weight.name.removesuffix(".weight"))
+        case SliceSpec(axis=2, step=1):
+            return Step("slice", options=(spec.start, program.shape(spec.y)[2]))
+    return None
+
+
+class _Tracer(fx.Tracer):
+    """Looks into every module but the projections, even one that the code makes as it runs."""
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return super().call_module(m, forward, args, kwargs) if is_projection(m) else forward(*args, **kwargs)
+
+
+def _check_straight_line(module: nn.Module) -> None:
+    """A trace shows one path. A symbolic one succeeds only if no shape, type or value could choose another."""
+
+    def refuse(reason: str) -> None:
+        raise RefusedError([Refusal(reason, "")])
+
+    if "forward" in vars(module):
+        refuse("something else has replaced its forward")
+    for training in (False, True):
+        double = stand_in(module, unfilled_linear).train(training)
+        before = attributes(double)
+        try:
+            graph = _Tracer().trace(double)
+        except Exception:
+            refuse("it branches on its tensors")
+        if any("." in node.target for node in graph.find_nodes(op="get_attr")):
+            refuse("it reads a projection's weight")
+        if any(value is not before.get(name) for name, value in attributes(double).items()):
+            refuse("it changes its own attributes")

@@ -1,0 +1,17 @@
+"""What `optimize` tells the user."""
+
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from tensorlift.frontend.locations import source_line
+
+
+def defined_at(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return source_line(code.co_filename, code.co_firstlineno) if code else "<unknown>:0"
+
+
+def leave_to_pytorch(what: str, reason: str) -> None:
+    warnings.warn(f"tensorlift leaves {what} to PyTorch: {reason}", stacklevel=1)

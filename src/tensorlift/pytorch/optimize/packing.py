@@ -1,0 +1,48 @@
+"""Gives a recurrent layer `seq_idx`, the sequence of each token, in whichever way the caller described a packing."""
+
+import inspect
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.masking_utils import find_packed_sequence_indices
+
+from tensorlift.pytorch.ops.checks import unsupported
+
+# It travels down the model among the caller's keyword arguments.
+_FROM_POSITIONS = "seq_idx_from_positions"
+
+
+def install(model: nn.Module, path: str) -> None:
+    model.get_submodule(path).register_forward_pre_hook(_name_sequences, with_kwargs=True)
+    while path:
+        path = path.rpartition(".")[0]
+        stack = model.get_submodule(path)
+        names = tuple(inspect.signature(stack.forward).parameters)
+        if {"inputs_embeds", "position_ids"} <= set(names):
+            if not any(getattr(x, "func", None) is _read_positions for x in stack._forward_pre_hooks.values()):
+                stack.register_forward_pre_hook(partial(_read_positions, names), with_kwargs=True)
+            return
+
+
+def _read_positions(names: Sequence[str], stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Attention takes positions that restart for a packing, if there is neither a mask nor a cache."""
+    given = dict(zip(names, args, strict=False)) | kwargs
+    positions = given.get("position_ids")
+    if given.get("attention_mask") is None and positions is not None and positions.dim() == 2:
+        return args, kwargs | {_FROM_POSITIONS: find_packed_sequence_indices(positions)}
+    return None
+
+
+def _name_sequences(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    x: Tensor = args[0] if args else kwargs["hidden_states"]
+    if kwargs.get("seq_idx") is not None or unsupported(x):
+        return None
+    if (bounds := kwargs.get("cu_seq_lens_q")) is not None:
+        tokens = torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+        return args, kwargs | {"seq_idx": torch.searchsorted(bounds, tokens, right=True)}
+    if kwargs.get(_FROM_POSITIONS) is not None and kwargs.get("cache") is None:
+        return args, kwargs | {"seq_idx": kwargs[_FROM_POSITIONS].expand(x.shape[:2])}
+    return None
