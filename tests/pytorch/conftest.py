@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import tensorlift
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.ops import openmp
 from tensorlift.pytorch.ops import launch
@@ -39,3 +40,15 @@ def threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def fresh_dynamo():
+    torch._dynamo.reset()
+    tensorlift.report(clear=True)
+
+
+@pytest.fixture
+def one_thread(threads):
+    """For tests of many small ops, whose idle threads would spin against another test process."""
+    threads(1)

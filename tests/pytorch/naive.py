@@ -90,3 +90,10 @@ def check(op, tensors, wanted=None, slack=1, **options):
         assert_near(actual, expected, slack * TOLERANCE[actual.dtype], label)
     assert all(torch.equal(x, before[name]) for name, x in tensors.items())
     return sides[0]
+
+
+def ops_run_by(function):
+    """The names under `tensorlift::` that PyTorch's profiler sees."""
+    with torch.profiler.profile() as profile:
+        function()
+    return {x.name.removeprefix("tensorlift::") for x in profile.events() if x.name.startswith("tensorlift::")}

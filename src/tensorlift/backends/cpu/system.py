@@ -78,6 +78,15 @@ def zeroed_memory(size: int) -> np.ndarray:
     return _with_huge_pages(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))
 
 
+def ask_for_huge_pages(address: int, size: int) -> None:
+    """For memory that another allocator has just mapped. Touching it in small pages can take longer than filling it."""
+    if sys.platform == "linux":
+        skipped = -address % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(
+            ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE
+        )
+
+
 def _with_huge_pages(memory: mmap.mmap) -> np.ndarray:
     if sys.platform == "linux" and len(memory) >= _HUGE_PAGE:
         with contextlib.suppress(OSError):  # A kernel may be built without them.

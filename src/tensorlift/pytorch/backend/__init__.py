@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import fx
 
 from tensorlift.frontend.graph import Node
 from tensorlift.frontend.probe import Prober
-from tensorlift.pytorch import findings
+from tensorlift.pytorch import findings, linear
 from tensorlift.pytorch.backend.idioms import call_for, run
 from tensorlift.pytorch.backend.reading import Reading, example, location, name
 from tensorlift.pytorch.backend.regions import Region, Unsafe
@@ -22,7 +23,7 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Call
     for part in module.modules():
         if isinstance(part, fx.GraphModule):
             _replace_idioms(part.graph, prober, found)
-            _count_the_rest(part.graph, found)
+            _sort_the_rest(part.graph, found)
             part.recompile()
     findings.record(found)
     return module.forward
@@ -54,9 +55,12 @@ def _replace_idioms(graph: fx.Graph, prober: Prober, found: Report) -> None:
     found.refused.update(refusals.values())
 
 
-def _count_the_rest(graph: fx.Graph, found: Report) -> None:
+def _sort_the_rest(graph: fx.Graph, found: Report) -> None:
     for node in graph.nodes:
-        if getattr(node.target, "namespace", None) == "tensorlift":
+        if node.target is F.linear and example(node).is_cpu and example(node).dtype in linear.SLOW_TYPES:
+            node.target = linear.linear
+            found.replaced[Finding(location(node), "linear")] += 1
+        elif getattr(node.target, "namespace", None) == "tensorlift":
             found.replaced[Finding(location(node), name(node))] += 1
         elif node.op.startswith("call") and node.target is not run and isinstance(example(node), torch.Tensor):
             found.left[name(node)] += 1

@@ -66,6 +66,8 @@ class Reading:
         self.reads: dict[fx.Node, dict[fx.Node, Node]] = {}  # their operands, with the values that those had
         self.numbers: dict[fx.Node, list[Any]] = {}  # the symbols that they computed with
         self.last_write: dict[StorageWeakRef, fx.Node] = {}
+        # What leaves the graph, or goes to a barrier, may get a hook on its gradient.
+        self.exposed = storages(*graph.output_node().all_input_nodes)
         self._graph, self._fakes = Graph(canonical.simplify), FakeTensorMode()
         self._current: dict[fx.Node, Node] = {}
         self._barriers = 0
@@ -80,6 +82,7 @@ class Reading:
         if calls is None or calls.writes or name(node).endswith("_") or example(node) is None:
             self._current.clear()
             self._barriers += 1
+            self.exposed |= storages(*fakes)
             # A higher-order op may not change its operands.
             if not isinstance(node.target, torch._ops.HigherOrderOperator):
                 written = [x for x in fakes if calls and any(fakes[x] is y for y in calls.writes)]

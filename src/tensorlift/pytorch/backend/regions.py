@@ -49,19 +49,22 @@ class Region(NamedTuple):
             raise Unsafe(f"it computes in {kind}")
         if rounding := {x.dtype for x in between} - {x.dtype for x in ends} - {torch.float32}:
             raise Unsafe(f"it rounds to {min(map(str, rounding))} on the way")
-        self._check_writes(reading)
+        self._check_memory(reading)
         # The code may spell these sizes as constants: the divisor of a mean, and the padding for the taps.
         spelled = {"rms_norm": ends[0].shape[call.axis :][:1], "causal_conv": ends[1].shape}.get(call.op, ())
         numbers = [x for node in (self.root, *self.inner) for x in reading.numbers[node]]
         _guard([*spelled, *numbers], [size for x in (*ends, *between) for size in x.shape])
 
-    def _check_writes(self, reading: Reading) -> None:
+    def _check_memory(self, reading: Reading) -> None:
         def changes_later(*nodes: fx.Node) -> bool:
             return any(self.root < reading.last_write.get(storage, self.root) for storage in storages(*nodes))
 
+        ends = self.root, *self.operands
         # An op may save for its backward what the code did not.
-        if example(self.root).requires_grad and changes_later(self.root, *self.operands):
+        if example(self.root).requires_grad and changes_later(*ends):
             raise Unsafe("its operand or result is later changed in place")
+        if example(self.root).requires_grad and (storages(*self.inner) - storages(*ends)) & reading.exposed:
+            raise Unsafe("a value inside it is handed on, and its gradient would be missed")
         shared = [node for node in self.inner if not {self.root, *self.inner}.issuperset(node.users)]
         if storages(self.root) & storages(*shared):
             raise Unsafe("its result shares memory with another tensor")

@@ -10,7 +10,7 @@ from tensorlift.backends.cpu.ops import delta as kernels
 from tensorlift.backends.cpu.ops.delta_backward import gated_delta_backward, replay_floats
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect, given, number, required
-from tensorlift.pytorch.ops.launch import launch, target, threads_for, with_rows
+from tensorlift.pytorch.ops.launch import launch, prepare_memory, target, threads_for, with_rows
 from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
 
 # Each thread holds a few matrices of this size squared. Models have 256 at the most.
@@ -131,6 +131,7 @@ def _fill_gradients(gradients: Gradients, dy: Tensor, dfinal: Tensor | None, *ar
     if _replays([x is not None for x in gradients]):
         room = threads, -(-longest // kernels.CHUNK), replay_floats(shape, target().lanes)
         replays = dy.new_empty(room, dtype=torch.float32)
+        prepare_memory(replays)
     written, grouped = list(gradients), dy.shape[2] != operands.q.shape[2]
     if grouped:
         per_head = *dy.shape[:3], shape.key_size

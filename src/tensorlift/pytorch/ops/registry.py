@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from tensorlift.errors import TensorliftError
+from tensorlift.pytorch.ops.launch import prepare_memory
 
 _LIBRARY = torch.library.Library("tensorlift", "FRAGMENT")
 
@@ -19,6 +20,7 @@ Gradients = list[torch.Tensor | None]
 def define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> Any:
     def run(*arguments: Any) -> Any:
         results = allocate(*arguments)
+        prepare_memory(*(results if isinstance(results, tuple) else [results]))
         fill(results, *arguments)
         return results
 
@@ -31,6 +33,7 @@ def define_backward(schema: str, allocate: Callable[..., Gradients], fill: Calla
     def run(*arguments: Any) -> list[torch.Tensor]:
         gradients = allocate(*arguments)
         if any(arguments[-1]):
+            prepare_memory(*gradients)
             fill(gradients, *arguments[:-1])
         return _present(gradients)
 

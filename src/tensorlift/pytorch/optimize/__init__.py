@@ -1,13 +1,15 @@
 """`optimize`: puts the ops into a model, module by module."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from tensorlift.errors import BadTypeError
-from tensorlift.pytorch import findings
-from tensorlift.pytorch.findings import Report
+from tensorlift.pytorch import findings, linear
+from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.optimize import fusing, loss, mixers, probing
+from tensorlift.pytorch.optimize.stand_ins import is_projection
 
 
 def optimize_module(model: Any) -> None:
@@ -17,4 +19,20 @@ def optimize_module(model: Any) -> None:
     with probing.own_modes():
         for part in (fusing, mixers, loss):
             part.install(model, found)
+    # A recurrent layer's small weights go to the ops that it now calls.
+    taken = {x for layer in model.modules() if mixers.is_taken_over(layer) for x in (layer, *layer.children())}
+    for module in model.modules():
+        if "forward" not in vars(module) and (module not in taken or is_projection(module)):
+            _sort_the_rest(module, found)
     findings.record(found)
+
+
+def _sort_the_rest(module: nn.Module, found: Report) -> None:
+    if type(module).forward is nn.Linear.forward and linear.SLOW_TYPES:
+        # Its type may yet change, and so may autocast.
+        module.forward = partial(linear.forward, module)
+        if module.weight.dtype in linear.SLOW_TYPES:
+            found.replaced[Finding("<torch.nn>:0", "linear")] += 1
+            return
+    if list(module.parameters(recurse=False)):
+        found.left[type(module).__name__] += 1

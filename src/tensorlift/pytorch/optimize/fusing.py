@@ -1,6 +1,7 @@
 """Finds the small modules that the ops can stand in for: norms, gated norms and gated MLPs."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -36,20 +37,16 @@ _ANY_WIDTH = 37
 def install(model: nn.Module, found: Report) -> None:
     verdicts: dict[Hashable, Recipe | Refusal | None] = {}
     for module in model.modules():
-        if getattr(vars(module).get("forward"), "func", None) is forward:
+        if getattr(vars(module).get("forward"), "func", None) is forward or not _is_small(module):
             continue
-        verdict = None
-        if _is_small(module):
-            if (key := _structure(module)) not in verdicts:
+        if (key := _structure(module)) not in verdicts:
+            with warnings.catch_warnings(action="ignore"):  # They would be about the stand-ins.
                 verdicts[key] = _verdict(module)
-            verdict = verdicts[key]
-        if isinstance(verdict, Recipe):
+        if isinstance(verdict := verdicts[key], Recipe):
             module.forward = partial(forward, module, verdict, tuple(_settings(module)))
             found.replaced.update(Finding(step.location, step.op) for step in verdict.steps if step.op in _OPS)
         elif verdict:
             found.refused[Finding(verdict.location, verdict.reason)] += 1
-        elif list(module.parameters(recurse=False)):
-            found.left[type(module).__name__] += 1
 
 
 def _is_small(module: nn.Module) -> bool:
@@ -69,7 +66,13 @@ def _structure(module: nn.Module) -> Hashable:
         return module.in_features, module.out_features
     settings = [(name, repr(x) if isinstance(x, _PLAIN) else id(x)) for name, x in attributes(module).items()]
     weights = [(name, x.shape) for name, x in module.named_parameters(recurse=False)]
-    return type(module), *settings, *weights, *((name, _structure(x)) for name, x in module.named_children())
+    return (
+        type(module),
+        "forward" in vars(module),
+        *settings,
+        *weights,
+        *((name, _structure(x)) for name, x in module.named_children()),
+    )
 
 
 def _settings(module: nn.Module) -> Iterator[Setting]:

@@ -52,6 +52,10 @@ def install(model: nn.Module, found: Report) -> None:
                 found.replaced[Finding(defined_at(_original(wrapper)), op)] += 1
 
 
+def is_taken_over(layer: nn.Module) -> bool:
+    return any(x.forward.__func__ is delta_rule for x in getattr(layer, "_kernel_funcs", {}).values())
+
+
 def _note_a_rule_without_a_seam(layer: nn.Module, found: Report) -> None:
     forward = inspect.unwrap(type(layer).forward)
     if inspect.isfunction(forward) and not hasattr(layer, "_kernel_funcs"):

@@ -1,6 +1,5 @@
 """Compares a recipe with its module on what a trace leaves out: gradients, training mode, other ranks and types."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
@@ -22,9 +21,9 @@ _LEADING_SIZES = [(), (7,), (3, 5), (2, 3, 5), (2, 3, 2, 5)]
 @contextmanager
 def own_modes() -> Iterator[None]:
     """Probes need gradients, and must neither use up the caller's random numbers nor follow its modes."""
-    with torch.random.fork_rng([]), torch.inference_mode(False), torch.enable_grad():
+    with torch.random.fork_rng([]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
-        with torch.device("cpu"), torch.autocast("cpu", enabled=False):
+        with torch.enable_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             yield
 
 
@@ -70,7 +69,7 @@ def _result_types(double: nn.Module, recipe: Recipe, width: int) -> dict[tuple[t
     found = {}
     for *inputs, weights in product(FLOATS, repeat=recipe.inputs + 1):
         ones = [torch.ones(1, 1, width, dtype=dtype) for dtype in inputs]
-        with suppress(RuntimeError), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        with suppress(RuntimeError), torch.no_grad():
             dtype = double.to(weights)(*ones).dtype
             with torch.autocast("cpu", enabled=not recipe.projects):
                 if double(*ones).dtype == dtype:

@@ -1,0 +1,55 @@
+"""Linear layers run on our kernel only where PyTorch's is the slower one."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tensorlift.pytorch.ops import linear as ours
+from tensorlift.pytorch.ops.checks import unsupported
+
+# With fewer rows, packing the weights costs more than it gains. Backward passes are slow in PyTorch at any size.
+_FEWEST_ROWS = 16
+# MKL is as fast on the thin matrices of adapters, and quicker to call.
+_FEWEST_COLUMNS = 64
+
+
+def _slow_types() -> frozenset[torch.dtype]:
+    cpu = torch.cpu.get_capabilities()
+    if not cpu.get("avx2"):
+        return frozenset()  # Nothing was measured there.
+    slow = {
+        torch.bfloat16: not cpu["avx512_bf16"],
+        torch.float16: not cpu["avx512_fp16"],
+        # MKL does not use AMD's 512-bit vectors.
+        torch.float32: cpu["avx512_f"] and "AMD" in str(cpu["cpu_name"]),
+    }
+    return frozenset(dtype for dtype, is_slow in slow.items() if is_slow)
+
+
+SLOW_TYPES = _slow_types()
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same as F.linear, under autocast too."""
+    autocast = torch.is_autocast_enabled("cpu")
+    dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
+    given = [input, weight] if bias is None else [input, weight, bias]
+    if dtype in SLOW_TYPES and _is_worth_it(dtype, *given) and (autocast or all(x.dtype == dtype for x in given)):
+        return ours.linear(*([x.to(dtype) for x in given] if autocast else given))
+    return F.linear(input, weight, bias)
+
+
+def forward(layer: Any, input: Tensor) -> Tensor:
+    return linear(input, layer.weight, layer.bias)
+
+
+def _is_worth_it(dtype: torch.dtype, x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+    given = x, weight, *bias
+    if unsupported(*given) or any(type(y) not in (Tensor, nn.Parameter) or y.layout != torch.strided for y in given):
+        return False
+    if x.is_nested or weight.dim() != 2 or (dtype == torch.float32 and min(weight.shape) < _FEWEST_COLUMNS):
+        return False
+    trains = torch.is_grad_enabled() and any(y.requires_grad for y in given)
+    return (trains or x.numel() >= _FEWEST_ROWS * weight.shape[1]) and all(y.shape == weight.shape[:1] for y in bias)
