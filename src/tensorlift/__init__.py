@@ -21,6 +21,7 @@ from tensorlift.specs import (
     LayerNormSpec,
     LinearSpec,
     Mask,
+    MoeReceivedSelection,
     Program,
     ReductionKind,
     ReductionSpec,

@@ -112,8 +112,12 @@ def load(
     *,
     context: int | None = None,
     progress: Progress = silent,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached."""
+    """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached.
+
+    `adapter` is the folder of a LoRA adapter, which is merged into the checkpoint's weights.
+    """
     _check_choice("weights", weights, *WEIGHT_TYPES)
     _check_choice("device", device, "cpu")
     _check_count("threads", threads, MAX_THREADS)
@@ -121,18 +125,21 @@ def load(
     threads, target = threads or system.usable_cores(), select_target()
     settings = Settings(target, threads, weights, context, progress)
     if not isinstance(hub_id_or_folder, str | os.PathLike):
+        if adapter is not None:
+            raise BadValueError("an adapter goes with a checkpoint. Merge it into a module with PEFT")
         return load_module(hub_id_or_folder, settings)
 
-    source = locate(hub_id_or_folder)
+    source = locate(hub_id_or_folder, adapter)
 
     def build(directory: Path) -> None:
         progress("Importing PyTorch", 0, None)
         with collector_paused():
             from tensorlift.runtime.build import build_checkpoint
 
-        build_checkpoint(source.folder, directory, settings)
+        build_checkpoint(source, directory, settings)
 
     options = {"weights": weights, "target": str(target)} | ({"context": str(context)} if context else {})
+    options |= {"adapter": str(source.adapter)} if source.adapter else {}
     entry = cache.entry(source, options | {"machine": target.triple.partition("-")[0]}, build)
     text = load_settings(entry)
     return Model(Engine(entry, threads), Tokenizer.load(entry) if text.has_tokenizer else None, text.stop_ids)

@@ -97,3 +97,9 @@ def ops_run_by(function):
     with torch.profiler.profile() as profile:
         function()
     return {x.name.removeprefix("tensorlift::") for x in profile.events() if x.name.startswith("tensorlift::")}
+
+
+def received_experts(x, expert_ids, gate, up, down, expert_start=0):
+    gate, up, down = (cube[expert_ids - expert_start] for cube in (gate, up, down))
+    activated = F.silu(torch.einsum("nh,nih->ni", x, gate)) * torch.einsum("nh,nih->ni", x, up)
+    return torch.einsum("ni,nhi->nh", activated, down)

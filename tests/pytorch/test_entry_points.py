@@ -36,14 +36,13 @@ def test_loss_and_gradients_are_eagers(model_type, way):
     if model_type == "qwen3_next":
         expected |= {"l2norm" if way == "backend" else "gated_delta"}
     ran = ops_run_by(lambda: loss_and_gradients(model, inputs))
+    assert ("grouped_outer" in ran) == (model_type.startswith("qwen") and way != "backend")
     assert ran >= expected | {f"{op}_backward" for op in expected}
 
 
 def test_an_optimised_model_compiles_whole_and_for_any_length():
-    eager = fresh("qwen3_5_text")
-    model = torch.compile(
-        tensorlift.optimize(fresh("qwen3_5_text")), backend="tensorlift", fullgraph=True, dynamic=True
-    )
+    eager = fresh("qwen3_next")
+    model = torch.compile(tensorlift.optimize(fresh("qwen3_next")), backend="tensorlift", fullgraph=True, dynamic=True)
     for tokens, stance in ((70, "default"), (37, "fail_on_recompile")):
         inputs = batch("left", tokens=tokens)
         with torch.compiler.set_stance(stance):

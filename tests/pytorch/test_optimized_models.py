@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import peft
 import pytest
@@ -49,6 +50,32 @@ def test_lora_is_added_before_or_after(lora_first):
     assert_near(model.merge_and_unload()(**inputs).logits, eager(**inputs).logits, 1e-4)
 
 
+@pytest.mark.parametrize("cubes", [["gate_up_proj", "down_proj"], ["down_proj"]], ids="+".join)
+def test_lora_on_experts_is_applied_to_the_rows(cubes):
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules=[], target_parameters=cubes, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    inputs, eager = batch("left"), adapted(fresh("qwen3_moe"))
+    expected = loss_and_gradients(eager, inputs)
+    model = adapted(tensorlift.optimize(fresh("qwen3_moe")))
+    with pytest.warns(UserWarning, match="folding of adapters"):
+        assert_same(loss_and_gradients(model, inputs), expected)
+    with warnings.catch_warnings(action="error"):
+        assert_same(loss_and_gradients(tensorlift.optimize(model), inputs), expected)
+    with model.disable_adapter(), eager.disable_adapter():
+        assert_near(model(**inputs).logits, eager(**inputs).logits, 1e-4)
+
+
+def test_other_experts_stay_with_pytorch():
+    tensorlift.report(clear=True)
+    for model_type, overrides in (("qwen3_moe", {"hidden_act": "gelu"}), ("gpt_oss", {})):
+        model, inputs = tensorlift.optimize(fresh(model_type, **overrides)), batch(tokens=9)
+        assert_same(loss_and_gradients(model, inputs), loss_and_gradients(fresh(model_type, **overrides), inputs))
+        assert "not received_experts" in str(tensorlift.report(clear=True))
+
+
 def test_a_saved_model_is_a_stock_one(tmp_path):
     eager, model = fresh("qwen3_next"), tensorlift.optimize(fresh("qwen3_next"))
     assert list(model.state_dict()) == list(eager.state_dict())
@@ -92,10 +119,10 @@ def test_packed_sequences_do_not_affect_each_other(model_type, told_by):
     first, second = (batch(rows=1, tokens=tokens)["input_ids"] for tokens in (3, 70))
     collate = DataCollatorWithFlattening(**{told_by: True} if told_by else {})
     packed = dict(collate([{"input_ids": x[0].tolist()} for x in (first, second)]), use_cache=False)
-    eager = fresh(model_type)
-    loss = sum(eager(x, labels=x).loss * (x.shape[1] - 1) for x in (first, second)) / 71
-    expected = [loss, *torch.autograd.grad(loss, list(eager.parameters()))]
-    assert_same(loss_and_gradients(tensorlift.optimize(fresh(model_type)), packed), expected)
+    model = tensorlift.optimize(fresh(model_type))
+    loss = sum(model(x, labels=x).loss * (x.shape[1] - 1) for x in (first, second)) / 71
+    expected = [loss, *torch.autograd.grad(loss, list(model.parameters()))]
+    assert_same(loss_and_gradients(model, packed), expected)
 
 
 @pytest.mark.parametrize("cuts", [(63, 2, 65), (129, 1)])

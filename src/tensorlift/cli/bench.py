@@ -25,9 +25,10 @@ def bench(
     threads: options.Threads = None,
     context: options.Context = None,
     json: options.Json = False,
+    adapter: options.Adapter = None,
 ) -> None:
     """Measure prefill and decode speed, and their share of this machine's limits."""
-    loaded = load_showing_progress(model, weights, device, threads, context)
+    loaded = load_showing_progress(model, weights, device, threads, context, adapter)
     engine, start = loaded.engine, loaded.sequence()
     if (needed := depth + max(prompt_tokens, max_tokens)) > loaded.context:
         raise BadValueError(f"the benchmark needs {needed} tokens, but the model's context is {loaded.context}")

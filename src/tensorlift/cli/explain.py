@@ -27,10 +27,11 @@ def explain(
     device: options.Device = "cpu",
     context: options.Context = None,
     json: options.Json = False,
+    adapter: options.Adapter = None,
 ) -> None:
     """Show which source lines became which spec and kernel, and what was refused."""
     try:
-        engine = load_showing_progress(model, weights, device, 1, context).engine
+        engine = load_showing_progress(model, weights, device, 1, context, adapter).engine
     except RefusedError as error:
         if json:
             print_json({"specs": [], "refusals": error.refusals})

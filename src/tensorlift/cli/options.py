@@ -12,3 +12,4 @@ Context = Annotated[
     int | None, typer.Option(help="The most tokens in a sequence. Defaults to the model's, up to 131,072.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Adapter = Annotated[str | None, typer.Option(help="The folder of a LoRA adapter to merge into the weights.")]

@@ -49,9 +49,11 @@ class ProgressBar:
         self._stage = self._bar = None
 
 
-def load_showing_progress(name: str, weights: str, device: str, threads: int | None, context: int | None) -> Model:
+def load_showing_progress(
+    name: str, weights: str, device: str, threads: int | None, context: int | None, adapter: str | None
+) -> Model:
     with ProgressBar() as progress:
-        return load(name, weights, device, threads, context=context, progress=progress)
+        return load(name, weights, device, threads, context=context, progress=progress, adapter=adapter)
 
 
 def print_json(value: object) -> None:

@@ -44,6 +44,7 @@ def run(
     threads: options.Threads = None,
     context: options.Context = None,
     json: options.Json = False,
+    adapter: options.Adapter = None,
 ) -> None:
     """Stream a reply to a prompt, or chat."""
     sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, seed)
@@ -51,7 +52,7 @@ def run(
         prompt = _read_stdin()
     if prompt is not None and not prompt.strip():
         raise BadValueError("the prompt is empty")
-    loaded = load_showing_progress(model, weights, device, threads, context)
+    loaded = load_showing_progress(model, weights, device, threads, context, adapter)
     if not raw and not (loaded.tokenizer and loaded.tokenizer.has_chat_template):
         raw = True
         print("This model has no chat template, so the prompt is continued as it is.", file=sys.stderr)

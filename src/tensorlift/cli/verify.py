@@ -1,7 +1,7 @@
 """`tensorlift verify`."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from typing import Annotated
 
 import numpy as np
@@ -11,7 +11,7 @@ from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
 from tensorlift.model import Model
 from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
-from tensorlift.runtime.source import locate
+from tensorlift.runtime.source import Source, locate
 from tensorlift.runtime.speed import random_ids
 from tensorlift.weights.precision import BITS
 
@@ -32,15 +32,16 @@ def verify(
     threads: options.Threads = None,
     context: options.Context = None,
     json: options.Json = False,
+    adapter: options.Adapter = None,
 ) -> None:
     """Compare logits with transformers. Exits with 1 if they are outside the numerics contract."""
-    loaded = load_showing_progress(model, weights, device, threads, context)
+    loaded = load_showing_progress(model, weights, device, threads, context, adapter)
     ids, length = _sample_ids(loaded, tokens), min(TEXT_TOKENS, loaded.context)
     texts = [ids[start : start + length] for start in range(0, len(ids), length)]
     used = {call.cost.dtype for call in loaded.engine.image.calls}
     dtype = weights if weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
     with ProgressBar() as progress:
-        errors = list(_errors(loaded, locate(model).folder, dtype, texts, progress))
+        errors = list(_errors(loaded, locate(model, adapter), dtype, texts, progress))
     error, limit = np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
     limit *= QUANTISED_MARGIN if dtype in BITS else 1
     measure = "relative RMS error" if dtype == "float32" else "mean KL divergence from float32"
@@ -68,16 +69,15 @@ def _sample_ids(model: Model, count: int) -> list[int]:
 
 
 def _errors(
-    model: Model, folder: Path, dtype: str, texts: list[list[int]], progress: ProgressBar
+    model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar
 ) -> Iterator[tuple[float, float]]:
     """For each text, our error and its limit."""
     progress("Comparing with transformers", 0, len(texts))
     from tensorlift.frontend.eager import eager_logits
 
-    rounded = (
-        eager_logits(folder, "bfloat16", texts, BITS[dtype][0]) if dtype in BITS else eager_logits(folder, dtype, texts)
-    )
-    for done, (ids, expected) in enumerate(zip(texts, eager_logits(folder, "float32", texts), strict=True), start=1):
+    eager = partial(eager_logits, source.folder, texts=texts, adapter=source.adapter)
+    rounded = eager("bfloat16", bits=BITS[dtype][0]) if dtype in BITS else eager(dtype)
+    for done, (ids, expected) in enumerate(zip(texts, eager("float32"), strict=True), start=1):
         actual = _prefill_then_decode(model, ids)
         if dtype == "float32":
             yield relative_rms_error(actual, expected), FLOAT32_LIMIT

@@ -16,13 +16,20 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tensorlift.errors import TensorliftError
 
 
-def render_chat(source: str, messages: Sequence[Mapping[str, Any]], special_tokens: Mapping[str, str]) -> str:
+def render_chat(
+    source: str,
+    messages: Sequence[Mapping[str, Any]],
+    special_tokens: Mapping[str, Any],
+    asks: bool = True,
+    tools: Any = None,
+) -> str:
+    """If it `asks`, the text ends with the start of the assistant's next reply."""
     if not isinstance(messages, list | tuple) or not messages:
         raise TensorliftError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
     plain = [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     try:
         return _compile(source).render(
-            special_tokens, messages=plain, tools=None, documents=None, add_generation_prompt=True
+            special_tokens, messages=plain, tools=tools, documents=None, add_generation_prompt=asks
         )
     except jinja2.TemplateSyntaxError as error:
         raise TensorliftError(f"the chat template is truncated or invalid at line {error.lineno}: {error}") from error

@@ -13,10 +13,10 @@ _PLAIN_GROUP = 32
 
 
 def eager_logits(
-    folder: Path, dtype: str, texts: Sequence[Sequence[int]], bits: int | None = None
+    folder: Path, dtype: str, texts: Sequence[Sequence[int]], bits: int | None = None, adapter: Path | None = None
 ) -> Iterator[np.ndarray]:
     """[tokens, vocab] for each list of token ids. With `bits`, the matrices are first rounded in the plainest way."""
-    model = Logits(load_reference(folder, getattr(torch, dtype)))
+    model = Logits(load_reference(folder, getattr(torch, dtype), adapter))
     if bits:
         tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
         for matrix in (x for x in model.parameters() if x.dim() > 1):

@@ -26,15 +26,8 @@ _TOKENIZER_FILES = (*(name for group in _VOCABULARIES for name in group), *_COMP
 def export_text(folder: Path, entry: Path) -> None:
     """Write the tokenizer, chat template and stop ids of the checkpoint in `folder` into the directory `entry`."""
     stop_ids = _configured_stop_ids(folder)
-    present = [name for name in _TOKENIZER_FILES if (folder / name).is_file()]
-    if present:
-        _check_files(folder, present)
-        tokenizer = _build_tokenizer(folder, present)
-        backend = tokenizer.backend_tokenizer
-        # transformers turns these off on each call, whatever the checkpoint saved.
-        backend.no_truncation()
-        backend.no_padding()
-        (entry / TOKENIZER_FILE).write_text(backend.to_str(), encoding="utf-8")
+    if (tokenizer := read_tokenizer(folder)) is not None:
+        (entry / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
         template = tokenizer.chat_template
         settings = TextSettings(
             stop_ids=stop_ids | ({tokenizer.eos_token_id} - {None}),
@@ -46,6 +39,18 @@ def export_text(folder: Path, entry: Path) -> None:
     else:
         settings = TextSettings(stop_ids)
     (entry / SETTINGS_FILE).write_bytes(msgspec.json.encode(settings, order="deterministic"))
+
+
+def read_tokenizer(folder: Path) -> Any:
+    """None if the checkpoint has no tokenizer."""
+    if not (present := [name for name in _TOKENIZER_FILES if (folder / name).is_file()]):
+        return None
+    _check_files(folder, present)
+    tokenizer = _build_tokenizer(folder, present)
+    # transformers turns these off on each call, whatever the checkpoint saved.
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
 
 
 class _StopConfig(msgspec.Struct):

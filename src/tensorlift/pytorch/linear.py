@@ -1,5 +1,6 @@
 """Linear layers run on our kernel only where PyTorch's is the slower one."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,12 +32,17 @@ def _slow_types() -> frozenset[torch.dtype]:
 SLOW_TYPES = _slow_types()
 
 
+def is_slow(dtype: torch.dtype, shape: Sequence[int]) -> bool:
+    """Whether PyTorch is, with a weight of this shape."""
+    return dtype in SLOW_TYPES and len(shape) == 2 and (dtype != torch.float32 or min(shape) >= _FEWEST_COLUMNS)
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The same as F.linear, under autocast too."""
     autocast = torch.is_autocast_enabled("cpu")
     dtype = torch.get_autocast_dtype("cpu") if autocast else weight.dtype
     given = [input, weight] if bias is None else [input, weight, bias]
-    if dtype in SLOW_TYPES and _is_worth_it(dtype, *given) and (autocast or all(x.dtype == dtype for x in given)):
+    if is_slow(dtype, weight.shape) and _is_worth_it(*given) and (autocast or all(x.dtype == dtype for x in given)):
         return ours.linear(*([x.to(dtype) for x in given] if autocast else given))
     return F.linear(input, weight, bias)
 
@@ -45,11 +51,11 @@ def forward(layer: Any, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 
 
-def _is_worth_it(dtype: torch.dtype, x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+def _is_worth_it(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
     given = x, weight, *bias
     if unsupported(*given) or any(type(y) not in (Tensor, nn.Parameter) or y.layout != torch.strided for y in given):
         return False
-    if x.is_nested or weight.dim() != 2 or (dtype == torch.float32 and min(weight.shape) < _FEWEST_COLUMNS):
+    if x.is_nested:
         return False
     trains = torch.is_grad_enabled() and any(y.requires_grad for y in given)
     return (trains or x.numel() >= _FEWEST_ROWS * weight.shape[1]) and all(y.shape == weight.shape[:1] for y in bias)

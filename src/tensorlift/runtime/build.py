@@ -10,12 +10,13 @@ from tensorlift.frontend.tokenizer import export_text
 from tensorlift.runtime.collector import collector_paused
 from tensorlift.runtime.generate import build_program
 from tensorlift.runtime.settings import Settings
+from tensorlift.runtime.source import Source
 
 
-def build_checkpoint(folder: Path, directory: Path, settings: Settings) -> None:
+def build_checkpoint(source: Source, directory: Path, settings: Settings) -> None:
     settings.progress("Reading the checkpoint", 0, None)
-    checkpoint = Checkpoint(folder)
-    export_text(folder, directory)
+    checkpoint = Checkpoint(source.folder, source.adapter)
+    export_text(source.folder, directory)
     build_module(checkpoint.model, directory, settings, checkpoint.read)
 
 

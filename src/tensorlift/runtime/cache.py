@@ -70,7 +70,7 @@ def entry(source: Source, options: Mapping[str, str], build: Callable[[Path], No
 
     def build_unchanged(directory: Path) -> None:
         build(directory)
-        if fingerprint(source.folder) != source.fingerprint:
+        if fingerprint(source.folder, source.adapter) != source.fingerprint:
             raise TensorliftError(f"{source.name} changed while it was being compiled. Load it again.")
 
     return _entry(source.name, source.fingerprint, options, build_unchanged)

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from tensorlift.errors import TensorliftError
+from tensorlift.specs.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
@@ -41,6 +42,7 @@ class Source:
     name: str
     folder: Path
     fingerprint: str
+    adapter: Path | None = None
 
 
 class _Index(msgspec.Struct):
@@ -56,27 +58,39 @@ class _Revision(msgspec.Struct):
     siblings: list[_HubFile]
 
 
-def locate(model: str | os.PathLike[str]) -> Source:
+def locate(model: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> Source:
     """Find a folder, or else a hub id, downloading whatever its current revision lacks on disk."""
+    adapter = None if adapter is None else _adapter_folder(adapter)
     given = os.fspath(model)
     path = os.path.expanduser(given)
     if os.path.isdir(path):
         folder = Path(path).resolve()
-        return Source(str(folder), folder, fingerprint(folder))
+        return Source(str(folder), folder, fingerprint(folder, adapter), adapter)
     if os.path.exists(path):
         raise TensorliftError(f"{given} is a file. Pass the folder that holds {_CONFIG} and the safetensors weights.")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise TensorliftError(f"The folder {given!r} does not exist.")
     folder = _hub_snapshot(model)
-    return Source(model, folder, fingerprint(folder))
+    return Source(model, folder, fingerprint(folder, adapter), adapter)
 
 
-def fingerprint(folder: Path) -> str:
+def _adapter_folder(adapter: object) -> Path:
+    if not isinstance(adapter, str | os.PathLike) or not os.path.isdir(os.path.expanduser(adapter)):
+        raise TensorliftError(f"The adapter {str(adapter)!r:.200} is not a folder.")
+    folder = Path(adapter).expanduser().resolve()
+    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        if not (folder / name).is_file():
+            raise TensorliftError(f"{folder} has no {name}. An adapter must be PEFT's, in safetensors and not pickled.")
+    return folder
+
+
+def fingerprint(folder: Path, adapter: Path | None = None) -> str:
     """A digest of the identity of every file that defines the model. Raises if one of them is missing."""
     try:
         present = [*os.listdir(folder), *(f"{_TEMPLATES}/{path.name}" for path in folder.glob(f"{_TEMPLATES}/*"))]
         names = _small_files(str(folder), present) + _weight_files(folder, present)
         stats = [(name, (folder / name).stat()) for name in names]
+        stats += [(name, (adapter / name).stat()) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter]
     except FileNotFoundError as error:
         raise TensorliftError(f"{error.filename} is missing. Download or copy the checkpoint again.") from error
     except OSError as error:

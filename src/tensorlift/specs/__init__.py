@@ -1,7 +1,7 @@
 """What a model computes, as typed and serialisable values."""
 
 from tensorlift.specs.base import Epsilon, Shape, Size, Spec, Symbol, Tokens, product, shape_at, size_at, token_axes
-from tensorlift.specs.experts import ExpertLinearSpec, GatherSpec, TopKSpec
+from tensorlift.specs.experts import ExpertLinearSpec, GatherSpec, MoeReceivedSelection, TopKSpec
 from tensorlift.specs.generic import (
     ConcatSpec,
     ExpandSpec,

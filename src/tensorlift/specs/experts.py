@@ -1,5 +1,8 @@
 """Routing and experts. Every routing variant is these specs with maps and softmaxes between them."""
 
+import msgspec
+
+from tensorlift.errors import BadTypeError
 from tensorlift.specs.base import Spec, Symbol
 
 
@@ -26,3 +29,17 @@ class ExpertLinearSpec(Spec, frozen=True):
     ids: Symbol
     weight: Symbol
     y: Symbol
+
+
+class MoeReceivedSelection(msgspec.Struct, frozen=True):
+    """Which gradients of received experts are wanted: the input's, and each cube's."""
+
+    input: bool = False
+    gate: bool = False
+    up: bool = False
+    down: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in msgspec.structs.asdict(self).items():
+            if not isinstance(value, bool):
+                raise BadTypeError(f"`{name}` must be True or False, not {value!r}")

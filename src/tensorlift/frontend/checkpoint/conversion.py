@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import PreTrainedModel
@@ -29,6 +29,18 @@ class Recipe:
             converter.add_tensor(self.first_target, stored.key, pattern, read(stored))
         made = converter.convert(self.first_target, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+    def run_part(self, model: PreTrainedModel, name: str, count: int, rows: range) -> torch.Tensor:
+        """Some of the `count` entries along the first axis, such as experts. Where it can, it reads no others."""
+        if self.converter is None:
+            return self.sources[0][0].read(rows)
+        patterns = dict.fromkeys(pattern for _, pattern in self.sources)
+        groups = [[source for source in self.sources if source[1] == pattern] for pattern in patterns]
+        if any(len(group) != count for group in groups):
+            return self.run(model, StoredTensor.read)[name][rows.start : rows.stop].clone()
+        # One tensor for each entry. An empty part takes its shape from the first.
+        kept = [source for group in groups for source in group[rows.start : rows.stop] or group[:1]]
+        return replace(self, sources=kept).run(model, StoredTensor.read)[name][: len(rows)]
 
 
 def plan_recipes(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Recipe]:

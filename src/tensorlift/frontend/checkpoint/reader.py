@@ -9,6 +9,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from tensorlift.errors import TensorliftError
+from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import auto_class, read_config
 from tensorlift.frontend.checkpoint.conversion import plan_recipes
 from tensorlift.frontend.checkpoint.quiet import quietly
@@ -19,8 +20,9 @@ from tensorlift.frontend.checkpoint.tensors import StoredTensor, stored_tensors
 class Checkpoint:
     """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
+        self.folder = folder
+        self._adapter: Adapter | None = None
         config = read_config(folder)
         self._stored = stored_tensors(folder)
         with quietly(f"transformers cannot build the model in {folder}"):
@@ -31,9 +33,17 @@ class Checkpoint:
             compute_buffers(self.model)
             self._read_persistent_buffers()
             allocate_parameters(self.model)
+        self._adapter = Adapter(adapter, self.model) if adapter else None
 
-    def read(self, name: str) -> torch.Tensor:
-        """One parameter, by any of its names, in its stored type.
+    def shape(self, name: str) -> torch.Size:
+        return self._state[name].shape
+
+    def stored_names(self) -> list[str]:
+        """The first name of each tensor that the checkpoint supplies."""
+        return [names[0] for names in self._names.values() if any(name in self._recipes for name in names)]
+
+    def read(self, name: str, rows: range | None = None) -> torch.Tensor:
+        """One parameter, by any of its names, in its stored type. `rows` takes a part of its first axis.
 
         Only tracing shows which parameters the text path needs, so this is where a missing one is reported.
         """
@@ -41,21 +51,25 @@ class Checkpoint:
         stored_as = next((alias for alias in self._names[expected] if alias in self._recipes), None)
         if stored_as is None:
             raise self._missing(name)
-        return self._assemble(stored_as, expected.shape)
+        tensor = self._assemble(stored_as, expected.shape, rows)
+        return self._adapter.merged(name, tensor) if self._adapter else tensor
 
-    def _assemble(self, name: str, shape: torch.Size) -> torch.Tensor:
+    def _assemble(self, name: str, shape: torch.Size, rows: range | None = None) -> torch.Tensor:
         recipe = self._recipes[name]
         try:
-            with quietly(f"{self._folder}: the stored tensors for {name} do not fit together"):
-                tensor = recipe.run(self.model, StoredTensor.read)[name]
-            if tensor.shape != shape:
+            with quietly(f"{self.folder}: the stored tensors for {name} do not fit together"):
+                if rows is None:
+                    tensor = recipe.run(self.model, StoredTensor.read)[name]
+                else:
+                    tensor = recipe.run_part(self.model, name, shape[0], rows)
+            if tensor.shape != (shape if rows is None else (len(rows), *shape[1:])):
                 raise TensorliftError(
-                    f"{self._folder}: the tensor {name} has the shape {list(tensor.shape)}, "
+                    f"{self.folder}: the tensor {name} has the shape {list(tensor.shape)}, "
                     f"but config.json implies {list(shape)}."
                 )
         except TensorliftError as error:
             if absent := self._absent_part(name, shape):
-                raise TensorliftError(f"{self._folder} lacks the tensor {absent}, a part of {name}.") from error
+                raise TensorliftError(f"{self.folder} lacks the tensor {absent}, a part of {name}.") from error
             raise
         return tensor.contiguous()
 
@@ -74,12 +88,12 @@ class Checkpoint:
         for key, stored in self._stored.items():
             if key.startswith(module) and not stored.is_plain_float:
                 return self._quantised(stored)
-        return TensorliftError(f"{self._folder} lacks the tensor {name}.")
+        return TensorliftError(f"{self.folder} lacks the tensor {name}.")
 
     def _quantised(self, stored: StoredTensor) -> TensorliftError:
         kind = "fp8" if stored.dtype.startswith("F8") else "low-bit floats" if stored.dtype[0] == "F" else "integers"
         return TensorliftError(
-            f"{self._folder} is quantised to {kind} ({stored.key} is {stored.dtype}), which tensorlift cannot read. "
+            f"{self.folder} is quantised to {kind} ({stored.key} is {stored.dtype}), which tensorlift cannot read. "
             "Use the unquantised checkpoint."
         )
 
@@ -118,12 +132,12 @@ class Checkpoint:
                 buffer.copy_(self.read(name))
 
 
-def load_reference(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
+def load_reference(folder: Path, dtype: torch.dtype, adapter: Path | None = None) -> torch.nn.Module:
     """The same model as transformers loads it, whole, for comparing logits."""
     config = read_config(folder)
     stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
     with quietly(f"transformers cannot load the model in {folder}"):
-        return auto_class(folder, config).from_pretrained(
+        model = auto_class(folder, config).from_pretrained(
             folder,
             config=config,
             dtype=dtype,
@@ -134,3 +148,8 @@ def load_reference(folder: Path, dtype: torch.dtype) -> torch.nn.Module:
             trust_remote_code=False,
             local_files_only=True,
         )
+    if adapter:
+        merger = Adapter(adapter, model)
+        for name, parameter in model.named_parameters():
+            parameter.data = merger.merged(name, parameter.data)
+    return model

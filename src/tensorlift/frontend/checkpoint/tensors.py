@@ -39,9 +39,13 @@ class StoredTensor(NamedTuple):
     def is_plain_float(self) -> bool:
         return self.dtype in ("F64", "F32", "F16", "BF16")
 
-    def read(self) -> torch.Tensor:
+    def read(self, rows: range | None = None) -> torch.Tensor:
         with reading(self.path):
-            return self.file.get_tensor(self.key)
+            return (
+                self.file.get_tensor(self.key)
+                if rows is None
+                else self.file.get_slice(self.key)[rows.start : rows.stop]
+            )
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -55,9 +55,14 @@ def _replace_idioms(graph: fx.Graph, prober: Prober, found: Report) -> None:
     found.refused.update(refusals.values())
 
 
+def _is_slow(call: fx.Node) -> bool:
+    weight: Any = call.args[1] if call.args[1:] else call.kwargs["weight"]
+    return example(call).is_cpu and linear.is_slow(example(call).dtype, example(weight).shape)
+
+
 def _sort_the_rest(graph: fx.Graph, found: Report) -> None:
     for node in graph.nodes:
-        if node.target is F.linear and example(node).is_cpu and example(node).dtype in linear.SLOW_TYPES:
+        if node.target is F.linear and _is_slow(node):
             node.target = linear.linear
             found.replaced[Finding(location(node), "linear")] += 1
         elif getattr(node.target, "namespace", None) == "tensorlift":

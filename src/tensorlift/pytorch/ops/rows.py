@@ -93,7 +93,7 @@ _SWIGLU = define(
     _new_swiglu,
     lambda y, *inputs: _launch_rows(kernels.swiglu, [y], inputs),
 )
-_swiglu_backward = define_backward(
+swiglu_backward = define_backward(
     "swiglu_backward(Tensor dy, Tensor gate, Tensor? up, bool[2] wanted) -> Tensor[]",
     _new_swiglu_gradients,
     lambda gradients, *inputs: _launch_rows(kernels.swiglu_backward, gradients, inputs),
@@ -101,7 +101,7 @@ _swiglu_backward = define_backward(
 differentiate(
     _SWIGLU,
     lambda ctx, y, gate, up: ctx.save_for_backward(gate, up if gate.requires_grad else None),
-    lambda ctx, dy: _swiglu_backward(dy, *ctx.saved_tensors, ctx.needs_input_grad),
+    lambda ctx, dy: swiglu_backward(dy, *ctx.saved_tensors, ctx.needs_input_grad),
 )
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from tensorlift.errors import BadTypeError
 from tensorlift.pytorch import findings, linear
 from tensorlift.pytorch.findings import Finding, Report
-from tensorlift.pytorch.optimize import fusing, loss, mixers, probing
+from tensorlift.pytorch.optimize import experts, fusing, loss, mixers, probing
 from tensorlift.pytorch.optimize.stand_ins import is_projection
 
 
@@ -17,7 +17,7 @@ def optimize_module(model: Any) -> None:
         raise BadTypeError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
     found = Report.empty()
     with probing.own_modes():
-        for part in (fusing, mixers, loss):
+        for part in (fusing, mixers, experts, loss):
             part.install(model, found)
     # A recurrent layer's small weights go to the ops that it now calls.
     taken = {x for layer in model.modules() if mixers.is_taken_over(layer) for x in (layer, *layer.children())}
@@ -27,11 +27,11 @@ def optimize_module(model: Any) -> None:
     findings.record(found)
 
 
-def _sort_the_rest(module: nn.Module, found: Report) -> None:
+def _sort_the_rest(module: Any, found: Report) -> None:
     if type(module).forward is nn.Linear.forward and linear.SLOW_TYPES:
         # Its type may yet change, and so may autocast.
         module.forward = partial(linear.forward, module)
-        if module.weight.dtype in linear.SLOW_TYPES:
+        if linear.is_slow(module.weight.dtype, module.weight.shape):
             found.replaced[Finding("<torch.nn>:0", "linear")] += 1
             return
     if list(module.parameters(recurse=False)):

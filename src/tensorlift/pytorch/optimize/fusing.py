@@ -2,19 +2,27 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from functools import partial
-from typing import Any
+from typing import NoReturn
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 from tensorlift.frontend.lift import lift_function
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.optimize.notices import defined_at
 from tensorlift.pytorch.optimize.probing import confirmed
 from tensorlift.pytorch.optimize.recipes import Recipe, Setting, Step, forward
-from tensorlift.pytorch.optimize.stand_ins import attributes, is_projection, stand_in, unfilled_linear
+from tensorlift.pytorch.optimize.stand_ins import (
+    PLAIN,
+    attributes,
+    is_projection,
+    stand_in,
+    structure,
+    symbolic_graph,
+    unfilled_linear,
+)
 from tensorlift.specs import (
     L2NormSpec,
     LinearSpec,
@@ -29,7 +37,6 @@ from tensorlift.specs import (
 )
 
 _OPS = ("rms_norm", "l2norm", "swiglu")
-_PLAIN = bool | int | float | str | tuple | None
 # For a module that has no weight to tell its width. No code spells this one as a constant.
 _ANY_WIDTH = 37
 
@@ -39,7 +46,7 @@ def install(model: nn.Module, found: Report) -> None:
     for module in model.modules():
         if getattr(vars(module).get("forward"), "func", None) is forward or not _is_small(module):
             continue
-        if (key := _structure(module)) not in verdicts:
+        if (key := structure(module)) not in verdicts:
             with warnings.catch_warnings(action="ignore"):  # They would be about the stand-ins.
                 verdicts[key] = _verdict(module)
         if isinstance(verdict := verdicts[key], Recipe):
@@ -61,23 +68,9 @@ def _is_small(module: nn.Module) -> bool:
     return [x.dim() for x in own] in ([], [1]) if not projections else projections in (2, 3) and not own
 
 
-def _structure(module: nn.Module) -> Hashable:
-    if is_projection(module):
-        return module.in_features, module.out_features
-    settings = [(name, repr(x) if isinstance(x, _PLAIN) else id(x)) for name, x in attributes(module).items()]
-    weights = [(name, x.shape) for name, x in module.named_parameters(recurse=False)]
-    return (
-        type(module),
-        "forward" in vars(module),
-        *settings,
-        *weights,
-        *((name, _structure(x)) for name, x in module.named_children()),
-    )
-
-
 def _settings(module: nn.Module) -> Iterator[Setting]:
     yield from (
-        Setting(module, name, x) for name, x in attributes(module).items() if isinstance(x, _PLAIN) and name[0] != "_"
+        Setting(module, name, x) for name, x in attributes(module).items() if isinstance(x, PLAIN) and name[0] != "_"
     )
     for name, child in module.named_children():
         if not is_projection(child):
@@ -139,17 +132,10 @@ def _step(spec: Spec, program: Program) -> Step | None:
     return None
 
 
-class _Tracer(fx.Tracer):
-    """Looks into every module but the projections, even one that the code makes as it runs."""
-
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return super().call_module(m, forward, args, kwargs) if is_projection(m) else forward(*args, **kwargs)
-
-
 def _check_straight_line(module: nn.Module) -> None:
     """A trace shows one path. A symbolic one succeeds only if no shape, type or value could choose another."""
 
-    def refuse(reason: str) -> None:
+    def refuse(reason: str) -> NoReturn:
         raise RefusedError([Refusal(reason, "")])
 
     if "forward" in vars(module):
@@ -157,9 +143,7 @@ def _check_straight_line(module: nn.Module) -> None:
     for training in (False, True):
         double = stand_in(module, unfilled_linear).train(training)
         before = attributes(double)
-        try:
-            graph = _Tracer().trace(double)
-        except Exception:
+        if (graph := symbolic_graph(double)) is None:
             refuse("it branches on its tensors")
         if any("." in node.target for node in graph.find_nodes(op="get_attr")):
             refuse("it reads a projection's weight")

@@ -1,11 +1,12 @@
 """Copies of a module with weights of their own, to trace and to probe without touching the user's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
+PLAIN = bool | int | float | str | tuple | None
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
@@ -37,3 +38,33 @@ def unfilled_linear(inputs: int, outputs: int) -> nn.Module:
 def thin_linear(inputs: int, outputs: int) -> nn.Module:
     """As good for a probe as a full matrix, and far smaller."""
     return nn.Sequential(nn.Linear(inputs, 4, dtype=torch.float32), nn.Linear(4, outputs, dtype=torch.float32))
+
+
+def structure(module: nn.Module) -> Hashable:
+    """Equal for modules that differ only in the values of their weights."""
+    if is_projection(module):
+        return module.in_features, module.out_features
+    settings = [(name, repr(x) if isinstance(x, PLAIN) else id(x)) for name, x in attributes(module).items()]
+    weights = [(name, x.shape) for name, x in module.named_parameters(recurse=False)]
+    return (
+        type(module),
+        "forward" in vars(module),
+        *settings,
+        *weights,
+        *((name, structure(x)) for name, x in module.named_children()),
+    )
+
+
+def symbolic_graph(module: nn.Module) -> fx.Graph | None:
+    """None if a shape, a type or a value could choose another path through the code."""
+    try:
+        return _Tracer().trace(module)
+    except Exception:  # A proxy in place of a tensor can fail in any way.
+        return None
+
+
+class _Tracer(fx.Tracer):
+    """Looks into every module but the projections, even one that the code makes as it runs."""
+
+    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return super().call_module(m, forward, args, kwargs) if is_projection(m) else forward(*args, **kwargs)

@@ -1,0 +1,122 @@
+"""`tensorlift finetune`."""
+
+import sys
+from collections import deque
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import mean
+from typing import Annotated, Any
+
+import typer
+
+from tensorlift.cli import options
+from tensorlift.cli.output import print_json
+from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.model import MAX_THREADS
+from tensorlift.runtime.source import locate
+from tensorlift.training.settings import PARTS, Recipe, Schedule, check_range
+
+_RECIPE, _SCHEDULE = Recipe(), Schedule()
+_FULL_LR = 1e-5
+
+
+def finetune(
+    model: options.ModelName,
+    data: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or Parquet.")],
+    out: Annotated[Path, typer.Option(help="The folder for the result, its checkpoints and its metrics.")],
+    full: Annotated[bool, typer.Option("--full", help="Train the weights themselves, not a LoRA adapter.")] = False,
+    train: Annotated[
+        str | None, typer.Option(help=f"Some of {','.join(PARTS)}. LoRA leaves out router and other by default.")
+    ] = None,
+    experts: Annotated[str | None, typer.Option(help="Train only these experts of each layer, such as 0,3,5.")] = None,
+    top_experts: Annotated[int | None, typer.Option(help="Train each layer's N most used experts.")] = None,
+    lora_rank: int = _RECIPE.lora_rank,
+    lora_alpha: Annotated[float | None, typer.Option(help="Defaults to twice the rank.")] = None,
+    steps: Annotated[int | None, typer.Option(help="In all, with those before a resume. Overrides --epochs.")] = None,
+    epochs: float = _SCHEDULE.epochs,
+    batch_size: Annotated[int, typer.Option(help="Examples per step, over all ranks.")] = _RECIPE.batch_size,
+    lr: Annotated[float | None, typer.Option(help=f"Defaults to {_SCHEDULE.lr}, or {_FULL_LR} with --full.")] = None,
+    warmup: Annotated[int, typer.Option(help="Steps over which the rate rises.")] = _SCHEDULE.warmup,
+    clip: Annotated[float, typer.Option(help="The largest global gradient norm; 0 for any.")] = _SCHEDULE.clip,
+    max_length: Annotated[int, typer.Option(help="Longer examples are cut to this many tokens.")] = _RECIPE.max_length,
+    pass_tokens: Annotated[
+        int, typer.Option(help="Tokens packed into a pass. A step accumulates the gradients of its passes.")
+    ] = _SCHEDULE.pass_tokens,
+    packing: Annotated[bool, typer.Option(help="Without it, each example takes a pass.")] = _SCHEDULE.packing,
+    held_out: Annotated[float, typer.Option(help="The share of examples kept for evaluation.")] = _RECIPE.held_out,
+    save_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = _SCHEDULE.save_every,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's checkpoint.")] = False,
+    ownership: Annotated[str | None, typer.Option(help="Each rank's experts by their bounds, such as 0,3,3,8.")] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds that a rank waits for another.")] = 1800.0,
+    seed: int = _RECIPE.seed,
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Fine-tune a model. Under `torchrun -m tensorlift`, the ranks share its experts and the examples."""
+    named = (PARTS if full else _RECIPE.train) if train is None else [part.strip() for part in train.split(",")]
+    recipe = Recipe(
+        full=full,
+        train=tuple(sorted(set(named))),
+        experts=_numbers("--experts", experts),
+        top_experts=top_experts,
+        lora_rank=lora_rank,
+        lora_alpha=2.0 * lora_rank if lora_alpha is None else lora_alpha,
+        batch_size=batch_size,
+        max_length=max_length,
+        held_out=held_out,
+        seed=seed,
+    )
+    schedule = Schedule(
+        steps=steps,
+        epochs=epochs,
+        lr=(_FULL_LR if full else _SCHEDULE.lr) if lr is None else lr,
+        warmup=warmup,
+        clip=clip,
+        save_every=save_every,
+        pass_tokens=pass_tokens,
+        packing=packing,
+        ownership=_numbers("--ownership", ownership),
+    )
+    check_range("--timeout", timeout, 1, 1e6)
+    check_range("--threads", 1 if threads is None else threads, 1, MAX_THREADS)
+    if device != "cpu":
+        raise BadValueError(f"device must be 'cpu', not {device!r}")
+    if not (find_spec("datasets") and find_spec("peft")):
+        raise TensorliftError('finetune needs the train extra: in a clone, pip install -c constraints.txt ".[train]"')
+    from tensorlift.training.finetune import Listener
+    from tensorlift.training.finetune import finetune as run
+    from tensorlift.training.ranks import joined
+
+    with joined(timeout, threads) as ranks:
+        tell = Listener(_note, _StepLines()) if ranks.rank == 0 else Listener(lambda _: None, lambda *_: None)
+        result = run(locate(model), data, out, recipe, schedule, resume, ranks, tell)
+    if ranks.rank == 0 and json:
+        print_json({"out": out} | result)
+    elif ranks.rank == 0:
+        print(f"Saved the {'model' if full else 'adapter'} in {out}")
+
+
+def _numbers(name: str, text: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(map(int, text.split(",")))
+    except ValueError:
+        raise BadValueError(f"{name} takes integers with commas between them, not {text!r}") from None
+
+
+def _note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+class _StepLines:
+    def __init__(self) -> None:
+        self._seconds: deque[float] = deque(maxlen=20)
+
+    def __call__(self, record: dict[str, Any], steps: int) -> None:
+        step = f"step {record['step']}/{steps}"
+        if "held_out_loss" in record:
+            return _note(f"{step}  held-out loss {record['held_out_loss']:.4f}")
+        self._seconds.append(record["seconds"])
+        left = timedelta(seconds=round(mean(self._seconds) * (steps - record["step"])))
+        _note(f"{step}  loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s  {left} left")

@@ -1,0 +1,1 @@
+"""Fine-tuning, on one rank or with the experts spread over many."""

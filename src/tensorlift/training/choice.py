@@ -1,0 +1,55 @@
+"""Which experts of each layer train."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlift.errors import BadValueError
+from tensorlift.training import batches
+from tensorlift.training.examples import Example
+from tensorlift.training.loop import Passes
+from tensorlift.training.network import Network
+from tensorlift.training.ranks import Ranks
+from tensorlift.training.settings import Recipe
+
+COUNTED_EXAMPLES = 128
+
+
+def choose_experts(
+    network: Network, recipe: Recipe, examples: Sequence[Example], passes: Passes, ranks: Ranks
+) -> dict[str, list[int]]:
+    counts = {path: layer.ownership[-1] for path, layer in network.layers.items()}
+    if recipe.chooses_experts and not counts:
+        raise BadValueError("this model has no experts to choose from")
+    fewest = min(counts.values(), default=0)
+    if recipe.experts is not None:
+        if not recipe.experts or not all(0 <= expert < fewest for expert in recipe.experts):
+            raise BadValueError(f"--experts takes numbers from 0 to {fewest - 1}, not {list(recipe.experts)}")
+        return {path: sorted(set(recipe.experts)) for path in counts}
+    if recipe.top_experts is None:
+        return {path: list(range(count)) for path, count in counts.items()}
+    if recipe.top_experts > fewest:
+        raise BadValueError(f"--top-experts is {recipe.top_experts}, and a layer has {fewest}")
+    sample = batches.of_step(examples, 1, min(len(examples), COUNTED_EXAMPLES), recipe.seed)
+    uses = {path: ranks.sum(x) for path, x in _uses(network, counts, passes(sample)).items()}
+    return {path: sorted((-x).argsort(stable=True)[: recipe.top_experts].tolist()) for path, x in uses.items()}
+
+
+@torch.no_grad()
+def _uses(network: Network, counts: dict[str, int], passes: list[batches.Pass]) -> dict[str, Tensor]:
+    uses = {path: torch.zeros(count, dtype=torch.int64) for path, count in counts.items()}
+
+    def count(total: Tensor, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        total += torch.bincount((args[1] if args[1:] else kwargs["top_k_index"]).flatten(), minlength=len(total))
+
+    for one in passes:
+        with ExitStack() as hooks:
+            for path, total in () if one.is_idle else uses.items():
+                module = network.model.get_submodule(path)
+                hooks.enter_context(module.register_forward_pre_hook(partial(count, total), with_kwargs=True))
+            network.model.get_decoder()(input_ids=one.ids[None], position_ids=one.positions[None], use_cache=False)
+    return uses

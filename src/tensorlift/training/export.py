@@ -1,0 +1,117 @@
+"""The result of a run, as PEFT or transformers would have saved it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig
+from torch import Tensor
+
+from tensorlift.frontend.checkpoint.adapter import PREFIX, flat_factors
+from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS
+from tensorlift.runtime.source import Source
+from tensorlift.specs.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tensorlift.training.checkpoints import write_tensors
+from tensorlift.training.network import Network
+from tensorlift.training.optimiser import Optimiser
+from tensorlift.training.ranks import Ranks
+from tensorlift.training.settings import Recipe
+from tensorlift.training.trainables import Trainable
+
+SHARD_BYTES = 2 << 30
+_CHECKPOINT_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+
+
+def result_names(recipe: Recipe, present: Iterable[str]) -> list[str]:
+    """The files that the result would replace or be confused with, so that a clash shows before any training."""
+    if not recipe.full:
+        return [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    shards = [name for name in present if name.startswith("model-") and name.endswith(".safetensors")]
+    return [*_CHECKPOINT_FILES, "chat_template.jinja", WEIGHTS, INDEX, *shards]
+
+
+def write_adapter(
+    to: Path, source: Source, network: Network, recipe: Recipe, optimiser: Optimiser, ranks: Ranks
+) -> None:
+    factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for x, state in optimiser.states.items():
+        value = x.gathered(state["value"], ranks)
+        if x.experts is not None:
+            count, outputs, _ = network.checkpoint.shape(x.weight)
+            # With b at zero, a frozen expert or half is unchanged.
+            whole = value.new_zeros(count, outputs if x.role == "b" else value.shape[1], value.shape[2])
+            value = _placed(whole, x, value)
+        factors[x.weight][x.role] = value
+    tensors: dict[str, Tensor] = {}
+    modules: list[str] = []
+    parameters: list[str] = []
+    for name, pair in reversed(factors.items()):
+        path = name.rpartition(".")[0]
+        is_module = network.parts[name] != ("router",) and path not in network.layers
+        (modules if is_module else parameters).append(path if is_module else name)
+        # PEFT wraps a module once for each of its parameters, so the last is outermost.
+        while f"{PREFIX}{path}.lora_A.weight" in tensors:
+            path += ".base_layer"
+        for side, factor in zip("AB", flat_factors(pair["a"], pair["b"]), strict=True):
+            tensors[f"{PREFIX}{path}.lora_{side}.weight"] = factor
+
+    def write() -> None:
+        write_tensors(to / ADAPTER_WEIGHTS, tensors)
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            base_model_name_or_path=source.name,
+            inference_mode=True,
+            r=recipe.lora_rank,
+            lora_alpha=recipe.lora_alpha,
+            target_modules=modules[::-1],
+            target_parameters=parameters[::-1] or None,
+        )
+        config.save_pretrained(str(to))
+
+    ranks.on_first(write)
+
+
+def write_checkpoint(to: Path, network: Network, tokenizer: Any, optimiser: Optimiser, ranks: Ranks) -> None:
+    """What did not train is copied from the original, one tensor at a time."""
+    checkpoint, trained = network.checkpoint, {x.weight: x for x in optimiser.trainables}
+    shards: list[list[str]] = [[]]
+    size = 0
+    for name in checkpoint.stored_names():
+        if shards[-1] and size >= SHARD_BYTES:
+            shards, size = [*shards, []], 0
+        shards[-1].append(name)
+        size += checkpoint.shape(name).numel() * network.dtype.itemsize
+    files = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+
+    def write_shard(file: str, names: list[str], values: dict[str, Tensor]) -> None:
+        stored = {name: checkpoint.read(name) for name in names}
+        changed = {name: _placed(stored[name], trained[name], value) for name, value in values.items()}
+        write_tensors(to / (file if len(files) > 1 else WEIGHTS), stored | changed)
+
+    def write_the_rest() -> None:
+        if len(files) > 1:
+            places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+            (to / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2))
+        for name in _CHECKPOINT_FILES[:2]:
+            if (checkpoint.folder / name).exists():
+                (to / name).write_bytes((checkpoint.folder / name).read_bytes())
+        with quietly("Cannot save the tokenizer"):
+            tokenizer.save_pretrained(to)
+
+    for file, names in zip(files, shards, strict=True):
+        chosen = [trained[name] for name in names if name in trained]
+        values = {x.weight: x.gathered(optimiser.states[x]["value"], ranks) for x in chosen}
+        ranks.on_first(partial(write_shard, file, names, values))
+    ranks.on_first(write_the_rest)
+
+
+def _placed(whole: Tensor, x: Trainable, value: Tensor) -> Tensor:
+    if x.experts is None:
+        return value.to(whole.dtype)
+    whole[torch.tensor(x.experts), x.rows or slice(None)] = value.to(whole.dtype)
+    return whole

@@ -1,0 +1,149 @@
+"""The output folder. A run replaces only files that it wrote itself, and each appears whole or not at all."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from filelock import FileLock
+
+from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.training.settings import Recipe
+
+FORMAT_VERSION = 1
+RUN = "tensorlift-run.json"
+METRICS = "metrics.jsonl"
+_LOCK, _STAGING = ".tensorlift.lock", ".tensorlift-partial"
+_CHECKPOINT = re.compile(r"tensorlift-checkpoint-(\d+)")
+
+
+class Run(msgspec.Struct, kw_only=True):
+    """What the folder's checkpoints belong to."""
+
+    version: int = FORMAT_VERSION
+    recipe: Recipe
+    started: str  # a chat template may print the date, which must not change on resuming
+    model: str = ""  # digests
+    data: str = ""
+    experts: dict[str, list[int]] = {}
+    files: list[str] = []  # that this run may replace
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+class Folder:
+    """For rank 0 alone."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = FileLock(path / _LOCK)
+
+    def earlier_run(self, resume: bool) -> Run | None:
+        if self.path.exists() and not self.path.is_dir():
+            raise BadValueError(f"{self.path} is a file, and --out takes a folder")
+        if not (self.path / RUN).exists():
+            return None
+        if not resume:
+            raise BadValueError(f"{self.path} holds a run already. Give --resume to go on with it, or another --out")
+        text = (self.path / RUN).read_bytes()
+        try:
+            if (version := msgspec.json.decode(text, type=_Versioned).version) != FORMAT_VERSION:
+                raise TensorliftError(f"{self.path} has format {version}, and this tensorlift reads {FORMAT_VERSION}")
+            return msgspec.json.decode(text, type=Run)
+        except msgspec.DecodeError as error:
+            raise TensorliftError(f"{self.path / RUN} is damaged: {error}") from error
+
+    def check_free(self, run: Run, names: Iterable[str]) -> None:
+        if taken := sorted(name for name in names if name not in run.files and os.path.lexists(self.path / name)):
+            raise BadValueError(f"{self.path / taken[0]} is in the way. Move it, or give another --out")
+
+    def open(self, run: Run) -> int:
+        """Takes the folder, and returns the step of its latest checkpoint."""
+        if not (self.path / RUN).exists():
+            self.check_free(run, [METRICS, *(x.name for x in self._checkpoints().values())])
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except TimeoutError:
+            raise BadValueError(f"another run is writing to {self.path}") from None
+        self._claim(run, [METRICS])
+        step = max(self._checkpoints(), default=0)
+        # Steps after the checkpoint will be taken again, and a kill may have cut the last line short.
+        lines = (self.path / METRICS).read_bytes().split(b"\n")[:-1] if (self.path / METRICS).exists() else []
+        self._write(METRICS, b"".join(x + b"\n" for x in lines if step and _step_of(x) <= step))
+        return step
+
+    def close(self) -> None:
+        if self._lock.is_locked:
+            shutil.rmtree(self.path / _STAGING, ignore_errors=True)
+            (self.path / _LOCK).unlink(missing_ok=True)
+            self._lock.release()
+
+    def log(self, record: dict[str, Any]) -> None:
+        with (self.path / METRICS).open("ab") as file:
+            file.write(msgspec.json.encode(record) + b"\n")
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"tensorlift-checkpoint-{step}"
+
+    @property
+    def staging(self) -> Path:
+        return self.path / _STAGING
+
+    def start_staging(self) -> None:
+        shutil.rmtree(self.staging, ignore_errors=True)
+        self.staging.mkdir()
+
+    def keep_checkpoint(self, step: int) -> None:
+        """The staged files become the checkpoint. Only then do the older ones go."""
+        older = self._checkpoints()
+        _flush(*self.staging.iterdir(), self.staging, self.path / METRICS)
+        self.staging.rename(self.checkpoint(step))
+        _flush(self.path)
+        for path in older.values():
+            shutil.rmtree(path)
+
+    def keep_results(self, run: Run) -> None:
+        staged = sorted(self.staging.iterdir())
+        self._claim(run, [x.name for x in staged])
+        _flush(*staged)
+        for path in staged:
+            if path.is_dir():
+                shutil.rmtree(self.path / path.name, ignore_errors=True)
+            path.replace(self.path / path.name)
+
+    def _claim(self, run: Run, names: list[str]) -> None:
+        self.check_free(run, names)
+        run.files = sorted({*run.files, *names})
+        self._write(RUN, msgspec.json.format(msgspec.json.encode(run)))
+
+    def _write(self, name: str, contents: bytes) -> None:
+        self.staging.mkdir(exist_ok=True)
+        (self.staging / name).write_bytes(contents)
+        _flush(self.staging / name)
+        (self.staging / name).replace(self.path / name)
+
+    def _checkpoints(self) -> dict[int, Path]:
+        return {int(found[1]): path for path in self.path.glob("*") if (found := _CHECKPOINT.fullmatch(path.name))}
+
+
+def _step_of(line: bytes) -> float:
+    try:
+        return int(msgspec.json.decode(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return 0
+
+
+def _flush(*paths: Path) -> None:
+    """After a power cut, a renamed file that was never flushed can be empty."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

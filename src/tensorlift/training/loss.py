@@ -1,0 +1,73 @@
+"""The loss of a pass, a few rows of logits at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.pytorch.ops.loss import cross_entropy
+from tensorlift.training.batches import IGNORED, Pass
+
+# Enough to hide the reading of the head's weights.
+LOGIT_ROWS = 256
+
+
+def summed_loss(model: Any, batch: Pass) -> float:
+    """With gradients enabled, this runs the backward pass too. Dividing later keeps 16-bit gradients in range."""
+    output = _decoded(model, batch.ids, batch.positions)
+    hidden = output.last_hidden_state[0]
+    total, dhidden = 0.0, torch.zeros_like(hidden)
+    learnt = (batch.targets != IGNORED).nonzero()[:, 0]
+    for rows in learnt.split(LOGIT_ROWS) if len(learnt) else ():
+        some = hidden.detach()[rows].requires_grad_(hidden.requires_grad)
+        loss = cross_entropy(_logits(model, type(output), some), batch.targets[rows]).sum()
+        if loss.requires_grad:
+            loss.backward()
+        if some.grad is not None:
+            dhidden[rows] = some.grad
+        total += loss.item()
+    if hidden.requires_grad:
+        hidden.backward(dhidden)
+    return total
+
+
+def _decoded(model: Any, ids: Tensor, positions: Tensor) -> Any:
+    return model.get_decoder()(input_ids=ids[None], position_ids=positions[None], use_cache=False)
+
+
+def _logits(model: Any, output_type: type, hidden: Tensor) -> Tensor:
+    """The model's own code scales or caps its logits, so it runs here with its layers taken out."""
+    with _returning(model.get_decoder(), output_type(last_hidden_state=hidden[None])):
+        return model(input_ids=hidden.new_zeros(1, len(hidden), dtype=torch.int64), use_cache=False).logits[0]
+
+
+@contextmanager
+def _returning(module: Any, result: Any) -> Iterator[None]:
+    module.forward = lambda *args, **kwargs: result
+    try:
+        yield
+    finally:
+        del module.forward
+
+
+@torch.no_grad()
+def check_model(model: Any, packing: bool) -> None:
+    """What the loss assumes of a model's code. Every rank reaches the same verdict."""
+    ids, positions = torch.arange(12) + 3, torch.arange(12)
+    output = _decoded(model, ids, positions)
+    whole = model(input_ids=ids[None], use_cache=False).logits[0]
+    if _differ(_logits(model, type(output), output.last_hidden_state[0]), whole):
+        raise TensorliftError("this model's logits do not follow from its last hidden state alone")
+    first, second = (
+        _decoded(model, torch.cat([start, ids]), torch.cat([positions[:3], positions])).last_hidden_state[0, 3:]
+        for start in (ids[:3], ids[-3:])
+    )
+    if packing and _differ(first, second):
+        raise BadValueError("this model lets packed examples see each other; give --no-packing")
+
+
+def _differ(x: Tensor, y: Tensor) -> bool:
+    return bool((x.float() - y.float()).norm() > max(1e-4, torch.finfo(y.dtype).eps) * y.float().norm())

@@ -1,0 +1,80 @@
+"""A rank's copy of the model: frozen, in its stored type, and with only that rank's experts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tensorlift.errors import BadValueError
+from tensorlift.frontend.checkpoint import Checkpoint
+from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.pytorch.ops.experts import run_experts
+from tensorlift.pytorch.optimize import experts, optimize_module
+from tensorlift.training.exchange import check_ownership, even_ownership, through_owners
+from tensorlift.training.parts import parts_of
+from tensorlift.training.ranks import Ranks
+
+
+@dataclass(eq=False)
+class ExpertLayer:
+    ownership: Sequence[int]
+    owned: range
+    cubes: dict[str, Tensor]
+    adapters: dict[str, Any] = field(default_factory=dict)
+    overrides: dict[str, Any] = field(default_factory=dict)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        spread = partial(through_owners, ownership=self.ownership, experts=self._run)
+        alone = len(self.ownership) == 2
+        return experts.routed(hidden_states, top_k_index, top_k_weights, self._run if alone else spread)
+
+    def part_gate_from_up(self) -> None:
+        gate, up = self.cubes["gate_up"].chunk(2, 1)
+        self.cubes = {"gate": gate, "up": up, "down": self.cubes["down"]}
+
+    def _run(self, rows: Tensor, ids: Tensor) -> Tensor:
+        return run_experts(rows, ids, self.cubes, self.owned.start, self.adapters, self.overrides)
+
+
+class Network:
+    def __init__(self, folder: Path, ranks: Ranks, ownership: Sequence[int] | None = None) -> None:
+        self.checkpoint = Checkpoint(folder)
+        self.model: Any = self.checkpoint.model.requires_grad_(False)
+        self.parts = parts_of(self.model)
+        self.layers: dict[str, ExpertLayer] = {}
+        self._choose_attention()
+        optimize_module(self.model)
+        embedding = self.model.get_input_embeddings().weight
+        self.dtype = self.checkpoint.read(
+            next(n for n, x in self.model.named_parameters() if x is embedding), range(0)
+        ).dtype
+        for path, module in self.model.named_modules():
+            if experts.is_taken_over(module):
+                self.layers[path] = self._own_experts(path, module, ranks, ownership)
+                module.forward = self.layers[path].forward
+        if ownership is not None and not self.layers:
+            raise BadValueError("--ownership is for a model with experts")
+        wide = self.model._keep_in_fp32_modules_strict or ()
+        for name in self.parts:
+            if name.rpartition(".")[0] not in self.layers:
+                dtype = torch.float32 if any(part in name for part in wide) else self.dtype
+                self.model.get_parameter(name).data = self.checkpoint.read(name).to(dtype)
+
+    def _choose_attention(self) -> None:
+        """The fused form keeps no matrix of scores for the backward pass, but it leaves out a soft cap."""
+        capped = getattr(self.model.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+        if self.model._supports_sdpa and not capped:
+            with quietly("transformers cannot switch to fused attention"):
+                self.model.set_attn_implementation("sdpa")
+
+    def _own_experts(self, path: str, module: nn.Module, ranks: Ranks, given: Sequence[int] | None) -> ExpertLayer:
+        count = len(module.get_parameter(experts.CUBES["down"]))
+        ownership = even_ownership(count, ranks.size) if given is None else given
+        check_ownership(ownership, ranks.size, count)
+        owned = range(ownership[ranks.rank], ownership[ranks.rank + 1])
+        cubes = {cube: self.checkpoint.read(f"{path}.{name}", owned) for cube, name in experts.CUBES.items()}
+        return ExpertLayer(ownership, owned, {cube: x.to(self.dtype) for cube, x in cubes.items()})

@@ -1,0 +1,67 @@
+"""Says which part of the model each weight is: gate, up, down, router, attention or other. It goes by structure."""
+
+import inspect
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import fx, nn
+
+from tensorlift.pytorch.optimize.experts import CUBES, is_experts
+from tensorlift.pytorch.optimize.stand_ins import symbolic_graph
+
+Parts = tuple[str, ...]
+_FUSED = ("gate", "up")
+
+
+def parts_of(model: Any) -> dict[str, Parts]:
+    """For each parameter of the text model, by its first name. A matrix may be gate and up at once."""
+    decoder = model.get_decoder()
+    found: dict[nn.Parameter, Parts] = {}
+    stacks = [x for x in decoder.modules() if isinstance(x, nn.ModuleList)]
+    for module in dict.fromkeys(module for stack in stacks for module in stack.modules()):
+        for weight, parts in _claims(module):
+            found.setdefault(weight, parts)
+    used = {*decoder.parameters(), *model.get_output_embeddings().parameters()}
+    outside = {x for child in model.children() if decoder not in child.modules() for x in child.parameters()}
+    return {name: found.get(x, ("other",)) for name, x in model.named_parameters() if x in used or x in outside}
+
+
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward
+
+
+def _claims(module: Any) -> Iterator[tuple[nn.Parameter, Parts]]:
+    """Outer modules come first, so a linear layer that none of them has claimed belongs to a mixer."""
+    if is_experts(module):
+        for name, weight in module.named_parameters():
+            if weight.dim() == 3:
+                yield weight, ("down",) if name == CUBES["down"] else _FUSED
+    elif experts := next(filter(is_experts, module.children()), None):
+        count = next(x.shape[0] for x in experts.parameters() if x.dim() == 3)
+        for child in module.children():
+            matrices = [x for x in child.parameters() if x.dim() == 2]
+            # One row makes a gate for a shared expert.
+            if len(matrices) == 1 and len(matrices[0]) in (1, count):
+                yield matrices[0], ("router",)
+    elif is_linear(module):
+        yield module.weight, ("attention",)
+    elif len(inspect.signature(type(module).forward).parameters) == 2:
+        yield from _mlp(module)
+
+
+def _mlp(module: nn.Module) -> Iterator[tuple[nn.Parameter, Parts]]:
+    layers = {name: child for name, child in module.named_children() if is_linear(child)}
+    graph = symbolic_graph(module) if len(layers) in (2, 3) else None
+    calls = [node for node in graph.nodes if node.op == "call_module" and node.target in layers] if graph else []
+    if len(calls) < 2:
+        return
+    *inner, down = calls
+    weights: dict[fx.Node, Any] = {node: layers[node.target].weight for node in calls}
+    yield weights[down], ("down",)
+    for node in inner:
+        if len(inner) == 1:
+            yield weights[node], _FUSED if len(weights[node]) == 2 * weights[down].shape[1] else ("up",)
+        else:
+            # Only the gate goes through an activation before the product.
+            yield weights[node], ("up",) if [user.target for user in node.users] == [operator.mul] else ("gate",)

@@ -1,0 +1,114 @@
+"""The rows of a data file, each with its place. Nothing is given a type by guessing: "007" stays text."""
+
+import csv
+import glob
+import json
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+from datasets import Dataset, Features, Value
+
+from tensorlift.errors import BadValueError
+
+COLUMNS = ("messages", "prompt", "completion", "text")
+_ENCODING = "utf-8-sig"
+
+Rows = Iterator[tuple[str, Any]]
+
+
+def read_rows(path: Path) -> Rows:
+    """Pairs such as ("line 3", the row)."""
+    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _csv, ".tsv": _csv}
+    reader = (readers | {".parquet": _parquet}).get(path.suffix.lower())
+    if not path.is_file():
+        raise BadValueError(f"{path} is not a file")
+    if reader is None:
+        raise BadValueError(f"{path} must end in .jsonl, .json, .csv, .tsv or .parquet")
+    return reader(path) if path.stat().st_size else iter(())
+
+
+def _read(load: Any, path: Path, **options: Any) -> list[dict[str, Any]]:
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    with tempfile.TemporaryDirectory(prefix="tensorlift-") as cache:
+        try:
+            return load(glob.escape(str(path.absolute())), cache_dir=cache, keep_in_memory=True, **options).to_list()
+        except Exception as error:  # The library passes on those of pandas and Arrow.
+            cause = error.__cause__ or error
+            if isinstance(cause, UnicodeError):
+                raise BadValueError(f"{path} is not UTF-8 text. Save it as UTF-8") from error
+            raise BadValueError(f"cannot read {path}: {' '.join(str(cause).split())}") from error
+
+
+def _lines(path: Path) -> list[str]:
+    return [row["text"] for row in _read(Dataset.from_text, path, encoding=_ENCODING)]
+
+
+def _decoded(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {first_line + error.lineno - 1}"
+        raise BadValueError(f"{place}: not JSON: {error.msg} at column {error.colno}") from error
+    except (RecursionError, ValueError) as error:
+        raise BadValueError(
+            f"{path}, line {first_line}: nested too deeply, or with a number that is too long"
+        ) from error
+
+
+def _json_lines(path: Path) -> Rows:
+    """Decoded one by one, since Arrow's reader would name no line and would turn text into dates."""
+    return ((f"line {n}", _decoded(line, path, n)) for n, line in enumerate(_lines(path), 1) if line.strip())
+
+
+def _json(path: Path) -> Rows:
+    """A list of rows. Many files of this name hold JSON Lines."""
+    text = "\n".join(_lines(path))
+    if not text.lstrip().startswith("["):
+        first = text.lstrip().partition("\n")[0].rstrip()
+        yield from _json_lines(path) if first.endswith("}") or not first else [("line 1", _decoded(text, path, 1))]
+        return
+    position, line, decoder = text.index("[") + 1, 1, json.JSONDecoder()
+    counted = 0
+    for row in _decoded(text, path, 1):
+        while text[position] in ", \t\r\n":
+            position += 1
+        line, counted = line + text.count("\n", counted, position), position
+        yield f"line {line}", row
+        position = decoder.raw_decode(text, position)[1]
+
+
+def _csv(path: Path) -> Rows:
+    header = next(iter(_lines(path)), "")[: csv.field_size_limit()]
+    for separator in ",;\t":
+        names = [name.strip().lower() for name in next(csv.reader([header], delimiter=separator), [])]
+        if set(names) & set(COLUMNS):
+            break
+    else:
+        raise BadValueError(
+            f"{path}, line 1: the header must name the columns messages, prompt and completion, or text"
+        )
+    if repeated := [name for name in COLUMNS if names.count(name) > 1]:
+        raise BadValueError(f"{path}, line 1: there are two columns named {repeated[0]}")
+    keys = [f"column{place}" for place in range(len(names))]
+    as_text = {
+        "features": Features(dict.fromkeys(keys, Value("string"))),
+        "na_filter": False,
+        "skip_blank_lines": False,
+    }
+    line = 1
+    for row in _read(Dataset.from_csv, path, sep=separator, names=keys, header=None, encoding=_ENCODING, **as_text):
+        cells = [(cell or "").replace("\r\n", "\n") for cell in row.values()]
+        if line > 1 and any(map(str.strip, cells)):
+            fields = {name: cell for name, cell in zip(names, cells, strict=True) if cell}
+            if "messages" in fields:
+                fields["messages"] = _decoded(fields["messages"], path, line)
+            yield f"line {line}", fields
+        line += 1 + sum(cell.count("\n") for cell in cells)
+
+
+def _parquet(path: Path) -> Rows:
+    return ((f"row {n}", row) for n, row in enumerate(_read(Dataset.from_parquet, path), 1))

@@ -1,0 +1,130 @@
+"""Makes the chosen weights train, through low-rank factors or in full."""
+
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from tensorlift.errors import BadValueError
+from tensorlift.pytorch.linear import linear
+from tensorlift.pytorch.ops.cubes import LowRank, Override
+from tensorlift.pytorch.optimize.experts import CUBES, is_experts, refusal
+from tensorlift.training.network import ExpertLayer, Network
+from tensorlift.training.ranks import Ranks
+from tensorlift.training.settings import Recipe
+
+
+@dataclass(eq=False)
+class Trainable:
+    """A tensor that trains. One for experts has a first axis over the chosen ones that this rank owns."""
+
+    weight: str  # the model's parameter that it changes
+    role: Literal["a", "b", "whole"]
+    tensor: Tensor
+    experts: Sequence[int] | None = None  # the chosen ones, on all ranks
+    ownership: Sequence[int] = ()
+    rows: slice | None = None  # of each expert's matrix, if it covers only the gate or only the up
+
+    def __post_init__(self) -> None:
+        self.tensor.requires_grad_()
+
+    @property
+    def name(self) -> str:
+        return f"{self.weight}.{self.role}"
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.tensor.shape if self.experts is None else (len(self.experts), *self.tensor.shape[1:])
+
+    def gathered(self, own: Tensor, ranks: Ranks) -> Tensor:
+        """The whole of something shaped like `tensor`, from all ranks' shares."""
+        if self.experts is None or ranks.size == 1:
+            return own.detach()
+        whole = own.new_empty(self.whole_shape)
+        whole[self.share(ranks.rank)] = own.detach()
+        for rank in range(ranks.size):
+            ranks.broadcast(whole[self.share(rank)], rank)
+        return whole
+
+    def share(self, rank: int) -> Any:
+        if self.experts is None:
+            return ...
+        return slice(*np.searchsorted(self.experts, self.ownership[rank : rank + 2]).tolist())
+
+
+def choose_trainables(network: Network, recipe: Recipe, experts: Mapping[str, Sequence[int]]) -> list[Trainable]:
+    """`experts` holds the chosen ones of each layer, in order."""
+    found: list[Trainable] = []
+    for name, parts in network.parts.items():
+        path, _, attribute = name.rpartition(".")
+        module, chosen = network.model.get_submodule(path), [part for part in parts if part in recipe.train]
+        if not chosen:
+            continue
+        if path in network.layers:
+            found += _of_experts(name, network.layers[path], "_".join(chosen), experts[path], recipe)
+        elif is_experts(module) and parts != ("other",):
+            raise BadValueError(f"these experts cannot be trained: {refusal(module)}. --train attention would work")
+        elif len(chosen) < len(parts):
+            raise BadValueError(f"{name} is gate and up in one matrix, so --train needs both or neither")
+        elif recipe.full:
+            found.append(Trainable(name, "whole", module.get_parameter(attribute)))
+        else:
+            a, b = _factors(name, getattr(module, attribute).shape, recipe)
+            found += [Trainable(name, "a", a), Trainable(name, "b", b)]
+            if parts == ("router",):
+                parametrize.register_parametrization(module, attribute, _Folded(a, b, recipe.scale))
+            else:
+                module.forward = partial(_adapted, module, a, b, recipe.scale)
+    if not found:
+        raise BadValueError(f"this model has nothing that --train {','.join(recipe.train)} names")
+    return found
+
+
+def _of_experts(name: str, layer: ExpertLayer, cube: str, chosen: Sequence[int], recipe: Recipe) -> Iterator[Trainable]:
+    rows = None
+    if cube not in CUBES:
+        layer.part_gate_from_up()
+        half = layer.cubes[cube].shape[1]
+        rows = slice(half) if cube == "gate" else slice(half, None)
+    trainable = partial(Trainable, name, experts=chosen, ownership=layer.ownership)
+    places = [place for place, expert in enumerate(chosen) if expert in layer.owned]
+    mine, weights = [chosen[place] for place in places], layer.cubes[cube]
+    if not recipe.full:
+        a, b = (x[places] for x in _factors(name, (len(chosen), *weights.shape[1:]), recipe))
+        layer.adapters[cube] = LowRank(a, b, recipe.scale, mine)
+        yield from (trainable("a", a), trainable("b", b, rows=rows))
+    elif len(mine) == len(weights):
+        layer.cubes[cube] = weights.detach()
+        yield trainable("whole", layer.cubes[cube], rows=rows)
+    else:
+        layer.overrides[cube] = Override(mine, weights[[expert - layer.owned.start for expert in mine]])
+        yield trainable("whole", layer.overrides[cube].matrices, rows=rows)
+
+
+def _factors(name: str, shape: Sequence[int], recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """As PEFT starts them. The name seeds the draw, so that it is the same on every rank."""
+    *experts, outputs, inputs = shape
+    random = np.random.default_rng([recipe.seed, zlib.crc32(name.encode())])
+    a = torch.from_numpy(random.uniform(-1, 1, (*experts, recipe.lora_rank, inputs)) * inputs**-0.5).float()
+    return a, a.new_zeros(*experts, outputs, recipe.lora_rank)
+
+
+def _adapted(layer: Any, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
+    return linear(x, layer.weight, layer.bias) + linear(linear(x, (a * scale).to(x.dtype)), b.to(x.dtype))
+
+
+class _Folded(nn.Module):
+    """A router reads its weight itself, and that weight is small."""
+
+    def __init__(self, a: Tensor, b: Tensor, scale: float) -> None:
+        super().__init__()
+        self._a, self._b, self._scale = a, b, scale
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return (weight + self._scale * self._b @ self._a).to(weight.dtype)
