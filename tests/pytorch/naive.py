@@ -103,3 +103,11 @@ def received_experts(x, expert_ids, gate, up, down, expert_start=0):
     gate, up, down = (cube[expert_ids - expert_start] for cube in (gate, up, down))
     activated = F.silu(torch.einsum("nh,nih->ni", x, gate)) * torch.einsum("nh,nih->ni", x, up)
     return torch.einsum("ni,nhi->nh", activated, down)
+
+
+def combine_rows(rows, places, weights=None):
+    return (rows[places] if weights is None else rows[places] * weights[..., None]).sum(1)
+
+
+def spread_rows(x, places):
+    return x.repeat_interleave(places.shape[1], 0)[places.flatten().argsort()]

@@ -189,5 +189,6 @@ def test_the_registered_ops_pass_opcheck():
     torch.library.opcheck(own.sort_by_expert, (ids, START, 5))
     torch.library.opcheck(own.grouped_matmul, ([tensors["x"]], [tensors["up"]], [0, 1, -1, 4, 3], bounds, False))
     torch.library.opcheck(own.grouped_outer, (tensors["x"], tensors["x"], [3, -1], bounds, torch.float32))
+    torch.library.opcheck(own.joined_swiglu_backward, (tensors["x"], tensors["x"], tensors["x"]))
     with pytest.raises(TensorliftError, match="`bounds` must rise"):
         own.grouped_outer(tensors["x"], tensors["x"], [3], bounds + 1, torch.float32)

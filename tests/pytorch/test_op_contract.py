@@ -13,6 +13,9 @@ from torch.utils.data import DataLoader
 from tensorlift import TensorliftError, ops
 from tensorlift.pytorch.ops import launch
 
+# The experts are made of several registered ops, and have tests of their own.
+NAMES = ["swiglu", "l2norm", "rms_norm", "softmax", "causal_conv", "gated_delta"]
+
 
 def arguments(name, tokens=5):
     shapes = {
@@ -47,7 +50,7 @@ class Calls(torch.utils._python_dispatch.TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-every_op = pytest.mark.parametrize("name", ops.__all__)
+every_op = pytest.mark.parametrize("name", NAMES)
 
 
 @every_op
@@ -165,7 +168,7 @@ def test_any_number_of_threads(name, threads, monkeypatch):
 
 
 def test_calls_from_several_threads(monkeypatch):
-    jobs = [(name, arguments(name, 700 + tokens)) for name in ops.__all__ for tokens in range(4)]
+    jobs = [(name, arguments(name, 700 + tokens)) for name in NAMES for tokens in range(4)]
     expected = [result_and_gradients(*job) for job in jobs]
     monkeypatch.setattr(launch, "_kernels", {})
     with ThreadPoolExecutor(4) as pool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ from torch import Tensor, nn
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.pytorch.ops.experts import run_experts
+from tensorlift.pytorch.ops.experts import routed_experts, run_experts
+from tensorlift.pytorch.ops.routing import combine_rows, spread_rows
 from tensorlift.pytorch.optimize import experts, optimize_module
 from tensorlift.training.exchange import check_ownership, even_ownership, through_owners
 from tensorlift.training.parts import parts_of
@@ -28,9 +28,11 @@ class ExpertLayer:
     overrides: dict[str, Any] = field(default_factory=dict)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        spread = partial(through_owners, ownership=self.ownership, experts=self._run)
-        alone = len(self.ownership) == 2
-        return experts.routed(hidden_states, top_k_index, top_k_weights, self._run if alone else spread)
+        if len(self.ownership) == 2:
+            return routed_experts(hidden_states, top_k_index, top_k_weights, self.cubes, self.adapters, self.overrides)
+        places = torch.arange(top_k_index.numel()).view(top_k_index.shape)
+        rows = through_owners(spread_rows(hidden_states, places), top_k_index.flatten(), self.ownership, self._run)
+        return combine_rows(rows, places, top_k_weights)
 
     def part_gate_from_up(self) -> None:
         gate, up = self.cubes["gate_up"].chunk(2, 1)

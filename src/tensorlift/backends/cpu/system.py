@@ -82,9 +82,17 @@ def ask_for_huge_pages(address: int, size: int) -> None:
     """For memory that another allocator has just mapped. Touching it in small pages can take longer than filling it."""
     if sys.platform == "linux":
         skipped = -address % mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(
-            ctypes.c_void_p(address + skipped), ctypes.c_size_t(size - skipped), mmap.MADV_HUGEPAGE
-        )
+        _advise(address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+
+
+def allow_reclaim(address: int, size: int) -> None:
+    """Until these pages are written again, the system may take them back when it runs short."""
+    if sys.platform == "linux":
+        _advise(address, size, mmap.MADV_FREE)
+
+
+def _advise(address: int, size: int, advice: int) -> None:
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), advice)
 
 
 def _with_huge_pages(memory: mmap.mmap) -> np.ndarray:

@@ -10,7 +10,8 @@ from tensorlift.backends.cpu.ops import delta as kernels
 from tensorlift.backends.cpu.ops.delta_backward import gated_delta_backward, replay_floats
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect, given, number, required
-from tensorlift.pytorch.ops.launch import launch, prepare_memory, target, threads_for, with_rows
+from tensorlift.pytorch.ops.launch import launch, target, threads_for, with_rows
+from tensorlift.pytorch.ops.memory import prepare_memory
 from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
 
 # Each thread holds a few matrices of this size squared. Models have 256 at the most.

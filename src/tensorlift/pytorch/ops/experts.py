@@ -10,6 +10,8 @@ from tensorlift.errors import BadTypeError, BadValueError, TensorliftError
 from tensorlift.pytorch.ops import selective
 from tensorlift.pytorch.ops.checks import INTEGERS, expect, given
 from tensorlift.pytorch.ops.cubes import Cube, Parts
+from tensorlift.pytorch.ops.grouped import Sorting, sort_by_expert
+from tensorlift.pytorch.ops.routing import combine_rows, spread_rows
 from tensorlift.pytorch.ops.selective import Kept, Wanted
 from tensorlift.specs import MoeReceivedSelection
 
@@ -39,8 +41,26 @@ def run_experts(
 ) -> Tensor:
     """The same, but `weights` may also be "gate_up" [E, 2·I, H] and "down", as transformers stores them."""
     cubes = _checked(x, expert_ids, weights, start, adapters, overrides)
+    return _apply(x, sort_by_expert(expert_ids, start, weights["down"].shape[0]), cubes)
+
+
+def routed_experts(
+    x: Tensor, choices: Tensor, shares: Tensor, weights: dict[str, Tensor], adapters: Extras, overrides: Extras
+) -> Tensor:
+    """Each token of x [T, H] through the experts `choices` [T, K], summed by `shares` [T, K].
+
+    The rows are written in the experts' order, and so are never permuted.
+    """
+    expect("choices", choices, (x.shape[0], "K"), x, INTEGERS)
+    _, places, bounds = sort_by_expert(choices.flatten(), 0, weights["down"].shape[0])
+    rows = spread_rows(x, places := places.view(choices.shape))
+    cubes = _checked(rows, choices.flatten(), weights, 0, adapters, overrides)
+    return combine_rows(_apply(rows, Sorting(None, None, bounds), cubes), places, shares)
+
+
+def _apply(x: Tensor, sorting: Sorting, cubes: Sequence[Cube]) -> Tensor:
     subsets = tuple((cube.adapted, cube.overridden) for cube in cubes)
-    return _Experts.apply(start, subsets, expert_ids, x, *[tensor for cube in cubes for tensor in cube.tensors])
+    return _Experts.apply(subsets, *sorting, x, *[tensor for cube in cubes for tensor in cube.tensors])
 
 
 class Saved(NamedTuple):
@@ -73,7 +93,7 @@ def received_experts_forward(
     if not isinstance(selection, MoeReceivedSelection):
         raise BadTypeError(f"`selection` must be a MoeReceivedSelection, not {type(selection).__name__}")
     cubes = _checked(x, expert_ids, {"gate": gate, "up": up, "down": down}, expert_start, None, None)
-    y, kept, _ = selective.forward(x, expert_ids, expert_start, cubes, _wanted(selection))
+    y, kept, _ = selective.forward(x, sort_by_expert(expert_ids, expert_start, len(down)), cubes, _wanted(selection))
     return y, Saved(selection, kept, cubes, len(x))
 
 
@@ -127,9 +147,9 @@ def _cubes(tensors: Sequence[Any], subsets: Sequence[Any]) -> list[Cube]:
 
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: int, subsets: Any, expert_ids: Tensor, x: Tensor, *tensors: Any) -> Tensor:
-        wanted = Wanted(ctx.needs_input_grad[3], _by_cube(ctx.needs_input_grad[4:]))
-        y, kept, narrows = selective.forward(x, expert_ids, start, _cubes(tensors, subsets), wanted)
+    def forward(ctx: Any, subsets: Any, order: Any, inverse: Any, bounds: Tensor, x: Tensor, *tensors: Any) -> Tensor:
+        wanted = Wanted(ctx.needs_input_grad[4], _by_cube(ctx.needs_input_grad[5:]))
+        y, kept, narrows = selective.forward(x, Sorting(order, inverse, bounds), _cubes(tensors, subsets), wanted)
         ctx.save_for_backward(*kept, *narrows, *tensors)
         ctx.subsets, ctx.wanted = subsets, wanted
         return y
@@ -141,4 +161,4 @@ class _Experts(torch.autograd.Function):
         saved, first, count = ctx.saved_tensors, len(Kept._fields), len(ctx.subsets)
         kept, narrows, cubes = Kept(*saved[:first]), saved[first:][:count], _cubes(saved[first + count :], ctx.subsets)
         dx, found = selective.backward(dy, kept, narrows, cubes, ctx.wanted, dy.dtype)
-        return None, None, None, dx, *[gradient for parts in found for gradient in parts]
+        return None, None, None, None, dx, *[gradient for parts in found for gradient in parts]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from tensorlift.backends.cpu.ops.matmul import BLOCK_ROWS, Layouts
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect
 from tensorlift.pytorch.ops.launch import launch, threads_for, with_rows
+from tensorlift.pytorch.ops.memory import recycle_memory
 from tensorlift.pytorch.ops.registry import define
 
 NO_EXPERT = -1
@@ -26,9 +27,16 @@ class Term(NamedTuple):
     experts: Sequence[int]  # of each matrix
 
 
-def sort_by_expert(expert_ids: Tensor, start: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The stable order of the rows, its inverse, and the bounds."""
-    return _SORT(expert_ids, start, count)
+class Sorting(NamedTuple):
+    """The stable order of the rows and its inverse, or None for rows that are in that order."""
+
+    order: Any
+    inverse: Any
+    bounds: Tensor
+
+
+def sort_by_expert(expert_ids: Tensor, start: int, count: int) -> Sorting:
+    return Sorting(*_SORT(expert_ids, start, count))
 
 
 def grouped_matmul(terms: Sequence[Term], bounds: Tensor, backward: bool = False) -> Tensor:
@@ -126,6 +134,7 @@ def _new_outer(dy: Tensor, x: Tensor, experts: list[int], bounds: Tensor, dtype:
 
 
 def _fill_outer(y: Tensor, dy: Tensor, x: Tensor, experts: list[int], bounds: Tensor, dtype: torch.dtype) -> None:
+    recycle_memory(y)
     dy, x, spans = with_rows(dy), with_rows(x), _spans(bounds, len(x), experts)
     products = [
         Product(_address(dy, start), dy.stride(0), _address(x, start), x.stride(0), end - start)

@@ -17,8 +17,6 @@ from tensorlift.runtime import files
 
 # With fewer elements than this, waking other threads takes longer than it saves.
 _SERIAL_BELOW = 1 << 14
-# From this size on, glibc maps each allocation anew.
-_MAPPED_BYTES = 32 << 20
 
 _kernels: dict[Hashable, LoadedKernel] = {}
 _compiling = threading.Lock()
@@ -40,12 +38,6 @@ def target() -> Target:
 def with_rows(x: Any) -> Any:
     """An optional tensor, copied only if its last axis is not contiguous."""
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
-
-
-def prepare_memory(*fresh: torch.Tensor | None) -> None:
-    for x in fresh:
-        if x is not None and x.nbytes >= _MAPPED_BYTES:
-            system.ask_for_huge_pages(x.data_ptr(), x.nbytes)
 
 
 def launch(emit: Callable[..., None], threads: int, *arguments: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from tensorlift.errors import TensorliftError
-from tensorlift.pytorch.ops.launch import prepare_memory
+from tensorlift.pytorch.ops.memory import prepare_memory
 
 _LIBRARY = torch.library.Library("tensorlift", "FRAGMENT")
 

@@ -88,6 +88,14 @@ def _new_swiglu_gradients(dy: Tensor, gate: Tensor, up: Tensor | None, wanted: l
     return [torch.empty_like(gate) if wanted[n] else None for n in range(2)]
 
 
+def _new_joined_gradient(dy: Tensor, gate: Tensor, up: Tensor) -> Tensor:
+    """For a gate and an up that are the halves of one projection."""
+    expect("gate", gate, "NI")
+    expect("dy", dy, gate.shape, gate)
+    expect("up", up, gate.shape, gate)
+    return gate.new_empty(gate.shape[0], 2 * gate.shape[1])
+
+
 _SWIGLU = define(
     "swiglu(Tensor gate, Tensor up) -> Tensor",
     _new_swiglu,
@@ -97,6 +105,11 @@ swiglu_backward = define_backward(
     "swiglu_backward(Tensor dy, Tensor gate, Tensor? up, bool[2] wanted) -> Tensor[]",
     _new_swiglu_gradients,
     lambda gradients, *inputs: _launch_rows(kernels.swiglu_backward, gradients, inputs),
+)
+joined_swiglu_backward = define(
+    "joined_swiglu_backward(Tensor dy, Tensor gate, Tensor up) -> Tensor",
+    _new_joined_gradient,
+    lambda joined, *inputs: _launch_rows(kernels.swiglu_backward, joined.tensor_split(2, 1), inputs),
 )
 differentiate(
     _SWIGLU,

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from tensorlift.pytorch.ops.cubes import Cube, Parts
-from tensorlift.pytorch.ops.grouped import grouped_matmul, sort_by_expert
-from tensorlift.pytorch.ops.rows import swiglu, swiglu_backward
+from tensorlift.pytorch.ops.grouped import Sorting, grouped_matmul
+from tensorlift.pytorch.ops.rows import joined_swiglu_backward, swiglu, swiglu_backward
 
 
 class Wanted(NamedTuple):
@@ -43,12 +43,11 @@ class Kept(NamedTuple):
 
 
 def forward(
-    x: Tensor, expert_ids: Tensor, start: int, cubes: Sequence[Cube], wanted: Wanted
+    x: Tensor, sorting: Sorting, cubes: Sequence[Cube], wanted: Wanted
 ) -> tuple[Tensor, Kept, list[Tensor | None]]:
     """Y, what is kept, and each cube's low-rank rows if those are."""
-    *inner, down = cubes
-    order, inverse, bounds = sort_by_expert(expert_ids, start, down.tensors.weight.shape[0])
-    x = x.index_select(0, order)
+    (*inner, down), (order, inverse, bounds) = cubes, sorting
+    x = _permuted(x, order)
     projected = [cube.forward(x, bounds) for cube in inner]
     gate, up = [y for y, _ in projected] if len(inner) == 2 else projected[0][0].tensor_split(2, 1)
     activated = swiglu(gate, up)
@@ -67,7 +66,7 @@ def forward(
     )
     kept = kept if below or any(wanted.cubes[-1]) else Kept()
     narrows = zip([*(rows for _, rows in projected), narrow], wanted.cubes, strict=True)
-    return y.index_select(0, inverse), kept, [rows if parts.b else None for rows, parts in narrows]
+    return _permuted(y, inverse), kept, [rows if parts.b else None for rows, parts in narrows]
 
 
 def backward(
@@ -79,18 +78,24 @@ def backward(
         return None, [Parts()] * len(cubes)
     last = wanted.cubes[-1]
     activated = swiglu(kept.gate, kept.up) if below and (last.weight or last.a or last.matrices) else kept.activated
-    terms, of_down = down.backward(dy.index_select(0, kept.order), activated, narrows[-1], bounds, last, below, dtype)
+    terms, of_down = down.backward(_permuted(dy, kept.order), activated, narrows[-1], bounds, last, below, dtype)
     if not below:
         return None, [Parts()] * len(inner) + [of_down]
 
     dactivated = grouped_matmul(terms, bounds, backward=True)
-    halves: Any = swiglu_backward(dactivated, kept.gate, kept.up, [wanted.gate, wanted.up])
+    dprojections = (
+        swiglu_backward(dactivated, kept.gate, kept.up, [wanted.gate, wanted.up])
+        if len(inner) == 2
+        else [joined_swiglu_backward(dactivated, kept.gate, kept.up)]
+    )
     terms, gradients = [], []
-    for cube, dprojected, narrow, parts in zip(
-        inner, halves if len(inner) == 2 else [torch.cat(halves, 1)], narrows[:-1], wanted.cubes[:-1], strict=True
-    ):
+    for cube, dprojected, narrow, parts in zip(inner, dprojections, narrows[:-1], wanted.cubes[:-1], strict=True):
         more, found = cube.backward(dprojected, kept.x, narrow, bounds, parts, wanted.input, dtype)
         terms += more
         gradients.append(found)
-    dx = grouped_matmul(terms, bounds, backward=True).index_select(0, kept.inverse) if wanted.input else None
+    dx = _permuted(grouped_matmul(terms, bounds, backward=True), kept.inverse) if wanted.input else None
     return dx, [*gradients, of_down]
+
+
+def _permuted(rows: Tensor, order: Tensor | None) -> Tensor:
+    return rows if order is None else rows.index_select(0, order)

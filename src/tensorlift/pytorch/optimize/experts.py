@@ -3,7 +3,6 @@
 transformers' own batched implementations define such a module by its two cubes, a few flags and `_apply_gate`.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,7 @@ from tensorlift.frontend.lift import lift_function
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.ops.checks import unsupported
 from tensorlift.pytorch.ops.cubes import LowRank
-from tensorlift.pytorch.ops.experts import Extras, run_experts
+from tensorlift.pytorch.ops.experts import Extras, routed_experts
 from tensorlift.pytorch.ops.rows import swiglu
 from tensorlift.pytorch.optimize.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.optimize.probing import agree
@@ -68,26 +67,17 @@ def refusal(module: Any) -> str | None:
     return None
 
 
-def routed(hidden: Tensor, ids: Tensor, weights: Tensor, experts: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Sends each row of hidden [T, H] to its experts [T, K], and sums their results by the weights [T, K]."""
-    results = experts(hidden.repeat_interleave(ids.shape[1], 0), ids.flatten())
-    return (results.view(*ids.shape, hidden.shape[1]) * weights[..., None]).sum(1).to(hidden.dtype)
-
-
 def forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Extras = None
 ) -> Tensor:
     cubes = {name: getattr(module, attribute) for name, attribute in CUBES.items()}
-    if kind := unsupported(hidden_states, *cubes.values()):
+    if kind := unsupported(hidden_states, top_k_weights, *cubes.values()):
         leave_to_pytorch(type(module).__name__, f"it is given {kind}")
         return type(module).forward(module, hidden_states, top_k_index, top_k_weights)
     if parametrize.is_parametrized(module):
         leave_to_pytorch("the folding of adapters into experts", "it is slow; call optimize() after adding one adapter")
-
-    def experts(rows: Tensor, ids: Tensor) -> Tensor:
-        return run_experts(rows.to(cubes["down"].dtype), ids, cubes, 0, adapters, None)
-
-    return routed(hidden_states, top_k_index, top_k_weights, experts)
+    x = hidden_states.to(cubes["down"].dtype)
+    return routed_experts(x, top_k_index, top_k_weights, cubes, adapters, None).to(hidden_states.dtype)
 
 
 def _is_adapter(module: Any) -> bool:
