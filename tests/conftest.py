@@ -22,8 +22,7 @@ def target(request):
 
 @pytest.fixture(scope="session")
 def smollm_tokenizer_folder():
-    from huggingface_hub import snapshot_download
-
+    from tensorlift.runtime.source import locate
     from tests.support import SMOLLM  # Imports torch, which the kernels' tests do without.
 
-    return snapshot_download(SMOLLM, allow_patterns=["*.json", "merges.txt"], ignore_patterns=["*/*"])
+    return locate(SMOLLM).folder

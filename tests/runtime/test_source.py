@@ -60,7 +60,8 @@ class HubHandler(BaseHTTPRequestHandler):
             self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         else:
             etag = hashlib.sha1(hub.files[name].encode()).hexdigest()
-            self.reply(200, hub.files[name], {"X-Repo-Commit": sha, "ETag": etag})
+            commit = hub.later_main if hub.later_main and "/resolve/main/" in path else sha
+            self.reply(200, hub.files[name], {"X-Repo-Commit": commit, "ETag": etag})
 
     do_HEAD = do_GET
 
@@ -87,7 +88,7 @@ def hub(tmp_path_factory, monkeypatch):
     """A hub on loopback. Every test uses it, so none can reach the real one."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
     server.files, server.requests, server.gated, server.status, server.private = NEEDED | UNNEEDED, [], [], 200, False
-    server.answering = threading.Event()
+    server.answering, server.later_main = threading.Event(), None
     server.answering.set()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -193,6 +194,13 @@ def test_new_revision_is_fetched_and_then_used_offline(hub, monkeypatch, private
     hub.requests.clear()
     assert locate(REPO) == new
     assert not hub.requests
+
+
+def test_a_push_during_the_download_leaves_a_whole_snapshot_for_offline_use(hub, monkeypatch):
+    hub.later_main = "0" * 40
+    downloaded = locate(REPO)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(REPO) == downloaded
 
 
 def test_failed_update_is_an_error_and_keeps_the_old_snapshot_for_offline_use(hub, monkeypatch):

@@ -223,8 +223,9 @@ def _download(repo: str, previous: Path | None) -> Path:
             print(f"Downloading {repo}: {name}", file=sys.stderr)
             hub.hf_hub_download(repo, name, revision=info.sha)
         if snapshot != previous:
-            # Asking by branch moves refs/main. It comes last so that an interrupted update leaves offline use intact.
-            hub.hf_hub_download(repo, _CONFIG, revision="main")
+            # Last, so that an interrupted update leaves offline use intact. The hub's main may have moved on by now.
+            (refs := snapshot.parents[1] / "refs").mkdir(exist_ok=True)
+            (refs / "main").write_text(snapshot.name)
     except TensorliftError:
         raise
     except errors.GatedRepoError as error:
