@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tensorlift import cli
+from tensorlift import cli, ops
 from tensorlift.runtime.sequence import Sequence
 from tests.support import small_model
 
@@ -104,6 +104,15 @@ def test_cache_lists_and_clears(command, folder, tmp_path, monkeypatch):
     assert command("cache", "--clear", folder)[0] == 0
     assert json.loads(command("cache", "--json")[1]) == []
     assert "not in the cache" in command("cache", "--clear", folder)[0]
+
+
+def test_cache_shows_the_ops_kernels_as_one_row(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("TENSORLIFT_CACHE", str(tmp_path))
+    monkeypatch.setattr("tensorlift.pytorch.ops.launch._kernels", {})
+    ops.softmax(ops.l2norm(torch.ones(3)))
+    assert "2 kernels" in command("cache")[1]
+    assert command("cache", "--clear")[0] == 0
+    assert json.loads(command("cache", "--json")[1]) == []
 
 
 def truncate(path):

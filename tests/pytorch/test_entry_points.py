@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tensorlift
+from tensorlift.pytorch import linear
 from tests.pytorch.models import assert_same, batch, fresh, loss_and_gradients
 from tests.pytorch.naive import ops_run_by
 
@@ -72,3 +73,18 @@ def test_bfloat16_is_about_as_near_float32_as_in_eager(way, autocast):
     exact = torch.cat([x.flatten() for x in loss_and_gradients(fresh("qwen3_5_text").bfloat16().float(), inputs)[1:]])
     eager, model = (fresh("qwen3_5_text").bfloat16().to(torch.float32 if autocast else torch.bfloat16) for _ in "12")
     assert (gradients(WAYS[way](model)) - exact).norm() < 1.25 * (gradients(eager) - exact).norm()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_attention_and_routers_avoid_slow_16_bit_matmuls(way, monkeypatch):
+    monkeypatch.setattr(linear, "SLOW_TYPES", {torch.bfloat16})
+    model_type = "llama" if way == "backend" else "qwen3_moe"
+    eager, model = (fresh(model_type).bfloat16() for _ in "12")
+    for each in (eager, model):
+        each.set_attn_implementation("sdpa")
+    model, inputs = WAYS[way](model), batch("left", tokens=20)
+    torch.testing.assert_close(model(**inputs).loss, eager(**inputs).loss, atol=0, rtol=2**-8)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        model(**inputs).loss.backward()
+    heavy = [x for x in profile.events() if x.name == "aten::mm" or x.name.startswith("aten::_scaled_dot_product")]
+    assert heavy and {x.input_dtypes[0] for x in heavy} == {"float"}

@@ -9,7 +9,7 @@ from torch import fx
 
 from tensorlift.frontend.graph import Node
 from tensorlift.frontend.probe import Prober
-from tensorlift.pytorch import findings, linear
+from tensorlift.pytorch import attention, findings, linear
 from tensorlift.pytorch.backend.idioms import call_for, run
 from tensorlift.pytorch.backend.reading import Reading, example, location, name
 from tensorlift.pytorch.backend.regions import Region, Unsafe
@@ -60,11 +60,18 @@ def _is_slow(call: fx.Node) -> bool:
     return example(call).is_cpu and linear.is_slow(example(call).dtype, example(weight).shape)
 
 
+def _trains_slowly(result: torch.Tensor) -> bool:
+    return result.is_cpu and result.requires_grad and attention.is_slow(result.dtype)
+
+
 def _sort_the_rest(graph: fx.Graph, found: Report) -> None:
     for node in graph.nodes:
         if node.target is F.linear and _is_slow(node):
             node.target = linear.linear
             found.replaced[Finding(location(node), "linear")] += 1
+        elif node.target is F.scaled_dot_product_attention and _trains_slowly(example(node)):
+            node.target = attention.attention
+            found.replaced[Finding(location(node), attention.FINDING)] += 1
         elif getattr(node.target, "namespace", None) == "tensorlift":
             found.replaced[Finding(location(node), name(node))] += 1
         elif node.op.startswith("call") and node.target is not run and isinstance(example(node), torch.Tensor):

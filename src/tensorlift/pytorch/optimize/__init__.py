@@ -8,7 +8,7 @@ from torch import nn
 from tensorlift.errors import BadTypeError
 from tensorlift.pytorch import findings, linear
 from tensorlift.pytorch.findings import Finding, Report
-from tensorlift.pytorch.optimize import experts, fusing, loss, mixers, probing
+from tensorlift.pytorch.optimize import experts, fusing, loss, mixers, probing, slow_calls
 from tensorlift.pytorch.optimize.stand_ins import is_projection
 
 
@@ -34,5 +34,7 @@ def _sort_the_rest(module: Any, found: Report) -> None:
         if linear.is_slow(module.weight.dtype, module.weight.shape):
             found.replaced[Finding("<torch.nn>:0", "linear")] += 1
             return
+    elif slow_calls.install(module, found):
+        return
     if list(module.parameters(recurse=False)):
         found.left[type(module).__name__] += 1
