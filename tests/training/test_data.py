@@ -43,6 +43,11 @@ def write_lines(path, rows):
     return path
 
 
+def write_typed_csv(path, rows):
+    lines = [rows[0], *(['"{}"'.format(text.replace('"', '""')) for text in row.values()] for row in rows)]
+    path.write_text("".join(", ".join(line) + "\n" for line in lines))
+
+
 def write_csv(path, rows, encoding="utf-8", **dialect):
     with path.open("w", newline="", encoding=encoding) as file:
         writer = csv.DictWriter(file, list(rows[0]), **dialect)
@@ -58,6 +63,7 @@ WRITERS = {
         "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode("utf-8-sig")
     ),
     "data.csv": write_csv,
+    "typed.csv": write_typed_csv,
     "spreadsheet.csv": lambda path, rows: write_csv(path, rows, "utf-8-sig", delimiter=";"),
     "data.parquet": lambda path, rows: Dataset.from_list(rows).to_parquet(path),
 }

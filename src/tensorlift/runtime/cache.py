@@ -90,7 +90,8 @@ def _entry(name: str, contents: str, options: Mapping[str, str], build: Callable
     try:
         root.mkdir(parents=True, exist_ok=True)
         _remove_leftovers(root)
-        with _locked(root, slot, waiting_message=f"Waiting for another process that is compiling {name}"):
+        # A kernel takes a moment, and ranks wait for each other at every one.
+        with _locked(root, slot, "" if name == KERNELS else f"Waiting for another process that is compiling {name}\n"):
             if not _is_intact(path):
                 # Removed first, since a full disk may need their room.
                 for superseded in _own_paths(root, f"{slot}-*"):
@@ -175,7 +176,7 @@ def _locked(root: Path, slot: str, waiting_message: str | None) -> Iterator[None
     except TimeoutError:
         if waiting_message is None:
             raise
-        print(waiting_message, file=sys.stderr)
+        sys.stderr.write(waiting_message)
         lock.acquire()
     try:
         yield

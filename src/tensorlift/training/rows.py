@@ -94,13 +94,16 @@ def _csv(path: Path) -> Rows:
     if repeated := [name for name in COLUMNS if names.count(name) > 1]:
         raise BadValueError(f"{path}, line 1: there are two columns named {repeated[0]}")
     keys = [f"column{place}" for place in range(len(names))]
-    as_text = {
+    dialect = {
+        "sep": separator,
+        # Spaces are part of a text, unless the header shows that they pad the separators.
+        "skipinitialspace": f"{separator} " in header,
         "features": Features(dict.fromkeys(keys, Value("string"))),
         "na_filter": False,
         "skip_blank_lines": False,
     }
     line = 1
-    for row in _read(Dataset.from_csv, path, sep=separator, names=keys, header=None, encoding=_ENCODING, **as_text):
+    for row in _read(Dataset.from_csv, path, names=keys, header=None, encoding=_ENCODING, **dialect):
         cells = [(cell or "").replace("\r\n", "\n") for cell in row.values()]
         if line > 1 and any(map(str.strip, cells)):
             fields = {name: cell for name, cell in zip(names, cells, strict=True) if cell}
