@@ -94,6 +94,38 @@ def test_a_reply_that_the_template_later_rewrites_stands_alone(read, tmp_path):
     ]
 
 
+def test_a_reply_ends_in_a_stop_token_even_if_only_the_next_turn_writes_one(read, tmp_path):
+    template = TEMPLATE.replace("</s>\n", "").replace(
+        "<{{ m.role }}>", "{{ '</s>' if m.role == 'user' else '<assistant>' }}"
+    )
+    assert read(write_lines(tmp_path / "x.jsonl", [{"messages": CHAT}]), template) == [
+        "</s>a<assistant>[b|c</s>]d<assistant>[e|f</s>]"
+    ]
+
+
+def test_a_reply_of_weight_zero_is_not_learnt(read, tmp_path):
+    rows = [{"messages": [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:]]}]
+    assert read(write_lines(tmp_path / "x.jsonl", rows))[0].count("[") == 1
+
+
+def test_what_a_template_leaves_out_of_a_reply_is_reported(read, tmp_path):
+    call, notes = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f"}}]}, []
+    with pytest.raises(TensorliftError, match=r"line 1: .* writes nothing of the reply"):
+        read(write_lines(tmp_path / "x.jsonl", [{"messages": [CHAT[0], call]}]))
+    replies = CHAT[1], call | {"content": "wait"}, {"role": "assistant", "content": "<think>a</think>b"}
+    template = TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    read(write_lines(tmp_path / "x.jsonl", [{"messages": [CHAT[0], x]} for x in replies]), template, notes=notes)
+    assert notes == ["in 2 rows the chat template leaves out a part of a reply, first at line 2"]
+
+
+def test_tools_are_the_same_in_every_format(read, tmp_path):
+    rows = [{"messages": CHAT[:2], "tools": [{"name": "f", key: "1"}]} for key in "ab"]
+    write_csv(tmp_path / "x.csv", [{name: json.dumps(x) for name, x in row.items()} for row in rows])
+    Dataset.from_list(rows).to_parquet(tmp_path / "x.parquet")
+    paths = write_lines(tmp_path / "x.jsonl", rows), tmp_path / "x.csv", tmp_path / "x.parquet"
+    assert len({tuple(read(path, "{{ tools[0] | dictsort }}" + TEMPLATE)) for path in paths}) == 1
+
+
 def test_without_a_template_a_completion_continues_its_prompt(read, tmp_path):
     assert read(write_lines(tmp_path / "x.jsonl", PAIRS[:1]), None) == ["007[NA</s>]"]
 
@@ -125,6 +157,7 @@ GOOD = b'{"text": "fine"}'
         ("x.csv", b'prompt,completion\n"a\nb",c\n\nd,\n', "line 5: a row holds either"),
         ("x.csv", b"prompt,completion\na,b\nc,d,e\n", "line 3"),
         ("x.csv", b"question,answer\na,b\n", "line 1: the header must name"),
+        ("x.tsv", b'text\na, b\n"Hello" she said\n', "line 3: a cell that starts with a quote"),
         ("x.parquet", b"PAR1", "cannot read"),
         ("x.txt", b"text", "must end in"),
     ],
@@ -144,6 +177,10 @@ def test_ranks_take_equally_many_passes_and_every_token_once(lengths, size, most
     assert len(set(map(len, shares))) == 1
     assert np.bincount(np.concatenate([one.targets for one in busy]))[1:].tolist() == [x - 1 for x in lengths]
     assert all(len(one.ids) <= most or len(one.ids.unique()) == 1 for one in busy)
+
+
+def test_the_order_of_examples_is_that_of_stored_runs():
+    assert batches.of_step(range(10), 1, 6, seed=5) == [0, 7, 9, 4, 1, 6]
 
 
 def test_each_epoch_takes_every_example_in_a_new_order():

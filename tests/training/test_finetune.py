@@ -1,11 +1,12 @@
 """The command on one rank, against transformers and PEFT."""
 
 import json
+import shutil
 
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tensorlift
@@ -52,12 +53,23 @@ def test_the_stock_libraries_go_on_where_a_run_ended(checkpoint, sums, tmp_path,
     finetune(folder, sums, tmp_path, *options, "--steps", 2)
     model = stock(tmp_path) if full else stock(folder, tmp_path)
     total = stock_loss(model, folder, sums)
-    finetune(folder, sums, tmp_path, *options, "--steps", 3, "--resume")
+    finetune(folder, sums, tmp_path, "--steps", 3, "--resume")
     first, _, third = metrics(tmp_path)
     assert first == pytest.approx(stock_loss(stock(folder), folder, sums).item(), rel=1e-5)
     assert third == pytest.approx(total.item(), rel=1e-5)
     assert metrics(tmp_path, "grad_norm")[2] == pytest.approx(gradient_norm(model, total), rel=1e-4)
     assert third < first
+    assert metrics(tmp_path, "lr") == [3e-3] * 3
+    if full:
+        assert load_file(tmp_path / "model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+
+
+def test_full_weights_keep_the_tensors_that_the_text_model_does_not_read(sums, tmp_path):
+    folder = save_checkpoint(tmp_path / "model", "mixtral")
+    before = load_file(folder / "model.safetensors") | {"vision.weight": torch.ones(3)}
+    save_file(before, folder / "model.safetensors")
+    finetune(folder, sums, tmp_path / "out", "--full", "--lr", 0, "--steps", 1)
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), before, rtol=0, atol=0)
 
 
 def test_steps_are_those_of_adamw_with_clipping(checkpoint, sums, tmp_path):
@@ -146,7 +158,7 @@ def test_a_run_that_stops_while_saving_resumes_to_the_same_losses(moe, sums, tmp
     for fatal in (3, files + 3):
         calls = iter(range(99999))
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(checkpoints, "write_tensors", lambda *x: (write(*x), 1 / (next(calls) - fatal)))  # noqa: B023
+            patch.setattr(checkpoints, "write_tensors", lambda *x, **y: (write(*x, **y), 1 / (next(calls) - fatal)))  # noqa: B023
             finetune(moe, sums, tmp_path / "cut", *options, "--resume")
     with (tmp_path / "cut/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')
@@ -166,7 +178,7 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(moe, sums, tmp
     for steps in (3, 9):
         with pytest.raises(TensorliftError, match=r"is (nan|inf)\. The checkpoint of step 2 is kept"):
             finetune(moe, sums, tmp_path, *options, "--steps", steps, "--lr", 1e39)
-    assert "Resuming after step 2" in finetune(moe, sums, tmp_path, *options, "--steps", 3)
+    assert "Resuming after step 2" in finetune(moe, sums, tmp_path, *options, "--steps", 3, "--lr", 1e-5)
     assert_near(torch.tensor(metrics(tmp_path)), torch.full([3], 6.0), 0.2)
 
 
@@ -174,25 +186,29 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(moe, sums, tmp
 def test_other_files_are_never_overwritten(moe, sums, tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(TensorliftError, match=f"{name} is in the way"):
-        finetune(moe, sums, tmp_path, "--steps", 1, "--resume", *["--full"] * (name == "config.json"))
+        finetune(moe, sums, tmp_path, "--steps", 1, "--resume")
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(name, "mine")]
 
 
-def test_a_run_resumes_only_as_it_began(moe, checkpoint, sums, tmp_path):
+def test_a_run_resumes_only_as_it_began(moe, sums, tmp_path):
     out, other = tmp_path / "out", tmp_path / "other.jsonl"
     finetune(moe, sums, out, "--steps", 2)
+    retrained = save_checkpoint(tmp_path / "retrained", "qwen3_moe", num_experts=8, noise=0.3)
     other.write_text(sums.read_text().replace("It is", "So"))
     for arguments, message in (
         ((moe, sums, out), "Give --resume"),
         ((moe, sums, out, "--resume", "--batch-size", 2), "--batch-size was 8"),
         ((moe, other, out, "--resume"), "the data is not the same"),
-        ((checkpoint("llama"), sums, out, "--resume"), "the model is not the same"),
+        ((retrained, sums, out, "--resume"), "the model is not the same"),
         ((moe, sums, out, "--resume", "--steps", 1), "at step 2 already"),
     ):
         with pytest.raises(TensorliftError, match=message):
             finetune(*arguments)
     next(out.glob("tensorlift-checkpoint-2/*")).write_bytes(b"cut")
     with pytest.raises(TensorliftError, match="is missing or damaged"):
+        finetune(moe, sums, out, "--resume")
+    shutil.rmtree(out / "tensorlift-checkpoint-2")
+    with pytest.raises(TensorliftError, match="holds a result, but no checkpoint"):
         finetune(moe, sums, out, "--resume")
     (out / "tensorlift-run.json").write_text('{"version": 2}')
     with pytest.raises(TensorliftError, match="has format 2"):
@@ -209,6 +225,7 @@ def test_a_run_resumes_only_as_it_began(moe, checkpoint, sums, tmp_path):
         ("phi3", ["--train", "gate"], "gate and up in one matrix"),
         ("granitemoe", ["--experts", "99"], "--experts takes numbers from 0 to"),
         ("granitemoe", ["--ownership", "0,1,8"], "the ownership for 1 ranks"),
+        ("llama4_text", [], "do not follow from its last hidden state"),
         ("gpt_oss", [], "these experts cannot be trained"),
     ],
 )

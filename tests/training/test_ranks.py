@@ -108,3 +108,9 @@ def test_a_rank_reads_only_its_own_experts(checkpoint, monkeypatch, model_type):
     ]
     assert all(torch.equal(own, everyones[2:5]) for own, everyones in cubes)
     assert sum(sizes) == sum(own.numel() for own, _ in cubes)
+
+
+def test_ranks_with_other_options_stop(moe, sums, tmp_path, started):
+    script = "import os, sys; sys.argv += ['--seed', os.environ['RANK']]; from tensorlift.cli import main; main()"
+    for process in started(2, "-c", script, "finetune", moe, sums, "--out", tmp_path):
+        assert "the ranks do not all have the same options" in process.stderr.read()

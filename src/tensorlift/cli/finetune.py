@@ -15,13 +15,13 @@ from tensorlift.cli.output import print_json
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.model import MAX_THREADS
 from tensorlift.runtime.source import locate
-from tensorlift.training.settings import PARTS, Recipe, Schedule, check_range
+from tensorlift.training.settings import FULL_LR, PARTS, Recipe, Schedule, check_range, chosen
 
 _RECIPE, _SCHEDULE = Recipe(), Schedule()
-_FULL_LR = 1e-5
 
 
 def finetune(
+    context: typer.Context,
     model: options.ModelName,
     data: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or Parquet.")],
     out: Annotated[Path, typer.Option(help="The folder for the result, its checkpoints and its metrics.")],
@@ -36,7 +36,7 @@ def finetune(
     steps: Annotated[int | None, typer.Option(help="In all, with those before a resume. Overrides --epochs.")] = None,
     epochs: float = _SCHEDULE.epochs,
     batch_size: Annotated[int, typer.Option(help="Examples per step, over all ranks.")] = _RECIPE.batch_size,
-    lr: Annotated[float | None, typer.Option(help=f"Defaults to {_SCHEDULE.lr}, or {_FULL_LR} with --full.")] = None,
+    lr: Annotated[float | None, typer.Option(help=f"Defaults to {_SCHEDULE.lr}, or {FULL_LR} with --full.")] = None,
     warmup: Annotated[int, typer.Option(help="Steps over which the rate rises.")] = _SCHEDULE.warmup,
     clip: Annotated[float, typer.Option(help="The largest global gradient norm; 0 for any.")] = _SCHEDULE.clip,
     max_length: Annotated[int, typer.Option(help="Longer examples are cut to this many tokens.")] = _RECIPE.max_length,
@@ -46,7 +46,7 @@ def finetune(
     packing: Annotated[bool, typer.Option(help="Without it, each example takes a pass.")] = _SCHEDULE.packing,
     held_out: Annotated[float, typer.Option(help="The share of examples kept for evaluation.")] = _RECIPE.held_out,
     save_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = _SCHEDULE.save_every,
-    resume: Annotated[bool, typer.Option("--resume", help="Go on from the folder's checkpoint.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on from the checkpoint, with its options.")] = False,
     ownership: Annotated[str | None, typer.Option(help="Each rank's experts by their bounds, such as 0,3,3,8.")] = None,
     timeout: Annotated[float, typer.Option(help="Seconds that a rank waits for another.")] = 1800.0,
     seed: int = _RECIPE.seed,
@@ -55,30 +55,11 @@ def finetune(
     json: options.Json = False,
 ) -> None:
     """Fine-tune a model. Under `torchrun -m tensorlift`, the ranks share its experts and the examples."""
-    named = (PARTS if full else _RECIPE.train) if train is None else [part.strip() for part in train.split(",")]
-    recipe = Recipe(
-        full=full,
-        train=tuple(sorted(set(named))),
-        experts=_numbers("--experts", experts),
-        top_experts=top_experts,
-        lora_rank=lora_rank,
-        lora_alpha=2.0 * lora_rank if lora_alpha is None else lora_alpha,
-        batch_size=batch_size,
-        max_length=max_length,
-        held_out=held_out,
-        seed=seed,
-    )
-    schedule = Schedule(
-        steps=steps,
-        epochs=epochs,
-        lr=(_FULL_LR if full else _SCHEDULE.lr) if lr is None else lr,
-        warmup=warmup,
-        clip=clip,
-        save_every=save_every,
-        pass_tokens=pass_tokens,
-        packing=packing,
-        ownership=_numbers("--ownership", ownership),
-    )
+    given = {name: x for name, x in context.params.items() if context.get_parameter_source(name).name != "DEFAULT"}  # type: ignore[union-attr]
+    given |= {name: _numbers(f"--{name}", given[name]) for name in ("experts", "ownership") if name in given}
+    given |= {} if train is None else {"train": tuple(sorted({part.strip() for part in train.split(",")}))}
+    if not resume:
+        chosen(given)  # A wrong option shows before the slow imports.
     check_range("--timeout", timeout, 1, 1e6)
     check_range("--threads", 1 if threads is None else threads, 1, MAX_THREADS)
     if device != "cpu":
@@ -91,16 +72,16 @@ def finetune(
 
     with joined(timeout, threads) as ranks:
         tell = Listener(_note, _StepLines()) if ranks.rank == 0 else Listener(lambda _: None, lambda *_: None)
-        result = run(locate(model), data, out, recipe, schedule, resume, ranks, tell)
+        recipe, result = run(locate(model), data, out, given, resume, ranks, tell)
     if ranks.rank == 0 and json:
         print_json({"out": out} | result)
     elif ranks.rank == 0:
-        print(f"Saved the {'model' if full else 'adapter'} in {out}")
+        print(f"Saved the {'model' if recipe.full else 'adapter'} in {out}")
 
 
-def _numbers(name: str, text: str | None) -> tuple[int, ...] | None:
+def _numbers(name: str, text: str) -> tuple[int, ...]:
     try:
-        return None if text is None else tuple(map(int, text.split(",")))
+        return tuple(map(int, text.split(",")))
     except ValueError:
         raise BadValueError(f"{name} takes integers with commas between them, not {text!r}") from None
 

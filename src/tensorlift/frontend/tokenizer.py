@@ -25,19 +25,18 @@ _TOKENIZER_FILES = (*(name for group in _VOCABULARIES for name in group), *_COMP
 
 def export_text(folder: Path, entry: Path) -> None:
     """Write the tokenizer, chat template and stop ids of the checkpoint in `folder` into the directory `entry`."""
-    stop_ids = _configured_stop_ids(folder)
     if (tokenizer := read_tokenizer(folder)) is not None:
         (entry / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
         template = tokenizer.chat_template
         settings = TextSettings(
-            stop_ids=stop_ids | ({tokenizer.eos_token_id} - {None}),
+            stop_ids=stop_ids(folder, tokenizer),
             has_tokenizer=True,
             chat_template=template.get("default") if isinstance(template, dict) else template,
             special_tokens=tokenizer.special_tokens_map,
             split_special_tokens=tokenizer.split_special_tokens,
         )
     else:
-        settings = TextSettings(stop_ids)
+        settings = TextSettings(stop_ids(folder, None))
     (entry / SETTINGS_FILE).write_bytes(msgspec.json.encode(settings, order="deterministic"))
 
 
@@ -62,15 +61,15 @@ class _StopConfig(msgspec.Struct):
         return own | self.text_config.stop_ids() if self.text_config else own
 
 
-def _configured_stop_ids(folder: Path) -> frozenset[int]:
-    stop_ids: set[int] = set()
+def stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
+    found: set[int] = set() if tokenizer is None else {tokenizer.eos_token_id} - {None}
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.is_file():
             try:
-                stop_ids |= msgspec.convert(_read_json(path), _StopConfig).stop_ids()
+                found |= msgspec.convert(_read_json(path), _StopConfig).stop_ids()
             except msgspec.ValidationError as error:
                 raise TensorliftError(f"{path} is invalid: {error}") from error
-    return frozenset(stop_ids)
+    return frozenset(found)
 
 
 def _read_json(path: Path) -> Any:

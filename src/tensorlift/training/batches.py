@@ -43,7 +43,7 @@ class Pass(NamedTuple):
 def split(examples: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:
     """Those to train on, and those held out."""
     count = min(int(share * len(examples)), MOST_HELD_OUT)
-    held = set(np.random.default_rng(seed).permutation(len(examples))[:count].tolist())
+    held = set(_shuffled(len(examples), -1, seed)[:count].tolist())
     return [x for n, x in enumerate(examples) if n not in held], [x for n, x in enumerate(examples) if n in held]
 
 
@@ -55,7 +55,8 @@ def of_step(examples: Sequence[Example], step: int, size: int, seed: int) -> lis
 
 @lru_cache(maxsize=2)
 def _shuffled(count: int, epoch: int, seed: int) -> np.ndarray:
-    return np.random.default_rng([seed, 1 + epoch]).permutation(count)
+    """NumPy promises that this generator, unlike its newer ones, never changes its numbers."""
+    return np.random.RandomState([seed, 1 + epoch]).permutation(count)
 
 
 def passes(examples: Sequence[Example], ranks: Ranks, most_tokens: int) -> list[Pass]:

@@ -12,6 +12,7 @@ from tensorlift.errors import BadValueError
 from tensorlift.training import batches
 from tensorlift.training.examples import Example
 from tensorlift.training.loop import Passes
+from tensorlift.training.loss import decoded
 from tensorlift.training.network import Network
 from tensorlift.training.ranks import Ranks
 from tensorlift.training.settings import Recipe
@@ -48,8 +49,9 @@ def _uses(network: Network, counts: dict[str, int], passes: list[batches.Pass]) 
 
     for one in passes:
         with ExitStack() as hooks:
-            for path, total in () if one.is_idle else uses.items():
-                module = network.model.get_submodule(path)
-                hooks.enter_context(module.register_forward_pre_hook(partial(count, total), with_kwargs=True))
-            network.model.get_decoder()(input_ids=one.ids[None], position_ids=one.positions[None], use_cache=False)
+            if not one.is_idle:
+                for path, total in uses.items():
+                    module = network.model.get_submodule(path)
+                    hooks.enter_context(module.register_forward_pre_hook(partial(count, total), with_kwargs=True))
+            decoded(network.model, one.ids, one.positions)
     return uses

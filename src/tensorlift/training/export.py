@@ -1,6 +1,7 @@
 """The result of a run, as PEFT or transformers would have saved it."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -24,15 +25,16 @@ from tensorlift.training.settings import Recipe
 from tensorlift.training.trainables import Trainable
 
 SHARD_BYTES = 2 << 30
-_CHECKPOINT_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+_COPIED = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
+_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def result_names(recipe: Recipe, present: Iterable[str]) -> list[str]:
     """The files that the result would replace or be confused with, so that a clash shows before any training."""
     if not recipe.full:
-        return [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+        return [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "config.json"]
     shards = [name for name in present if name.startswith("model-") and name.endswith(".safetensors")]
-    return [*_CHECKPOINT_FILES, "chat_template.jinja", WEIGHTS, INDEX, *shards]
+    return [*_COPIED, *_TOKENIZER, ADAPTER_CONFIG, WEIGHTS, INDEX, *shards]
 
 
 def write_adapter(
@@ -77,36 +79,37 @@ def write_adapter(
 
 
 def write_checkpoint(to: Path, network: Network, tokenizer: Any, optimiser: Optimiser, ranks: Ranks) -> None:
-    """What did not train is copied from the original, one tensor at a time."""
-    checkpoint, trained = network.checkpoint, {x.weight: x for x in optimiser.trainables}
+    """Every stored tensor keeps its key and type, also one that the text model does not read."""
+    checkpoint = network.checkpoint
     shards: list[list[str]] = [[]]
     size = 0
-    for name in checkpoint.stored_names():
+    for key, stored in checkpoint.stored.items():
         if shards[-1] and size >= SHARD_BYTES:
             shards, size = [*shards, []], 0
-        shards[-1].append(name)
-        size += checkpoint.shape(name).numel() * network.dtype.itemsize
+        shards[-1].append(key)
+        size += math.prod(stored.shape) * network.dtype.itemsize
     files = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
 
-    def write_shard(file: str, names: list[str], values: dict[str, Tensor]) -> None:
-        stored = {name: checkpoint.read(name) for name in names}
-        changed = {name: _placed(stored[name], trained[name], value) for name, value in values.items()}
-        write_tensors(to / (file if len(files) > 1 else WEIGHTS), stored | changed)
+    def write_shard(file: str, keys: list[str], values: dict[Trainable, Tensor]) -> None:
+        tensors = {key: checkpoint.stored[key].read() for key in keys}
+        for x, value in values.items():
+            checkpoint.write_back(x.weight, _placed(checkpoint.read(x.weight), x, value), tensors)
+        write_tensors(to / (file if len(files) > 1 else WEIGHTS), tensors)
 
     def write_the_rest() -> None:
         if len(files) > 1:
-            places = {name: file for file, names in zip(files, shards, strict=True) for name in names}
+            places = {key: file for file, keys in zip(files, shards, strict=True) for key in keys}
             (to / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2))
-        for name in _CHECKPOINT_FILES[:2]:
+        for name in _COPIED:
             if (checkpoint.folder / name).exists():
                 (to / name).write_bytes((checkpoint.folder / name).read_bytes())
         with quietly("Cannot save the tokenizer"):
             tokenizer.save_pretrained(to)
 
-    for file, names in zip(files, shards, strict=True):
-        chosen = [trained[name] for name in names if name in trained]
-        values = {x.weight: x.gathered(optimiser.states[x]["value"], ranks) for x in chosen}
-        ranks.on_first(partial(write_shard, file, names, values))
+    for file, keys in zip(files, shards, strict=True):
+        chosen = [x for x in optimiser.trainables if not checkpoint.keys_of(x.weight).isdisjoint(keys)]
+        values = {x: x.gathered(optimiser.states[x]["value"], ranks) for x in chosen}
+        ranks.on_first(partial(write_shard, file, keys, values))
     ranks.on_first(write_the_rest)
 
 

@@ -1,30 +1,26 @@
 """A run from its data to its result."""
 
-import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
-
-import msgspec
-import torch
+from typing import Any, NamedTuple
 
 from tensorlift.errors import BadValueError
 from tensorlift.runtime.source import Source
-from tensorlift.training import batches, checkpoints, export
+from tensorlift.training import batches, checkpoints, export, identity
 from tensorlift.training.choice import choose_experts
-from tensorlift.training.examples import Example, Reader
+from tensorlift.training.examples import Reader
 from tensorlift.training.folder import METRICS, Folder, Run
 from tensorlift.training.loop import Loop, Record
 from tensorlift.training.loss import check_model
 from tensorlift.training.network import Network
 from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
-from tensorlift.training.settings import Recipe, Schedule
-from tensorlift.training.trainables import choose_trainables
+from tensorlift.training.settings import Recipe, chosen
+from tensorlift.training.trainables import Trainable, choose_trainables
 
 
 class Listener(NamedTuple):
@@ -33,32 +29,30 @@ class Listener(NamedTuple):
 
 
 def finetune(
-    source: Source,
-    data: Path,
-    out: Path,
-    recipe: Recipe,
-    schedule: Schedule,
-    resume: bool,
-    ranks: Ranks,
-    tell: Listener,
-) -> Record:
-    """Returns the latest of each metric."""
+    source: Source, data: Path, out: Path, options: Mapping[str, Any], resume: bool, ranks: Ranks, tell: Listener
+) -> tuple[Recipe, Record]:
+    """`options` are the fields of Recipe and Schedule that the user gave. The record has the latest of each metric."""
     with closing(Folder(out)) as folder:
         earlier = ranks.on_first(partial(folder.earlier_run, resume), Run | None)
-        run = earlier or Run(recipe=recipe, started=ranks.on_first(lambda: datetime.now().isoformat()))
-        _check_same_recipe(run.recipe, recipe)
+        recipe, schedule = chosen(options, (earlier.recipe, earlier.schedule) if earlier and resume else None)
+        started = earlier.started if earlier else ranks.on_first(lambda: datetime.now().isoformat())
+        run = Run(recipe=recipe, schedule=schedule, started=started, files=earlier.files if earlier else [])
         ranks.on_first(lambda: folder.check_free(run, [METRICS, *export.result_names(recipe, _listed(out))]))
-        reader = Reader(source.folder, recipe.max_length, datetime.fromisoformat(run.started))
+        reader = Reader(source.folder, recipe.max_length, datetime.fromisoformat(started))
         examples = reader.examples(data, tell.note)
-        _check_same_inputs(run, source, examples, ranks)
+        run.model, run.data = identity.model_digest(source.folder), identity.data_digest(examples)
+        identity.check_ranks_agree(run, ranks)
+        # A run that stopped before its first checkpoint binds nobody.
+        continued = earlier if ranks.on_first(folder.has_checkpoint) else None
+        if continued:
+            identity.check_continues(run, continued)
         training, held_out = batches.split(examples, recipe.held_out, recipe.seed)
 
         tell.note(f"Loading {source.name}")
         network = Network(source.folder, ranks, schedule.ownership)
         check_model(network.model, schedule.packing)
         passes = partial(batches.passes, ranks=ranks, most_tokens=schedule.pass_tokens if schedule.packing else 0)
-        if not earlier:
-            run.experts = choose_experts(network, recipe, training, passes, ranks)
+        run.experts = continued.experts if continued else choose_experts(network, recipe, training, passes, ranks)
         optimiser = Optimiser(choose_trainables(network, recipe, run.experts), ranks)
         if done := ranks.on_first(partial(folder.open, run)):
             checkpoints.restore(folder, done, optimiser, ranks)
@@ -69,8 +63,8 @@ def finetune(
         steps = schedule.steps or math.ceil(schedule.epochs * len(training) / recipe.batch_size)
         if steps < done:
             raise BadValueError(f"{out} is at step {done} already, past the {steps} that were asked for")
-        count = sum(math.prod(x.whole_shape) for x in optimiser.trainables)
-        tell.note(f"Training {count:,} weights for {steps} steps on {len(training)} examples; {len(held_out)} held out")
+        count = _counted(optimiser.trainables, network, recipe)
+        tell.note(f"Training {count} for {steps} steps on {len(training)} examples; {len(held_out)} held out")
 
         loop = Loop(network.model, optimiser, folder, ranks, schedule, passes, lambda x: tell.step(x, steps), done)
         loop.run(steps, partial(batches.of_step, training, size=recipe.batch_size, seed=recipe.seed), held_out)
@@ -80,32 +74,15 @@ def finetune(
         else:
             export.write_adapter(folder.staging, source, network, recipe, optimiser, ranks)
         ranks.on_first(partial(folder.keep_results, run))
-        return {"step": steps} | loop.latest
+        return recipe, {"step": steps} | loop.latest
 
 
 def _listed(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("*")]
 
 
-def _check_same_recipe(earlier: Recipe, now: Recipe) -> None:
-    for name, value in msgspec.structs.asdict(earlier).items():
-        if getattr(now, name) != value:
-            was = ",".join(map(str, value)) if isinstance(value, tuple) else value
-            raise BadValueError(f"--{name.replace('_', '-')} was {was} in the run to resume, and must stay so")
-
-
-def _check_same_inputs(run: Run, source: Source, examples: Sequence[Example], ranks: Ranks) -> None:
-    tokens = hashlib.sha256()
-    for example in examples:
-        tokens.update(len(example.ids).to_bytes(8) + example.ids.tobytes() + example.learnt.tobytes())
-    own = {
-        "model": hashlib.sha256((source.folder / "config.json").read_bytes()).hexdigest(),
-        "data": tokens.hexdigest(),
-    }
-    for name, digest in own.items():
-        first = ranks.on_first(partial(str, digest))
-        if ranks.sum(torch.tensor(int(digest != first))):
-            raise BadValueError(f"the ranks do not all have the same {name}")
-        if getattr(run, name) not in ("", digest):
-            raise BadValueError(f"the {name} is not the same as in the run to resume")
-        setattr(run, name, digest)
+def _counted(trainables: Sequence[Trainable], network: Network, recipe: Recipe) -> str:
+    """The weights in all, and any chosen part that has none."""
+    found = {part for x in trainables for part in network.parts[x.weight]}
+    absent = ", ".join(part for part in recipe.train if part not in found)
+    return f"{sum(math.prod(x.whole_shape) for x in trainables):,} weights" + (absent and f" (none found in {absent})")

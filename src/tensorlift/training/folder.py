@@ -11,7 +11,7 @@ import msgspec
 from filelock import FileLock
 
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.training.settings import Recipe
+from tensorlift.training.settings import Recipe, Schedule
 
 FORMAT_VERSION = 1
 RUN = "tensorlift-run.json"
@@ -25,6 +25,7 @@ class Run(msgspec.Struct, kw_only=True):
 
     version: int = FORMAT_VERSION
     recipe: Recipe
+    schedule: Schedule  # the latest
     started: str  # a chat template may print the date, which must not change on resuming
     model: str = ""  # digests
     data: str = ""
@@ -48,15 +49,21 @@ class Folder:
             raise BadValueError(f"{self.path} is a file, and --out takes a folder")
         if not (self.path / RUN).exists():
             return None
-        if not resume:
+        if not resume and self.has_checkpoint():
             raise BadValueError(f"{self.path} holds a run already. Give --resume to go on with it, or another --out")
         text = (self.path / RUN).read_bytes()
         try:
             if (version := msgspec.json.decode(text, type=_Versioned).version) != FORMAT_VERSION:
                 raise TensorliftError(f"{self.path} has format {version}, and this tensorlift reads {FORMAT_VERSION}")
-            return msgspec.json.decode(text, type=Run)
+            run = msgspec.json.decode(text, type=Run)
         except msgspec.DecodeError as error:
             raise TensorliftError(f"{self.path / RUN} is damaged: {error}") from error
+        if run.files != [METRICS] and not self.has_checkpoint():
+            raise BadValueError(f"{self.path} holds a result, but no checkpoint to go on from. Give another --out")
+        return run
+
+    def has_checkpoint(self) -> bool:
+        return bool(self._checkpoints())
 
     def check_free(self, run: Run, names: Iterable[str]) -> None:
         if taken := sorted(name for name in names if name not in run.files and os.path.lexists(self.path / name)):

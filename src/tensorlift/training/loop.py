@@ -59,7 +59,8 @@ class Loop:
             self.optimiser.step(step, self.schedule.rate(step), clip / norm if 0 < clip < norm else 1.0)
             seconds += time.perf_counter() - started
             speed = sum(len(example.ids) - 1 for example in examples) / seconds
-            self._log({"step": step, "loss": loss, "grad_norm": norm, "seconds": seconds, "tokens_per_second": speed})
+            learning = {"step": step, "loss": loss, "grad_norm": norm, "lr": self.schedule.rate(step)}
+            self._log(learning | {"seconds": seconds, "tokens_per_second": speed})
         with torch.no_grad():
             self._check_finite("the last loss", mean_loss(self.model, of_step(steps + 1), self.passes, self.ranks)[0])
         self._save(steps, held_out)

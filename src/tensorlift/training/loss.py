@@ -17,7 +17,7 @@ LOGIT_ROWS = 256
 
 def summed_loss(model: Any, batch: Pass) -> float:
     """With gradients enabled, this runs the backward pass too. Dividing later keeps 16-bit gradients in range."""
-    output = _decoded(model, batch.ids, batch.positions)
+    output = decoded(model, batch.ids, batch.positions)
     hidden = output.last_hidden_state[0]
     total, dhidden = 0.0, torch.zeros_like(hidden)
     learnt = (batch.targets != IGNORED).nonzero()[:, 0]
@@ -34,7 +34,7 @@ def summed_loss(model: Any, batch: Pass) -> float:
     return total
 
 
-def _decoded(model: Any, ids: Tensor, positions: Tensor) -> Any:
+def decoded(model: Any, ids: Tensor, positions: Tensor) -> Any:
     return model.get_decoder()(input_ids=ids[None], position_ids=positions[None], use_cache=False)
 
 
@@ -57,17 +57,19 @@ def _returning(module: Any, result: Any) -> Iterator[None]:
 def check_model(model: Any, packing: bool) -> None:
     """What the loss assumes of a model's code. Every rank reaches the same verdict."""
     ids, positions = torch.arange(12) + 3, torch.arange(12)
-    output = _decoded(model, ids, positions)
+    output = decoded(model, ids, positions)
     whole = model(input_ids=ids[None], use_cache=False).logits[0]
-    if _differ(_logits(model, type(output), output.last_hidden_state[0]), whole):
+    hidden, rounding = getattr(output, "last_hidden_state", None), max(1e-4, torch.finfo(whole.dtype).eps)
+    if hidden is None or _differ(_logits(model, type(output), hidden[0]), whole, rounding):
         raise TensorliftError("this model's logits do not follow from its last hidden state alone")
     first, second = (
-        _decoded(model, torch.cat([start, ids]), torch.cat([positions[:3], positions])).last_hidden_state[0, 3:]
+        decoded(model, torch.cat([start, ids]), torch.cat([positions[:3], positions])).last_hidden_state[0, 3:]
         for start in (ids[:3], ids[-3:])
     )
-    if packing and _differ(first, second):
+    # Equal shapes round alike, and a leak can be smaller than a 16-bit rounding.
+    if packing and _differ(first, second, 1e-5):
         raise BadValueError("this model lets packed examples see each other; give --no-packing")
 
 
-def _differ(x: Tensor, y: Tensor) -> bool:
-    return bool((x.float() - y.float()).norm() > max(1e-4, torch.finfo(y.dtype).eps) * y.float().norm())
+def _differ(x: Tensor, y: Tensor, tolerance: float) -> bool:
+    return bool((x.float() - y.float()).norm() > tolerance * y.float().norm())

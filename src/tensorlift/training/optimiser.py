@@ -16,22 +16,22 @@ class Optimiser:
 
     def __init__(self, trainables: Sequence[Trainable], ranks: Ranks) -> None:
         self.trainables, self._ranks = trainables, ranks
-        # An expert's gradient is complete on its owner. The others are summed over the ranks, in one message.
-        self._replicated, self._owned = (
-            torch.zeros(sum(x.tensor.numel() for x in trainables if (x.experts is None) == kind))
-            for kind in (True, False)
-        )
         self.gradients: dict[Trainable, Tensor] = {}
-        for flat, kind in ((self._replicated, True), (self._owned, False)):
-            members = [x for x in trainables if (x.experts is None) == kind]
-            pieces = flat.split([x.tensor.numel() for x in members]) if members else ()
-            self.gradients |= {x: piece.view(x.tensor.shape) for x, piece in zip(members, pieces, strict=True)}
+        # An expert's gradient is complete on its owner. The others are summed over the ranks, in one message.
+        self._replicated = self._allocate([x for x in trainables if x.experts is None])
+        self._owned = self._allocate([x for x in trainables if x.experts is not None])
         self.states: dict[Trainable, dict[str, Tensor]] = {}
         for x in trainables:
             master = x.tensor.detach().float().contiguous()
             master.grad = self.gradients[x]
             self.states[x] = {"value": master, "mean": torch.zeros_like(master), "variance": torch.zeros_like(master)}
             x.tensor.register_post_accumulate_grad_hook(partial(_move_gradient, self.gradients[x]))
+
+    def _allocate(self, members: Sequence[Trainable]) -> Tensor:
+        sizes = [x.tensor.numel() for x in members]
+        flat = torch.zeros(sum(sizes))
+        self.gradients |= {x: piece.view(x.tensor.shape) for x, piece in zip(members, flat.split(sizes), strict=True)}
+        return flat
 
     def reduce(self, tokens: int) -> float:
         """Turns the sums over this rank's tokens into means over all ranks', and returns their global norm."""
@@ -43,7 +43,7 @@ class Optimiser:
         for flat in (self._replicated, self._owned) if factor != 1 else ():
             flat.mul_(factor)
         values = [state["value"] for state in self.states.values()]
-        adam = torch.optim.AdamW(values, rate, weight_decay=0.0, fused=True)
+        adam = torch.optim.AdamW(values, rate, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, fused=True)
         for state in self.states.values():
             moments = {"exp_avg": state["mean"], "exp_avg_sq": state["variance"]}
             adam.state[state["value"]] = moments | {"step": torch.tensor(number - 1.0)}

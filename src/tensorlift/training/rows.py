@@ -82,8 +82,10 @@ def _json(path: Path) -> Rows:
 
 
 def _csv(path: Path) -> Rows:
-    header = next(iter(_lines(path)), "")[: csv.field_size_limit()]
-    for separator in ",;\t":
+    lines = _lines(path)
+    header = next(iter(lines), "")
+    csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
+    for separator in "\t,;" if path.suffix.lower() == ".tsv" else ",;\t":
         names = [name.strip().lower() for name in next(csv.reader([header], delimiter=separator), [])]
         if set(names) & set(COLUMNS):
             break
@@ -93,11 +95,13 @@ def _csv(path: Path) -> Rows:
         )
     if repeated := [name for name in COLUMNS if names.count(name) > 1]:
         raise BadValueError(f"{path}, line 1: there are two columns named {repeated[0]}")
+    # Spaces are part of a text, unless the header shows that they pad the separators.
+    padded = f"{separator} " in header
+    _check_quotes(path, csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True))
     keys = [f"column{place}" for place in range(len(names))]
     dialect = {
         "sep": separator,
-        # Spaces are part of a text, unless the header shows that they pad the separators.
-        "skipinitialspace": f"{separator} " in header,
+        "skipinitialspace": padded,
         "features": Features(dict.fromkeys(keys, Value("string"))),
         "na_filter": False,
         "skip_blank_lines": False,
@@ -107,11 +111,29 @@ def _csv(path: Path) -> Rows:
         cells = [(cell or "").replace("\r\n", "\n") for cell in row.values()]
         if line > 1 and any(map(str.strip, cells)):
             fields = {name: cell for name, cell in zip(names, cells, strict=True) if cell}
-            if "messages" in fields:
-                fields["messages"] = _decoded(fields["messages"], path, line)
+            fields |= {name: _decoded(fields[name], path, line) for name in ("messages", "tools") if name in fields}
             yield f"line {line}", fields
         line += 1 + sum(cell.count("\n") for cell in cells)
 
 
+def _check_quotes(path: Path, records: Any) -> None:
+    """pandas would drop a stray quote, or join rows up to the next one."""
+    line = 1
+    try:
+        for _ in records:
+            line = records.line_num + 1
+    except csv.Error as error:
+        raise BadValueError(
+            f"{path}, line {line}: a cell that starts with a quote must end with one, and double those inside it"
+        ) from error
+
+
 def _parquet(path: Path) -> Rows:
-    return ((f"row {n}", row) for n, row in enumerate(_read(Dataset.from_parquet, path), 1))
+    return ((f"row {n}", _without_nulls(row)) for n, row in enumerate(_read(Dataset.from_parquet, path), 1))
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others, such as another tool's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None or key == "content"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

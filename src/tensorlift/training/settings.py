@@ -1,6 +1,8 @@
 """What a user chooses for a run."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -9,13 +11,15 @@ from tensorlift.errors import BadValueError
 PARTS = ("gate", "up", "down", "router", "attention", "other")
 MOST_RANK = 1024
 MOST_BATCH = 1 << 20
+MOST_EPOCHS = 1e9
+FULL_LR = 1e-5
 
 
 class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     """What decides the trained tensors and the examples of each step. A resumed run must keep it."""
 
     full: bool = False
-    train: tuple[str, ...] = ("gate", "up", "down", "attention")
+    train: tuple[str, ...] = ("attention", "down", "gate", "up")
     experts: tuple[int, ...] | None = None
     top_experts: int | None = None
     lora_rank: int = 8
@@ -66,7 +70,7 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         check_range("--steps", 1 if self.steps is None else self.steps, 1)
-        check_range("--epochs", self.epochs, 1e-6)
+        check_range("--epochs", self.epochs, 1e-6, MOST_EPOCHS)
         for name in ("lr", "warmup", "clip"):
             check_range(f"--{name}", getattr(self, name), 0)
         check_range("--save-every", self.save_every, 1)
@@ -75,6 +79,22 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     def rate(self, step: int) -> float:
         """Constant after the warm-up, so that a run can be made longer without changing its past."""
         return self.lr * min(1.0, step / max(1, self.warmup))
+
+
+def chosen(given: Mapping[str, Any], earlier: tuple[Recipe, Schedule] | None = None) -> tuple[Recipe, Schedule]:
+    """An option that is not given keeps its value from the run to resume, or else has its default."""
+    values: dict[str, Any] = {"train": tuple(sorted(PARTS)), "lr": FULL_LR} if given.get("full") else {}
+    if earlier:
+        values = msgspec.structs.asdict(earlier[0]) | msgspec.structs.asdict(earlier[1])
+        values |= {"ownership": None} | ({"steps": None} if "epochs" in given else {})
+    elif "lora_rank" in given:
+        values["lora_alpha"] = 2.0 * given["lora_rank"]
+    values |= given
+
+    def made(kind: Any) -> Any:
+        return kind(**{name: values[name] for name in kind.__struct_fields__ if name in values})
+
+    return made(Recipe), made(Schedule)
 
 
 def check_range(name: str, value: float, least: float, most: float = math.inf) -> None:

@@ -82,7 +82,9 @@ def choose_trainables(network: Network, recipe: Recipe, experts: Mapping[str, Se
             else:
                 module.forward = partial(_adapted, module, a, b, recipe.scale)
     if not found:
-        raise BadValueError(f"this model has nothing that --train {','.join(recipe.train)} names")
+        raise BadValueError(
+            f"this model has nothing that --train {','.join(recipe.train)} names. --full alone trains any"
+        )
     return found
 
 

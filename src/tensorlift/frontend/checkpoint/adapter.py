@@ -77,9 +77,7 @@ class Adapter:
             names = [f"{path}.{name}" for name, _ in self._model.get_submodule(path).named_parameters(recurse=False)]
         except AttributeError:
             names = []
-        targets = self._config.get("target_parameters") or ()
-        adapted = [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets)]
-        adapted = adapted or [name for name in names if name == f"{path}.weight"]
+        adapted = list(filter(self._is_target_parameter, names)) or [name for name in names if name == f"{path}.weight"]
         if wraps >= len(adapted):
             raise TensorliftError(f"{self._folder} adapts {path}, which this model does not have.")
         return adapted[-1 - wraps]
@@ -107,8 +105,10 @@ class Adapter:
         b = b.permute(2, 0, 1)
         return (b.mT, a.mT) if transposed else (a, b)
 
+    def _is_target_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self._config.get("target_parameters") or ())
+
     def _setting(self, patterns: str, default: str, name: str) -> Any:
-        is_parameter = any(f".{name}".endswith(f".{x}") for x in self._config.get("target_parameters") or ())
-        key = name if is_parameter else name.removesuffix(".weight")
+        key = name if self._is_target_parameter(name) else name.removesuffix(".weight")
         listed = (self._config.get(patterns) or {}).items()
         return next((x for pattern, x in listed if re.fullmatch(rf"(.*\.)?({pattern})", key)), self._config[default])

@@ -1,6 +1,7 @@
 """Which stored tensors make up each of a model's tensors, according to transformers' conversion mapping."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -29,6 +30,21 @@ class Recipe:
             converter.add_tensor(self.first_target, stored.key, pattern, read(stored))
         made = converter.convert(self.first_target, model=model, config=model.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+
+    def write_back(self, model: PreTrainedModel, name: str, value: torch.Tensor, to: dict[str, torch.Tensor]) -> None:
+        """Changes those stored tensors that are in `to`, so that the recipe would make `value` of them."""
+        if self.converter is None:
+            to[self.sources[0][0].key].copy_(value)
+            return
+        # A conversion only moves elements, so running it on their numbers shows where each came from.
+        sizes = {stored.key: math.prod(stored.shape) for stored, _ in self.sources}
+        numbers = dict(zip(sizes, torch.arange(sum(sizes.values())).split([*sizes.values()]), strict=True))
+        origins = self.run(model, lambda stored: numbers[stored.key].view(stored.shape))[name].flatten()
+        whole = torch.cat([to[key].flatten() if key in to else value.new_empty(size) for key, size in sizes.items()])
+        whole[origins] = value.flatten().to(whole.dtype)
+        for key, part in zip(sizes, whole.split([*sizes.values()]), strict=True):
+            if key in to:
+                to[key].copy_(part.view_as(to[key]))
 
     def run_part(self, model: PreTrainedModel, name: str, count: int, rows: range) -> torch.Tensor:
         """Some of the `count` entries along the first axis, such as experts. Where it can, it reads no others."""

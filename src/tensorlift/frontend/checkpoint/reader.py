@@ -11,7 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import auto_class, read_config
-from tensorlift.frontend.checkpoint.conversion import plan_recipes
+from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
 from tensorlift.frontend.checkpoint.tensors import StoredTensor, stored_tensors
@@ -24,10 +24,10 @@ class Checkpoint:
         self.folder = folder
         self._adapter: Adapter | None = None
         config = read_config(folder)
-        self._stored = stored_tensors(folder)
+        self.stored = stored_tensors(folder)
         with quietly(f"transformers cannot build the model in {folder}"):
             self.model = build_on_meta(auto_class(folder, config), config)
-            self._recipes = plan_recipes(self.model, self._stored)
+            self._recipes = plan_recipes(self.model, self.stored)
             self._refuse_quantised_weights()
             self._tie_parameters()
             compute_buffers(self.model)
@@ -38,20 +38,28 @@ class Checkpoint:
     def shape(self, name: str) -> torch.Size:
         return self._state[name].shape
 
-    def stored_names(self) -> list[str]:
-        """The first name of each tensor that the checkpoint supplies."""
-        return [names[0] for names in self._names.values() if any(name in self._recipes for name in names)]
+    def keys_of(self, name: str) -> set[str]:
+        """The stored tensors that a parameter is made of."""
+        return {stored.key for _, recipe in self._recipes_of(name) for stored, _ in recipe.sources}
+
+    def write_back(self, name: str, value: torch.Tensor, to: dict[str, torch.Tensor]) -> None:
+        """Puts a parameter's new value into those of its stored tensors that are in `to`."""
+        for alias, recipe in self._recipes_of(name):
+            if any(stored.key in to for stored, _ in recipe.sources):
+                recipe.write_back(self.model, alias, value, to)
+
+    def _recipes_of(self, name: str) -> list[tuple[str, Recipe]]:
+        """A tied parameter may be stored under each of its names."""
+        return [(alias, self._recipes[alias]) for alias in self._names[self._state[name]] if alias in self._recipes]
 
     def read(self, name: str, rows: range | None = None) -> torch.Tensor:
         """One parameter, by any of its names, in its stored type. `rows` takes a part of its first axis.
 
         Only tracing shows which parameters the text path needs, so this is where a missing one is reported.
         """
-        expected = self._state[name]
-        stored_as = next((alias for alias in self._names[expected] if alias in self._recipes), None)
-        if stored_as is None:
+        if not (recipes := self._recipes_of(name)):
             raise self._missing(name)
-        tensor = self._assemble(stored_as, expected.shape, rows)
+        tensor = self._assemble(recipes[0][0], self.shape(name), rows)
         return self._adapter.merged(name, tensor) if self._adapter else tensor
 
     def _assemble(self, name: str, shape: torch.Size, rows: range | None = None) -> torch.Tensor:
@@ -77,7 +85,7 @@ class Checkpoint:
         """A lost expert shows only as a merge that came out wrong. Running the merge backwards gives its key."""
         with suppress(TensorliftError), quietly("Not every conversion can be reversed"):
             keys = list(revert_weight_conversion(self.model, {name: torch.empty(shape, device="meta")}))
-            absent = [key for key in keys if key not in self._stored]
+            absent = [key for key in keys if key not in self.stored]
             if 0 < len(absent) < len(keys):
                 return absent[0]
         return None
@@ -85,7 +93,7 @@ class Checkpoint:
     def _missing(self, name: str) -> TensorliftError:
         # Packed formats replace a weight with integer tensors of other names in the same module.
         module = name.rpartition(".")[0] + "."
-        for key, stored in self._stored.items():
+        for key, stored in self.stored.items():
             if key.startswith(module) and not stored.is_plain_float:
                 return self._quantised(stored)
         return TensorliftError(f"{self.folder} lacks the tensor {name}.")
@@ -126,9 +134,8 @@ class Checkpoint:
         for name, buffer in self.model.named_buffers():
             if name not in self._state:
                 continue
-            is_stored = any(alias in self._recipes for alias in self._names[self._state[name]])
             is_needed = buffer in text_buffers and not any(re.search(pattern, name) for pattern in optional)
-            if is_stored or is_needed:
+            if self._recipes_of(name) or is_needed:
                 buffer.copy_(self.read(name))
 
 

@@ -51,7 +51,7 @@ class StoredTensor(NamedTuple):
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Read every file's header, which also finds a truncated file. The files stay open while their tensors are held."""
     tensors = {}
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         with reading(path):
             # With the default backend, every page ever read would stay mapped and count as resident memory.
             file = safe_open(path, framework="pt", backend="pread")
@@ -61,7 +61,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [folder / WEIGHTS]
     with reading(folder / INDEX):

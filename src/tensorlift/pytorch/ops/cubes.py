@@ -36,6 +36,11 @@ class Parts(NamedTuple):
     b: Any = None
     matrices: Any = None
 
+    @property
+    def need_input(self) -> bool:
+        """Whether the wanted gradients read the rows that the cube was given."""
+        return bool(self.weight or self.a or self.matrices)
+
 
 class Cube(NamedTuple):
     """Experts count from the first that is owned, and all tensors have the rows' type."""

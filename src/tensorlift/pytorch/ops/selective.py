@@ -53,7 +53,7 @@ def forward(
     activated = swiglu(gate, up)
     y, narrow = down.forward(activated, bounds)
 
-    reads_input = [parts.weight or parts.a or parts.matrices for parts in wanted.cubes]
+    reads_input = [parts.need_input for parts in wanted.cubes]
     below = wanted.gate or wanted.up
     kept = Kept(
         order,
@@ -77,7 +77,7 @@ def backward(
     if bounds is None:
         return None, [Parts()] * len(cubes)
     last = wanted.cubes[-1]
-    activated = swiglu(kept.gate, kept.up) if below and (last.weight or last.a or last.matrices) else kept.activated
+    activated = swiglu(kept.gate, kept.up) if below and last.need_input else kept.activated
     terms, of_down = down.backward(_permuted(dy, kept.order), activated, narrows[-1], bounds, last, below, dtype)
     if not below:
         return None, [Parts()] * len(inner) + [of_down]
