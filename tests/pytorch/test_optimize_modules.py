@@ -75,6 +75,26 @@ class Remembers(Norm):
         return super().forward(x)
 
 
+class Collects(Norm):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def forward(self, x):
+        self.seen.append(len(self.seen))
+        return super().forward(x)
+
+
+class ClampsInTraining(Norm):
+    def forward(self, x):
+        return super().forward(x.clamp(-50, 50) if self.training else x)
+
+
+class Wide(Norm):
+    def forward(self, x):
+        return self.weight * (x * self.scale(x.double())).float()
+
+
 class InPlace(Norm):
     def forward(self, x):
         return self.weight * x.mul_(self.scale(x.clone()))
@@ -134,11 +154,14 @@ def test_result_types_are_the_modules(weights, dtype):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        (Detached, "other gradients"),
+        (Detached, "gradients"),
         (EpsOutside, "outside the square root"),
         (OtherWhenLong, "branches"),
         (OtherInTraining, "in training"),
         (Remembers, "its own attributes"),
+        (Collects, "its own attributes"),
+        (ClampsInTraining, "in training"),
+        (Wide, "float64"),
         (InPlace, "gradients or inputs"),
         (SkipsItsProjection, "a projection's weight"),
     ],
@@ -168,6 +191,35 @@ def test_what_a_recipe_does_not_cover_goes_to_pytorch_aloud(kind, change, shape,
     change(module), change(optimised)
     with pytest.warns(UserWarning, match=reason):
         assert compare(module, torch.randn(shape), optimised=optimised) == set()
+
+
+def test_a_function_that_is_swapped_later_is_seen():
+    module = Mlp()
+    del module.act
+    module.act = F.silu
+    optimised = tensorlift.optimize(copy.deepcopy(module))
+    module.act = optimised.act = F.gelu
+    with pytest.warns(UserWarning, match="`act` has changed"):
+        assert compare(module, torch.randn(5, WIDTH), optimised=optimised) == set()
+
+
+def test_odd_modules_are_left_as_they_are():
+    class Tupled(Norm):
+        def forward(self, x):
+            return (super().forward(x),)
+
+    model = tensorlift.optimize(nn.Sequential(nn.LazyLinear(WIDTH), Collects(), Tupled()))
+    assert model[1].seen == []
+    assert type(model(torch.ones(2, 3))) is tuple
+
+
+def test_torch_func_goes_to_pytorch_aloud():
+    module, x = Norm(), torch.randn(5, WIDTH)
+    optimised = tensorlift.optimize(copy.deepcopy(module))
+    with pytest.warns(UserWarning, match=r"torch\.func"):
+        assert torch.equal(*(torch.func.grad(lambda x, side=side: side(x).sum())(x) for side in (module, optimised)))
+    with pytest.raises(tensorlift.TensorliftError, match=r"`x` is inside a torch\.func transform"):
+        torch.func.grad(lambda x: tensorlift.ops.rms_norm(x).sum())(x)
 
 
 def test_modules_of_one_class_keep_their_own_settings():

@@ -125,6 +125,27 @@ def test_packed_sequences_do_not_affect_each_other(model_type, told_by):
     assert_same(loss_and_gradients(model, packed), expected)
 
 
+def test_a_packing_is_read_from_the_text_row_of_multimodal_positions():
+    model, ids = tensorlift.optimize(fresh("qwen3_5_text")), batch(rows=1, tokens=20)["input_ids"]
+    positions = torch.cat([torch.arange(8), torch.arange(12)]).expand(4, 1, 20)
+    assert_near(model(ids, position_ids=positions, use_cache=False).logits[:, 8:], model(ids[:, 8:]).logits, 1e-4)
+
+
+def test_a_delta_rule_that_fails_its_probe_stays_with_pytorch():
+    with pytest.warns(UserWarning, match="delta rule"):
+        model = tensorlift.optimize(fresh("kimi_linear"))
+    inputs = batch(tokens=9)
+    assert_same(loss_and_gradients(model, inputs), loss_and_gradients(fresh("kimi_linear"), inputs))
+
+
+def test_experts_whose_activation_is_replaced_go_to_pytorch_aloud():
+    models, ids = (tensorlift.optimize(fresh("qwen3_moe")), fresh("qwen3_moe")), batch()["input_ids"]
+    for model in models:
+        model.model.layers[1].mlp.experts.act_fn = torch.nn.GELU()
+    with pytest.warns(UserWarning, match="`act_fn` was replaced"):
+        assert_near(*(model(ids).logits for model in models), 1e-4)
+
+
 @pytest.mark.parametrize("cuts", [(63, 2, 65), (129, 1)])
 def test_a_cache_carries_the_state(cuts):
     ids, model = batch(tokens=130)["input_ids"], tensorlift.optimize(fresh("qwen3_next").eval())

@@ -1,5 +1,6 @@
 """The torch.compile backend. Recognised parts of a graph become ops, and the rest runs as it would eagerly."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,9 @@ from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.specs import Refusal
 
 
-def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+    if options:
+        warnings.warn(f"the tensorlift backend ignores torch.compile's {' and '.join(options)}", stacklevel=1)
     found, prober = Report.empty(), Prober()
     # The body of a checkpoint, a branch or an autograd function is a graph of its own.
     for part in module.modules():

@@ -12,6 +12,7 @@ from tensorlift.errors import BadTypeError, BadValueError
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
 _LARGEST = torch.finfo(torch.float32).max
+_is_transformed = torch._C._are_functorch_transforms_active
 
 
 def given(optional: Sequence[str] = (), **tensors: Any) -> None:
@@ -25,6 +26,8 @@ def given(optional: Sequence[str] = (), **tensors: Any) -> None:
             raise BadTypeError(f"`{name}` must be a dense tensor")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
             raise BadValueError(f"`{name}` has a tangent, and tensorlift's ops have no forward-mode derivative")
+        if _is_transformed() and x.requires_grad:
+            raise BadValueError(f"`{name}` is inside a torch.func transform, where tensorlift's ops have no derivative")
 
 
 def number(name: str, value: Any, least: float = -_LARGEST) -> float:
@@ -64,6 +67,8 @@ def required(name: str, x: torch.Tensor | None, needed: bool) -> None:
 
 def unsupported(*tensors: torch.Tensor | None) -> str | None:
     """Why the ops cannot take these tensors, for callers that can leave them to PyTorch."""
+    if _is_transformed():
+        return "tensors of a torch.func transform"
     for x in tensors:
         if x is not None and (not x.is_cpu or x.dtype not in FLOATS):
             return f"{x.dtype} on {x.device.type}"

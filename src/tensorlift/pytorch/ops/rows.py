@@ -1,6 +1,7 @@
 """SwiGLU, the norms and softmax. Results are laid out like the first argument, as PyTorch's own would be."""
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -22,9 +23,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 def l2norm(x: Tensor, eps: float = 1e-6, heads: int = 1) -> Tensor:
     """x/√(Σx² + eps), over each of `heads` equal parts of the last axis."""
     given(x=x)
-    if not isinstance(heads, int):
+    if not isinstance(heads, Integral):
         raise BadTypeError(f"`heads` must be an integer, not {type(heads).__name__}")
-    return _L2NORM(x, number("eps", eps, least=0), heads)
+    return _L2NORM(x, number("eps", eps, least=0), int(heads))
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0) -> Tensor:

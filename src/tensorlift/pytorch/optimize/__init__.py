@@ -31,7 +31,7 @@ def _sort_the_rest(module: Any, found: Report) -> None:
     if type(module).forward is nn.Linear.forward and linear.SLOW_TYPES:
         # Its type may yet change, and so may autocast.
         module.forward = partial(linear.forward, module)
-        if linear.is_slow(module.weight.dtype, module.weight.shape):
+        if not nn.parameter.is_lazy(module.weight) and linear.is_slow(module.weight.dtype, module.weight.shape):
             found.replaced[Finding("<torch.nn>:0", "linear")] += 1
             return
     elif slow_calls.install(module, found):

@@ -3,6 +3,7 @@
 transformers' own batched implementations define such a module by its two cubes, a few flags and `_apply_gate`.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,8 @@ from tensorlift.pytorch.ops.experts import Extras, routed_experts
 from tensorlift.pytorch.ops.rows import swiglu
 from tensorlift.pytorch.optimize.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.optimize.probing import agree
-from tensorlift.pytorch.optimize.stand_ins import structure
+from tensorlift.pytorch.optimize.settings import Setting, change_in, settings_of
+from tensorlift.pytorch.optimize.stand_ins import runs, structure
 from tensorlift.specs import RefusedError, SliceSpec, SwiGluSpec
 
 CUBES = {"gate_up": "gate_up_proj", "down": "down_proj"}
@@ -31,7 +33,7 @@ def is_experts(module: nn.Module) -> bool:
 
 
 def is_taken_over(module: nn.Module) -> bool:
-    return getattr(vars(module).get("forward"), "func", None) is forward
+    return runs(module, forward)
 
 
 def install(model: Any, found: Report) -> None:
@@ -44,7 +46,7 @@ def install(model: Any, found: Report) -> None:
             if reason := refusals[key]:
                 found.refused[Finding(location, f"not received_experts: {reason}.")] += 1
             else:
-                module.forward = partial(forward, module)
+                module.forward = partial(forward, module, tuple(settings_of(module)))
                 found.replaced[Finding(location, "received_experts")] += 1
     for module in model.modules():
         if _is_adapter(module) and is_taken_over(module.get_base_layer()) and "forward" not in vars(module):
@@ -68,11 +70,17 @@ def refusal(module: Any) -> str | None:
 
 
 def forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, adapters: Extras = None
+    module: Any,
+    settings: Sequence[Setting],
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Extras = None,
 ) -> Tensor:
     cubes = {name: getattr(module, attribute) for name, attribute in CUBES.items()}
-    if kind := unsupported(hidden_states, top_k_weights, *cubes.values()):
-        leave_to_pytorch(type(module).__name__, f"it is given {kind}")
+    kind = unsupported(hidden_states, top_k_weights, *cubes.values())
+    if reason := f"it is given {kind}" if kind else change_in(settings):
+        leave_to_pytorch(type(module).__name__, reason)
         return type(module).forward(module, hidden_states, top_k_index, top_k_weights)
     if parametrize.is_parametrized(module):
         leave_to_pytorch("the folding of adapters into experts", "it is slow; call optimize() after adding one adapter")
@@ -87,11 +95,12 @@ def _is_adapter(module: Any) -> bool:
 def adapted_forward(outermost: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """PEFT would fold the factors into a cube, and then need that whole cube's gradient."""
     layer, adapters = outermost, {}
+    _, settings = outermost.get_base_layer().forward.args
     while _is_adapter(layer):
         active = [name for name in layer.active_adapters if name in layer.lora_A]
         cube = layer.parameter_name.removesuffix("_proj")
         plain = len(active) == 1 and not (layer.disable_adapters or layer.merged) and cube not in adapters
-        if not plain or kwargs.get("adapter_names") or unsupported(x, layer.get_param()):
+        if not plain or kwargs.get("adapter_names") or unsupported(x, layer.get_param()) or change_in(settings):
             return type(outermost).forward(outermost, x, *args, **kwargs)
         b, a, scale = layer.get_delta_factors(active[0])
         layer, adapters[cube] = layer.base_layer, LowRank(a, b, scale)

@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from typing import NoReturn
 
@@ -13,11 +13,13 @@ from tensorlift.frontend.lift import lift_function
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.optimize.notices import defined_at
 from tensorlift.pytorch.optimize.probing import confirmed
-from tensorlift.pytorch.optimize.recipes import Recipe, Setting, Step, forward
+from tensorlift.pytorch.optimize.recipes import Recipe, Step, forward
+from tensorlift.pytorch.optimize.settings import settings_of
 from tensorlift.pytorch.optimize.stand_ins import (
-    PLAIN,
+    CONTAINERS,
     attributes,
     is_projection,
+    runs,
     stand_in,
     structure,
     symbolic_graph,
@@ -44,13 +46,13 @@ _ANY_WIDTH = 37
 def install(model: nn.Module, found: Report) -> None:
     verdicts: dict[Hashable, Recipe | Refusal | None] = {}
     for module in model.modules():
-        if getattr(vars(module).get("forward"), "func", None) is forward or not _is_small(module):
+        if runs(module, forward) or not _is_small(module):
             continue
         if (key := structure(module)) not in verdicts:
             with warnings.catch_warnings(action="ignore"):  # They would be about the stand-ins.
                 verdicts[key] = _verdict(module)
         if isinstance(verdict := verdicts[key], Recipe):
-            module.forward = partial(forward, module, verdict, tuple(_settings(module)))
+            module.forward = partial(forward, module, verdict, tuple(settings_of(module)))
             found.replaced.update(Finding(step.location, step.op) for step in verdict.steps if step.op in _OPS)
         elif verdict:
             found.refused[Finding(verdict.location, verdict.reason)] += 1
@@ -58,24 +60,15 @@ def install(model: nn.Module, found: Report) -> None:
 
 def _is_small(module: nn.Module) -> bool:
     """Either it has at most a vector of its own, or all its weights are in two or three projections."""
-    own, children = list(module.parameters(recurse=False)), list(module.children())
-    inlined = [child for child in children if not is_projection(child)]
-    if module._buffers or any(child.state_dict() or list(child.buffers()) for child in inlined if not child._modules):
+    own = list(module.parameters(recurse=False))
+    inlined = [child for child in module.children() if not is_projection(child)]
+    if is_projection(module) or module._buffers or any(map(nn.parameter.is_lazy, own)):
         return False
-    if any(child._modules for child in inlined) or is_projection(module):
+    if any(child._modules or child._buffers or child.state_dict() for child in inlined):
         return False
-    projections = len(children) - len(inlined)
-    return [x.dim() for x in own] in ([], [1]) if not projections else projections in (2, 3) and not own
-
-
-def _settings(module: nn.Module) -> Iterator[Setting]:
-    yield from (
-        Setting(module, name, x) for name, x in attributes(module).items() if isinstance(x, PLAIN) and name[0] != "_"
-    )
-    for name, child in module.named_children():
-        if not is_projection(child):
-            yield Setting(module, name, child)
-            yield from _settings(child)
+    if projections := len(list(module.children())) - len(inlined):
+        return projections in (2, 3) and not own
+    return [x.dim() for x in own] in ([], [1])
 
 
 def _verdict(module: nn.Module) -> Recipe | Refusal | None:
@@ -140,12 +133,25 @@ def _check_straight_line(module: nn.Module) -> None:
 
     if "forward" in vars(module):
         refuse("something else has replaced its forward")
+    paths = []
     for training in (False, True):
         double = stand_in(module, unfilled_linear).train(training)
-        before = attributes(double)
+        before = _snapshot(double)
         if (graph := symbolic_graph(double)) is None:
             refuse("it branches on its tensors")
         if any("." in node.target for node in graph.find_nodes(op="get_attr")):
             refuse("it reads a projection's weight")
-        if any(value is not before.get(name) for name, value in attributes(double).items()):
+        if _snapshot(double) != before:
             refuse("it changes its own attributes")
+        if any(node.target == "double" or torch.float64 in (*node.args, *node.kwargs.values()) for node in graph.nodes):
+            refuse("it computes in float64")
+        paths.append([node.format_node() for node in graph.nodes if node.kwargs.get("p") != 0])  # but idle dropout
+    if paths[0] != paths[1]:
+        refuse("it runs other code in training")
+
+
+def _snapshot(module: nn.Module) -> list[Hashable]:
+    def contents(x: object) -> Iterable[object]:
+        return x.values() if isinstance(x, dict) else x if isinstance(x, CONTAINERS) else ()
+
+    return [(name, id(x), *map(id, contents(x))) for name, x in attributes(module).items()]

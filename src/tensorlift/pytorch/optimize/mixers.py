@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.frontend import seams
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.pytorch.findings import Finding, Report
@@ -53,7 +53,7 @@ def install(model: nn.Module, found: Report) -> None:
 
 
 def is_taken_over(layer: nn.Module) -> bool:
-    return any(x.forward.__func__ is delta_rule for x in getattr(layer, "_kernel_funcs", {}).values())
+    return any(getattr(x.forward, "__func__", None) is delta_rule for x in getattr(layer, "_kernel_funcs", {}).values())
 
 
 def _note_a_rule_without_a_seam(layer: nn.Module, found: Report) -> None:
@@ -98,8 +98,8 @@ def delta_rule(wrapper: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: T
 def convolution(
     wrapper: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **options: Any
 ) -> Tensor:
-    other = activation not in ACTIVATIONS or options.get("dilation", 1) != 1
-    if kind := unsupported(x, weight, bias) or (other and "a dilation, or another activation than SiLU"):
+    is_plain = activation in ACTIVATIONS and options.get("dilation", 1) == 1
+    if kind := unsupported(x, weight, bias) if is_plain else "a dilation, or another activation than SiLU":
         leave_to_pytorch("the convolution", f"it is given {kind}")
         return _original(wrapper)(x, weight, bias, activation, **options)
     if (sequences := options.get("seq_idx")) is not None:
@@ -121,6 +121,8 @@ def _refusal(theirs: Callable[..., Any], ours: Callable[..., Any]) -> str | None
             same = (_same_delta_rule if ours is delta_rule else _same_convolution)(partial(ours, None), theirs)
     except RefusedError as error:
         return error.refusals[0].reason
+    except TensorliftError as error:
+        return str(error)
     return None if same else f"{plain.__name__} differs from the op in its results or gradients."
 
 

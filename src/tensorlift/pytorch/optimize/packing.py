@@ -1,6 +1,7 @@
 """Gives a recurrent layer `seq_idx`, the sequence of each token, in whichever way the caller described a packing."""
 
 import inspect
+import warnings
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -23,16 +24,27 @@ def install(model: nn.Module, path: str) -> None:
         names = tuple(inspect.signature(stack.forward).parameters)
         if {"inputs_embeds", "position_ids"} <= set(names):
             if not any(getattr(x, "func", None) is _read_positions for x in stack._forward_pre_hooks.values()):
-                stack.register_forward_pre_hook(partial(_read_positions, names), with_kwargs=True)
+                masks_by_position = "create_causal_mask" in inspect.unwrap(type(stack).forward).__code__.co_names
+                stack.register_forward_pre_hook(partial(_read_positions, names, masks_by_position), with_kwargs=True)
             return
 
 
-def _read_positions(names: Sequence[str], stack: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Attention takes positions that restart for a packing, if there is neither a mask nor a cache."""
+def _read_positions(
+    names: Sequence[str], masks_by_position: bool, stack: nn.Module, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """transformers' causal mask takes positions that jump for a packing, if there is neither a mask nor a cache."""
     given = dict(zip(names, args, strict=False)) | kwargs
     positions = given.get("position_ids")
-    if given.get("attention_mask") is None and positions is not None and positions.dim() == 2:
-        return args, kwargs | {_FROM_POSITIONS: find_packed_sequence_indices(positions)}
+    if given.get("attention_mask") is not None or positions is None:
+        return None
+    if positions.dim() == 3 and len(positions) == 4:
+        positions = positions[0]  # The text's, before an image's three axes.
+    if positions.dim() != 2 or (sequences := find_packed_sequence_indices(positions)) is None:
+        return None
+    if masks_by_position:
+        return args, kwargs | {_FROM_POSITIONS: sequences}
+    if given.get("cu_seq_lens_q") is None and not torch.compiler.is_compiling():
+        warnings.warn("this model does not keep sequences apart by their positions; pass cu_seq_lens_q", stacklevel=1)
     return None
 
 

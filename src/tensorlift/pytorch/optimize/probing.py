@@ -52,8 +52,8 @@ def confirmed(module: nn.Module, recipe: Recipe, width: int) -> Recipe:
             return False
 
     ranks = tuple(len(sizes) + 1 for sizes in _LEADING_SIZES if holds(sizes, False) and holds(sizes, True))
-    if 3 not in ranks:
-        raise RefusedError([Refusal("a probe finds other gradients or inputs, or other results in training", "")])
+    if 3 not in ranks or not isinstance(double(*torch.ones(recipe.inputs, 1, 1, width).float()), Tensor):
+        raise RefusedError([Refusal("a probe finds other results, gradients or inputs", "")])
     types = _result_types(double, recipe, width)
     if recipe.projects:
         # A projection takes only its own type, so any other combination that works shows a cast.

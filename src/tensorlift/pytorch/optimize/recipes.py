@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tensorlift.pytorch.ops import rows
 from tensorlift.pytorch.ops.checks import unsupported
 from tensorlift.pytorch.optimize.notices import leave_to_pytorch
+from tensorlift.pytorch.optimize.settings import Setting, change_in
 
 
 class Step(NamedTuple):
@@ -32,14 +33,6 @@ class Recipe(NamedTuple):
     @property
     def projects(self) -> bool:
         return any(step.op == "projection" for step in self.steps)
-
-
-class Setting(NamedTuple):
-    """What a recipe has built in, such as an eps or an activation."""
-
-    owner: nn.Module
-    name: str
-    value: Any
 
 
 def forward(module: nn.Module, recipe: Recipe, settings: Sequence[Setting], *inputs: Any, **named: Any) -> Any:
@@ -87,11 +80,4 @@ def _obstacle(
         return "its inputs have unexpected shapes"
     if recipe.result_types and types_of(module, recipe, inputs) not in recipe.result_types:
         return "its inputs and weight have an unexpected mix of types"
-    for owner, name, value in settings:
-        now = getattr(owner, name)
-        if isinstance(value, nn.Module):
-            if now is not value or value._forward_hooks or value._forward_pre_hooks or value._backward_hooks:
-                return f"`{name}` was replaced, or has hooks"
-        elif now != value:
-            return f"`{name}` has changed since optimize()"
-    return None
+    return change_in(settings)

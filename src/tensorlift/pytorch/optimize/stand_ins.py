@@ -1,17 +1,25 @@
 """Copies of a module with weights of their own, to trace and to probe without touching the user's."""
 
+from collections import deque
 from collections.abc import Callable, Hashable
+from copy import copy
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 PLAIN = bool | int | float | str | tuple | None
+CONTAINERS = list | dict | set | deque
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
 def attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _MODULE_STATE}
+
+
+def runs(module: nn.Module, forward: Callable[..., Any]) -> bool:
+    """Whether this function of ours stands in for the module's forward."""
+    return getattr(vars(module).get("forward"), "func", None) is forward
 
 
 def is_projection(module: nn.Module) -> bool:
@@ -23,7 +31,8 @@ def stand_in(module: Any, projection: Callable[[int, int], nn.Module]) -> nn.Mod
     if is_projection(module):
         return projection(module.in_features, module.out_features)
     double = object.__new__(type(module))
-    vars(double).update(vars(nn.Module()) | attributes(module))
+    copies = {name: copy(x) if isinstance(x, CONTAINERS) else x for name, x in attributes(module).items()}
+    vars(double).update(vars(nn.Module()) | copies)
     for name, weight in module._parameters.items():
         double.register_parameter(name, None if weight is None else nn.Parameter(torch.randn(weight.shape).float()))
     for name, child in module._modules.items():
