@@ -17,6 +17,8 @@ from tensorlift.specs import (
     ExpertLinearSpec,
     GatedDeltaSpec,
     GatherSpec,
+    GdnPreviewSpec,
+    GdnPreviewWeights,
     L2NormSpec,
     LayerNormSpec,
     LinearSpec,

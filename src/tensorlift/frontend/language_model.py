@@ -12,6 +12,7 @@ from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.config import context_length
 from tensorlift.frontend.lift import lift_model
 from tensorlift.frontend.locations import source_line
+from tensorlift.frontend.preview import with_preview
 from tensorlift.specs import Program, Refusal, RefusedError, Symbol
 
 # Each constant table is computed for the whole context, so a longer one is for the user to ask for.
@@ -46,6 +47,9 @@ def lift_language_model(
         Logits(model), context or min(trained or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)
     )
 
+    fields = vars(config.get_text_config(decoder=True)) if isinstance(config, PreTrainedConfig) else {}
+    program = with_preview(program, Logits(model), fields)
+
     if read_parameter is None and (program.context or 0) > 1:
         _check_single_token(model)
 
@@ -54,7 +58,7 @@ def lift_language_model(
             return constants[symbol] if constants[symbol].dtype == np.float16 else constants[symbol].astype(np.float32)
         name = symbol.name.removeprefix(_PREFIX)
         tensor = (read_parameter or model.get_parameter)(name).detach()
-        if finite and not all(extreme.isfinite() for extreme in tensor.aminmax()):
+        if finite and tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise BadValueError(f"the tensor {name} holds a NaN or infinite value, so it cannot be quantised")
         return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 

@@ -27,6 +27,7 @@ class Plan:
     context: int
     embeddings: set[Symbol]  # the tables that token ids index
     id_limit: int  # token ids from here on have no embedding
+    previews: bool
 
 
 def make_plan(program: Program, statics: Statics) -> Plan:
@@ -39,5 +40,14 @@ def make_plan(program: Program, statics: Statics) -> Plan:
     indices = Indices(program)
     id_limit = min(MAX_INDEX, indices.id_limit or MAX_INDEX)
     return Plan(
-        body, head, translator.ids, translator.positions, logits, memory, program.context, indices.embeddings, id_limit
+        body,
+        head,
+        translator.ids,
+        translator.positions,
+        logits,
+        memory,
+        program.context,
+        indices.embeddings,
+        id_limit,
+        program.preview is not None,
     )

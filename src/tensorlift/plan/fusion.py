@@ -104,8 +104,10 @@ def _as_epilogue(step: MapStep, results: list[View]) -> tuple[Formula, list[View
 
 
 def _conv_with_epilogue(conv: ConvStep, step: MapStep) -> ConvStep | None:
-    epilogue = _as_epilogue(step, [conv.output])
-    return epilogue and ConvStep(conv.inputs + epilogue[1], step.output, epilogue[0], specs=conv.specs + step.specs)
+    if (epilogue := _as_epilogue(step, [conv.output])) is None:
+        return None
+    inputs, specs = conv.inputs + epilogue[1], conv.specs + step.specs
+    return replace(conv, inputs=inputs, output=step.output, epilogue=epilogue[0], specs=specs)
 
 
 def _matmul_with_epilogue(matmuls: list[MatmulStep], step: MapStep) -> MatmulStep | None:

@@ -154,21 +154,34 @@ class GatherStep(Step):
 
 @dataclass(eq=False)
 class MixerStep(Step):
-    """Reads earlier tokens, and so keeps state."""
+    """Reads other tokens, and so runs on every row."""
 
 
 @dataclass(eq=False)
 class ConvStep(MixerStep):
-    """output = epilogue(the convolution, further inputs). The inputs start with x and the weights [taps, channels]."""
+    """output = epilogue(the convolution, further inputs). The inputs start with x and the weights [taps, channels].
+
+    The last `right_taps` of the weights meet the rows after a token's, in a preview only.
+    """
 
     epilogue: Formula = COPY
+    right_taps: int = 0
 
 
 @dataclass(eq=False)
 class DeltaStep(MixerStep):
-    """The inputs are q, k, v, g and beta, each as [heads, size]."""
+    """The inputs are q, k, v, g and beta, each as [heads, size], and then any preview's three weights as [heads, 3]."""
 
     scale: float
+    decay_history: bool = True
+
+
+@dataclass(eq=False)
+class CoresetStep(MixerStep):
+    """Copies a router's logits, and in a preview masks those of the experts that the block leaves out."""
+
+    count: int
+    top_p: float
 
 
 @dataclass(eq=False)

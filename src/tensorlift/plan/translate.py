@@ -10,6 +10,7 @@ from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import (
     AttentionStep,
     ConvStep,
+    CoresetStep,
     DeltaStep,
     GatherStep,
     LookupStep,
@@ -44,6 +45,9 @@ class Translator:
         self.ids, self.positions = ids.buffer, positions.buffer
         self._positions = positions
         self._views: dict[Symbol, View] = {program.inputs[0]: ids}
+        preview = program.preview or specs.Preview(())
+        self._previews = {symbol: layer for layer in preview.layers for symbol in (layer.conv, layer.y)}
+        self._coresets = {coreset.y: coreset for coreset in preview.coresets}
 
     def translate(self) -> list[Step]:
         """The last step fills a buffer that holds the logits and nothing else."""
@@ -83,6 +87,9 @@ class Translator:
                 return self._rows(RowOp(spec.op, self._shape(spec.x)[-1]), spec.x, shape)
             case specs.L2NormSpec():
                 return self._rows(RowOp("l2", spec.cols, float(spec.eps)), spec.x, shape)
+            case specs.ReductionSpec(eps=None) if coreset := self._coresets.get(spec.y):
+                kept = self._add(CoresetStep([self._groups(spec.x)], View.fresh(*shape), coreset.k, coreset.top_p))
+                return self._add(RowStep([kept], View.fresh(*shape), RowOp("softmax", spec.cols)))
             case specs.ReductionSpec(eps=None):
                 return self._rows(RowOp("softmax", spec.cols), spec.x, shape)
             case specs.ReductionSpec(eps=specs.Epsilon(eps)):
@@ -99,13 +106,9 @@ class Translator:
                 inputs = [self._groups(x) for x in (spec.q, spec.k, spec.v)] + [view(x) for x in spec.inputs[3:]]
                 return self._add(AttentionStep(inputs, View.fresh(*shape), spec.scale, spec.mask, spec.softcap))
             case specs.CausalConvSpec():
-                weights = View.shared(self._statics.floats(spec.weight).T)
-                return self._add(ConvStep([self._in_runs(view(spec.x)), weights], View.fresh(*shape)))
+                return self._conv(spec, shape)
             case specs.GatedDeltaSpec():
-                gates = [self._in_runs(view(x), 1).grouped(1) for x in (spec.g, spec.beta)]
-                return self._add(
-                    DeltaStep([*map(self._groups, spec.inputs[:3]), *gates], View.fresh(*shape), spec.scale)
-                )
+                return self._delta(spec, shape)
             case specs.TopKSpec():
                 return self._add(TopKStep([self._groups(spec.x)], View.fresh(*shape)))
             case specs.GatherSpec():
@@ -163,6 +166,22 @@ class Translator:
         x = self._groups(spec.x)
         y = self._add(MatmulStep([x], View.fresh(*shape), [(Rows(spec.weight),)], repeat=len(x.columns)))
         return y if spec.bias is None else self._map(_A + _B, [y, self._view(spec.bias)], shape)
+
+    def _conv(self, spec: specs.CausalConvSpec, shape: tuple[int, ...]) -> View:
+        own = self._statics.floats(spec.weight)
+        right = self._statics.floats(layer.weights.conv_right) if (layer := self._previews.get(spec.y)) else own[:, :0]
+        weights = np.hstack([own, right.reshape(len(own), right.size // len(own))]).T
+        inputs = [self._in_runs(self._view(spec.x)), View.shared(weights)]
+        return self._add(ConvStep(inputs, View.fresh(*shape), right_taps=len(weights) - own.shape[1]))
+
+    def _delta(self, spec: specs.GatedDeltaSpec, shape: tuple[int, ...]) -> View:
+        gates = [self._in_runs(self._view(x), 1).grouped(1) for x in (spec.g, spec.beta)]
+        step = DeltaStep([*map(self._groups, spec.inputs[:3]), *gates], View.fresh(*shape), spec.scale)
+        if layer := self._previews.get(spec.y):
+            per_head = layer.weights.logit_scale, layer.weights.history_bias, layer.weights.history_c
+            step.inputs.append(View.shared(np.stack([self._statics.floats(x).ravel() for x in per_head], 1)))
+            step.decay_history = layer.decay_history
+        return self._add(step)
 
     def _concatenate(self, spec: specs.ConcatSpec, shape: tuple[int, ...]) -> View:
         parts = [self._view(part) for part in spec.parts]

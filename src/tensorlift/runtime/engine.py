@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.executable import Executable
-from tensorlift.backends.cpu.image import Image
+from tensorlift.backends.cpu.image import MAX_BLOCK_ROWS, Image
 from tensorlift.errors import BadValueError
 from tensorlift.runtime import files
 from tensorlift.runtime.state import State
@@ -25,11 +25,13 @@ MIN_PASS_ROWS = 48
 
 
 class Work(NamedTuple):
-    """New tokens for one sequence, and for how many of the last ones logits are wanted."""
+    """New tokens for one sequence, and for how many of the last ones logits are wanted. `State` explains the rest."""
 
     state: State
     ids: list[int]
     wanted: int
+    rewindable: int | None = None
+    previews: bool = False
 
 
 class Engine:
@@ -79,17 +81,24 @@ class Engine:
             raise BadValueError(f"the token id {outside[0]} is outside the vocabulary, 0 to {self.image.id_limit - 1}")
         return given.tolist()
 
+    def check_block(self, rows: int) -> None:
+        if not self.image.previews:
+            raise BadValueError("this model cannot preview a block: it has no preview weights, as Clover's have")
+        if rows > MAX_BLOCK_ROWS:
+            raise BadValueError(f"a block has at most {MAX_BLOCK_ROWS} rows, not {rows}")
+
     def run(self, batch: Sequence[Work], profile: np.ndarray | None = None) -> np.ndarray:
         """One native call. Returns the wanted logits, in the batch's order."""
         self._check(batch)
         segments, wanted = array("q"), array("q")
         with self._lock:
             executable, row = self._executable, 0
-            for state, ids, count in batch:
+            for state, ids, count, rewindable, previews in batch:
                 end = row + len(ids)
                 executable.ids[row:end] = array("f", ids)
                 executable.positions[row:end] = array("f", range(state.length, state.length + len(ids)))
-                segments.extend((row, len(ids), *state.begin_pass(len(ids))))
+                fields = state.begin_preview(len(ids)) if previews else state.begin_pass(len(ids), rewindable)
+                segments.extend((row, len(ids), *fields))
                 wanted.extend(range(end - count, end))
                 row = end
             logits = np.empty((len(wanted), self.image.vocabulary), np.float32)
@@ -104,8 +113,9 @@ class Engine:
                 },
                 profile,
             )
-        for state, ids, _ in batch:
-            state.end_pass(len(ids))
+        for work in batch:
+            if not work.previews:
+                work.state.end_pass(len(work.ids))
         return logits
 
     def _check(self, batch: Sequence[Work]) -> None:
@@ -113,8 +123,12 @@ class Engine:
             raise BadValueError(f"a pass takes at most {self.image.max_rows} tokens")
         if len({id(work.state) for work in batch}) < len(batch):
             raise BadValueError("a pass takes each sequence once")
-        for state, ids, wanted in batch:
+        for state, ids, wanted, rewindable, previews in batch:
             if state.image is not self.image:
                 raise BadValueError("this state belongs to another model")
+            if previews:
+                self.check_block(len(ids))
+            if rewindable is not None and not (type(rewindable) is int and rewindable >= 0):
+                raise BadValueError(f"rewindable must be an integer, 0 or more, not {rewindable!r}")
             if state.length + len(ids) > self.image.context or not 0 <= wanted <= len(ids):
                 raise BadValueError(f"cannot add {len(ids)} tokens to {state.length} and return logits for {wanted}")

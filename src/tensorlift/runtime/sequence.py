@@ -45,24 +45,42 @@ class Sequence:
         return self._state.bytes
 
     def commit(
-        self, ids: ArrayLike, all_logits: bool = False, progress: Callable[[int, int], None] | None = None
+        self,
+        ids: ArrayLike,
+        all_logits: bool = False,
+        progress: Callable[[int, int], None] | None = None,
+        rewindable: int | None = None,
     ) -> np.ndarray:
         """Appends tokens, and returns the logits after the last one [vocab], or after each [len(ids), vocab].
 
-        If it fails or is interrupted, the sequence keeps the tokens that it had before.
+        `rewindable` is a hint: how many of the last tokens may be dropped next. If the commit fails or is interrupted,
+        the sequence keeps the tokens that it had before.
         """
         new = self._engine.checked_ids(ids)
         with self._lock:
             before = len(self)
-            if before + len(new) > self.context:
-                raise BadValueError(f"{before + len(new)} tokens do not fit in the model's context of {self.context}")
+            self._check_room(len(new))
             try:
                 self._tokens += new
-                logits = self._catch_up(len(new) if all_logits else 1, progress)
+                logits = self._catch_up(len(new) if all_logits else 1, progress, rewindable)
             except BaseException:
                 self.rewind(before)
                 raise
+        assert logits is not None
         return logits if all_logits else logits[0]
+
+    def preview(self, ids: ArrayLike) -> np.ndarray:
+        """Logits [len(ids), vocab] for a block after the tokens so far. Row t predicts the token at row t itself."""
+        block = self._engine.checked_ids(ids)
+        self._engine.check_block(len(block))
+        with self._lock:
+            self._check_room(len(block))
+            try:
+                self._catch_up(0)
+            except BaseException:
+                self.rewind(len(self))
+                raise
+            return self._engine.run([Work(self._state, block, len(block), previews=True)])
 
     def rewind(self, length: int) -> None:
         """Keeps the first `length` tokens."""
@@ -84,7 +102,13 @@ class Sequence:
             twin._tokens, twin._state, twin._snapshots = list(self._tokens), self._state.fork(), list(self._snapshots)
         return twin
 
-    def _catch_up(self, wanted: int, progress: Callable[[int, int], None] | None) -> np.ndarray:
+    def _check_room(self, tokens: int) -> None:
+        if len(self) + tokens > self.context:
+            raise BadValueError(f"{len(self) + tokens} tokens do not fit in the model's context of {self.context}")
+
+    def _catch_up(
+        self, wanted: int, progress: Callable[[int, int], None] | None = None, rewindable: int | None = None
+    ) -> np.ndarray | None:
         state, first, total = self._state, self._state.length, len(self)
         logits = None
         while (start := state.length) < total:
@@ -92,7 +116,7 @@ class Sequence:
             end = min(total, start + self._engine.pass_rows(start))
             done = max(0, end - (total - wanted))
             count = min(done, end - start)
-            found = self._engine.run([Work(state, self._tokens[start:end], count)])
+            found = self._engine.run([Work(state, self._tokens[start:end], count, rewindable)])
             if logits is None and count:
                 logits = found if count == wanted else np.empty((wanted, found.shape[1]), np.float32)
             if logits is not None and logits is not found:
@@ -100,7 +124,6 @@ class Sequence:
             self.computed_tokens += end - start
             if progress:
                 progress(end - first, total - first)
-        assert logits is not None
         return logits
 
     def _take_snapshot(self) -> None:

@@ -22,6 +22,7 @@ class State:
         self._owns_recurrent = False
         # The tokens that the recurrent matrices hold, or None if a pass may have left them half way.
         self._settled: int | None = 0
+        self._settles = 0
 
     @property
     def forgets(self) -> bool:
@@ -38,26 +39,44 @@ class State:
         twin._pools = [pages.fork() for pages in self._pools]
         return twin
 
-    def begin_pass(self, tokens: int) -> tuple[int, ...]:
-        """Makes room for more tokens, and returns the fields of their `Segment` from POSITION on."""
-        settled = self._settled
-        if settled is None and self.image.recurrent_bytes:
+    def begin_pass(self, tokens: int, rewindable: int | None = None) -> tuple[int, ...]:
+        """Makes room for more tokens, and returns the fields of their `Segment` from POSITION on.
+
+        The last `rewindable` tokens stay unsettled. They are computed twice, which plain decoding should not pay for.
+        """
+        settled, end = self._checked_settled(), self.length + tokens
+        if rewindable is None:
+            rewindable = 0 if tokens == 1 else tokens
+        self._tables = array("q", [pages.prepare(self.length, end) for pages in self._pools])
+        if not self._owns_recurrent:
+            self._own_recurrent()
+        self._settled, self._settles = None, max(settled, end - min(rewindable, FREE_REWIND))
+        return self.length, settled, self._settles, *self._addresses(), 0
+
+    def end_pass(self, tokens: int) -> None:
+        self.length, self._settled = self.length + tokens, self._settles
+
+    def begin_preview(self, tokens: int) -> tuple[int, ...]:
+        """The same for a block that leaves no trace, and so has no end."""
+        settled = self._checked_settled()
+        self._tables = array("q", [pages.lend(self.length, self.length + tokens) for pages in self._pools])
+        if len(self._recurrent) < self.image.recurrent_bytes:
+            self._own_recurrent()
+        return self.length, settled, settled, *self._addresses(), 1
+
+    def _checked_settled(self) -> int:
+        if self._settled is None and self.image.recurrent_bytes:
             raise TensorliftError("this state was lost in a pass that did not finish")
-        self._tables = array("q", [pages.prepare(self.length, self.length + tokens) for pages in self._pools])
-        if self.image.recurrent_bytes and not self._owns_recurrent:
+        return self._settled or 0
+
+    def _own_recurrent(self) -> None:
+        if self.image.recurrent_bytes:
             own = memory.block(self.image.recurrent_bytes)
             own[:] = self._recurrent
             self._recurrent, self._owns_recurrent = own, True
-        self._settled = None
-        recurrent = self._recurrent.ctypes.data if self.image.recurrent_bytes else 0
-        return self.length, settled or 0, self._settles(tokens), recurrent, self._tables.buffer_info()[0]
 
-    def end_pass(self, tokens: int) -> None:
-        self.length, self._settled = self.length + tokens, self._settles(tokens)
-
-    def _settles(self, tokens: int) -> int:
-        """An unsettled token is computed twice, which plain decoding should not pay for."""
-        return self.length + (1 if tokens == 1 else max(0, tokens - FREE_REWIND))
+    def _addresses(self) -> tuple[int, int]:
+        return self._recurrent.ctypes.data if self.image.recurrent_bytes else 0, self._tables.buffer_info()[0]
 
     def can_rewind(self, length: int) -> bool:
         if self.image.recurrent_bytes and (self._settled is None or length < self._settled):
@@ -76,7 +95,7 @@ class _Pages:
         self.memory: dict[int, np.ndarray] = {}
         self._owned: set[int] = set()
         self._spare: list[np.ndarray] = []
-        self._table = array("q")
+        self._table, self._lent = array("q"), array("q")
 
     def fork(self) -> "_Pages":
         self._owned.clear()
@@ -90,6 +109,18 @@ class _Pages:
                 self._own(page)
                 self._drop([old for old in self.memory if old < self._first_seen(start - FREE_REWIND)])
         return self._table.buffer_info()[0]
+
+    def lend(self, start: int, end: int) -> int:
+        """A table in which spare pages stand in for those that these positions would write."""
+        pages = range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS))
+        while len(self._spare) < len(pages):
+            self._spare += memory.pages(self.pool.page_bytes)
+        self._lent = self._table[: pages.start]
+        for page, spare in zip(pages, self._spare, strict=False):
+            if page in self.memory:
+                spare[:] = self.memory[page]
+            self._lent.append(spare.ctypes.data)
+        return self._lent.buffer_info()[0]
 
     def holds_past_of(self, position: int) -> bool:
         return all(page in self.memory for page in range(self._first_seen(position), -(-position // PAGE_TOKENS)))

@@ -15,6 +15,7 @@ from tensorlift.specs.generic import (
     UnloweredSpec,
 )
 from tensorlift.specs.mixers import AttentionSpec, CausalConvSpec, GatedDeltaSpec, Mask
+from tensorlift.specs.preview import CoresetSpec, GdnPreviewSpec, GdnPreviewWeights, Preview
 from tensorlift.specs.program import Program, Refusal, RefusedError, Tensor
 from tensorlift.specs.rows import (
     EmbeddingSpec,

@@ -9,6 +9,7 @@ import msgspec
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.specs import experts, generic, mixers, rows
 from tensorlift.specs.base import Shape, Symbol
+from tensorlift.specs.preview import Preview
 
 FORMAT_VERSION = 1
 
@@ -86,6 +87,7 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
     locations: tuple[str, ...]
     refusals: tuple[Refusal, ...] = ()
     context: int | None = None
+    preview: Preview | None = None
 
     @cached_property
     def _by_symbol(self) -> dict[Symbol, Tensor]:
@@ -120,3 +122,8 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
             if undefined := [s for s in reads if s not in known] + [s for s in writes if s not in self._by_symbol]:
                 raise BadValueError(f"not a Program: the tensor {undefined[0]} is used before it is defined")
             known.update(writes)
+        if self.preview:
+            named = [x.y for x in self.preview.coresets]
+            named += [s for x in self.preview.layers for s in (x.conv, x.y, *msgspec.structs.astuple(x.weights))]
+            if undefined := [s for s in named if s not in known]:
+                raise BadValueError(f"not a Program: its preview names the unknown tensor {undefined[0]}")

@@ -48,5 +48,6 @@ def compile_plan(
         scratch_bytes=module.scratch_bytes,
         ids_offset=launcher.address(plan.ids).value,
         positions_offset=launcher.address(plan.positions).value,
+        previews=plan.previews,
     )
     return Compiled(image, str(module.ir))

@@ -10,6 +10,8 @@ PAGE_TOKENS = 128
 # This many of a pass's last tokens can be dropped again without recomputing any.
 FREE_REWIND = 32
 MAX_ROWS = 512
+# Each thread holds a block's scores, which grow with the square of this.
+MAX_BLOCK_ROWS = 128
 
 PassValue = Literal["rows", "wanted_count", "wanted", "segment_count", "segments", "logits"]
 
@@ -18,10 +20,11 @@ class Segment(IntEnum):
     """The int64 slots that describe one sequence's rows in a pass.
 
     Recurrent matrices hold the tokens before SETTLED, and the pass moves them on to SETTLES. RECURRENT is the address
-    of the matrices and rings, and POOLS that of each pool's page table.
+    of the matrices and rings, and POOLS that of each pool's page table. With PREVIEWS, the rows are a block
+    that sees itself, and only its pages are written.
     """
 
-    FIRST_ROW, ROWS, POSITION, SETTLED, SETTLES, RECURRENT, POOLS, SLOTS = range(8)
+    FIRST_ROW, ROWS, POSITION, SETTLED, SETTLES, RECURRENT, POOLS, PREVIEWS, SLOTS = range(9)
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):
@@ -86,3 +89,4 @@ class Image(msgspec.Struct, frozen=True):
     scratch_bytes: int
     ids_offset: int
     positions_offset: int
+    previews: bool

@@ -8,12 +8,14 @@ import numpy as np
 from tensorlift.backends.cpu.image import MAX_ROWS, Argument, Cost, Pool, Stream
 from tensorlift.backends.cpu.kernels.attention import AttentionKernel, MergeKernel, partial_floats
 from tensorlift.backends.cpu.kernels.blocks import Routing
+from tensorlift.backends.cpu.kernels.conv import ConvKernel
+from tensorlift.backends.cpu.kernels.delta import DeltaKernel
 from tensorlift.backends.cpu.kernels.lookup import LookupKernel, SelectKernel
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.kernels.pages import PageLayout, StoreKernel
 from tensorlift.backends.cpu.kernels.pointwise import MapKernel
-from tensorlift.backends.cpu.kernels.recurrent import ConvKernel, DeltaKernel, RememberKernel, Ring
-from tensorlift.backends.cpu.kernels.routing import GatherKernel, TopKKernel
+from tensorlift.backends.cpu.kernels.ring import RememberKernel, Ring
+from tensorlift.backends.cpu.kernels.routing import CoresetKernel, GatherKernel, TopKKernel
 from tensorlift.backends.cpu.kernels.rows import RowKernel, Runs
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.plan import Plan, steps
@@ -80,6 +82,9 @@ class Launcher:
             case steps.GatherStep(inputs=[_, indices]):
                 gather = GatherKernel(_runs(x), _runs(indices), indices.columns.shape[1])
                 return [Launch(gather, [rows, y, *self._buffers(x, indices)])]
+            case steps.CoresetStep():
+                coreset = CoresetKernel(_runs(x), x.columns.shape[1], step.count, step.top_p)
+                return [Launch(coreset, [*_SEGMENTS, y, *self._buffers(x)])]
             case steps.MatmulStep():
                 return [self._matmul(step, rows, y)]
             case steps.AttentionStep():
@@ -134,25 +139,26 @@ class Launcher:
 
     def _conv(self, step: steps.ConvStep, y: Argument) -> list[Launch]:
         x, weights, *operands = step.inputs
-        taps, channels = weights.columns.shape
+        taps, channels = len(weights.columns) - step.right_taps, weights.columns.shape[1]
         size = _CONV_GROUP if channels % _CONV_GROUP == 0 else channels
         ring = Ring(((_runs(x, size), size),), history=taps - 1)
         state = [*_SEGMENTS, self._reserve(ring.floats)]
         arguments = [*state, y, *self._buffers(x), *map(self._start, step.inputs[1:])]
         cost = Cost(operations=2 * taps * channels, bytes=8 * taps * channels)
         return [
-            Launch(ConvKernel(ring, step.epilogue, _strides(operands)), arguments, cost),
+            Launch(ConvKernel(ring, step.epilogue, _strides(operands), step.right_taps), arguments, cost),
             Launch(RememberKernel(ring), [*state, *self._buffers(x)]),
         ]
 
     def _delta(self, step: steps.DeltaStep, y: Argument) -> list[Launch]:
-        q, *remembered = step.inputs
+        q, *remembered = step.inputs[:5]
         ring = Ring(tuple((_runs(view), view.columns.shape[1]) for view in remembered), history=0)
-        kernel = DeltaKernel(ring, _runs(q), step.scale, self._target.lanes)
+        kernel = DeltaKernel(ring, _runs(q), step.scale, self._target.lanes, step.decay_history)
         state, matrices = [*_SEGMENTS, self._reserve(ring.floats)], self._reserve(kernel.matrix_floats)
         elements = q.columns.shape[1] * step.output.buffer.width
+        arguments = [*state, matrices, y, *self._buffers(q, *remembered), *map(self._start, step.inputs[5:])]
         return [
-            Launch(kernel, [*state, matrices, y, *self._buffers(*step.inputs)], Cost(7 * elements, bytes=4 * elements)),
+            Launch(kernel, arguments, Cost(7 * elements, bytes=4 * elements)),
             Launch(RememberKernel(ring), [*state, *self._buffers(*remembered)]),
         ]
 

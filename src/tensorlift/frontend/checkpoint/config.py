@@ -8,6 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from tensorlift.errors import TensorliftError
+from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, reading
 
@@ -20,8 +21,10 @@ def read_config(folder: Path) -> PreTrainedConfig:
         if not isinstance(fields, dict):
             raise ValueError("expected a JSON object")
     with quietly(f"{path} is not a valid config"):
-        _require_known_type(folder, fields)
         _require_plain_weights(folder, fields)
+        if fields.get("model_type") == clover.MODEL_TYPE:
+            return clover.trunk_config(fields)
+        _require_known_type(folder, fields)
         return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 

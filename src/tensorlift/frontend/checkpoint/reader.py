@@ -9,6 +9,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from tensorlift.errors import TensorliftError
+from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import auto_class, read_config
 from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes
@@ -27,6 +28,8 @@ class Checkpoint:
         self.stored = stored_tensors(folder)
         with quietly(f"transformers cannot build the model in {folder}"):
             self.model = build_on_meta(auto_class(folder, config), config)
+            if clover.has_preview(config, self.stored):
+                clover.add_preview_weights(self.model)
             self._recipes = plan_recipes(self.model, self.stored)
             self._refuse_quantised_weights()
             self._tie_parameters()

@@ -27,6 +27,13 @@ def define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None])
     return _register(schema, allocate, run)
 
 
+def define_composite(schema: str, compute: Callable[..., Any]) -> Any:
+    """An op that only calls others, whose fake kernels and gradients it then has."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, compute, "CompositeImplicitAutograd")
+    return getattr(torch.ops.tensorlift, name).default
+
+
 def define_backward(schema: str, allocate: Callable[..., Gradients], fill: Callable[..., None]) -> Any:
     """The last argument says which gradients are wanted. The op returns only those, and this function all places."""
 

@@ -131,7 +131,8 @@ class AttentionKernel:
                 present = (span.rows * group - top).min(block_rows)
                 for row in k.range(present):
                     token, query_head = (top + row) // group, head * group + (top + row) % group
-                    work.start(row, self.queries.at(q, span.first_row + token, query_head), span.position + token)
+                    sees_up_to = span.position + span.previews.select(span.rows - 1, token)
+                    work.start(row, self.queries.at(q, span.first_row + token, query_head), sees_up_to)
                     work.outputs[row] = (span.first_row + token) * len(self.queries) + query_head
                     _Softmax(running, row, size).start(sinks[0][query_head] if sinks else None)
                 begin = split.select(first_page + part, _first_key(self.mask, work.positions[0]) // PAGE_TOKENS)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.image import Segment
-from tensorlift.backends.cpu.values import Int, Pointer
+from tensorlift.backends.cpu.values import Bool, Int, Pointer
 
 
 class Span(NamedTuple):
@@ -18,13 +18,13 @@ class Span(NamedTuple):
     settles: Int
     recurrent: Pointer
     pools: Pointer
+    previews: Bool
 
 
 def spans(k: Kernel, count: Int, segments: Pointer) -> Iterator[Span]:
     for number in k.range(count):
-        first_row, rows, position, settled, settles, recurrent, pools = (
+        first_row, rows, position, settled, settles, recurrent, pools, previews = (
             segments.cast("int64")[number * Segment.SLOTS + slot] for slot in range(Segment.SLOTS)
         )
-        yield Span(
-            first_row, rows, position, settled, settles, recurrent.as_pointer("float32"), pools.as_pointer("int64")
-        )
+        memory = recurrent.as_pointer("float32"), pools.as_pointer("int64")
+        yield Span(first_row, rows, position, settled, settles, *memory, previews.differs(0))

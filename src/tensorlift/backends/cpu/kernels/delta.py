@@ -1,0 +1,148 @@
+"""The gated delta rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.maths import exp
+from tensorlift.backends.cpu.kernels.preview import BlockMixer, Token
+from tensorlift.backends.cpu.kernels.ring import Ring
+from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.spans import Span, spans
+from tensorlift.backends.cpu.kernels.tile import STREAM_AHEAD_BYTES
+from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable
+
+
+@dataclass(frozen=True)
+class DeltaKernel:
+    """The plain recurrence. A slab of a head's matrix, a few vectors wide, stays in the first-level cache throughout.
+
+    The ring's parts are k, v, g and beta. The matrices follow the ring in memory, slab by slab.
+    """
+
+    name: ClassVar[str] = "gated_delta"
+    # With its two sums per vector, this many give the FMA units enough independent work.
+    SLAB_VECTORS: ClassVar[int] = 4
+
+    ring: Ring
+    queries: Runs
+    scale: float
+    lanes: int
+    decay_history: bool = True
+
+    @property
+    def _sizes(self) -> tuple[int, int, int, int]:
+        """Value heads, the key size, the value size and a slab's width."""
+        (_, key_size), (values, value_size) = self.ring.parts[:2]
+        return len(values), key_size, value_size, min(self.SLAB_VECTORS, -(-value_size // self.lanes)) * self.lanes
+
+    @property
+    def matrix_floats(self) -> int:
+        heads, key_size, value_size, width = self._sizes
+        return heads * key_size * -(-value_size // width) * width
+
+    def emit(
+        self,
+        k: Kernel,
+        count: Int,
+        segments: Pointer,
+        ring_at: Int,
+        matrices_at: Int,
+        y: Pointer,
+        q: Pointer,
+        *others: Pointer,
+    ) -> None:
+        """`others` are the ring's sources, and then a preview's weights."""
+        heads, key_size, value_size, width = self._sizes
+        slabs, sources = -(-value_size // width), others[:4]
+        unsettled = k.scratch("float32", key_size * width)
+        mixer = BlockMixer(k, key_size, self.scale, self.decay_history) if others[4:] else None
+        for span in spans(k, count, segments):
+            weighed = Variable(k.index(-1))
+            for item in k.balance(heads * slabs):
+                head, left = item // slabs, item % slabs * width
+                kept = span.recurrent + (matrices_at + item * (key_size * width))
+                columns = [
+                    k.first_lanes(left + start, value_size - left - start)
+                    if value_size % width
+                    else Lanes(left + start)
+                    for start in range(0, width, k.lanes)
+                ]
+                inputs = partial(self._inputs, span, span.recurrent + ring_at, q, sources, head)
+                outputs = partial(self._outputs, span, y, head)
+                self._advance(k, span, inputs, kept, unsettled, columns, outputs)
+                if mixer:
+                    with k.when(span.previews):
+                        token = partial(self._of_row, span, q, sources, head)
+                        with k.when(head.differs(weighed.value)):
+                            weighed.value = head
+                            mixer.weigh(span.rows, token, others[4] + 3 * head)
+                        slab = span.settled.equals(span.position).select(kept, unsettled)
+                        mixer.mix(span.rows, token, slab, columns, outputs)
+
+    def _advance(
+        self,
+        k: Kernel,
+        span: Span,
+        inputs: Callable[[Int], Token],
+        kept: Pointer,
+        unsettled: Pointer,
+        columns: list[Lanes],
+        y: Callable[[Int], Pointer],
+    ) -> None:
+        """Takes a slab through the tokens that it lags behind, and then through the pass's unless they are a preview."""
+        _, key_size, value_size, width = self._sizes
+        end = span.position + span.previews.select(0, span.rows)
+        recalled = self._recall(k, kept, inputs(span.settled).key, len(columns))
+        for position in k.range(span.settled, end):
+            token, following, coming = (inputs((position + step).min(end - 1)) for step in range(3))
+            for source, size in zip(coming, (key_size, key_size, value_size, 1, 1), strict=True):
+                source.prefetch_all(size)
+            decay, beta = exp(token.g[0]), token.beta[0]
+            errors = [(token.value[at] - x.value * decay) * beta for at, x in zip(columns, recalled, strict=True)]
+            before, after = ((position + step <= span.settles).select(kept, unsettled) for step in (0, 1))
+            outputs = [Variable(k.vector(0.0)) for _ in columns]
+            for total in recalled:
+                total.value = k.vector(0.0)
+            # One sweep updates the slab, and applies it to this query and to the next key.
+            for row in k.range(key_size):
+                key, query, next_key = token.key[row], token.query[row], following.key[row]
+                for vector, error in enumerate(errors):
+                    lanes = Lanes(row * width + vector * k.lanes)
+                    after[lanes] = element = error.times_plus(key, before[lanes] * decay)
+                    outputs[vector].value = element.times_plus(query, outputs[vector].value)
+                    recalled[vector].value = element.times_plus(next_key, recalled[vector].value)
+            with k.when(position >= span.position):
+                for lanes, output in zip(columns, outputs, strict=True):
+                    y(position - span.position)[lanes] = output.value * self.scale
+
+    def _outputs(self, span: Span, y: Pointer, head: Int, row: Int) -> Pointer:
+        heads, _, value_size, _ = self._sizes
+        return y + ((span.first_row + row) * heads + head) * value_size
+
+    def _of_row(self, span: Span, q: Pointer, sources: tuple[Pointer, ...], head: Int, row: Int) -> Token:
+        parts = zip((self.queries, *(runs for runs, _ in self.ring.parts)), (q, *sources), strict=True)
+        return Token(*(runs.at(x, span.first_row + row, head // (self._sizes[0] // len(runs))) for runs, x in parts))
+
+    def _inputs(
+        self, span: Span, ring: Pointer, q: Pointer, sources: tuple[Pointer, ...], head: Int, position: Int
+    ) -> Token:
+        """A replayed token has no query any more, and its output is dropped."""
+        key_head = head // (self._sizes[0] // len(self.queries))
+        remembered = (
+            self.ring.read(ring, span, source, part, position, head if part else key_head)
+            for part, source in enumerate(sources)
+        )
+        return Token(self.queries.at(q, span.first_row + (position - span.position).max(0), key_head), *remembered)
+
+    def _recall(self, k: Kernel, slab: Pointer, key: Pointer, vectors: int) -> list[Variable[Float]]:
+        """key·slab for a pass's first token, summed as a sweep would."""
+        totals = [Variable(k.vector(0.0)) for _ in range(vectors)]
+        for row in k.range(self._sizes[1]):
+            elements = slab + row * (vectors * k.lanes)
+            (elements + STREAM_AHEAD_BYTES // 4).prefetch_all(vectors * k.lanes)
+            for total, lanes in zip(totals, k.whole_vectors(vectors * k.lanes), strict=True):
+                total.value = elements[lanes].times_plus(key[row], total.value)
+        return totals
