@@ -31,6 +31,7 @@ class Sketch:
         self.input = Symbol("ids")
         self._tensors = {self.input: Tensor(self.input, (1, T), "int64", "input")}
         self._specs, self._weights = [], {}
+        self.preview = None
 
     def shape(self, symbol):
         return self._tensors[symbol].shape
@@ -71,19 +72,23 @@ class Sketch:
         offset = self.weight(outputs) if bias else None
         return self.add(lambda y: specs.LinearSpec(x, weight, y, offset), *leading, outputs)
 
-    def program(self):
+    def program(self, output=None):
         return Program(
             tensors=tuple(self._tensors.values()),
             inputs=(self.input,),
-            outputs=self._specs[-1].outputs[:1],
+            outputs=(output,) if output else self._specs[-1].outputs[:1],
             specs=tuple(self._specs),
             locations=("sketch.py:1",) * len(self._specs),
             context=len(self.ids),
+            preview=self.preview,
         )
 
-    def expected(self):
+    def value(self, symbol=None):
         given = {symbol: widened(values) for symbol, values in self._weights.items()} | {self.input: self.ids[None]}
-        return reference.evaluate(self.program(), given, len(self.ids))[0].reshape(len(self.ids), -1)
+        return reference.evaluate(self.program(symbol), given, len(self.ids))[0]
+
+    def expected(self):
+        return self.value().reshape(len(self.ids), -1)
 
     def compile(self, target, threads=3):
         """With NaN in all working memory, so that reading what was never written shows."""

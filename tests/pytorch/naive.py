@@ -66,6 +66,26 @@ def gated_delta(
     return torch.cat(outputs, 1), torch.cat(finals) if output_final_state else None
 
 
+def gdn_preview(
+    qkv, g, conv_weight, conv_state, state, conv_right, logit_scale, history_bias, history_c, valid=None,
+    decay_history=True,
+):  # fmt: skip
+    (batch, tokens, channels), (_, heads, key_size, value_size) = qkv.shape, state.shape
+    valid = torch.ones(batch, tokens, dtype=torch.bool) if valid is None else valid
+    u, reach, keys = qkv * valid[..., None], conv_state.shape[2], (channels - heads * value_size) // 2
+    mixed = causal_conv(torch.cat([conv_state, u.mT], 2), conv_weight)[..., reach:].mT
+    for distance, tap in enumerate(conv_right.view(channels, reach).T, 1):
+        mixed = mixed + tap * F.pad(u, (0, 0, 0, distance))[:, distance:]
+    q, k, v = F.silu(mixed).split([keys, keys, heads * value_size], 2)
+    q, k = (l2norm(x.unflatten(2, (-1, key_size))).repeat_interleave(heads * key_size // keys, 2) for x in (q, k))
+    scores = torch.einsum("h,bthk,bshk->bths", logit_scale, q, k).masked_fill(~valid[:, None, None], -torch.inf)
+    history = history_bias + history_c * (valid.sum(1).clamp(min=1).to(q.dtype) / 32).log()[:, None]
+    p = torch.cat([scores, history[:, None, :, None].expand(-1, tokens, -1, 1)], 3).softmax(3)
+    recalled = torch.einsum("bthk,bhkv->bthv", q, state) * key_size**-0.5 * (g.exp()[..., None] if decay_history else 1)
+    y = torch.einsum("bths,bshv->bthv", p[..., :-1], v.unflatten(2, (heads, value_size))) + p[..., -1:] * recalled
+    return y * valid[..., None, None]
+
+
 def assert_near(actual, expected, tolerance, label=""):
     assert actual.shape == expected.shape, label
     error, size = (actual.double() - expected.double()).norm().item(), expected.double().norm().item()

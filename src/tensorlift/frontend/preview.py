@@ -57,7 +57,7 @@ class _Flow:
         raise RefusedError([Refusal(f"{reason}.", location, "GdnPreviewSpec")])
 
     def source(self, symbol: Symbol, *through: type[Spec]) -> Symbol:
-        while isinstance(spec := self._writers.get(symbol), (specs.LayoutSpec, *through)):
+        while (spec := self._writers.get(symbol)) and isinstance(spec, (specs.LayoutSpec, *through)):
             symbol = spec.inputs[0]
         return symbol
 

@@ -100,7 +100,8 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
         return self[symbol].shape
 
     def to_json(self) -> str:
-        return msgspec.json.encode(self).decode()
+        fields = msgspec.structs.asdict(self)
+        return msgspec.json.encode({name: x for name, x in fields.items() if name != "preview" or x}).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Program":

@@ -92,7 +92,7 @@ class DeltaKernel:
         columns: list[Lanes],
         y: Callable[[Int], Pointer],
     ) -> None:
-        """Takes a slab through the tokens that it lags behind, and then through the pass's unless they are a preview."""
+        """Takes a slab through the tokens that it lags behind, and through the pass's unless they are a preview."""
         _, key_size, value_size, width = self._sizes
         end = span.position + span.previews.select(0, span.rows)
         recalled = self._recall(k, kept, inputs(span.settled).key, len(columns))
