@@ -8,7 +8,7 @@ from tensorlift import GdnPreviewWeights, TensorliftError, ops
 from tests.pytorch import naive
 
 CASES = json.loads(Path(__file__).with_name("gdn_preview.json").read_text())
-WEIGHTS = GdnPreviewWeights.__struct_fields__
+WEIGHTS = ("conv_right", "logit_scale", "history_bias", "history_c")
 
 
 def gdn_preview(**given):

@@ -1,5 +1,6 @@
 """What a block-diffusion model computes differently when it previews a block of rows over its committed state."""
 
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -9,11 +10,13 @@ from tensorlift.specs.base import Symbol
 
 # A block's history slot is weighed against this many rows, whatever its own size.
 HISTORY_ROWS = 32
+WEIGHT_NAMES = ("conv_right", "logit_scale", "history_bias", "history_c")
 
 Weight = TypeVar("Weight")
 
 
-class GdnPreviewWeights(msgspec.Struct, Generic[Weight], frozen=True):
+@dataclass(frozen=True)  # torch.compile cannot construct a Struct.
+class GdnPreviewWeights(Generic[Weight]):
     """Vectors, or in a Program their symbols. `conv_right` is [C·(K − 1)] by channel, and the others are [Hv]."""
 
     conv_right: Weight
@@ -22,14 +25,14 @@ class GdnPreviewWeights(msgspec.Struct, Generic[Weight], frozen=True):
     history_c: Weight
 
     def __post_init__(self) -> None:
-        if all(isinstance(x, Symbol) for x in msgspec.structs.astuple(self)):
+        if all(isinstance(x, Symbol) for x in vars(self).values()):
             return
-        scale, bias, c = (self._size(name) for name in self.__struct_fields__[1:])
+        scale, bias, c = (self._size(name) for name in WEIGHT_NAMES[1:])
         # Of three sizes, the odd one out is the wrong one.
         self.check(self._size("conv_right"), bias if bias == c else scale)
 
     def check(self, right_taps: int, heads: int) -> None:
-        for name, size in zip(self.__struct_fields__, (right_taps, heads, heads, heads), strict=True):
+        for name, size in zip(WEIGHT_NAMES, (right_taps, heads, heads, heads), strict=True):
             if self._size(name) != size:
                 raise BadValueError(f"`{name}` must have {size} elements, not {self._size(name)}")
 

@@ -125,6 +125,6 @@ class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
             known.update(writes)
         if self.preview:
             named = [x.y for x in self.preview.coresets]
-            named += [s for x in self.preview.layers for s in (x.conv, x.y, *msgspec.structs.astuple(x.weights))]
+            named += [s for x in self.preview.layers for s in (x.conv, x.y, *vars(x.weights).values())]
             if undefined := [s for s in named if s not in known]:
                 raise BadValueError(f"not a Program: its preview names the unknown tensor {undefined[0]}")

@@ -31,7 +31,7 @@ def test_a_delta_layers_preview(target, key_heads, heads, key_size, value_size, 
     mixed = sketch.permute(conv, 0, 2, 1)
 
     def part(start, count, size):
-        run = sketch.add(lambda y: specs.SliceSpec(mixed, y, 2, start, start + count * size, 1), 1, T, count * size)
+        run = sketch.add(lambda y: specs.SliceSpec(mixed, y, 2, start, 1), 1, T, count * size)
         return sketch.reshape(run, 1, T, count, size)
 
     q, k, v = part(0, key_heads, key_size), part(keys, key_heads, key_size), part(2 * keys, heads, value_size)
@@ -42,7 +42,7 @@ def test_a_delta_layers_preview(target, key_heads, heads, key_size, value_size, 
     sketch.preview = specs.Preview((GdnPreviewSpec(conv, y, weights, decay_history),))
     model = sketch.compile(target)
 
-    weights = GdnPreviewWeights(*(sketch.value(getattr(weights, name)) for name in weights.__struct_fields__))
+    weights = GdnPreviewWeights(*map(sketch.value, vars(weights).values()))
     x, mixed, g, beta = sketch.value(x)[0].T, *(sketch.value(symbol)[0] for symbol in (mixed, g, beta))
     for prefix, rows in (0, 1), (2, 7), (41, 32), (50, 40):
         block = slice(prefix, prefix + rows)
@@ -52,7 +52,7 @@ def test_a_delta_layers_preview(target, key_heads, heads, key_size, value_size, 
         v, is_prefix = v.reshape(len(u), heads, -1), (np.arange(len(u)) < prefix)[:, None]
         # With neither decay nor writes, a row only reads the committed state.
         gates = (each[None, : len(u)] * is_prefix for each in (g, beta))
-        recalled = mixers.gated_delta(sketch.program().specs[-1], q[None], k[None], v[None], *gates)[0, block]
+        recalled = 0.3 * mixers.gated_delta(q[None], k[None], v[None], *gates)[0, block]
         recalled = recalled * np.exp(g[block, :, None] * decay_history)
         expected = preview.gdn_preview(q[block], k[block], v[block], recalled, weights).reshape(rows, -1)
         np.testing.assert_allclose(previewed(model, prefix, rows), expected, atol=2e-5 * abs(expected).max())

@@ -12,7 +12,7 @@ from tensorlift.pytorch.ops.checks import expect, given
 from tensorlift.pytorch.ops.conv import MOST_TAPS, causal_conv
 from tensorlift.pytorch.ops.registry import define_composite
 from tensorlift.pytorch.ops.rows import l2norm, softmax
-from tensorlift.specs.preview import HISTORY_ROWS, GdnPreviewWeights
+from tensorlift.specs.preview import HISTORY_ROWS, WEIGHT_NAMES, GdnPreviewWeights
 
 
 def gdn_preview(
@@ -32,7 +32,7 @@ def gdn_preview(
     """
     if not isinstance(weights, GdnPreviewWeights):
         raise BadTypeError(f"`weights` must be GdnPreviewWeights, not {type(weights).__name__}")
-    vectors = {name: getattr(weights, name) for name in weights.__struct_fields__}
+    vectors = {name: getattr(weights, name) for name in WEIGHT_NAMES}
     given(["valid"], qkv=qkv, g=g, conv_weight=conv_weight, conv_state=conv_state, state=state, valid=valid, **vectors)
     return _PREVIEW(qkv, g, conv_weight, conv_state, state, *vectors.values(), valid, bool(decay_history))
 
@@ -51,7 +51,7 @@ def _key_heads(qkv: Tensor, g: Tensor, conv_weight: Tensor, conv_state: Tensor, 
     expect("conv_state", conv_state, (batch, channels, taps - 1), qkv)
     expect("valid", valid, (batch, tokens), qkv, [torch.bool])
     GdnPreviewWeights(*vectors).check(channels * (taps - 1), heads)
-    for name, x in zip(GdnPreviewWeights.__struct_fields__, vectors, strict=True):
+    for name, x in zip(WEIGHT_NAMES, vectors, strict=True):
         expect(name, x, beside=qkv)
     key_heads = (channels - heads * value_size) // max(1, 2 * key_size)
     if key_heads < 1 or heads % key_heads or channels != 2 * key_heads * key_size + heads * value_size:
