@@ -7,10 +7,15 @@ from collections.abc import Sequence as Items
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.decoding.completion import Completion
+from tensorlift.decoding.decoder import Decoder, Request
+from tensorlift.decoding.denoising import Block
 from tensorlift.decoding.generation import Generation
+from tensorlift.decoding.modes import Modes, check_options
 from tensorlift.decoding.sampling import Sampling
 from tensorlift.decoding.tokenizer import Message, Tokenizer, load_settings
 from tensorlift.errors import BadValueError
@@ -23,6 +28,7 @@ from tensorlift.runtime.sequence import Sequence
 from tensorlift.runtime.settings import Settings
 from tensorlift.runtime.source import locate
 from tensorlift.specs import Program
+from tensorlift.specs.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.weights.precision import WEIGHT_TYPES
 
 MAX_THREADS = 1024
@@ -33,10 +39,17 @@ Prompt = str | Items[Message] | Items[int]
 class Model:
     """A compiled language model. Threads may share it."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None = None, stop_ids: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer | None = None,
+        stop_ids: Iterable[int] = (),
+        blocks: BlockSettings | None = None,
+    ) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
         self.stop_ids = frozenset(stop_ids)
+        self._modes = Modes(engine, blocks or BlockSettings())
 
     @property
     def program(self) -> Program:
@@ -70,16 +83,30 @@ class Model:
         top_k: int = 0,
         top_p: float = 1.0,
         min_p: float = 0.0,
-        repetition_penalty: float = 1.0,
-        presence_penalty: float = 0.0,
-        frequency_penalty: float = 0.0,
+        repetition_penalty: float | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
         stop: Items[str] = (),
         sequence: Sequence | None = None,
         progress: Callable[[int, int], None] | None = None,
+        draft: "Model | None" = None,
+        draft_width: int | None = None,
+        lossy: bool = False,
+        on_block: Callable[[Block], None] | None = None,
     ) -> Generation:
         """Yields the reply's text. Given the `sequence` of an earlier call, only the new tokens are computed."""
-        _check_choice("decode", decode, "auto", "causal")
-        penalties = repetition_penalty, presence_penalty, frequency_penalty
+        check_options(decode, draft is not None, draft_width, lossy)
+        decoder: Callable[[Request], Decoder] = Decoder
+        if decode == "denoise":
+            decoder = self._modes.denoising(on_block)
+        elif decode != "causal":
+            decoder = self._modes.drafting(decode == "draft", self._drafting_engine(draft), draft_width, lossy)
+        defaults = self._modes.blocks if decode == "denoise" else Sampling()
+        penalties = (
+            defaults.repetition_penalty if repetition_penalty is None else repetition_penalty,
+            defaults.presence_penalty if presence_penalty is None else presence_penalty,
+            defaults.frequency_penalty if frequency_penalty is None else frequency_penalty,
+        )
         return Generation(
             self.sequence() if sequence is None else sequence,
             self.encode(prompt_or_messages),
@@ -89,6 +116,7 @@ class Model:
             stop=stop,
             stop_ids=self.stop_ids,
             progress=progress,
+            decoder=decoder,
         )
 
     def generate(
@@ -102,6 +130,15 @@ class Model:
     ) -> Completion:
         """The whole reply. Takes the options of `stream`."""
         return self.stream(prompt_or_messages, max_tokens, temperature, seed, decode, **options).result()
+
+    def _drafting_engine(self, draft: "Model | None") -> Engine | None:
+        if draft is None:
+            return None
+        if not isinstance(draft, Model):
+            raise BadValueError(f"draft must be a model from tensorlift.load, not {type(draft).__name__}")
+        if self.tokenizer and draft.tokenizer and not self.tokenizer.spells_like(draft.tokenizer):
+            raise BadValueError("the draft model has another vocabulary, so its drafts would mean nothing to this one")
+        return draft.engine
 
 
 def load(
@@ -142,7 +179,8 @@ def load(
     options |= {"adapter": str(source.adapter)} if source.adapter else {}
     entry = cache.entry(source, options | {"machine": target.triple.partition("-")[0]}, build)
     text = load_settings(entry)
-    return Model(Engine(entry, threads), Tokenizer.load(entry) if text.has_tokenizer else None, text.stop_ids)
+    tokenizer = Tokenizer.load(entry) if text.has_tokenizer else None
+    return Model(Engine(entry, threads), tokenizer, text.stop_ids, _block_settings(entry))
 
 
 def load_module(module: Any, settings: Settings) -> Model:
@@ -151,7 +189,12 @@ def load_module(module: Any, settings: Settings) -> Model:
 
     with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as directory:
         build_module(module, Path(directory), settings)
-        return Model(Engine(Path(directory), settings.threads))
+        return Model(Engine(Path(directory), settings.threads), blocks=_block_settings(Path(directory)))
+
+
+def _block_settings(directory: Path) -> BlockSettings | None:
+    path = directory / BLOCKS_FILE
+    return msgspec.json.decode(path.read_bytes(), type=BlockSettings) if path.is_file() else None
 
 
 def _check_choice(name: str, value: object, *choices: str) -> None:

@@ -4,14 +4,15 @@ import contextlib
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
+from tensorlift.cli.reply_view import ReplyView
 from tensorlift.decoding.completion import Completion
-from tensorlift.decoding.generation import Generation
+from tensorlift.decoding.modes import check_options
 from tensorlift.decoding.sampling import Sampling
 from tensorlift.decoding.tokenizer import Message
 from tensorlift.errors import BadValueError, TensorliftError
@@ -34,9 +35,9 @@ def run(
     top_k: Annotated[int, typer.Option(help="Keep this many tokens; 0 keeps all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Keep the likeliest tokens that hold this much probability.")] = 1.0,
     min_p: Annotated[float, typer.Option(help="Drop tokens below this share of the best one's probability.")] = 0.0,
-    repetition_penalty: Annotated[float, typer.Option(help="Scales down the logits of tokens in the reply.")] = 1.0,
-    presence_penalty: Annotated[float, typer.Option(help="Subtracted from the logits of tokens in the reply.")] = 0.0,
-    frequency_penalty: Annotated[float, typer.Option(help="The same, once per occurrence.")] = 0.0,
+    repetition_penalty: Annotated[float | None, typer.Option(help="Scales down logits of tokens in the reply.")] = None,
+    presence_penalty: Annotated[float | None, typer.Option(help="Is taken from logits of tokens in the reply.")] = None,
+    frequency_penalty: Annotated[float | None, typer.Option(help="The same, once per occurrence.")] = None,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the reply at this text. May be repeated.")] = None,
     weights: options.Weights = "auto",
@@ -45,14 +46,30 @@ def run(
     context: options.Context = None,
     json: options.Json = False,
     adapter: options.Adapter = None,
+    decode: Annotated[str, typer.Option(help="auto, causal or draft, which give the same reply, or denoise.")] = "auto",
+    draft: Annotated[str | None, typer.Option(metavar="MODEL", help="A smaller model to draft with.")] = None,
+    draft_width: Annotated[int | None, typer.Option(help="Rows per pass. Defaults to what measures fastest.")] = None,
+    lossy: Annotated[bool, typer.Option("--lossy", help="Accept any plausible draft. Changes the reply.")] = False,
 ) -> None:
     """Stream a reply to a prompt, or chat."""
-    sampling = Sampling(temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty, frequency_penalty, seed)
+    penalties = {"repetition": repetition_penalty, "presence": presence_penalty, "frequency": frequency_penalty}
+    sampling: dict[str, Any] = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+    }
+    sampling |= {f"{name}_penalty": value for name, value in penalties.items() if value is not None}
+    # Checked before the model is loaded, which may take a while.
+    Sampling(**sampling)
+    check_options(decode, draft is not None, draft_width, lossy)
     if prompt is None and not sys.stdin.isatty():
         prompt = _read_stdin()
     if prompt is not None and not prompt.strip():
         raise BadValueError("the prompt is empty")
     loaded = load_showing_progress(model, weights, device, threads, context, adapter)
+    drafter = None if draft is None else load_showing_progress(draft, weights, device, threads, None, None)
     if not raw and not (loaded.tokenizer and loaded.tokenizer.has_chat_template):
         raw = True
         print("This model has no chat template, so the prompt is continued as it is.", file=sys.stderr)
@@ -63,18 +80,28 @@ def run(
 
     def reply(text: str) -> None:
         turn = [*messages, {"role": "user", "content": text}]
-        with ProgressBar() as bar:
-            generation = Generation(
-                sequence,
-                loaded.encode(text if raw else turn),
-                tokenizer=loaded.tokenizer,
-                sampling=sampling,
-                max_tokens=max_tokens,
+        with ProgressBar() as bar, ReplyView(loaded.tokenizer) as view:
+            generation = loaded.stream(
+                text if raw else turn,
+                max_tokens,
+                decode=decode,
                 stop=stop or (),
-                stop_ids=loaded.stop_ids,
+                sequence=sequence,
                 progress=partial(bar, "Reading the prompt"),
+                draft=drafter,
+                draft_width=draft_width,
+                lossy=lossy,
+                on_block=None if json or not sys.stdout.isatty() else view.show_block,
+                **sampling,
             )
-            completion = _show(generation, json)
+            for piece in () if json else generation:
+                view.write(piece)
+            completion = generation.result()
+        if json:
+            print_json(completion)
+        else:
+            print(flush=True)
+        _print_timings(completion)
         messages[:] = [*turn, {"role": "assistant", "content": completion.text}]
 
     if prompt is None:
@@ -93,23 +120,16 @@ def _read_stdin() -> str:
         raise BadValueError(f"the prompt is not UTF-8: {error}") from error
 
 
-def _show(generation: Generation, json: bool) -> Completion:
-    if json:
-        print_json(generation.result())
-    else:
-        for piece in generation:
-            print(piece, end="", flush=True)
-        print(flush=True)
-    completion = generation.result()
+def _print_timings(completion: Completion) -> None:
     timings = completion.timings
     computed = timings.prompt_tokens - timings.reused_tokens
     print(
         f"prompt: {computed} new tokens, {timings.prefill_tokens_per_second:.0f}/s; "
-        f"reply: {timings.generated_tokens} tokens, {timings.decode_tokens_per_second:.1f}/s"
+        f"reply: {timings.generated_tokens} tokens, {timings.decode_tokens_per_second:.1f}/s, "
+        f"{timings.tokens_per_pass:.2f} per pass"
         + ("; cut off by --max-tokens or the context" if completion.finish_reason == "length" else ""),
         file=sys.stderr,
     )
-    return completion
 
 
 def _chat(reply: Callable[[str], None]) -> None:

@@ -13,9 +13,12 @@ class Timings(msgspec.Struct, frozen=True):
     prompt_tokens: int
     reused_tokens: int  # the start of the prompt that the sequence already held
     generated_tokens: int
-    decode_steps: int  # passes after the prefill, which itself gives the first token
+    decode_steps: int  # the model's passes after the prefill, previews included
     prefill_seconds: float
     decode_seconds: float
+    tokens_per_pass: float = 1.0  # in those passes
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @property
     def prefill_tokens_per_second(self) -> float:
@@ -23,7 +26,7 @@ class Timings(msgspec.Struct, frozen=True):
 
     @property
     def decode_tokens_per_second(self) -> float:
-        return self.decode_steps / self.decode_seconds if self.decode_seconds else 0.0
+        return self.decode_steps * self.tokens_per_pass / self.decode_seconds if self.decode_seconds else 0.0
 
 
 class Completion(msgspec.Struct, frozen=True):

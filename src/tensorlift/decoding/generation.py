@@ -1,23 +1,18 @@
-"""The decoding loop: prefill a prompt, then draw one token per pass."""
-
-from __future__ import annotations
+"""One reply: a decoder's tokens as text, up to whatever ends it."""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Self, SupportsIndex
+from typing import Self, SupportsIndex
 
 from tensorlift.decoding.completion import Completion, FinishReason, Timings
+from tensorlift.decoding.decoder import Decoder, Request
 from tensorlift.decoding.detokenizer import Detokenizer
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.errors import TensorliftError
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from tensorlift.runtime.sequence import Sequence as ModelSequence
+from tensorlift.runtime.sequence import Sequence as ModelSequence
 
 
 class Generation:
@@ -38,6 +33,7 @@ class Generation:
         stop: Sequence[str],
         stop_ids: Iterable[int],
         progress: Callable[[int, int], None] | None = None,
+        decoder: Callable[[Request], Decoder] = Decoder,
     ) -> None:
         self._prompt = _checked_prompt(prompt_ids, sequence.context)
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
@@ -47,13 +43,14 @@ class Generation:
             raise TensorliftError("stop strings need a tokenizer, and this model has none")
         self._sequence = sequence
         self._tokenizer = tokenizer
-        self._sampler = Sampler(sampling)
         self._budget = min(max_tokens, sequence.context - len(self._prompt))
         self._stop_ids = frozenset(stop_ids)
-        self._progress = progress
+        self._decoder = decoder(
+            Request(sequence, self._prompt, Sampler(sampling), self._budget, self._stop_ids, progress)
+        )
         self._token_ids: list[int] = []
-        self._reused = 0
-        self._pass_seconds: list[float] = []
+        self._round_seconds: list[float] = []
+        self._decoded = self._length = 0
         self._completion: Completion | None = None
         self._pieces = self._run()
 
@@ -72,15 +69,14 @@ class Generation:
 
     def _run(self) -> Iterator[str]:
         pieces = []
-        detokenizer = None
+        detokenizer, tokens = None, self._tokens()
         reason: FinishReason = "length"
         while reason == "length" and len(self._token_ids) < self._budget:
-            token_id = self._next_token()
+            token_id = next(tokens)
             if token_id in self._stop_ids:
                 reason = "stop"
                 break
             self._token_ids.append(token_id)
-            self._sampler.record(token_id)
             if self._tokenizer is None:
                 continue
             # Made after the prefill, which is what checks that the prompt's ids are in range.
@@ -90,41 +86,41 @@ class Generation:
                 yield piece
             if self._stop_strings.found:
                 reason = "stop"
+                # Accepted drafts may have gone past it.
+                self._sequence.rewind(min(len(self._sequence), len(self._prompt) + len(self._token_ids) - 1))
         held = self._stop_strings.held
         self._completion = Completion("".join(pieces) + held, self._token_ids, reason, self._timings())
         if held:
             yield held
 
-    def _next_token(self) -> int:
-        """A token is fed to the model only when the one after it is wanted, so no pass is wasted."""
+    def _tokens(self) -> Iterator[int]:
+        yield from self._timed(self._decoder.start)
+        while True:
+            if len(self._sequence) != self._length:
+                raise TensorliftError("the sequence was changed in the middle of a generation; give each its own")
+            for token_id in self._timed(self._decoder.advance):
+                self._decoded += 1
+                yield token_id
+
+    def _timed(self, run_round: Callable[[], list[int]]) -> list[int]:
         started = perf_counter()
-        position = len(self._prompt) + len(self._token_ids)
-        logits = self._decode_step(position) if self._token_ids else self._prefill()
-        token_id = self._sampler.pick(logits, position)
-        self._pass_seconds.append(perf_counter() - started)
-        return token_id
-
-    def _prefill(self) -> np.ndarray:
-        # Logits are not stored, so the last token of the prompt is always run.
-        self._reused = _common_prefix_length(self._sequence.token_ids, self._prompt[:-1])
-        if self._reused < len(self._sequence):
-            self._sequence.rewind(self._reused)
-        return self._sequence.commit(self._prompt[self._reused :], progress=self._progress)
-
-    def _decode_step(self, position: int) -> np.ndarray:
-        if len(self._sequence) != position - 1:
-            raise TensorliftError("the sequence was changed in the middle of a generation; give each its own")
-        return self._sequence.commit(self._token_ids[-1:])
+        tokens = run_round()
+        self._round_seconds.append(perf_counter() - started)
+        self._length = len(self._sequence)
+        return tokens
 
     def _timings(self) -> Timings:
-        prefill, decode = self._pass_seconds[:1], self._pass_seconds[1:]
+        decoder = self._decoder
         return Timings(
             prompt_tokens=len(self._prompt),
-            reused_tokens=self._reused,
+            reused_tokens=decoder.reused,
             generated_tokens=len(self._token_ids),
-            decode_steps=len(decode),
-            prefill_seconds=sum(prefill, 0.0),
-            decode_seconds=sum(decode, 0.0),
+            decode_steps=decoder.passes,
+            prefill_seconds=sum(self._round_seconds[:1], 0.0),
+            decode_seconds=sum(self._round_seconds[1:], 0.0),
+            tokens_per_pass=self._decoded / decoder.passes if decoder.passes else 1.0,
+            drafted_tokens=decoder.drafted,
+            accepted_tokens=decoder.accepted,
         )
 
 
@@ -138,8 +134,3 @@ def _checked_prompt(prompt_ids: Iterable[int], context: int) -> list[int]:
     if len(prompt) > context:
         raise TensorliftError(f"the prompt has {len(prompt)} tokens, but the model's context is {context}")
     return prompt
-
-
-def _common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -26,7 +26,8 @@ class Penalties:
         """The penalised logits; the argument is left as it is."""
         if not self._slots:
             return logits
-        seen = logits[self._ids] - self._frequency * self._counts - self._presence
         penalised = logits.copy()
-        penalised[self._ids] = np.where(seen < 0, seen * self._repetition, seen / self._repetition)
+        with np.errstate(all="ignore"):  # Drawing reports a result that is not finite.
+            seen = logits[self._ids] - self._frequency * self._counts - self._presence
+            penalised[self._ids] = np.where(seen < 0, seen * self._repetition, seen / self._repetition)
         return penalised

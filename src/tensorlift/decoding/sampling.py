@@ -60,10 +60,16 @@ class Sampler:
         """Count a generated token towards the penalties."""
         self._penalties.record(token_id)
 
-    @np.errstate(all="ignore")  # overflow to -inf is a weight of 0, and anything worse is reported below
     def pick(self, logits: np.ndarray, position: int) -> int:
         """The token at index `position` of the sequence, prompt included, from its float32 logits [vocab]."""
-        logits = self._penalties.apply(logits)
+        return self.draw(self.penalised(logits), position)
+
+    def penalised(self, logits: np.ndarray) -> np.ndarray:
+        return self._penalties.apply(logits)
+
+    @np.errstate(all="ignore")  # overflow to -inf is a weight of 0, and anything worse is reported below
+    def draw(self, logits: np.ndarray, position: int) -> int:
+        """`pick`, for logits that are already penalised."""
         best = int(logits.argmax())  # the first NaN, if there is one
         if not math.isfinite(logits[best]):
             problem = "NaN" if math.isnan(logits[best]) else "infinite"

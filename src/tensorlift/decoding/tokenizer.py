@@ -69,6 +69,11 @@ class Tokenizer:
         """The token as the vocabulary writes it, such as "Ġthe" or "<0xE2>"; empty beyond the vocabulary."""
         return self._backend.id_to_token(token_id) or ""
 
+    def spells_like(self, other: "Tokenizer") -> bool:
+        """Whether the same ids mostly mean the same tokens. Models of one family differ in a few special ones."""
+        sample = range(0, size := self._backend.get_vocab_size(), size // 100 + 1)
+        return sum(self.spelling(x) == other.spelling(x) for x in sample) >= 0.9 * len(sample)
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         _check_text(text)
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids

@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from tensorlift.errors import BadValueError
-from tensorlift.frontend.checkpoint.config import context_length
+from tensorlift.frontend.checkpoint.config import context_length, text_fields
 from tensorlift.frontend.lift import lift_model
 from tensorlift.frontend.locations import source_line
 from tensorlift.frontend.preview import with_preview
@@ -47,8 +47,7 @@ def lift_language_model(
         Logits(model), context or min(trained or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)
     )
 
-    fields = vars(config.get_text_config(decoder=True)) if isinstance(config, PreTrainedConfig) else {}
-    program = with_preview(program, Logits(model), fields)
+    program = with_preview(program, Logits(model), text_fields(model))
 
     if read_parameter is None and (program.context or 0) > 1:
         _check_single_token(model)

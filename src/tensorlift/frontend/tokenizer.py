@@ -66,13 +66,13 @@ def stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.is_file():
             try:
-                found |= msgspec.convert(_read_json(path), _StopConfig).stop_ids()
+                found |= msgspec.convert(read_json(path), _StopConfig).stop_ids()
             except msgspec.ValidationError as error:
                 raise TensorliftError(f"{path} is invalid: {error}") from error
     return frozenset(found)
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -90,7 +90,7 @@ def _check_files(folder: Path, present: list[str]) -> None:
         raise TensorliftError(f"{folder / 'tokenizer_config.json'} is missing: special_tokens_map.json belongs with it")
     if "chat_template.jinja" in present and not (folder / "chat_template.jinja").stat().st_size:
         raise TensorliftError(f"{folder / 'chat_template.jinja'} is empty")
-    documents = {name: _read_json(folder / name) for name in present if name.endswith(".json")}
+    documents = {name: read_json(folder / name) for name in present if name.endswith(".json")}
     if "merges.txt" in vocabulary:
         _check_merges(folder / "merges.txt", documents["vocab.json"])
 

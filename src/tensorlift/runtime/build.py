@@ -1,9 +1,9 @@
 """Compiles a model into a directory. This runs on a cache miss only, and is what imports torch."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tensorlift.frontend.blocks import export_blocks
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.language_model import lift_language_model
 from tensorlift.frontend.tokenizer import export_text
@@ -17,13 +17,14 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings) -> Non
     settings.progress("Reading the checkpoint", 0, None)
     checkpoint = Checkpoint(source.folder, source.adapter)
     export_text(source.folder, directory)
-    build_module(checkpoint.model, directory, settings, checkpoint.read)
+    build_module(checkpoint.model, directory, settings, checkpoint)
 
 
-def build_module(
-    module: Any, directory: Path, settings: Settings, read_parameter: Callable[[str], Any] | None = None
-) -> None:
+def build_module(module: Any, directory: Path, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
     settings.progress("Tracing", 0, None)
+    read_parameter, folder = (checkpoint.read, checkpoint.folder) if checkpoint else (None, None)
     with collector_paused():
         program, read = lift_language_model(module, settings.context, read_parameter, settings.weights != "auto")
+    if program.preview:
+        export_blocks(module, folder, directory)
     build_program(program, read, directory, settings)

@@ -76,3 +76,9 @@ def _require_plain_weights(folder: Path, fields: dict[str, Any]) -> None:
     # This field would point from_pretrained at a file that the cache's fingerprint does not cover.
     if (weights := fields.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
         raise TensorliftError(f"{folder} keeps its weights in {weights}; tensorlift reads {WEIGHTS} or its shards.")
+
+
+def text_fields(module: object) -> dict[str, object]:
+    """What a transformers model's config says about its text decoder. Any other module has no fields."""
+    config = getattr(module, "config", None)
+    return vars(config.get_text_config(decoder=True)) if isinstance(config, PreTrainedConfig) else {}

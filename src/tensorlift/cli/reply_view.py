@@ -1,0 +1,48 @@
+"""A reply on stdout, and in a terminal the block that is filling in after it."""
+
+from typing import Any, Self
+
+from tensorlift.decoding.denoising import Block
+from tensorlift.decoding.tokenizer import Tokenizer
+
+_PENDING = "░"
+
+
+class ReplyView:
+    """Until a block is shown, text goes straight out. After that, the unfinished line is redrawn with the block."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._live: Any = None
+        self._line = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._live:
+            self._live.stop()
+            print(self._line, end="", flush=True)
+
+    def write(self, piece: str) -> None:
+        if not self._live:
+            return print(piece, end="", flush=True)
+        *finished, self._line = (self._line + piece).split("\n")
+        self._draw("")
+        for line in finished:
+            self._live.console.out(line, highlight=False)
+
+    def show_block(self, block: Block) -> None:
+        assert self._tokenizer
+        if not self._live:
+            from rich import console, live
+
+            self._live = live.Live(console=console.Console(), auto_refresh=False, transient=True)
+            self._live.start()
+        self._draw("".join(_PENDING if x is None else self._tokenizer.decode([x]) for x in block))
+
+    def _draw(self, block: str) -> None:
+        from rich.text import Text
+
+        line, block = ("".join(x if x.isprintable() else " " for x in text) for text in (self._line, block))
+        self._live.update(Text.assemble(line, (block, "dim")), refresh=True)

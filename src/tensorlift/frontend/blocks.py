@@ -1,0 +1,25 @@
+"""Export a block-diffusion model's settings for decoding."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from tensorlift.errors import BadValueError
+from tensorlift.frontend.checkpoint.config import text_fields
+from tensorlift.frontend.tokenizer import read_json
+from tensorlift.specs.blocks import BLOCKS_FILE, BlockSettings
+
+
+def export_blocks(module: Any, folder: Path | None, entry: Path) -> None:
+    """A checkpoint in `folder` has its generation config in a file, and any other module as an attribute."""
+    if folder and (path := folder / "generation_config.json").is_file():
+        generation = read_json(path)
+    else:
+        generation = getattr(getattr(module, "generation_config", None), "__dict__", {})
+    given = {name: x for name, x in [*text_fields(module).items(), *generation.items()] if x is not None}
+    try:
+        settings = msgspec.convert(given, BlockSettings)
+    except msgspec.ValidationError as error:
+        raise BadValueError(f"the model's settings for blocks are invalid: {error}") from error
+    (entry / BLOCKS_FILE).write_bytes(msgspec.json.encode(settings))
