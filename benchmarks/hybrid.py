@@ -1,6 +1,6 @@
 """Saves the hybrid benchmark model: the shape of Qwen3.5-0.8B, with seeded random weights.
 
-python benchmarks/hybrid.py FOLDER
+python benchmarks/hybrid.py FOLDER [--previews]
 
 It shows speed and agreement with transformers, never quality. The tokenizer is SmolLM2's.
 """
@@ -11,10 +11,12 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen3_5TextConfig
 
+from tensorlift.frontend.checkpoint import clover
+
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def save_hybrid(folder: Path) -> None:
+def save_hybrid(folder: Path, previews: bool = False) -> None:
     config = Qwen3_5TextConfig(
         vocab_size=248_320,
         tie_word_embeddings=True,
@@ -33,11 +35,15 @@ def save_hybrid(folder: Path) -> None:
         linear_conv_kernel_dim=4,
     )
     torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+    model = AutoModelForCausalLM.from_config(config).bfloat16()
+    if previews:
+        clover.add_preview_weights(model)
+    model.save_pretrained(folder)
     AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
-    save_hybrid(parser.parse_args().folder)
+    parser.add_argument("--previews", action="store_true", help="add preview weights at their initial values")
+    save_hybrid(**vars(parser.parse_args()))

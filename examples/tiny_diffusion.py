@@ -21,7 +21,7 @@ import tensorlift
 from tensorlift import GdnPreviewWeights, ops
 from tensorlift.frontend.checkpoint import clover
 
-LETTERS, BLOCK, CORESET_TOP_P = 12, 8, 0.9
+LETTERS, BLOCK, CORESET_TOP_P, STEPS = 12, 8, 0.9, 600
 VOCABULARY = [*string.ascii_lowercase, "=", "<end>", "<mask>", "?"]
 EQUALS, END, MASK = (VOCABULARY.index(token) for token in ("=", "<end>", "<mask>"))
 
@@ -157,7 +157,7 @@ def save_tokenizer(folder):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=STEPS)
     arguments = parser.parse_args()
     save(train(arguments.steps), arguments.folder)
     save_tokenizer(arguments.folder)

@@ -1,40 +1,8 @@
-import numpy as np
 import pytest
 
-from tensorlift.decoding.generation import Generation
 from tensorlift.decoding.sampling import Sampling
 from tensorlift.errors import TensorliftError
-
-VOCABULARY = 49152
-END = 2
-
-
-class ScriptedSequence:
-    """Favours script[n] after n tokens, and keeps a log of its passes."""
-
-    def __init__(self, script, context=100):
-        self.script, self.context, self.token_ids, self.passes = script, context, (), []
-
-    def __len__(self):
-        return len(self.token_ids)
-
-    def rewind(self, length):
-        self.token_ids = self.token_ids[:length]
-
-    def commit(self, ids, progress=None):
-        self.token_ids += tuple(ids)
-        self.passes.append(list(ids))
-        assert len(self) <= self.context
-        if progress:
-            progress(len(ids), len(ids))
-        logits = np.zeros(VOCABULARY, np.float32)
-        logits[self.script[len(self)]] = 1
-        return logits
-
-
-def generation(sequence, prompt, **options):
-    defaults = {"tokenizer": None, "sampling": Sampling(), "max_tokens": 50, "stop": (), "stop_ids": {END}}
-    return Generation(sequence, prompt, **defaults | options)
+from tests.decoding.scripted import END, ScriptedSequence, generation
 
 
 def saying(tokenizer, text, **options):

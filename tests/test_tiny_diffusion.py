@@ -1,0 +1,61 @@
+"""The example's model, trained here, in every way of decoding."""
+
+import json
+import os
+import pty
+import shutil
+import string
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tensorlift
+from examples import tiny_diffusion
+from tensorlift import TensorliftError
+
+WORDS = ["".join(word) for word in np.random.default_rng(0).choice(list(string.ascii_lowercase), (20, 12))]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tiny")
+    tiny_diffusion.save(tiny_diffusion.train(tiny_diffusion.STEPS), path)
+    tiny_diffusion.save_tokenizer(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("decode", "width", "more_than"), [("causal", None, 0), ("auto", None, 0), ("draft", 8, 2), ("denoise", None, 2)]
+)
+def test_it_solves_its_task(folder, decode, width, more_than):
+    model = tensorlift.load(folder)
+    replies = [model.generate(f"{word}=", decode=decode, draft_width=width) for word in WORDS]
+    assert [(reply.text, reply.finish_reason) for reply in replies] == [(word[::-1], "stop") for word in WORDS]
+    assert np.mean([reply.timings.tokens_per_pass for reply in replies]) > more_than
+
+
+def test_a_terminal_sees_the_block_fill_in(folder):
+    command = [sys.executable, "-m", "tensorlift", "run", folder, f"{WORDS[0]}=", "--decode", "denoise"]
+    assert subprocess.check_output(command, text=True) == WORDS[0][::-1] + "\n"
+    screen, terminal = pty.openpty()
+    subprocess.run(command, stdout=terminal, check=True, env=os.environ | {"TERM": "xterm"})
+    shown = os.read(screen, 1 << 16).decode()
+    os.close(screen), os.close(terminal)
+    assert f"\x1b[2m{WORDS[0][::-1][:8]}" in shown and shown.endswith(WORDS[0][::-1] + "\r\n")
+
+
+def test_the_generation_config_steers_denoising_alone(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"presence_penalty": 100, "pad_token_id": None}))
+    model, prompt = tensorlift.load(tmp_path), "abcdefghijab="
+    assert model.generate(prompt).text == model.generate(prompt, decode="denoise", presence_penalty=0).text
+    assert not set("ab") & set(model.generate(prompt, 12, decode="denoise").text[8:])
+
+
+def test_settings_that_make_no_sense_are_named(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text('{"block_size": 5}')
+    with pytest.raises(TensorliftError, match="block_size"):
+        tensorlift.load(tmp_path)
