@@ -7,6 +7,7 @@ The two replies to a prompt are made side by side, a few tokens of each in turn,
 
 import argparse
 import tomllib
+from itertools import islice
 from pathlib import Path
 
 import tensorlift
@@ -16,7 +17,7 @@ PIECES_PER_TURN = 8
 
 
 def side_by_side(*generations):
-    while any([sum(1 for _ in zip(range(PIECES_PER_TURN), each, strict=False)) for each in generations]):
+    while sum(len(list(islice(each, PIECES_PER_TURN))) for each in generations):
         pass
     return [each.result() for each in generations]
 

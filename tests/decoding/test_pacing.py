@@ -52,16 +52,16 @@ def test_a_copy_widens_as_far_as_rows_are_cheap(widths):
 
 def test_a_source_that_is_wrong_is_dropped_and_found_again(widths):
     wrong = widths(TEXT[:1], TEXT[1:], 0.1, lambda ids: Guesser(ids, lambda n: False))
-    assert sum(width > 1 for width in wrong) < 12
+    assert sum(width > 1 for width in wrong) < 40
     assert max(widths(TEXT[:1], TEXT[1:], 0.1, lambda ids: Guesser(ids, lambda n: n > 100))[100:]) >= 12
 
 
-def test_one_slow_pass_changes_no_estimate():
+def test_one_slow_pass_raises_no_estimate():
     costs = Costs(step := Step())
     step.record(1, 2.0)
     before = costs.by_width
     costs.record(4, 100.0)
-    assert costs.by_width == before
+    assert all(cost <= before[width] for width, cost in costs.by_width.items())
     costs.record(4, 6.0)
     assert costs.by_width[4] == 3 < costs.by_width[6]
 
@@ -72,10 +72,11 @@ def test_one_slow_pass_changes_no_estimate():
         ([1, 2, 3, 4, 5, 9, 2, 7, 1, 2], [3, 4, 5]),
         ([9, 1, 2, 1], [2, 1, 2]),
         ([*range(100), 10, 11, 12], [13, 14, 15]),
+        ([*range(20), 98, 5, 9, 0, 1, 2, 3, 99, 5], [6, 7, 8]),
         ([7] * 5000, [7, 7, 7]),
     ],
 )
-def test_lookup_continues_the_longest_match(ids, drafts):
+def test_lookup_continues_the_strongest_match(ids, drafts):
     assert Lookup(ids).propose(3) == drafts
 
 

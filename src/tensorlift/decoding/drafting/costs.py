@@ -5,6 +5,8 @@ from statistics import median_low
 # Costs are learnt at these widths only, so that a few passes cover them all. A pass rounds up to the next.
 WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
 _SAMPLES = 4
+# Rows beyond the measured widths are guessed to cost this share of those before, so that they get tried.
+_OPTIMISM = 0.7
 # A step grows dearer with depth and with the machine's load, so it is timed again after this many wider passes.
 _PASSES_PER_STEP = 32
 # Old samples expire, or a busy moment could rule a width out for good.
@@ -32,7 +34,7 @@ class Step:
 
 
 class Costs:
-    """One kind of pass. A guess votes beside the samples, so that one slow pass changes nothing.
+    """One kind of pass. A guess votes beside the samples, so that one slow pass rules nothing out.
 
     Lists are replaced and never changed, so threads may share this.
     """
@@ -54,8 +56,11 @@ class Costs:
         self.by_width = self._estimated()
 
     def _estimated(self) -> dict[int, float]:
-        (cost, further_row), narrower, costs = self._guess, 1, {}
+        (first_row, further_row), costs = self._guess, {}
+        narrower, cost = 1, first_row
         for width, samples in self._samples.items():
-            cost = costs[width] = median_low([cost + further_row * (width - narrower), *samples])
+            cost = costs[width] = max(median_low([cost + further_row * (width - narrower), *samples]), first_row)
+            if samples:
+                further_row = _OPTIMISM * (cost - first_row) / (width - 1)
             narrower = width
         return costs

@@ -6,10 +6,13 @@ from itertools import count, cycle, islice
 
 from tensorlift.decoding.drafting.source import Source
 
-# How often a match of 1, 2, 3... tokens is taken to go on, until the reply shows otherwise. The last is for any longer.
-_PRIOR = (0.1, 0.25, 0.4, 0.55, 0.62, 0.7, 0.78, *[0.85] * 8, 0.93)
+# By its strength, how often a match is taken to go on, until the reply shows otherwise. The last is for any stronger.
+_PRIOR = (0.12, 0.3, 0.5, *[0.7] * 4, *[0.87] * 8, 0.97)
 _CLASS = tuple(_PRIOR.index(chance) for chance in _PRIOR)
-_PRIOR_TRIALS = 4
+_PRIOR_TRIALS = 6
+# A match's strength is its length. An edited copy of the prompt resumes just past where it broke off, so a match
+# there gets more.
+_COPY_LENGTH, _RESUMES_WITHIN, _RESUMING_BONUS = 4, 12, 2
 # These bound the work per token, however long and repetitive the text.
 _MOST_MATCHES, _PROMPT_TAIL = 64, 32
 
@@ -19,13 +22,13 @@ class Lookup(Source):
 
     def __init__(self, ids: list[int]) -> None:
         super().__init__(ids)
-        self._seen = max(len(ids) - _PROMPT_TAIL, 0)
+        self._prompt_length, self._seen = len(ids), max(len(ids) - _PROMPT_TAIL, 0)
         self._positions: dict[int, list[int]] = defaultdict(list)
         for position in range(self._seen):
             self._positions[ids[position]].append(position)
-        self._matches: dict[int, int] = {}  # by the position of its last token, a match's length
+        self._matches: dict[int, int] = {}  # strengths, by the position of a match's last token
         self._best: int | None = None
-        self._copied_to = 0
+        self._copied_to = self._copied_at = -_PROMPT_TAIL
         self._hits = [chance * _PRIOR_TRIALS for chance in _PRIOR]
         self._trials = [_PRIOR_TRIALS] * len(_PRIOR)
         while self._seen < len(ids):
@@ -53,21 +56,25 @@ class Lookup(Source):
             self._extend_matches()
 
     def _extend_matches(self) -> None:
-        token_id, earlier = self._ids[self._seen], self._matches
-        positions = self._positions[token_id]
+        ids, now = self._ids, self._seen
+        positions = self._positions[ids[now]]
         matches = dict.fromkeys(positions[-_MOST_MATCHES:], 1)
-        matches |= {end + 1: length + 1 for end, length in earlier.items() if self._ids[end + 1] == token_id}
+        if now - self._copied_at <= _RESUMES_WITHIN:
+            nearby = range(self._copied_to + 1, min(self._copied_to + 1 + _RESUMES_WITHIN, now))
+            matches |= {end: 1 + _RESUMING_BONUS for end in nearby if ids[end] == ids[now]}
+        for end, strength in self._matches.items():
+            if ids[end + 1] == ids[now]:
+                matches[end + 1] = max(strength + 1, matches.get(end + 1, 0))
         if len(matches) > 2 * _MOST_MATCHES:
             matches = dict(sorted(matches.items(), key=lambda match: match[1])[-_MOST_MATCHES:])
-        # After an edit, a copy most often resumes near where it broke off.
-        longest = max(matches.values(), default=0)
-        ends = (end for end, length in matches.items() if length == longest)
+        strongest = max(matches.values(), default=0)
+        ends = (end for end, strength in matches.items() if strength == strongest)
         self._best = min(ends, key=lambda end: abs(end - self._copied_to), default=None)
-        if self._best is not None and longest > 2:
-            self._copied_to = self._best
-        positions.append(self._seen)
-        self._matches, self._seen = matches, self._seen + 1
+        if self._best is not None and strongest >= _COPY_LENGTH and self._best < self._prompt_length:
+            self._copied_to, self._copied_at = self._best, now
+        positions.append(now)
+        self._matches, self._seen = matches, now + 1
 
 
-def _class_of(length: int) -> int:
-    return _CLASS[min(length, len(_CLASS)) - 1]
+def _class_of(strength: int) -> int:
+    return _CLASS[min(strength, len(_CLASS)) - 1]

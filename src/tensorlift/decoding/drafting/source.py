@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 
-# A source starts as if it had been right about 3.2 drafts of 4. It drifts back to that, so a bad one is tried again.
-_PRIOR_HITS, _PRIOR_TRIALS, _MEMORY_PER_TOKEN = 3.2, 4.0, 0.995
+# A source starts as if it had been right about 2.4 drafts of 3. It drifts back to that, so a bad one is tried again.
+_PRIOR_HITS, _PRIOR_TRIALS, _MEMORY_PER_TOKEN = 2.4, 3.0, 0.99
 
 
 class Source(ABC):
@@ -43,5 +43,5 @@ class NeuralSource(Source):
         return repeat((self._hits + _PRIOR_HITS) / (self._trials + _PRIOR_TRIALS), count)
 
     def learn(self, hits: int, trials: int) -> None:
-        kept = _MEMORY_PER_TOKEN ** (hits + 1) * (0.9 if trials else 1)
+        kept = _MEMORY_PER_TOKEN ** (hits + 1)
         self._hits, self._trials = self._hits * kept + hits, self._trials * kept + trials
