@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import shutil
 import string
 import subprocess
 import sys
@@ -13,7 +12,9 @@ import pytest
 
 import tensorlift
 from examples import tiny_diffusion
-from tensorlift import TensorliftError
+from tensorlift import Model, TensorliftError
+from tensorlift.frontend.blocks import export_blocks
+from tensorlift.model import _block_settings
 
 WORDS = ["".join(word) for word in np.random.default_rng(0).choice(list(string.ascii_lowercase), (20, 12))]
 
@@ -46,16 +47,24 @@ def test_a_terminal_sees_the_block_fill_in(folder):
     assert f"\x1b[2m{WORDS[0][::-1][:8]}" in shown and shown.endswith(WORDS[0][::-1] + "\r\n")
 
 
+def configured(folder, tmp_path, **generation):
+    model = tensorlift.load(folder)
+    (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    export_blocks(tiny_diffusion.new_model(), tmp_path, tmp_path)
+    return Model(model.engine, model.tokenizer, model.stop_ids, _block_settings(tmp_path))
+
+
 def test_the_generation_config_steers_denoising_alone(folder, tmp_path):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text(json.dumps({"presence_penalty": 100, "pad_token_id": None}))
-    model, prompt = tensorlift.load(tmp_path), "abcdefghijab="
+    blocks, prompt = {"block_size": 8, "mask_token_id": tiny_diffusion.MASK}, "abcdefghijab="
+    model = configured(folder, tmp_path, presence_penalty=100, pad_token_id=None, **blocks)
     assert model.generate(prompt).text == model.generate(prompt, decode="denoise", presence_penalty=0).text
     assert not set("ab") & set(model.generate(prompt, 12, decode="denoise").text[8:])
 
 
-def test_settings_that_make_no_sense_are_named(folder, tmp_path):
-    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
-    (tmp_path / "generation_config.json").write_text('{"block_size": 5}')
-    with pytest.raises(TensorliftError, match="block_size"):
-        tensorlift.load(tmp_path)
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"block_size": 5}, "block_size"), ({}, "mask_token_id"), ({"denoising_config": {"algorithm": "x"}}, "'x'")],
+)
+def test_settings_that_make_no_sense_are_named(folder, tmp_path, settings, cause):
+    with pytest.raises(TensorliftError, match=cause):
+        configured(folder, tmp_path, **settings).stream("a", decode="denoise")

@@ -1,5 +1,7 @@
 """Drafts never change a reply, whatever their source and width."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -23,7 +25,7 @@ SAMPLINGS = [
 def models():
     modules = {"dense": small_model().bfloat16(), "moe": small_model("qwen3_moe"), "hybrid": small_previewer()}
     modules["hybrid"].config.mask_token_id = 210
-    return {name: tensorlift.load(module, threads=2, context=CONTEXT) for name, module in modules.items()}
+    return {name: tensorlift.load(module, threads=1, context=CONTEXT) for name, module in modules.items()}
 
 
 @pytest.fixture(params=["dense", "moe", "hybrid"])
@@ -46,10 +48,11 @@ def same_reply(model, prompt, max_tokens, sampling, decode="draft", **drafting):
 def test_every_width_gives_the_causal_tokens(model, sampling):
     """As its own drafter a model is right until a penalty or a draw says otherwise."""
     drafted = accepted = 0
-    for width in None, *range(1, 33):
-        for draft in None, model:
-            timings = same_reply(model, PROMPT, 40, sampling, draft=draft, draft_width=width).timings
-            drafted, accepted = drafted + timings.drafted_tokens, accepted + timings.accepted_tokens
+    expected = model.generate(PROMPT, 34, decode="causal", **sampling).token_ids
+    for width, draft in product([None, *range(1, 33)], [None, model]):
+        reply = model.generate(PROMPT, 34, decode="draft", draft=draft, draft_width=width, **sampling)
+        assert reply.token_ids == expected
+        drafted, accepted = drafted + reply.timings.drafted_tokens, accepted + reply.timings.accepted_tokens
     assert 0 < accepted < drafted
 
 
