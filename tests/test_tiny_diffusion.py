@@ -63,7 +63,7 @@ def test_the_generation_config_steers_denoising_alone(folder, tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
-    [({"block_size": 5}, "block_size"), ({}, "mask_token_id"), ({"denoising_config": {"algorithm": "x"}}, "'x'")],
+    [({"block_size": 5}, "must divide 32"), ({}, "mask_token_id"), ({"denoising_config": {"algorithm": "x"}}, "'x'")],
 )
 def test_settings_that_make_no_sense_are_named(folder, tmp_path, settings, cause):
     with pytest.raises(TensorliftError, match=cause):

@@ -21,6 +21,11 @@ class ScriptedSequence:
     def rewind(self, length):
         self.token_ids = self.token_ids[:length]
 
+    withhold = rewind
+
+    def release(self, token_id):
+        self.token_ids += (token_id,)
+
     def commit(self, ids, all_logits=False, progress=None, rewindable=None):
         self.token_ids += tuple(ids)
         self.passes.append(list(ids))

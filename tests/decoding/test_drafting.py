@@ -105,6 +105,7 @@ def test_the_lossy_rule_takes_drafts_that_plain_decoding_would_not_and_repeats(m
         ({"draft_width": 33}, "1 to 32"),
         ({"decode": "causal", "draft_width": 2}, "makes no drafts"),
         ({"draft": "a/name"}, "tensorlift.load"),
+        ({"decode": "draft", "lossy": "no"}, "True or False"),
         ({"lossy": True}, "only with decode='draft'"),
     ],
 )
@@ -118,6 +119,24 @@ def test_a_drafter_must_share_the_vocabulary(models, byte_level, byte_fallback):
     assert model.generate([1], 3, draft=model).token_ids == model.generate([1], 3).token_ids
     with pytest.raises(TensorliftError, match="another vocabulary"):
         model.stream([1], draft=other)
+
+
+def test_a_paused_stream_shows_no_drafts_in_its_sequence(models, byte_level):
+    model = Model(models["hybrid"].engine, byte_level)
+    plain, drafted = model.sequence(), model.sequence()
+    causal = model.stream(PROMPT, 20, decode="causal", sequence=plain)
+    drafting = model.stream(PROMPT, 20, sequence=drafted, draft=model, draft_width=8)
+    for step, (expected, piece) in enumerate(zip(causal, drafting, strict=True)):
+        assert (piece, drafted.token_ids) == (expected, plain.token_ids)
+        np.testing.assert_array_equal(drafted.fork().commit([7]), plain.fork().commit([7]))
+        if step == 3:
+            np.testing.assert_array_equal(drafted.preview([7]), plain.preview([7]))
+    assert drafting.result().timings.accepted_tokens > 10
+
+
+def test_the_next_source_drafts_when_the_drafter_cannot(models):
+    short = tensorlift.load(small_model(), threads=1, context=8)
+    assert same_reply(models["hybrid"], PROMPT, 20, {}, draft=short).timings.drafted_tokens > 0
 
 
 def test_a_stop_string_inside_accepted_drafts(models, byte_level):

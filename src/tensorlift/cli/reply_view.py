@@ -27,9 +27,13 @@ class ReplyView:
     def write(self, piece: str) -> None:
         if not self._live:
             return print(piece, end="", flush=True)
-        *finished, self._line = (self._line + piece).split("\n")
+        from rich.cells import chop_cells
+
+        *finished, line = (self._line + piece).split("\n")
+        # What is redrawn must fit on the screen, so full rows count as finished too.
+        *full, self._line = chop_cells(line, self._live.console.width) or [""]
         self._draw("")
-        for line in finished:
+        for line in finished + full:
             self._live.console.out(line, highlight=False)
 
     def show_block(self, block: Block) -> None:

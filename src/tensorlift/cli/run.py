@@ -70,6 +70,7 @@ def run(
         raise BadValueError("the prompt is empty")
     loaded = load_showing_progress(model, weights, device, threads, context, adapter)
     drafter = None if draft is None else load_showing_progress(draft, weights, device, threads, None, None)
+    loaded.stream([0], decode=decode, draft=drafter)  # Runs nothing, but fails now if it would in each turn of a chat.
     if not raw and not (loaded.tokenizer and loaded.tokenizer.has_chat_template):
         raw = True
         print("This model has no chat template, so the prompt is continued as it is.", file=sys.stderr)

@@ -35,6 +35,9 @@ class Decoder:
         self.passes += 1
         return [self._choose(self._sequence.commit(self._ids[-1:]))]
 
+    def report(self) -> None:
+        """Tells the caller about the last round. The time that this takes is the caller's."""
+
     @property
     def _generated(self) -> int:
         return len(self._ids) - len(self._request.prompt)

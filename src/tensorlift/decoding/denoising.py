@@ -16,6 +16,7 @@ class Denoiser(Decoder):
         super().__init__(request)
         self._settings, self._on_block = settings, on_block
         self._block: Block = []
+        self._wanted: Block | None = None
         self._is_thinking = True
 
     def start(self) -> list[int]:
@@ -27,15 +28,17 @@ class Denoiser(Decoder):
             self._open_block()
         self._fix_confident_rows()
         # Rows after a stop token or the budget are never emitted, so nothing waits for them.
-        wanted = list(takewhile(lambda x: x not in self._request.stop_ids, self._block[: self._room]))
-        if self._on_block:
-            self._on_block(wanted)
+        wanted = self._wanted = list(takewhile(lambda x: x not in self._request.stop_ids, self._block[: self._room]))
         if None in wanted:
             return []
         emitted = [self._append(x) for x in self._block[: min(len(wanted) + 1, self._room)] if x is not None]
         self._is_thinking &= self._settings.dllm_think_end_token_id not in emitted
         self._block = []
         return emitted
+
+    def report(self) -> None:
+        if self._on_block and self._wanted is not None:
+            self._on_block(self._wanted)
 
     def _open_block(self) -> None:
         if finished := self._ids[len(self._sequence) :]:

@@ -50,7 +50,7 @@ class Generation:
         )
         self._token_ids: list[int] = []
         self._round_seconds: list[float] = []
-        self._decoded = self._length = 0
+        self._decoded = 0
         self._completion: Completion | None = None
         self._pieces = self._run()
 
@@ -86,27 +86,36 @@ class Generation:
                 yield piece
             if self._stop_strings.found:
                 reason = "stop"
-                # Accepted drafts may have gone past it.
-                self._sequence.rewind(min(len(self._sequence), len(self._prompt) + len(self._token_ids) - 1))
         held = self._stop_strings.held
         self._completion = Completion("".join(pieces) + held, self._token_ids, reason, self._timings())
         if held:
             yield held
 
     def _tokens(self) -> Iterator[int]:
-        yield from self._timed(self._decoder.start)
+        yield from self._one_by_one(self._timed(self._decoder.start))
         while True:
-            if len(self._sequence) != self._length:
-                raise TensorliftError("the sequence was changed in the middle of a generation; give each its own")
-            for token_id in self._timed(self._decoder.advance):
+            for token_id in self._one_by_one(self._timed(self._decoder.advance)):
                 self._decoded += 1
                 yield token_id
+
+    def _one_by_one(self, tokens: list[int]) -> Iterator[int]:
+        """The caller may stop after any token, and must then find no later one in the sequence."""
+        sequence, position = self._sequence, len(self._prompt) + len(self._token_ids)
+        if (ahead := len(sequence) - position) > 0:
+            sequence.withhold(position)
+        for index, token_id in enumerate(tokens):
+            length = len(sequence)
+            yield token_id
+            if len(sequence) != length:
+                raise TensorliftError("the sequence was changed in the middle of a generation; give each its own")
+            if index < ahead:
+                sequence.release(token_id)
 
     def _timed(self, run_round: Callable[[], list[int]]) -> list[int]:
         started = perf_counter()
         tokens = run_round()
         self._round_seconds.append(perf_counter() - started)
-        self._length = len(self._sequence)
+        self._decoder.report()
         return tokens
 
     def _timings(self) -> Timings:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from numbers import Integral
 from weakref import WeakKeyDictionary
 
 from tensorlift.decoding.decoder import Decoder, Request
@@ -24,10 +25,12 @@ _LOSSY_WIDTH = 8
 def check_options(decode: str, has_draft: bool, draft_width: int | None, lossy: bool) -> None:
     if decode not in MODES:
         raise BadValueError(f"decode must be {' or '.join(map(repr, MODES))}, not {decode!r}")
-    if draft_width is not None and not (type(draft_width) is int and 1 <= draft_width <= MAX_WIDTH):
+    if draft_width is not None and not (isinstance(draft_width, Integral) and 1 <= draft_width <= MAX_WIDTH):
         raise BadValueError(f"draft_width must be an integer from 1 to {MAX_WIDTH}, not {draft_width!r}")
     if decode in ("causal", "denoise") and (has_draft or draft_width):
         raise BadValueError(f"decode={decode!r} makes no drafts, so it takes neither draft nor draft_width")
+    if lossy not in (False, True):
+        raise BadValueError(f"lossy must be True or False, not {lossy!r}")
     if lossy and decode != "draft":
         raise BadValueError("lossy changes the reply, so it goes only with decode='draft'")
 
@@ -41,6 +44,8 @@ class Modes:
 
     def denoising(self, on_block: Callable[[Block], None] | None) -> Callable[[Request], Decoder]:
         self._engine.check_block(self.blocks.block_size)
+        if on_block is not None and not callable(on_block):
+            raise BadValueError(f"on_block must be a function, not {on_block!r}")
         if (algorithm := self.blocks.denoising_config.algorithm) != Denoising().algorithm:
             raise BadValueError(f"the model denoises by {algorithm!r}, but only {Denoising().algorithm!r} is supported")
         for name in "mask_token_id", "dllm_think_end_token_id":
@@ -51,15 +56,15 @@ class Modes:
     def drafting(
         self, always: bool, draft: Engine | None, width: int | None, lossy: bool
     ) -> Callable[[Request], Decoder]:
-        policy = Policy(always, width or (_LOSSY_WIDTH if lossy else None), lossy)
+        policy = Policy(always, int(width) if width else _LOSSY_WIDTH if lossy else None, lossy)
 
         def decoder(request: Request) -> Decoder:
-            sources = partial(self._sources, request.sequence, draft, always)
+            sources = partial(self._sources, request.sequence, draft)
             return Speculator(request, sources, policy, self._step, self._verifying)
 
         return decoder
 
-    def _sources(self, sequence: Sequence, draft: Engine | None, only_first: bool, ids: list[int]) -> list[Source]:
+    def _sources(self, sequence: Sequence, draft: Engine | None, ids: list[int]) -> list[Source]:
         sources: list[Source] = []
         if draft:
             drafter = self._drafters.setdefault(draft, _Drafter(self._engine, draft, self._step))
@@ -68,7 +73,7 @@ class Modes:
             sources.append(SmallerModel(ids, drafter.sequences[sequence], drafter.shared_ids, drafter.costs))
         if self._engine.image.previews and self._is_token(self.blocks.mask_token_id):
             sources.append(OwnPreview(ids, sequence, self.blocks, self._previewing))
-        return sources[:1] if only_first and sources else [*sources, Lookup(ids)]
+        return [*sources, Lookup(ids)]
 
     def _is_token(self, token_id: int) -> bool:
         return token_id < _id_count(self._engine)

@@ -8,6 +8,7 @@ import msgspec
 from transformers import AutoTokenizer, TokenizersBackend
 
 from tensorlift.errors import TensorliftError
+from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 
 # Any one of these groups holds a whole vocabulary.
@@ -105,10 +106,8 @@ def _check_merges(path: Path, vocabulary: dict[str, int]) -> None:
 
 def _build_tokenizer(folder: Path, present: list[str]) -> TokenizersBackend:
     described = f"the tokenizer in {folder} ({', '.join(present)})"
-    try:
+    with quietly(f"cannot load {described}"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # the tokenizers library raises plain Exception
-        raise TensorliftError(f"cannot load {described}: {' '.join(str(error).split())}") from error
     if not isinstance(tokenizer, TokenizersBackend):
         raise TensorliftError(f"{described} is a {type(tokenizer).__name__}, which the tokenizers library cannot run")
     # A class that finds none of the files it reads starts from its special tokens and at most a word marker.

@@ -18,12 +18,14 @@ MAX_SNAPSHOTS = 6
 class Sequence:
     """Logits are the same bits however the tokens were committed, rewound or forked.
 
-    The state may lag behind the tokens after a long rewind. The next commit then replays what is missing.
+    The state may lag behind the tokens after a long rewind. The next commit then replays what is missing. It may also
+    be ahead of them, by accepted drafts that a stream has not yet given out.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._tokens: list[int] = []
+        self._withheld: list[int] = []
         self._state = State(engine.image)
         self._snapshots: list[State] = []
         self._lock = threading.RLock()
@@ -59,6 +61,7 @@ class Sequence:
         new = self._engine.checked_ids(ids)
         with self._lock:
             before = len(self)
+            self._drop_withheld()
             self._check_room(len(new))
             try:
                 self._tokens += new
@@ -74,6 +77,7 @@ class Sequence:
         block = self._engine.checked_ids(ids)
         self._engine.check_block(len(block))
         with self._lock:
+            self._drop_withheld()
             self._check_room(len(block))
             try:
                 self._catch_up(0)
@@ -88,7 +92,7 @@ class Sequence:
             if not hasattr(length, "__index__") or not 0 <= length <= len(self):
                 raise BadValueError(f"cannot rewind a sequence of {len(self)} tokens to {length!r}")
             length = operator.index(length)
-            del self._tokens[length:]
+            del self._tokens[length:], self._withheld[:]
             usable = [state for state in (self._state, *self._snapshots) if state.can_rewind(min(length, state.length))]
             best = max(usable, key=lambda state: min(length, state.length), default=State(self._engine.image))
             self._state = best if best is self._state else best.fork()
@@ -100,7 +104,26 @@ class Sequence:
         twin = Sequence(self._engine)
         with self._lock:
             twin._tokens, twin._state, twin._snapshots = list(self._tokens), self._state.fork(), list(self._snapshots)
+            twin._withheld = list(self._withheld)
         return twin
+
+    def withhold(self, length: int) -> None:
+        """Like `rewind`, but the state stays until something else needs it, so that `release` has nothing to do."""
+        with self._lock:
+            self._withheld[:0] = self._tokens[length:]
+            del self._tokens[length:]
+
+    def release(self, token_id: int) -> None:
+        """Appends a token without its logits."""
+        with self._lock:
+            if self._withheld[:1] != [token_id]:
+                self._drop_withheld()
+            del self._withheld[:1]
+            self._tokens.append(token_id)
+
+    def _drop_withheld(self) -> None:
+        if self._withheld:
+            self.rewind(len(self))
 
     def _check_room(self, tokens: int) -> None:
         if len(self) + tokens > self.context:

@@ -52,12 +52,16 @@ class Speculator(Decoder):
     def _plan(self) -> tuple[Source | None, int]:
         """The source, and the number of drafts, that promise the most tokens per second."""
         policy, most = self._policy, min(self._policy.width or MAX_WIDTH, self._room) - 1
-        if policy.width:
-            offers = ((source, len(list(islice(source.chances(), most)))) for source in self._sources)
-            return next((offer for offer in offers if offer[1]), (None, 0))
+        sources = self._sources
+        if policy.width or policy.always:
+            offers = ((source, len(list(islice(source.chances(), most)))) for source in sources)
+            first, offered = next((offer for offer in offers if offer[1]), (None, 0))
+            if policy.width or not first:
+                return first, offered
+            sources = [first]
         best: tuple[Source | None, int] = None, 0
         best_rate, costs = 0 if policy.always else _MARGIN, self._costs.by_width
-        for source in () if self._step.is_due else self._sources:
+        for source in () if self._step.is_due else sources:
             chances, count, survival, tokens = islice(source.chances(), most), 0, 1.0, 1.0
             for width in WIDTHS:
                 for chance in islice(chances, width - 1 - count):

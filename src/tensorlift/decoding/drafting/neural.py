@@ -11,6 +11,9 @@ from tensorlift.decoding.drafting.source import NeuralSource
 from tensorlift.runtime.sequence import Sequence
 from tensorlift.specs.blocks import BlockSettings
 
+# A prompt's row costs about this share of a decode step, and a reply is taken to last at least this many more rounds.
+_PREFILL_SHARE, _ROUNDS_AHEAD = 0.1, 16
+
 
 class OwnPreview(NeuralSource):
     """Previews the last token and a row of masks. The sequence holds everything before that token."""
@@ -47,12 +50,15 @@ class SmallerModel(NeuralSource):
         self._sequence, self._shared_ids, self._costs = sequence, shared_ids, costs
         self._can_read = max(ids) < shared_ids
         self._agreed: int | None = None  # how many of the sequence's tokens are known to be the text's
+        self._idle_rounds = 0
 
     def chances(self) -> Iterator[float]:
         return self._steady_chances(self._sequence.context - len(self._ids) if self._can_read else 0)
 
     def cost(self, width: int) -> float:
-        return self._costs.by_width[width]
+        # Catching up pays only over later rounds, and the longer a reply has lasted, the longer it is likely to go on.
+        behind = max(len(self._ids) - len(self._sequence), 0) * _PREFILL_SHARE * self._costs.by_width[2]
+        return self._costs.by_width[width] + behind / (_ROUNDS_AHEAD + self._idle_rounds)
 
     def propose(self, count: int) -> list[int]:
         started, sequence = perf_counter(), self._sequence
@@ -72,6 +78,7 @@ class SmallerModel(NeuralSource):
 
     def learn(self, hits: int, trials: int) -> None:
         super().learn(hits, trials)
+        self._idle_rounds = 0 if trials else self._idle_rounds + 1
         self._can_read &= max(self._ids[-32:]) < self._shared_ids
         if self._agreed is not None:
             self._agreed += hits
