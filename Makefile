@@ -3,13 +3,17 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 export MODEL PROMPT
 
-.PHONY: run test lint install
+.PHONY: run test gpu lint install
 
 run: install
 	.venv/bin/tensorlift run -- "$$MODEL" "$$PROMPT"
 
 test: install
 	.venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile
+
+gpu: install
+	HF_HUB_OFFLINE=1 .venv/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/backends/gpu
+	HF_HUB_OFFLINE=1 .venv/bin/python -m benchmarks.gpu
 
 lint: install
 	.venv/bin/ruff check .

@@ -16,14 +16,14 @@ from tensorlift.frontend.checkpoint import clover
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def save_hybrid(folder: Path, previews: bool = False) -> None:
-    config = Qwen3_5TextConfig(
+def hybrid(layers: int = 24, period: int = 4) -> Qwen3_5TextConfig:
+    return Qwen3_5TextConfig(
         vocab_size=248_320,
         tie_word_embeddings=True,
         hidden_size=1024,
         intermediate_size=3584,
-        num_hidden_layers=24,
-        layer_types=["linear_attention", "linear_attention", "linear_attention", "full_attention"] * 6,
+        num_hidden_layers=layers,
+        layer_types=["linear_attention" if (layer + 1) % period else "full_attention" for layer in range(layers)],
         num_attention_heads=8,
         num_key_value_heads=2,
         head_dim=256,
@@ -34,8 +34,11 @@ def save_hybrid(folder: Path, previews: bool = False) -> None:
         linear_value_head_dim=128,
         linear_conv_kernel_dim=4,
     )
+
+
+def save_hybrid(folder: Path, previews: bool = False) -> None:
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).bfloat16()
+    model = AutoModelForCausalLM.from_config(hybrid()).bfloat16()
     if previews:
         clover.add_preview_weights(model)
     model.save_pretrained(folder)

@@ -1,7 +1,21 @@
+import os
+from contextlib import suppress
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.targets import TARGETS
+
+# Tests run two at a time, and threads that spin while they wait would take the other's core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+with suppress(ImportError):  # The kernels' tests run under an emulator without it.
+    import torch
+
+    # Triton reads this as it is imported, which PyTorch may do at any time.
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

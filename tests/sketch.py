@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorlift import reference, specs
+from tensorlift.backends.cpu.targets import select_target
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
@@ -90,8 +91,20 @@ class Sketch:
     def expected(self):
         return self.value().reshape(len(self.ids), -1)
 
+    def on_gpu(self):
+        from tensorlift.runtime.gpu import GpuEngine
+
+        with tempfile.TemporaryDirectory() as directory:
+            settings = Settings(select_target(), 1, self.weights, device="cuda")
+            build_program(self.program(), self._weights.__getitem__, Path(directory), settings)
+            engine = GpuEngine(Path(directory), 1)
+        engine.executable._arena.fill_(np.nan)
+        return Model(engine)
+
     def compile(self, target, threads=3):
         """With NaN in all working memory, so that reading what was never written shows."""
+        if target == "cuda":
+            return self.on_gpu()
         with tempfile.TemporaryDirectory() as directory:
             build_program(
                 self.program(), self._weights.__getitem__, Path(directory), Settings(target, threads, self.weights)
@@ -108,5 +121,17 @@ class Sketch:
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
         sequence = model.sequence()
-        np.testing.assert_array_equal(np.array([sequence.commit([token]) for token in self.ids]), actual)
+        if target == "cuda":
+            self._check_short_passes(model, expected, tolerance, scale)
+        else:
+            np.testing.assert_array_equal(np.array([sequence.commit([token]) for token in self.ids]), actual)
         return [call.kernel.partition(".")[0] for call in model.engine.image.calls]
+
+    def _check_short_passes(self, model, expected, tolerance, scale):
+        """A GPU has other kernels for them, which give the same bits among themselves."""
+        sequence, (earlier, last) = model.sequence(), np.split(self.ids, [max(len(self.ids) - 3, 0)])
+        if len(earlier):
+            sequence.commit(earlier)
+        together = sequence.fork().commit(last, all_logits=True)
+        np.testing.assert_allclose(together, expected[len(earlier) :], rtol=tolerance, atol=tolerance * scale)
+        np.testing.assert_array_equal(np.array([sequence.commit([token]) for token in last]), together)

@@ -32,6 +32,7 @@ from tensorlift.specs.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.weights.precision import WEIGHT_TYPES
 
 MAX_THREADS = 1024
+DEVICES = ("cpu", "cuda")
 
 Prompt = str | Items[Message] | Items[int]
 
@@ -117,6 +118,7 @@ class Model:
             stop_ids=self.stop_ids,
             progress=progress,
             decoder=decoder,
+            draw_rows=self.engine.draw_rows,
         )
 
     def generate(
@@ -156,11 +158,12 @@ def load(
     `adapter` is the folder of a LoRA adapter, which is merged into the checkpoint's weights.
     """
     _check_choice("weights", weights, *WEIGHT_TYPES)
-    _check_choice("device", device, "cpu")
+    _check_choice("device", device, *DEVICES)
     _check_count("threads", threads, MAX_THREADS)
     _check_count("context", context, MAX_INDEX)
     threads, target = threads or system.usable_cores(), select_target()
-    settings = Settings(target, threads, weights, context, progress)
+    settings = Settings(target, threads, weights, context, progress, device)
+    engine_class = _engine_class(device)
     if not isinstance(hub_id_or_folder, str | os.PathLike):
         if adapter is not None:
             raise BadValueError("an adapter goes with a checkpoint. Merge it into a module with PEFT")
@@ -175,12 +178,14 @@ def load(
 
         build_checkpoint(source, directory, settings)
 
-    options = {"weights": weights, "target": str(target)} | ({"context": str(context)} if context else {})
+    options = {"weights": weights, "target": str(target) if device == "cpu" else device} | (
+        {"context": str(context)} if context else {}
+    )
     options |= {"adapter": str(source.adapter)} if source.adapter else {}
     entry = cache.entry(source, options | {"machine": target.triple.partition("-")[0]}, build)
     text = load_settings(entry)
     tokenizer = Tokenizer.load(entry) if text.has_tokenizer else None
-    return Model(Engine(entry, threads), tokenizer, text.stop_ids, _block_settings(entry))
+    return Model(engine_class(entry, threads), tokenizer, text.stop_ids, _block_settings(entry))
 
 
 def load_module(module: Any, settings: Settings) -> Model:
@@ -189,7 +194,20 @@ def load_module(module: Any, settings: Settings) -> Model:
 
     with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as directory:
         build_module(module, Path(directory), settings)
-        return Model(Engine(Path(directory), settings.threads), blocks=_block_settings(Path(directory)))
+        engine = _engine_class(settings.device)(Path(directory), settings.threads)
+        return Model(engine, blocks=_block_settings(Path(directory)))
+
+
+def _engine_class(device: str) -> type[Engine]:
+    """Fails at once if the device cannot be had."""
+    if device == "cpu":
+        return Engine
+    from tensorlift.backends.gpu.device import open_device
+
+    open_device()
+    from tensorlift.runtime.gpu import GpuEngine
+
+    return GpuEngine
 
 
 def _block_settings(directory: Path) -> BlockSettings | None:

@@ -3,6 +3,7 @@
 from tensorlift.pytorch.ops.conv import causal_conv
 from tensorlift.pytorch.ops.cubes import LowRank, Override
 from tensorlift.pytorch.ops.delta import gated_delta
+from tensorlift.pytorch.ops.devices import interpreted
 from tensorlift.pytorch.ops.experts import received_experts, received_experts_backward, received_experts_forward
 from tensorlift.pytorch.ops.preview import gdn_preview
 from tensorlift.pytorch.ops.rows import l2norm, rms_norm, softmax, swiglu
@@ -13,6 +14,7 @@ __all__ = [
     "causal_conv",
     "gated_delta",
     "gdn_preview",
+    "interpreted",
     "l2norm",
     "received_experts",
     "received_experts_backward",

@@ -23,6 +23,9 @@ class ScriptedSequence:
 
     withhold = rewind
 
+    def advance(self, *arguments, **options):
+        return np.atleast_2d(self.commit(*arguments, **options))
+
     def release(self, token_id):
         self.token_ids += (token_id,)
 

@@ -32,7 +32,7 @@ def tokenizer(template=TEMPLATE):
 
 
 def save_checkpoint(folder, model_type, dtype=torch.float32, template=TEMPLATE, **overrides):
-    small_model(model_type, num_hidden_layers=2, vocab_size=260, **overrides).to(dtype).save_pretrained(folder)
+    small_model(model_type, **{"num_hidden_layers": 2, "vocab_size": 260} | overrides).to(dtype).save_pretrained(folder)
     tokenizer(template).save_pretrained(folder)
     return folder
 

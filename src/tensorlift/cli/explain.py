@@ -5,8 +5,6 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from tensorlift.backends.cpu import jit
-from tensorlift.backends.cpu.targets import select_target
 from tensorlift.cli import options
 from tensorlift.cli.output import load_showing_progress, print_json, print_table
 from tensorlift.runtime.engine import Engine
@@ -21,7 +19,7 @@ class Line(NamedTuple):
 
 def explain(
     model: options.ModelName,
-    ir: Annotated[bool, typer.Option("--ir", help="Print the kernels' optimised LLVM IR.")] = False,
+    ir: Annotated[bool, typer.Option("--ir", help="Print the kernels' optimised IR.")] = False,
     assembly: Annotated[bool, typer.Option("--assembly", "--asm", help="Print the kernels' assembly.")] = False,
     weights: options.Weights = "auto",
     device: options.Device = "cpu",
@@ -37,9 +35,9 @@ def explain(
             print_json({"specs": [], "refusals": error.refusals})
         raise
     if ir:
-        print(jit.optimised(engine.source, select_target()))
+        print(engine.listing(assembly=False))
     if assembly:
-        print(jit.assembly(engine.source, select_target()))
+        print(engine.listing(assembly=True))
     if ir or assembly:
         return
     lines, image, refusals = _lines(engine), engine.image, engine.program.refusals

@@ -13,7 +13,7 @@ import typer
 from tensorlift.cli import options
 from tensorlift.cli.output import print_json
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.model import MAX_THREADS
+from tensorlift.model import DEVICES, MAX_THREADS
 from tensorlift.runtime.source import locate
 from tensorlift.training.settings import FULL_LR, PARTS, Recipe, Schedule, check_range, chosen
 
@@ -62,15 +62,15 @@ def finetune(
         chosen(given)  # A wrong option shows before the slow imports.
     check_range("--timeout", timeout, 1, 1e6)
     check_range("--threads", 1 if threads is None else threads, 1, MAX_THREADS)
-    if device != "cpu":
-        raise BadValueError(f"device must be 'cpu', not {device!r}")
+    if device not in DEVICES:
+        raise BadValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
     if not (find_spec("datasets") and find_spec("peft")):
         raise TensorliftError('finetune needs the train extra: in a clone, pip install -c constraints.txt ".[train]"')
     from tensorlift.training.finetune import Listener
     from tensorlift.training.finetune import finetune as run
     from tensorlift.training.ranks import joined
 
-    with joined(timeout, threads) as ranks:
+    with joined(timeout, threads, device) as ranks:
         tell = Listener(_note, _StepLines()) if ranks.rank == 0 else Listener(lambda _: None, lambda *_: None)
         recipe, result = run(locate(model), data, out, given, resume, ranks, tell)
     if ranks.rank == 0 and json:

@@ -6,7 +6,7 @@ import typer
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id, or a checkpoint's folder.")]
 Weights = Annotated[str, typer.Option(help="'auto' keeps the checkpoint's type; 'int8' and 'int4' quantise it.")]
-Device = Annotated[str, typer.Option(help="Where to run.")]
+Device = Annotated[str, typer.Option(help="'cpu', or 'cuda' for an NVIDIA GPU.")]
 Threads = Annotated[int | None, typer.Option(help="Defaults to the cores that this process may use.")]
 Context = Annotated[
     int | None, typer.Option(help="The most tokens in a sequence. Defaults to the model's, up to 131,072.")

@@ -1,9 +1,7 @@
 """Plain decoding, one token per pass, and what the other ways of decoding share with it."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from tensorlift.decoding.sampling import Sampler
 from tensorlift.runtime.sequence import Sequence as ModelSequence
@@ -33,7 +31,7 @@ class Decoder:
     def advance(self) -> list[int]:
         """The next tokens, if any are ready after one more round. They end at a stop token or with the budget."""
         self.passes += 1
-        return [self._choose(self._sequence.commit(self._ids[-1:]))]
+        return [self._choose(self._sequence.advance(self._ids[-1:]))]
 
     def report(self) -> None:
         """Tells the caller about the last round. The time that this takes is the caller's."""
@@ -46,12 +44,12 @@ class Decoder:
     def _room(self) -> int:
         return self._request.budget - self._generated
 
-    def _prefill(self) -> np.ndarray:
+    def _prefill(self) -> Any:
         self.reused = keep_common_prefix(self._sequence, self._ids)
-        return self._sequence.commit(self._ids[self.reused :], progress=self._request.progress)
+        return self._sequence.advance(self._ids[self.reused :], progress=self._request.progress)
 
-    def _choose(self, logits: np.ndarray) -> int:
-        return self._append(self._sampler.pick(logits, len(self._ids)))
+    def _choose(self, logits: Any) -> int:
+        return self._append(next(self._sampler.picks(logits, len(self._ids))))
 
     def _append(self, token_id: int) -> int:
         self._ids.append(token_id)

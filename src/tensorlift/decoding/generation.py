@@ -8,7 +8,7 @@ from typing import Self, SupportsIndex
 from tensorlift.decoding.completion import Completion, FinishReason, Timings
 from tensorlift.decoding.decoder import Decoder, Request
 from tensorlift.decoding.detokenizer import Detokenizer
-from tensorlift.decoding.sampling import Sampler, Sampling
+from tensorlift.decoding.sampling import DrawRows, Sampler, Sampling
 from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.errors import TensorliftError
@@ -34,6 +34,7 @@ class Generation:
         stop_ids: Iterable[int],
         progress: Callable[[int, int], None] | None = None,
         decoder: Callable[[Request], Decoder] = Decoder,
+        draw_rows: DrawRows | None = None,
     ) -> None:
         self._prompt = _checked_prompt(prompt_ids, sequence.context)
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
@@ -46,7 +47,7 @@ class Generation:
         self._budget = min(max_tokens, sequence.context - len(self._prompt))
         self._stop_ids = frozenset(stop_ids)
         self._decoder = decoder(
-            Request(sequence, self._prompt, Sampler(sampling), self._budget, self._stop_ids, progress)
+            Request(sequence, self._prompt, Sampler(sampling, draw_rows), self._budget, self._stop_ids, progress)
         )
         self._token_ids: list[int] = []
         self._round_seconds: list[float] = []

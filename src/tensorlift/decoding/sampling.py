@@ -4,8 +4,9 @@ import hashlib
 import math
 import os
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -13,6 +14,9 @@ import numpy as np
 from tensorlift.decoding.distribution import Distribution
 from tensorlift.decoding.penalties import Penalties
 from tensorlift.errors import TensorliftError
+
+# Draws on a device. It gives −1 for a row with NaN, and −2 for one whose largest logit is infinite.
+DrawRows = Callable[..., Any]
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -47,8 +51,9 @@ class Sampling(msgspec.Struct, frozen=True):
 class Sampler:
     """Draws the tokens of one reply. `pick` changes no state, so it can be asked about a draft that is then dropped."""
 
-    def __init__(self, sampling: Sampling) -> None:
-        self._sampling = sampling
+    def __init__(self, sampling: Sampling, draw_rows: DrawRows | None = None) -> None:
+        self._sampling, self._draw_rows = sampling, draw_rows
+        self._recorded: list[int] = []
         self.seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else int(sampling.seed)
         self._penalties = Penalties(
             frequency=sampling.frequency_penalty,
@@ -59,10 +64,23 @@ class Sampler:
     def record(self, token_id: int) -> None:
         """Count a generated token towards the penalties."""
         self._penalties.record(token_id)
+        self._recorded.append(token_id)
 
     def pick(self, logits: np.ndarray, position: int) -> int:
         """The token at index `position` of the sequence, prompt included, from its float32 logits [vocab]."""
         return self.draw(self.penalised(logits), position)
+
+    def picks(self, rows: Any, position: int, drafts: Sequence[int] = ()) -> Iterator[int]:
+        """`pick` for each row of a pass. The caller records each token, and goes on only while they are the drafts."""
+        if self._draw_rows is None or isinstance(rows, np.ndarray):
+            yield from (self.pick(row, at) for at, row in enumerate(rows, position))
+            return
+        uniforms = [_uniforms(self.seed, position + row)[0] for row in range(len(rows))]
+        tokens = self._draw_rows(rows, self._sampling, self._recorded, drafts, uniforms).tolist()
+        for at, token_id in enumerate(tokens, position):
+            if token_id < 0:
+                raise _not_finite(at, is_nan=token_id == -1)
+            yield token_id
 
     def penalised(self, logits: np.ndarray) -> np.ndarray:
         return self._penalties.apply(logits)
@@ -72,8 +90,7 @@ class Sampler:
         """`pick`, for logits that are already penalised."""
         best = int(logits.argmax())  # the first NaN, if there is one
         if not math.isfinite(logits[best]):
-            problem = "NaN" if math.isnan(logits[best]) else "infinite"
-            raise TensorliftError(f"cannot choose the token at position {position}: its logits are {problem}")
+            raise _not_finite(position, math.isnan(logits[best]))
         sampling = self._sampling
         if sampling.temperature == 0:
             return best
@@ -81,6 +98,11 @@ class Sampler:
         return distribution.draw(
             _uniforms(self.seed, position), top_k=sampling.top_k, top_p=sampling.top_p, min_p=sampling.min_p
         )
+
+
+def _not_finite(position: int, is_nan: bool) -> TensorliftError:
+    problem = "NaN" if is_nan else "infinite"
+    return TensorliftError(f"cannot choose the token at position {position}: its logits are {problem}")
 
 
 def _uniforms(seed: int, position: int) -> list[float]:

@@ -66,6 +66,10 @@ class View:
         return self.buffer is other.buffer and np.array_equal(self.columns.ravel(), other.columns.ravel())
 
 
+def row_strides(views: list[View]) -> tuple[int, ...]:
+    return tuple(0 if view.is_shared else view.buffer.width for view in views)
+
+
 class Rows(NamedTuple):
     """Some rows of a static matrix. None stands for all."""
 

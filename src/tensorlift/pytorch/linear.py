@@ -55,7 +55,7 @@ def _is_worth_it(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
     given = x, weight, *bias
     if unsupported(*given) or any(type(y) not in (Tensor, nn.Parameter) or y.layout != torch.strided for y in given):
         return False
-    if x.is_nested:
+    if x.is_nested or not x.is_cpu:
         return False
     trains = torch.is_grad_enabled() and any(y.requires_grad for y in given)
     return (trains or x.numel() >= _FEWEST_ROWS * weight.shape[1]) and all(y.shape == weight.shape[:1] for y in bias)

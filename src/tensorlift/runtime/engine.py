@@ -2,19 +2,21 @@
 
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu import ceilings, jit, system
 from tensorlift.backends.cpu.executable import Executable
-from tensorlift.backends.cpu.image import MAX_BLOCK_ROWS, Image
+from tensorlift.backends.cpu.targets import select_target
+from tensorlift.backends.image import MAX_BLOCK_ROWS, Image
 from tensorlift.errors import BadValueError
 from tensorlift.runtime import files
+from tensorlift.runtime.memory import HOST, Memory
 from tensorlift.runtime.state import State
 from tensorlift.specs import Program
 
@@ -22,6 +24,8 @@ from tensorlift.specs import Program
 PASS_CYCLES_PER_THREAD = 3e9
 # ...unless that is too few rows to pay for reading the weights.
 MIN_PASS_ROWS = 48
+
+Meter = Callable[[], float]
 
 
 class Work(NamedTuple):
@@ -33,19 +37,31 @@ class Work(NamedTuple):
     rewindable: int | None = None
     previews: bool = False
 
+    def begin(self) -> tuple[int, ...]:
+        state, tokens = self.state, len(self.ids)
+        return state.begin_preview(tokens) if self.previews else state.begin_pass(tokens, self.rewindable)
+
 
 class Engine:
-    """Threads may share an engine: their passes take turns."""
+    """Threads may share an engine: their passes take turns. This one runs on the CPU."""
+
+    # Where logits stay on a device, this chooses tokens there.
+    draw_rows: Callable[..., Any] | None = None
 
     def __init__(self, directory: Path, threads: int) -> None:
         self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
         self.threads = threads
-        # Mapped now, since the directory may be gone by the time they are read.
-        self._program, self._source = (system.map_file(directory / name) for name in (files.PROGRAM, files.SOURCE))
+        # Mapped now, since the directory may be gone by the time it is read.
+        self._program = system.map_file(directory / files.PROGRAM)
         weights = system.map_file(directory / files.WEIGHTS)
         self.weight_bytes = len(weights)
-        self._executable = Executable(self.image, (directory / files.CODE).read_bytes(), weights, threads)
+        self.memory: Memory = HOST
         self._lock = threading.Lock()
+        self._open(directory, weights)
+
+    def _open(self, directory: Path, weights: np.ndarray) -> None:
+        self._source = system.map_file(directory / files.SOURCE)
+        self._executable = Executable(self.image, (directory / files.CODE).read_bytes(), weights, self.threads)
 
     @cached_property
     def program(self) -> Program:
@@ -55,6 +71,19 @@ class Engine:
     def source(self) -> str:
         """The kernels' LLVM IR."""
         return self._source.tobytes().decode()
+
+    def listing(self, assembly: bool) -> str:
+        """The kernels' optimised IR, or their assembly."""
+        return (jit.assembly if assembly else jit.optimised)(self.source, select_target())
+
+    def meters(self, dtypes: Sequence[str]) -> tuple[Meter, dict[str, Meter]]:
+        """Of the bytes read per second, and of the operations per second in each type."""
+        target = select_target()
+        arithmetic = {dtype: ceilings.arithmetic(target, self.threads, dtype) for dtype in dtypes}
+        return ceilings.bandwidth(target, self.threads), arithmetic
+
+    def new_state(self) -> State:
+        return State(self.image, self.memory)
 
     def pass_rows(self, position: int) -> int:
         """How many tokens to take at once, from this position on."""
@@ -87,35 +116,40 @@ class Engine:
         if rows > MAX_BLOCK_ROWS:
             raise BadValueError(f"a block has at most {MAX_BLOCK_ROWS} rows, not {rows}")
 
-    def run(self, batch: Sequence[Work], profile: np.ndarray | None = None) -> np.ndarray:
-        """One native call. Returns the wanted logits, in the batch's order."""
+    def run(self, batch: Sequence[Work], profile: np.ndarray | None = None) -> Any:
+        """One pass. Returns the wanted logits, in the batch's order and in the device's memory."""
         self._check(batch)
-        segments, wanted = array("q"), array("q")
         with self._lock:
-            executable, row = self._executable, 0
-            for state, ids, count, rewindable, previews in batch:
-                end = row + len(ids)
-                executable.ids[row:end] = array("f", ids)
-                executable.positions[row:end] = array("f", range(state.length, state.length + len(ids)))
-                fields = state.begin_preview(len(ids)) if previews else state.begin_pass(len(ids), rewindable)
-                segments.extend((row, len(ids), *fields))
-                wanted.extend(range(end - count, end))
-                row = end
-            logits = np.empty((len(wanted), self.image.vocabulary), np.float32)
-            executable.run(
-                {
-                    "rows": row,
-                    "wanted_count": len(wanted),
-                    "wanted": wanted.buffer_info()[0],
-                    "segment_count": len(batch),
-                    "segments": segments.buffer_info()[0],
-                    "logits": logits.ctypes.data,
-                },
-                profile,
-            )
+            logits = self._execute(batch, profile)
         for work in batch:
             if not work.previews:
                 work.state.end_pass(len(work.ids))
+        return logits
+
+    def to_host(self, logits: Any) -> np.ndarray:
+        return logits
+
+    def _execute(self, batch: Sequence[Work], profile: np.ndarray | None) -> Any:
+        executable, segments, wanted, row = self._executable, array("q"), array("q"), 0
+        for work in batch:
+            end, position = row + len(work.ids), work.state.length
+            executable.ids[row:end] = array("f", work.ids)
+            executable.positions[row:end] = array("f", range(position, position + len(work.ids)))
+            segments.extend((row, len(work.ids), *work.begin()))
+            wanted.extend(range(end - work.wanted, end))
+            row = end
+        logits = np.empty((len(wanted), self.image.vocabulary), np.float32)
+        executable.run(
+            {
+                "rows": row,
+                "wanted_count": len(wanted),
+                "wanted": wanted.buffer_info()[0],
+                "segment_count": len(batch),
+                "segments": segments.buffer_info()[0],
+                "logits": logits.ctypes.data,
+            },
+            profile,
+        )
         return logits
 
     def _check(self, batch: Sequence[Work]) -> None:
@@ -124,7 +158,7 @@ class Engine:
         if len({id(work.state) for work in batch}) < len(batch):
             raise BadValueError("a pass takes each sequence once")
         for state, ids, wanted, rewindable, previews in batch:
-            if state.image is not self.image:
+            if state.image is not self.image or state.memory is not self.memory:
                 raise BadValueError("this state belongs to another model")
             if previews:
                 self.check_block(len(ids))

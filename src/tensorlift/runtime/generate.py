@@ -1,4 +1,4 @@
-"""Writes a Program's weights and machine code to a directory."""
+"""Writes a Program's weights and kernels to a directory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,8 @@ import numpy as np
 from tensorlift.backends.cpu import jit
 from tensorlift.backends.cpu.compile import compile_plan
 from tensorlift.backends.cpu.quantiser import Quantiser
-from tensorlift.plan import make_plan
+from tensorlift.backends.image import Image
+from tensorlift.plan import Plan, make_plan
 from tensorlift.plan.statics import Statics
 from tensorlift.runtime import files
 from tensorlift.runtime.settings import Settings
@@ -19,9 +20,18 @@ from tensorlift.weights.store import WeightStore
 
 
 def build_program(program: Program, read: Callable[[Symbol], np.ndarray], directory: Path, settings: Settings) -> None:
-    statics, target = Statics(program, read), settings.target
-    plan = make_plan(program, statics)
-    packing = partial(settings.progress, "Packing weights" if settings.weights == "auto" else "Quantising weights")
+    statics, write_kernels = Statics(program, read), _write_machine_code
+    if settings.device == "cuda":
+        from tensorlift.runtime import gpu
+
+        write_kernels = gpu.write_kernels
+    image = write_kernels(make_plan(program, statics), statics, directory, settings)
+    (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))
+    (directory / files.PROGRAM).write_bytes(program.to_json().encode())
+
+
+def _write_machine_code(plan: Plan, statics: Statics, directory: Path, settings: Settings) -> Image:
+    target, packing = settings.target, partial(settings.progress, settings.packing)
     with (directory / files.WEIGHTS).open("wb") as weights:
         store = WeightStore(weights, statics, target.panel_width_for, Quantiser(target, settings.threads))
         image, source = compile_plan(plan, target, store, settings.weights, packing)
@@ -29,5 +39,4 @@ def build_program(program: Program, read: Callable[[Symbol], np.ndarray], direct
     settings.progress("Generating code", 0, None)
     (directory / files.CODE).write_bytes(jit.object_code(source, target))
     (directory / files.SOURCE).write_bytes(source.encode())
-    (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))
-    (directory / files.PROGRAM).write_bytes(program.to_json().encode())
+    return image

@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from contextlib import suppress
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,21 +19,36 @@ LARGEST_IDLE_BYTES = 64 << 20
 _idle: deque[np.ndarray] = deque(maxlen=MOST_IDLE_BLOCKS)
 
 
-def block(size: int) -> np.ndarray:
-    """Page-aligned bytes with no defined contents."""
-    memory = _take_idle(size)
-    if memory is None:
-        memory = system.zeroed_memory(size)
-    lent = np.frombuffer(memory.data, np.uint8)
-    if size <= LARGEST_IDLE_BYTES:
-        weakref.finalize(lent, _idle.append, memory)
-    return lent
+class Memory(Protocol):
+    def block(self, size: int) -> Any:
+        """Bytes with no defined contents, which can be assigned to as a slice."""
+
+    def pages(self, page_bytes: int) -> list[Any]:
+        """At least one."""
+
+    def address(self, block: Any) -> int: ...
 
 
-def pages(page_bytes: int) -> list[np.ndarray]:
-    """Some pages of one block, which lives as long as any of them."""
-    count = min(MOST_SLAB_PAGES, -(-SLAB_BYTES // page_bytes))
-    return np.split(block(count * page_bytes), count)
+class HostMemory:
+    def block(self, size: int) -> np.ndarray:
+        memory = _take_idle(size)
+        if memory is None:
+            memory = system.zeroed_memory(size)
+        lent = np.frombuffer(memory.data, np.uint8)
+        if size <= LARGEST_IDLE_BYTES:
+            weakref.finalize(lent, _idle.append, memory)
+        return lent
+
+    def pages(self, page_bytes: int) -> list[np.ndarray]:
+        """Some pages of one block, which lives as long as any of them."""
+        count = min(MOST_SLAB_PAGES, -(-SLAB_BYTES // page_bytes))
+        return np.split(self.block(count * page_bytes), count)
+
+    def address(self, block: np.ndarray) -> int:
+        return block.ctypes.data
+
+
+HOST = HostMemory()
 
 
 def _take_idle(size: int) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +14,8 @@ from tensorlift.runtime.state import State
 
 SNAPSHOT_SPACING = 128
 MAX_SNAPSHOTS = 6
+
+_Progress = Callable[[int, int], None] | None
 
 
 class Sequence:
@@ -26,7 +29,7 @@ class Sequence:
         self._engine = engine
         self._tokens: list[int] = []
         self._withheld: list[int] = []
-        self._state = State(engine.image)
+        self._state = engine.new_state()
         self._snapshots: list[State] = []
         self._lock = threading.RLock()
         self.computed_tokens = 0
@@ -58,6 +61,13 @@ class Sequence:
         `rewindable` is a hint: how many of the last tokens may be dropped next. If the commit fails or is interrupted,
         the sequence keeps the tokens that it had before.
         """
+        logits = self._engine.to_host(self.advance(ids, all_logits, progress, rewindable))
+        return logits if all_logits else logits[0]
+
+    def advance(
+        self, ids: ArrayLike, all_logits: bool = False, progress: _Progress = None, rewindable: int | None = None
+    ) -> Any:
+        """`commit`, with logits [rows, vocab] that stay on the device."""
         new = self._engine.checked_ids(ids)
         with self._lock:
             before = len(self)
@@ -65,15 +75,17 @@ class Sequence:
             self._check_room(len(new))
             try:
                 self._tokens += new
-                logits = self._catch_up(len(new) if all_logits else 1, progress, rewindable)
+                return self._catch_up(len(new) if all_logits else 1, progress, rewindable)
             except BaseException:
                 self.rewind(before)
                 raise
-        assert logits is not None
-        return logits if all_logits else logits[0]
 
     def preview(self, ids: ArrayLike) -> np.ndarray:
         """Logits [len(ids), vocab] for a block after the tokens so far. Row t predicts the token at row t itself."""
+        return self._engine.to_host(self.look_ahead(ids))
+
+    def look_ahead(self, ids: ArrayLike) -> Any:
+        """`preview`, with logits that stay on the device."""
         block = self._engine.checked_ids(ids)
         self._engine.check_block(len(block))
         with self._lock:
@@ -94,7 +106,7 @@ class Sequence:
             length = operator.index(length)
             del self._tokens[length:], self._withheld[:]
             usable = [state for state in (self._state, *self._snapshots) if state.can_rewind(min(length, state.length))]
-            best = max(usable, key=lambda state: min(length, state.length), default=State(self._engine.image))
+            best = max(usable, key=lambda state: min(length, state.length), default=self._engine.new_state())
             self._state = best if best is self._state else best.fork()
             self._state.rewind(min(length, best.length))
             self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
@@ -129,9 +141,8 @@ class Sequence:
         if len(self) + tokens > self.context:
             raise BadValueError(f"{len(self) + tokens} tokens do not fit in the model's context of {self.context}")
 
-    def _catch_up(
-        self, wanted: int, progress: Callable[[int, int], None] | None = None, rewindable: int | None = None
-    ) -> np.ndarray | None:
+    def _catch_up(self, wanted: int, progress: _Progress = None, rewindable: int | None = None) -> Any:
+        """Logits that take several passes are gathered on the host."""
         state, first, total = self._state, self._state.length, len(self)
         logits = None
         while (start := state.length) < total:
@@ -143,7 +154,7 @@ class Sequence:
             if logits is None and count:
                 logits = found if count == wanted else np.empty((wanted, found.shape[1]), np.float32)
             if logits is not None and logits is not found:
-                logits[done - count : done] = found
+                logits[done - count : done] = self._engine.to_host(found)
             self.computed_tokens += end - start
             if progress:
                 progress(end - first, total - first)

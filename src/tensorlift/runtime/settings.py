@@ -12,3 +12,9 @@ class Settings(NamedTuple):
     weights: str = "auto"
     context: int | None = None
     progress: Progress = silent
+    device: str = "cpu"
+
+    @property
+    def packing(self) -> str:
+        """The name of that stage."""
+        return "Packing weights" if self.weights == "auto" else "Quantising weights"

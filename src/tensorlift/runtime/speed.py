@@ -7,11 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tensorlift.backends.cpu import ceilings
-from tensorlift.backends.cpu.targets import select_target
 from tensorlift.runtime.engine import Engine, Work
 from tensorlift.runtime.sequence import Sequence
-from tensorlift.runtime.state import State
 
 
 class Limits(NamedTuple):
@@ -45,10 +42,9 @@ class Gauge:
     """A shared machine's limits change from second to second, so they are read again beside each timed run."""
 
     def __init__(self, engine: Engine) -> None:
-        target, costs = select_target(), [call.cost for call in engine.image.calls]
+        costs = [call.cost for call in engine.image.calls]
         dtypes = sorted({cost.dtype for cost in costs if cost.operations or cost.operations_per_key})
-        self._arithmetic = {dtype: ceilings.arithmetic(target, engine.threads, dtype) for dtype in dtypes}
-        self._bandwidth = ceilings.bandwidth(target, engine.threads)
+        self._bandwidth, self._arithmetic = engine.meters(dtypes)
 
     def read(self) -> Limits:
         return Limits(self._bandwidth(), {dtype: meter() for dtype, meter in self._arithmetic.items()})
@@ -68,7 +64,7 @@ def seconds(phase: str, start: Sequence, ids: list[int]) -> float:
 
 def kernel_shares(engine: Engine, phase: str, depth: int, tokens: int) -> dict[str, float]:
     """Each kernel's share of the time that `tokens` take after `depth` others."""
-    state, ids = State(engine.image), random_ids(engine, depth + tokens)
+    state, ids = engine.new_state(), random_ids(engine, depth + tokens)
     while state.length < depth:
         engine.run([Work(state, ids[state.length : min(depth, state.length + engine.image.max_rows)], 0)])
     stamps = np.zeros(len(engine.image.calls) + 1, np.int64)

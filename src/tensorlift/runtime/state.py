@@ -2,23 +2,23 @@
 
 import copy
 from array import array
+from typing import Any
 
-import numpy as np
-
-from tensorlift.backends.cpu.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
+from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime import memory
+from tensorlift.runtime.memory import HOST, MOST_SLAB_PAGES, Memory
 
 
 class State:
     """Pages of keys and values, and the recurrent matrices and rings. Forks share memory until one of them writes."""
 
-    def __init__(self, image: Image) -> None:
-        self.image = image
+    def __init__(self, image: Image, memory: Memory = HOST) -> None:
+        self.image, self.memory = image, memory
         self.length = 0
-        self._pools = [_Pages(pool) for pool in image.pools]
+        self._pools = [_Pages(pool, memory) for pool in image.pools]
+        self.page_tables: list[array[int]] = []  # each pool's, for the pass that has begun
         self._tables = array("q")
-        self._recurrent = np.zeros(1, np.uint8)  # The first pass spreads this over memory of its own.
+        self._recurrent: Any = None  # all zeros, until the first pass
         self._owns_recurrent = False
         # The tokens that the recurrent matrices hold, or None if a pass may have left them half way.
         self._settled: int | None = 0
@@ -47,7 +47,7 @@ class State:
         settled, end = self._checked_settled(), self.length + tokens
         if rewindable is None:
             rewindable = 0 if tokens == 1 else tokens
-        self._tables = array("q", [pages.prepare(self.length, end) for pages in self._pools])
+        self.page_tables = [pages.prepare(self.length, end) for pages in self._pools]
         if not self._owns_recurrent:
             self._own_recurrent()
         self._settled, self._settles = None, max(settled, end - min(rewindable, FREE_REWIND))
@@ -59,8 +59,8 @@ class State:
     def begin_preview(self, tokens: int) -> tuple[int, ...]:
         """The same for a block that leaves no trace, and so has no end."""
         settled = self._checked_settled()
-        self._tables = array("q", [pages.lend(self.length, self.length + tokens) for pages in self._pools])
-        if len(self._recurrent) < self.image.recurrent_bytes:
+        self.page_tables = [pages.lend(self.length, self.length + tokens) for pages in self._pools]
+        if self._recurrent is None:
             self._own_recurrent()
         return self.length, settled, settled, *self._addresses(), 1
 
@@ -71,12 +71,13 @@ class State:
 
     def _own_recurrent(self) -> None:
         if self.image.recurrent_bytes:
-            own = memory.block(self.image.recurrent_bytes)
-            own[:] = self._recurrent
+            own = self.memory.block(self.image.recurrent_bytes)
+            own[:] = 0 if self._recurrent is None else self._recurrent
             self._recurrent, self._owns_recurrent = own, True
 
     def _addresses(self) -> tuple[int, int]:
-        return self._recurrent.ctypes.data if self.image.recurrent_bytes else 0, self._tables.buffer_info()[0]
+        self._tables = array("q", [table.buffer_info()[0] for table in self.page_tables])
+        return self.memory.address(self._recurrent) if self.image.recurrent_bytes else 0, self._tables.buffer_info()[0]
 
     def can_rewind(self, length: int) -> bool:
         if self.image.recurrent_bytes and (self._settled is None or length < self._settled):
@@ -90,37 +91,37 @@ class State:
 
 
 class _Pages:
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
-        self.memory: dict[int, np.ndarray] = {}
+    def __init__(self, pool: Pool, source: Memory) -> None:
+        self.pool, self._source = pool, source
+        self.memory: dict[int, Any] = {}
         self._owned: set[int] = set()
-        self._spare: list[np.ndarray] = []
+        self._spare: list[Any] = []
         self._table, self._lent = array("q"), array("q")
 
     def fork(self) -> "_Pages":
         self._owned.clear()
-        twin = _Pages(self.pool)
+        twin = _Pages(self.pool, self._source)
         twin.memory, twin._table = dict(self.memory), self._table[:]
         return twin
 
-    def prepare(self, start: int, end: int) -> int:
+    def prepare(self, start: int, end: int) -> "array[int]":
         for page in range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS)):
             if page not in self._owned:
                 self._own(page)
                 self._drop([old for old in self.memory if old < self._first_seen(start - FREE_REWIND)])
-        return self._table.buffer_info()[0]
+        return self._table
 
-    def lend(self, start: int, end: int) -> int:
+    def lend(self, start: int, end: int) -> "array[int]":
         """A table in which spare pages stand in for those that these positions would write."""
         pages = range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS))
         while len(self._spare) < len(pages):
-            self._spare += memory.pages(self.pool.page_bytes)
+            self._spare += self._source.pages(self.pool.page_bytes)
         self._lent = self._table[: pages.start]
         for page, spare in zip(pages, self._spare, strict=False):
             if page in self.memory:
                 spare[:] = self.memory[page]
-            self._lent.append(spare.ctypes.data)
-        return self._lent.buffer_info()[0]
+            self._lent.append(self._source.address(spare))
+        return self._lent
 
     def holds_past_of(self, position: int) -> bool:
         return all(page in self.memory for page in range(self._first_seen(position), -(-position // PAGE_TOKENS)))
@@ -134,17 +135,17 @@ class _Pages:
 
     def _own(self, page: int) -> None:
         if not self._spare:
-            self._spare = memory.pages(self.pool.page_bytes)[::-1]
+            self._spare = self._source.pages(self.pool.page_bytes)[::-1]
         own = self._spare.pop()
         if page in self.memory:
             own[:] = self.memory[page]
         self._table.extend([0] * (page + 1 - len(self._table)))
-        self.memory[page], self._table[page] = own, own.ctypes.data
+        self.memory[page], self._table[page] = own, self._source.address(own)
         self._owned.add(page)
 
     def _drop(self, pages: list[int]) -> None:
         for page in pages:
             dropped = self.memory.pop(page)
-            if page in self._owned and len(self._spare) < memory.MOST_SLAB_PAGES:
+            if page in self._owned and len(self._spare) < MOST_SLAB_PAGES:
                 self._spare.append(dropped)
             self._owned.discard(page)

@@ -28,12 +28,14 @@ class Pass(NamedTuple):
     targets: Tensor
 
     @staticmethod
-    def of(examples: Sequence[Example]) -> "Pass":
+    def of(examples: Sequence[Example], device: Any = "cpu") -> "Pass":
         """A rank without examples still has to serve its experts, and transformers needs a token to run on."""
         columns: list[Any] = [
             (x.ids[:-1], np.arange(len(x.ids) - 1), np.where(x.learnt[1:], x.ids[1:], IGNORED)) for x in examples
         ] or [(np.zeros(1), np.zeros(1), np.full(1, IGNORED))]
-        return Pass(*(torch.from_numpy(np.concatenate(parts)).long() for parts in zip(*columns, strict=True)))
+        return Pass(
+            *(torch.from_numpy(np.concatenate(parts)).to(device, torch.int64) for parts in zip(*columns, strict=True))
+        )
 
     @property
     def is_idle(self) -> bool:
@@ -71,4 +73,4 @@ def passes(examples: Sequence[Example], ranks: Ranks, most_tokens: int) -> list[
         shares[rank][-1].append(example)
         loads[rank] += tokens
         room[rank] -= tokens
-    return [Pass.of(together[ranks.rank]) for together in zip_longest(*shares, fillvalue=())]
+    return [Pass.of(together[ranks.rank], ranks.device) for together in zip_longest(*shares, fillvalue=())]

@@ -45,7 +45,7 @@ def _uses(network: Network, counts: dict[str, int], passes: list[batches.Pass]) 
     uses = {path: torch.zeros(count, dtype=torch.int64) for path, count in counts.items()}
 
     def count(total: Tensor, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        total += torch.bincount((args[1] if args[1:] else kwargs["top_k_index"]).flatten(), minlength=len(total))
+        total += torch.bincount((args[1] if args[1:] else kwargs["top_k_index"]).flatten(), minlength=len(total)).cpu()
 
     for one in passes:
         with ExitStack() as hooks:

@@ -39,7 +39,7 @@ def through_owners(
     check_ownership(ownership, size)
     valid = expert_ids.shape == x.shape[:1] and bool(((expert_ids >= 0) & (expert_ids < ownership[-1])).all())
     ids, order = expert_ids.flatten().long().sort(stable=True)
-    counts = torch.searchsorted(ids, torch.tensor(ownership)).diff() if valid else torch.full([size], _BAD_IDS)
+    counts = torch.searchsorted(ids, ids.new_tensor(ownership)).diff() if valid else ids.new_full([size], _BAD_IDS)
     sent, received = counts.tolist(), _all_to_all(counts, [1] * size, [1] * size, group).tolist()
     # A rank that raised on its own would leave the others waiting.
     if _BAD_IDS in received:
@@ -54,13 +54,13 @@ def through_owners(
 def all_to_all(x: Tensor, sent: list[int], received: list[int], group: Any = None) -> Tensor:
     """If any rank tracks its rows, then all take part in the backward pass, even one that trains nothing."""
     enabled = torch.is_grad_enabled()
-    votes = torch.tensor([enabled and x.requires_grad, not enabled], dtype=torch.int32)
+    votes = x.new_tensor([enabled and x.requires_grad, not enabled], dtype=torch.int32)
     with in_contact():
         dist.all_reduce(votes, group=group)
     tracked, disabled = votes.tolist()
     if tracked and disabled:
         raise BadValueError("some ranks need gradients, and others run under no_grad")
-    return _AllToAll.apply(x, torch.empty(0, requires_grad=bool(tracked)), sent, received, group)
+    return _AllToAll.apply(x, torch.empty(0, device=x.device, requires_grad=bool(tracked)), sent, received, group)
 
 
 class _AllToAll(torch.autograd.Function):

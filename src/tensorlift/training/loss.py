@@ -56,7 +56,8 @@ def _returning(module: Any, result: Any) -> Iterator[None]:
 @torch.no_grad()
 def check_model(model: Any, packing: bool) -> None:
     """What the loss assumes of a model's code. Every rank reaches the same verdict."""
-    ids, positions = torch.arange(12) + 3, torch.arange(12)
+    positions = torch.arange(12, device=model.get_input_embeddings().weight.device)
+    ids = positions + 3
     output = decoded(model, ids, positions)
     whole = model(input_ids=ids[None], use_cache=False).logits[0]
     hidden, rounding = getattr(output, "last_hidden_state", None), max(1e-4, torch.finfo(whole.dtype).eps)

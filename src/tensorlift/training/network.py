@@ -30,7 +30,7 @@ class ExpertLayer:
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if len(self.ownership) == 2:
             return routed_experts(hidden_states, top_k_index, top_k_weights, self.cubes, self.adapters, self.overrides)
-        places = torch.arange(top_k_index.numel()).view(top_k_index.shape)
+        places = torch.arange(top_k_index.numel(), device=top_k_index.device).view(top_k_index.shape)
         rows = through_owners(spread_rows(hidden_states, places), top_k_index.flatten(), self.ownership, self._run)
         return combine_rows(rows, places, top_k_weights)
 
@@ -46,6 +46,7 @@ class Network:
     def __init__(self, folder: Path, ranks: Ranks, ownership: Sequence[int] | None = None) -> None:
         self.checkpoint = Checkpoint(folder)
         self.model: Any = self.checkpoint.model.requires_grad_(False)
+        self.device = ranks.device
         self.parts = parts_of(self.model)
         self.layers: dict[str, ExpertLayer] = {}
         self._choose_attention()
@@ -64,7 +65,9 @@ class Network:
         for name in self.parts:
             if name.rpartition(".")[0] not in self.layers:
                 dtype = torch.float32 if any(part in name for part in wide) else self.dtype
-                self.model.get_parameter(name).data = self.checkpoint.read(name).to(dtype)
+                self.model.get_parameter(name).data = self.checkpoint.read(name).to(ranks.device, dtype)
+        for buffer in self.model.buffers():
+            buffer.data = buffer.to(ranks.device)
 
     def _choose_attention(self) -> None:
         """The fused form keeps no matrix of scores for the backward pass, but it leaves out a soft cap."""
@@ -79,4 +82,4 @@ class Network:
         check_ownership(ownership, ranks.size, count)
         owned = range(ownership[ranks.rank], ownership[ranks.rank + 1])
         cubes = {cube: self.checkpoint.read(f"{path}.{name}", owned) for cube, name in experts.CUBES.items()}
-        return ExpertLayer(ownership, owned, {cube: x.to(self.dtype) for cube, x in cubes.items()})
+        return ExpertLayer(ownership, owned, {cube: x.to(ranks.device, self.dtype) for cube, x in cubes.items()})

@@ -29,7 +29,7 @@ class Optimiser:
 
     def _allocate(self, members: Sequence[Trainable]) -> Tensor:
         sizes = [x.tensor.numel() for x in members]
-        flat = torch.zeros(sum(sizes))
+        flat = torch.zeros(sum(sizes), device=self._ranks.device)
         self.gradients |= {x: piece.view(x.tensor.shape) for x, piece in zip(members, flat.split(sizes), strict=True)}
         return flat
 
@@ -46,7 +46,7 @@ class Optimiser:
         adam = torch.optim.AdamW(values, rate, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.0, fused=True)
         for state in self.states.values():
             moments = {"exp_avg": state["mean"], "exp_avg_sq": state["variance"]}
-            adam.state[state["value"]] = moments | {"step": torch.tensor(number - 1.0)}
+            adam.state[state["value"]] = moments | {"step": torch.tensor(number - 1.0, device=self._ranks.device)}
         adam.step()
         self._replicated.zero_()
         self._owned.zero_()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tensorlift.backends.cpu import system
+from tensorlift.backends.gpu.device import open_device, room_for
 from tensorlift.errors import TensorliftError
+from tensorlift.pytorch.ops.devices import interpreted
 
 Value = TypeVar("Value")
 
@@ -21,6 +23,8 @@ Value = TypeVar("Value")
 def in_contact() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise TensorliftError(f"another rank has stopped, or did not answer in time ({cause})") from error
@@ -29,6 +33,7 @@ def in_contact() -> Iterator[None]:
 class Ranks(NamedTuple):
     rank: int = 0
     size: int = 1
+    device: torch.device = torch.device("cpu")
 
     def sum(self, x: Tensor) -> Tensor:
         """In place."""
@@ -64,16 +69,33 @@ class Ranks(NamedTuple):
 
 
 @contextmanager
-def joined(timeout: float, threads: int | None = None) -> Iterator[Ranks]:
+def joined(timeout: float, threads: int | None = None, device: str = "cpu") -> Iterator[Ranks]:
     """`timeout` is the most seconds that a rank waits for another."""
     # torchrun would leave each rank one thread.
     torch.set_num_threads(threads or max(1, system.usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Ranks()
+    with ExitStack() as stack:
+        own = stack.enter_context(_own_gpu()) if device == "cuda" else torch.device("cpu")
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            yield Ranks(device=own)
+            return
+        # Messages about the run itself stay on the CPU.
+        backend = "cpu:gloo,cuda:nccl" if own.type == "cuda" else "gloo"
+        with in_contact():
+            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        stack.callback(dist.destroy_process_group)
+        yield Ranks(dist.get_rank(), dist.get_world_size(), own)
+
+
+@contextmanager
+def _own_gpu() -> Iterator[torch.device]:
+    if (device := open_device()).type == "cpu":
+        with interpreted():
+            yield device
         return
-    with in_contact():
-        dist.init_process_group("gloo", timeout=timedelta(seconds=timeout))
-    try:
-        yield Ranks(dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
+    ranks, count = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    if ranks > count:
+        raise TensorliftError(f"each rank needs a GPU of its own, and this machine has {count} for {ranks}")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index)))
+    torch.cuda.set_device(device)
+    with room_for("this run"):
+        yield device

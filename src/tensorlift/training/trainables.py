@@ -43,14 +43,14 @@ class Trainable:
         return self.tensor.shape if self.experts is None else (len(self.experts), *self.tensor.shape[1:])
 
     def gathered(self, own: Tensor, ranks: Ranks) -> Tensor:
-        """The whole of something shaped like `tensor`, from all ranks' shares."""
+        """The whole of something shaped like `tensor`, from all ranks' shares and on the CPU."""
         if self.experts is None or ranks.size == 1:
-            return own.detach()
+            return own.detach().cpu()
         whole = own.new_empty(self.whole_shape)
         whole[self.share(ranks.rank)] = own.detach()
         for rank in range(ranks.size):
             ranks.broadcast(whole[self.share(rank)], rank)
-        return whole
+        return whole.cpu()
 
     def share(self, rank: int) -> Any:
         if self.experts is None:
@@ -75,7 +75,7 @@ def choose_trainables(network: Network, recipe: Recipe, experts: Mapping[str, Se
         elif recipe.full:
             found.append(Trainable(name, "whole", module.get_parameter(attribute)))
         else:
-            a, b = _factors(name, getattr(module, attribute).shape, recipe)
+            a, b = (x.to(network.device) for x in _factors(name, getattr(module, attribute).shape, recipe))
             found += [Trainable(name, "a", a), Trainable(name, "b", b)]
             if parts == ("router",):
                 parametrize.register_parametrization(module, attribute, _Folded(a, b, recipe.scale))
@@ -98,7 +98,7 @@ def _of_experts(name: str, layer: ExpertLayer, cube: str, chosen: Sequence[int],
     places = [place for place, expert in enumerate(chosen) if expert in layer.owned]
     mine, weights = [chosen[place] for place in places], layer.cubes[cube]
     if not recipe.full:
-        a, b = (x[places] for x in _factors(name, (len(chosen), *weights.shape[1:]), recipe))
+        a, b = (x[places].to(weights.device) for x in _factors(name, (len(chosen), *weights.shape[1:]), recipe))
         layer.adapters[cube] = LowRank(a, b, recipe.scale, mine)
         yield from (trainable("a", a), trainable("b", b, rows=rows))
     elif len(mine) == len(weights):

@@ -27,14 +27,9 @@ class Packed(NamedTuple):
     experts: int
 
 
-class WeightStore:
-    def __init__(self, file: BinaryIO, statics: Statics, panel_width: Callable[[int], int], quantise: Quantise) -> None:
-        """`panel_width` gives the width for a number of outputs."""
+class WeightFile:
+    def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._statics = statics
-        self._panel_width = panel_width
-        self._quantise = quantise
-        self._packed: dict[tuple[int | None, tuple[Matrix, ...]], Packed] = {}
         self._pending = bytearray()
 
     def finish(self) -> None:
@@ -42,28 +37,9 @@ class WeightStore:
         self._file.write(self._pending + bytes(ALIGNMENT))
 
     def vector(self, values: np.ndarray) -> int:
-        return self._write([np.ascontiguousarray(values, np.float32)])
+        return self.write([np.ascontiguousarray(values, np.float32)])
 
-    def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Packed:
-        """An embedding reads the packed form too, so a tied head is stored once."""
-        key = bits, tuple(matrices)
-        if key not in self._packed:
-            read = cache(self._statics.matrix)  # Gate and up may be rows of one tensor.
-            arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
-            cubes = [array[None] if array.ndim == 2 else array for array in arrays]
-            source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
-            sizes = self._panel_width(outputs), depth
-            panels = QuantisedPanels(bits, *sizes) if bits else Panels(source, *sizes)
-            self._packed[key] = Packed(self._write(self._pack(cubes, panels)), source, panels, outputs, experts)
-        return self._packed[key]
-
-    def _pack(self, cubes: Sequence[np.ndarray], panels: Panels | QuantisedPanels) -> Iterable[np.ndarray]:
-        if isinstance(panels, QuantisedPanels):
-            yield (factors := column_factors(cubes))
-        for expert in zip(*cubes, strict=True):
-            yield from pack(expert, panels) if isinstance(panels, Panels) else self._quantise(expert, panels, factors)
-
-    def _write(self, pieces: Iterable[np.ndarray]) -> int:
+    def write(self, pieces: Iterable[np.ndarray]) -> int:
         self._pending += bytes(-len(self._pending) % ALIGNMENT)
         offset = self._file.tell() + len(self._pending)
         for piece in pieces:
@@ -72,6 +48,40 @@ class WeightStore:
                 self._file.write(self._pending[:whole])
                 del self._pending[:whole]
         return offset
+
+
+class WeightStore(WeightFile):
+    def __init__(self, file: BinaryIO, statics: Statics, panel_width: Callable[[int], int], quantise: Quantise) -> None:
+        """`panel_width` gives the width for a number of outputs."""
+        super().__init__(file)
+        self._statics = statics
+        self._panel_width = panel_width
+        self._quantise = quantise
+        self._packed: dict[tuple[int | None, tuple[Matrix, ...]], Packed] = {}
+
+    def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Packed:
+        """An embedding reads the packed form too, so a tied head is stored once."""
+        key = bits, tuple(matrices)
+        if key not in self._packed:
+            cubes = read_cubes(self._statics, matrices)
+            source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
+            sizes = self._panel_width(outputs), depth
+            panels = QuantisedPanels(bits, *sizes) if bits else Panels(source, *sizes)
+            self._packed[key] = Packed(self.write(self._pack(cubes, panels)), source, panels, outputs, experts)
+        return self._packed[key]
+
+    def _pack(self, cubes: Sequence[np.ndarray], panels: Panels | QuantisedPanels) -> Iterable[np.ndarray]:
+        if isinstance(panels, QuantisedPanels):
+            yield (factors := column_factors(cubes))
+        for expert in zip(*cubes, strict=True):
+            yield from pack(expert, panels) if isinstance(panels, Panels) else self._quantise(expert, panels, factors)
+
+
+def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> list[np.ndarray]:
+    """Each as [experts, outputs, depth], all in one type."""
+    read = cache(statics.matrix)  # Gate and up may be rows of one tensor.
+    arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
+    return [array[None] if array.ndim == 2 else array for array in arrays]
 
 
 def _stacked(matrix: Matrix, read: Callable[[Symbol], np.ndarray]) -> np.ndarray:

@@ -43,15 +43,19 @@ def test_gather(target):
     sketch.check(target, 0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize(("tokens", "count", "k"), [(1, 1, 1), (5, 40, 3), (512, 3, 2)])
-def test_a_gated_expert_is_two_calls(target, dtype, tokens, count, k):
+def gated_experts(tokens, count, k, dtype):
     sketch = Sketch(tokens)
     x, ids = for_each_choice(sketch, sketch.rows(45), k), top_k(sketch, sketch.rows(count), k)
     gate, up = (experts(sketch, x, ids, count, 77, dtype) for _ in range(2))
     hidden = sketch.add(lambda y: specs.SwiGluSpec(specs.Tokens(77 * k), gate, up, y), 1, T, k, 1, 77)
     experts(sketch, hidden, ids, count, 19, dtype)
-    kernels = sketch.check(target, matmul_tolerance(target, dtype))
+    return sketch
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(("tokens", "count", "k"), [(1, 1, 1), (5, 40, 3), (512, 3, 2)])
+def test_a_gated_expert_is_two_calls(target, dtype, tokens, count, k):
+    kernels = gated_experts(tokens, count, k, dtype).check(target, matmul_tolerance(target, dtype))
     assert kernels[-2:] == [f"expert_matmul_{dtype}_map", f"expert_matmul_{dtype}"]
 
 

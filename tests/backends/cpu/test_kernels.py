@@ -27,8 +27,7 @@ def test_matmul_with_several_rows_per_token(target):
     sketch.check(target)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_a_gated_mlp_is_two_calls(target, dtype):
+def gated_mlp(dtype):
     sketch = Sketch(37)
     x, gain = sketch.rows(45), sketch.weight(45)
     normed = sketch.add(
@@ -37,7 +36,12 @@ def test_a_gated_mlp_is_two_calls(target, dtype):
     gate, up = (sketch.linear(normed, 77, dtype) for _ in range(2))
     hidden = sketch.add(lambda y: specs.SwiGluSpec(specs.Tokens(77), gate, up, y), 1, T, 77)
     sketch.map("add", sketch.linear(hidden, 45, dtype), x)
-    kernels = sketch.check(target, matmul_tolerance(target, dtype))
+    return sketch
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_gated_mlp_is_two_calls(target, dtype):
+    kernels = gated_mlp(dtype).check(target, matmul_tolerance(target, dtype))
     assert kernels[2:] == [f"rms_norm_matmul_{dtype}_map", f"matmul_{dtype}_map"]
 
 
@@ -97,18 +101,8 @@ def test_rope(target, size, interleaved):
     sketch.check(target)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    ("heads", "group", "size", "value_size", "mask", "softcap", "sinks"),
-    [
-        (3, 3, 64, 64, Mask(True), None, False),
-        (1, 1, 1, 3, Mask(True, window=1), None, False),
-        (1, 7, 21, 70, Mask(True, window=131), 3.0, False),
-        (2, 2, 10, 6, Mask(True, chunk=100), None, True),
-    ],
-)
-def test_attention(target, dtype, heads, group, size, value_size, mask, softcap, sinks):
-    sketch = Sketch(301)
+def attention(tokens, dtype, heads, group, size, value_size, mask, softcap, sinks):
+    sketch = Sketch(tokens)
     x = sketch.rows(16, dtype=dtype)
 
     def projected(count, width):
@@ -124,4 +118,19 @@ def test_attention(target, dtype, heads, group, size, value_size, mask, softcap,
         value_size,
     )
     sketch.permute(y, 0, 2, 1, 3)
+    return sketch
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "group", "size", "value_size", "mask", "softcap", "sinks"),
+    [
+        (3, 3, 64, 64, Mask(True), None, False),
+        (1, 1, 1, 3, Mask(True, window=1), None, False),
+        (1, 7, 21, 70, Mask(True, window=131), 3.0, False),
+        (2, 2, 10, 6, Mask(True, chunk=100), None, True),
+    ],
+)
+def test_attention(target, dtype, heads, group, size, value_size, mask, softcap, sinks):
+    sketch = attention(301, dtype, heads, group, size, value_size, mask, softcap, sinks)
     assert f"attention_{dtype}" in sketch.check(target, ROUNDING[dtype])

@@ -21,6 +21,11 @@ def previewed(model, prefix, rows):
     [(1, 1, 1, 1, 1, True), (2, 6, 21, 70, 4, True), (1, 2, 128, 128, 3, False)],
 )
 def test_a_delta_layers_preview(target, key_heads, heads, key_size, value_size, taps, decay_history):
+    blocks = (0, 1), (2, 7), (41, 32), (50, 40)
+    check_a_delta_layer(target, key_heads, heads, key_size, value_size, taps, decay_history, blocks)
+
+
+def check_a_delta_layer(target, key_heads, heads, key_size, value_size, taps, decay_history, blocks):
     sketch, keys = Sketch(90), key_heads * key_size
     channels = 2 * keys + heads * value_size
     x, weight = (
@@ -44,7 +49,7 @@ def test_a_delta_layers_preview(target, key_heads, heads, key_size, value_size, 
 
     weights = GdnPreviewWeights(*map(sketch.value, vars(weights).values()))
     x, mixed, g, beta = sketch.value(x)[0].T, *(sketch.value(symbol)[0] for symbol in (mixed, g, beta))
-    for prefix, rows in (0, 1), (2, 7), (41, 32), (50, 40):
+    for prefix, rows in blocks:
         block = slice(prefix, prefix + rows)
         u = np.vstack([mixed[:prefix], mixed[block] + preview.right_taps(x[block], weights.conv_right)])
         q, k, v = np.split(u, [keys, 2 * keys], 1)

@@ -7,13 +7,17 @@ from tensorlift import Epsilon, specs
 from tests.sketch import Sketch, T
 
 
-@pytest.mark.parametrize(("channels", "taps"), [(1, 1), (37, 2), (512, 4), (70, 41)])
-def test_causal_conv_with_its_activation(target, channels, taps):
-    sketch = Sketch(77)
+def convolution(tokens, channels, taps):
+    sketch = Sketch(tokens)
     x, weight = sketch.permute(sketch.rows(channels), 0, 2, 1), sketch.weight(channels, taps)
     y = sketch.add(lambda y: specs.CausalConvSpec(x, weight, y), 1, channels, T)
     sketch.permute(sketch.map("mul", y, sketch.map("sigmoid", y)), 0, 2, 1)
-    assert sketch.check(target)[1:3] == ["causal_conv", "remember"]
+    return sketch
+
+
+@pytest.mark.parametrize(("channels", "taps"), [(1, 1), (37, 2), (512, 4), (70, 41)])
+def test_causal_conv_with_its_activation(target, channels, taps):
+    assert convolution(77, channels, taps).check(target)[1:3] == ["causal_conv", "remember"]
 
 
 def delta_rule(tokens, key_heads, heads, key_size, value_size, decay):

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.dispatch import add_team_functions
-from tensorlift.backends.cpu.image import MAX_ROWS, Argument, Call, Image
 from tensorlift.backends.cpu.launches import KernelDescription, Launcher
 from tensorlift.backends.cpu.targets import Target
+from tensorlift.backends.image import MAX_ROWS, Argument, Call, Image
 from tensorlift.plan import Plan
 from tensorlift.weights.store import WeightStore
 

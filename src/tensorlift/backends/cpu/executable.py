@@ -5,9 +5,9 @@ from collections import defaultdict
 import numpy as np
 
 from tensorlift.backends.cpu import system
-from tensorlift.backends.cpu.image import Image, PassValue
 from tensorlift.backends.cpu.jit import Library
 from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, NativeCall, Team, call_table
+from tensorlift.backends.image import Image, PassValue
 
 
 class Executable:

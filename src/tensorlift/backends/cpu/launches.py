@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from tensorlift.backends.cpu.image import MAX_ROWS, Argument, Cost, Pool, Stream
+from tensorlift.backends import costs
 from tensorlift.backends.cpu.kernels.attention import AttentionKernel, MergeKernel, partial_floats
 from tensorlift.backends.cpu.kernels.blocks import Routing
 from tensorlift.backends.cpu.kernels.conv import ConvKernel
@@ -18,6 +18,7 @@ from tensorlift.backends.cpu.kernels.ring import RememberKernel, Ring
 from tensorlift.backends.cpu.kernels.routing import CoresetKernel, GatherKernel, TopKKernel
 from tensorlift.backends.cpu.kernels.rows import RowKernel, Runs
 from tensorlift.backends.cpu.targets import Target
+from tensorlift.backends.image import MAX_ROWS, Argument, Cost, Pool, Stream
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.steps import Buffer, Step, View
 from tensorlift.weights.packing import FloatType
@@ -99,13 +100,10 @@ class Launcher:
         offset, self._cache_type, panels, outputs, experts = self._store.matrices(step.matrices, self._bits.get(step))
         sources, products = step.inputs[: 1 + step.routed], len(step.matrices)
         routing = Routing(experts, _runs(sources[1], 1)) if step.routed else None
-        source, strides = _runs(sources[0], panels.depth), _strides(step.epilogue_inputs)
+        source, strides = _runs(sources[0], panels.depth), steps.row_strides(step.epilogue_inputs)
         kernel = MatmulKernel(panels, outputs, source, products, step.norm, step.epilogue, strides, routing)
-        cost = Cost(
-            operations=2 * step.repeat * products * outputs * panels.depth,
-            bytes=min(step.repeat, experts) * products * outputs * panels.bytes // panels.width,
-            dtype="int8" if step in self._bits else panels.dtype,
-        )
+        dtype = "int8" if step in self._bits else panels.dtype
+        cost = costs.matmul(step, experts, outputs, panels.depth, panels.bytes / panels.width, dtype)
         others = map(self._start, step.inputs[len(sources) :])
         known_panels = 0 if step.routed else panels.count(outputs)
         stream = Stream(offset + panels.header_bytes, known_panels, products * panels.bytes)
@@ -120,12 +118,7 @@ class Launcher:
         self._page_bytes[reach] += layout.bytes
         state = [*_SEGMENTS, Argument("integer", list(self._page_bytes).index(reach)), Argument("integer", offset)]
         attend = AttentionKernel(layout, _runs(q), step.scale, step.mask, step.softcap)
-        cost = Cost(
-            operations_per_key=2 * heads * (size + value_size),
-            bytes_per_key=key_heads * (size + value_size) * (4 if layout.dtype == "float32" else 2),
-            reach=reach,
-            dtype=layout.dtype,
-        )
+        cost = costs.attention(step, layout.dtype)
         # Layers share this room after the buffers: between two attentions there is always a barrier.
         partials, vectors = Argument("arena", 4 * MAX_ROWS * self._plan.schedule.width), list(map(self._start, sinks))
         self.arena_bytes = max(
@@ -144,9 +137,12 @@ class Launcher:
         ring = Ring(((_runs(x, size), size),), history=taps - 1)
         state = [*_SEGMENTS, self._reserve(ring.floats)]
         arguments = [*state, y, *self._buffers(x), *map(self._start, step.inputs[1:])]
-        cost = Cost(operations=2 * taps * channels, bytes=8 * taps * channels)
         return [
-            Launch(ConvKernel(ring, step.epilogue, _strides(operands), step.right_taps), arguments, cost),
+            Launch(
+                ConvKernel(ring, step.epilogue, steps.row_strides(operands), step.right_taps),
+                arguments,
+                costs.conv(step),
+            ),
             Launch(RememberKernel(ring), [*state, *self._buffers(x)]),
         ]
 
@@ -155,10 +151,9 @@ class Launcher:
         ring = Ring(tuple((_runs(view), view.columns.shape[1]) for view in remembered), history=0)
         kernel = DeltaKernel(ring, _runs(q), step.scale, self._target.lanes, step.decay_history)
         state, matrices = [*_SEGMENTS, self._reserve(ring.floats)], self._reserve(kernel.matrix_floats)
-        elements = q.columns.shape[1] * step.output.buffer.width
         arguments = [*state, matrices, y, *self._buffers(q, *remembered), *map(self._start, step.inputs[5:])]
         return [
-            Launch(kernel, arguments, Cost(7 * elements, bytes=4 * elements)),
+            Launch(kernel, arguments, costs.delta(step)),
             Launch(RememberKernel(ring), [*state, *self._buffers(*remembered)]),
         ]
 
@@ -193,7 +188,3 @@ def _runs(view: View, length: int | None = None) -> Runs:
     starts = view.runs(length or view.columns.shape[-1])
     assert starts is not None
     return Runs(view.buffer.width, starts)
-
-
-def _strides(operands: list[View]) -> tuple[int, ...]:
-    return tuple(0 if view.is_shared else view.buffer.width for view in operands)

@@ -25,6 +25,10 @@ def usable_cores() -> int:
     return max(1, min(cores, *_quotas(Path("/sys/fs/cgroup"), _read("/proc/self/cgroup"))))
 
 
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def _read(path: str | Path) -> str:
     try:
         return Path(path).read_text()

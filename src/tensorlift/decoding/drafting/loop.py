@@ -76,18 +76,20 @@ class Speculator(Decoder):
     def _verify(self, drafts: list[int]) -> list[int]:
         """The accepted drafts, and one token more."""
         started, rows = perf_counter(), [self._ids[-1], *drafts]
-        logits = self._sequence.commit(rows, all_logits=True, rewindable=len(drafts))
+        # The lossy rule reads logits on the host.
+        run = self._sequence.commit if (is_lossy := self._policy.lossy) else self._sequence.advance
+        logits = run(rows, all_logits=True, rewindable=len(drafts))
+        tokens, picks = [], self._sampler.picks(logits, len(self._ids), drafts)
+        for row, (token_id, draft) in enumerate(zip(picks, [*drafts, None], strict=True)):
+            if is_lossy and draft is not None and is_plausible(self._sampler.penalised(logits[row]), draft):
+                token_id = draft
+            tokens.append(self._append(token_id))
+            if token_id != draft:
+                break
+        # A GPU has finished the pass only now.
         seconds = perf_counter() - started
         self._step.record(len(rows), seconds)
         self._costs.record(len(rows), seconds)
-        tokens = []
-        for row, draft in zip(logits, [*drafts, None], strict=True):
-            if self._policy.lossy and draft is not None and is_plausible(self._sampler.penalised(row), draft):
-                tokens.append(self._append(draft))
-            else:
-                tokens.append(self._choose(row))
-            if tokens[-1] != draft:
-                break
         if len(tokens) < len(rows):
             self._sequence.rewind(len(self._ids) - 1)
         return tokens

@@ -32,7 +32,7 @@ class OwnPreview(NeuralSource):
 
     def propose(self, count: int) -> list[int]:
         started, mask = perf_counter(), self._settings.mask_token_id
-        logits = self._sequence.preview([self._ids[-1]] + [mask] * count)[1:]
+        logits = self._sequence.look_ahead([self._ids[-1]] + [mask] * count)[1:]
         logits[:, mask] = -np.inf
         drafts: list[int] = logits.argmax(1).tolist()
         self._costs.record(count + 1, perf_counter() - started)
@@ -69,7 +69,7 @@ class SmallerModel(NeuralSource):
         unread = self._ids[len(sequence) :]
         drafts: list[int] = []
         for made in range(count):
-            logits = sequence.commit(drafts[-1:] or unread, rewindable=made)
+            logits = sequence.advance(drafts[-1:] or unread, rewindable=made)[0]
             drafts.append(int(logits[: self._shared_ids].argmax()))
         if len(unread) <= 2:
             self._costs.record(count + 1, perf_counter() - started)

@@ -8,6 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tensorlift.errors import BadTypeError, BadValueError
+from tensorlift.pytorch.ops.devices import HAS_TRITON
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
@@ -45,14 +46,14 @@ def expect(
     beside: torch.Tensor | None = None,
     dtypes: Sequence[torch.dtype] = FLOATS,
 ) -> None:
-    """A letter in `shape` stands for any size. Tensors are on the CPU, or else all on the meta device."""
+    """A letter in `shape` stands for any size. Tensors are all on the CPU, on one GPU or on the meta device."""
     if x is None:
         return
     if x.dtype not in dtypes:
         raise BadTypeError(f"`{name}` must be {' or '.join(map(str, dtypes))}, not {x.dtype}")
-    if not (x.is_cpu or x.is_meta):
-        raise BadValueError(f"`{name}` must be on the CPU, not on {x.device}")
-    if beside is not None and x.is_meta != beside.is_meta:
+    if not (x.is_cpu or x.is_cuda or x.is_meta):
+        raise BadValueError(f"`{name}` must be on the CPU or a CUDA device, not on {x.device}")
+    if beside is not None and x.device != beside.device:
         raise BadValueError(f"`{name}` is on {x.device}, and the first argument on {beside.device}")
     if shape is not None and (
         x.dim() != len(shape) or not all(type(want) is str or want == size for want, size in zip(shape, x.shape))  # noqa: B905
@@ -70,6 +71,6 @@ def unsupported(*tensors: torch.Tensor | None) -> str | None:
     if _is_transformed():
         return "tensors of a torch.func transform"
     for x in tensors:
-        if x is not None and (not x.is_cpu or x.dtype not in FLOATS):
+        if x is not None and (not (x.is_cpu or (x.is_cuda and HAS_TRITON)) or x.dtype not in FLOATS):
             return f"{x.dtype} on {x.device.type}"
     return None

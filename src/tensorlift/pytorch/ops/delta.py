@@ -10,6 +10,7 @@ from tensorlift.backends.cpu.ops import delta as kernels
 from tensorlift.backends.cpu.ops.delta_backward import gated_delta_backward, replay_floats
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect, given, number, required
+from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
 from tensorlift.pytorch.ops.launch import launch, target, threads_for, with_rows
 from tensorlift.pytorch.ops.memory import prepare_memory
 from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
@@ -102,9 +103,12 @@ def _new_outputs(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _fill_outputs(results: tuple[Tensor, Tensor], *arguments: Any) -> None:
     (out, final), (*tensors, scale, normalises, output_final_state) = results, arguments
-    operands, _ = _Operands(*tensors).prepared()
+    operands, longest = _Operands(*tensors).prepared()
     threads, shape, scale = _plan(operands.q, out, scale, normalises)
-    launch(kernels.gated_delta, threads, shape, out, final if output_final_state else None, scale, *operands)
+    kept = final if output_final_state else None
+    if uses_gpu(out):
+        return gpu_kernels().gated_delta(shape, longest, out, kept, scale, *operands)
+    launch(kernels.gated_delta, threads, shape, out, kept, scale, *operands)
 
 
 def _replays(wanted: list[bool]) -> bool:
@@ -129,7 +133,7 @@ def _fill_gradients(gradients: Gradients, dy: Tensor, dfinal: Tensor | None, *ar
     operands, longest = _Operands(*tensors).prepared()
     threads, shape, scale = _plan(operands.q, dy, scale, normalises)
     replays = None
-    if _replays([x is not None for x in gradients]):
+    if _replays([x is not None for x in gradients]) and not uses_gpu(dy):
         room = threads, -(-longest // kernels.CHUNK), replay_floats(shape, target().lanes)
         replays = dy.new_empty(room, dtype=torch.float32)
         prepare_memory(replays)
@@ -137,7 +141,11 @@ def _fill_gradients(gradients: Gradients, dy: Tensor, dfinal: Tensor | None, *ar
     if grouped:
         per_head = *dy.shape[:3], shape.key_size
         written[:2] = [None if x is None else x.new_empty(per_head, dtype=torch.float32) for x in gradients[:2]]
-    launch(gated_delta_backward, threads, shape, replays, with_rows(dy), with_rows(dfinal), scale, *written, *operands)
+    shared = with_rows(dy), with_rows(dfinal), scale, *written, *operands
+    if uses_gpu(dy):
+        gpu_kernels().gated_delta_backward(shape, longest, *shared)
+    else:
+        launch(gated_delta_backward, threads, shape, replays, *shared)
     for total, parts in zip(gradients[:2], written[:2], strict=True):
         if grouped and total is not None and parts is not None:
             total.copy_(parts.unflatten(2, (total.shape[2], dy.shape[2] // total.shape[2])).sum(3))

@@ -11,6 +11,7 @@ from tensorlift.backends.cpu.ops.grouped import Product, Sum, Types, product_sum
 from tensorlift.backends.cpu.ops.matmul import BLOCK_ROWS, Layouts
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect
+from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
 from tensorlift.pytorch.ops.launch import launch, threads_for, with_rows
 from tensorlift.pytorch.ops.memory import recycle_memory
 from tensorlift.pytorch.ops.registry import define
@@ -61,8 +62,8 @@ def _fill_order(results: tuple[Tensor, ...], expert_ids: Tensor, start: int, cou
     for extreme in ids[[0, -1]].tolist() if len(ids) else ():
         if not start <= extreme < start + count:
             raise BadValueError(f"`expert_ids` holds {extreme}, outside the owned experts [{start}, {start + count})")
-    inverse[order.copy_(places)] = torch.arange(len(ids))
-    torch.searchsorted(ids, torch.arange(start, start + count + 1), out=bounds)
+    inverse[order.copy_(places)] = torch.arange(len(ids), device=ids.device)
+    torch.searchsorted(ids, torch.arange(start, start + count + 1, device=ids.device), out=bounds)
 
 
 def _spans(bounds: Tensor, rows: int, experts: Sequence[int]) -> list[tuple[int, int]]:
@@ -108,9 +109,12 @@ def _fill_product(
 ) -> None:
     rows, stacks, listed = list(map(with_rows, rows)), list(map(with_rows, stacks)), iter(experts)
     places = [{expert: place for place, expert in enumerate(islice(listed, len(stack)))} for stack in stacks]
+    spans = _spans(bounds, len(y), experts)
+    if uses_gpu(y):
+        return gpu_kernels().grouped_matmul(y, rows, [x if backward else x.mT for x in stacks], places, bounds)
     sums: list[Sum] = []
     products: list[Product] = []
-    for expert, (start, end) in enumerate(_spans(bounds, len(y), experts)):
+    for expert, (start, end) in enumerate(spans):
         # A sum for each block of rows, so that one busy expert does not leave the others' items empty.
         for top in range(start, end, BLOCK_ROWS):
             first = len(products)
@@ -134,11 +138,13 @@ def _new_outer(dy: Tensor, x: Tensor, experts: list[int], bounds: Tensor, dtype:
 
 
 def _fill_outer(y: Tensor, dy: Tensor, x: Tensor, experts: list[int], bounds: Tensor, dtype: torch.dtype) -> None:
-    recycle_memory(y)
     dy, x, spans = with_rows(dy), with_rows(x), _spans(bounds, len(x), experts)
+    spans = [(0, 0) if expert == NO_EXPERT else spans[expert] for expert in experts]
+    if uses_gpu(y):
+        return gpu_kernels().grouped_outer(y, dy, x, spans)
+    recycle_memory(y)
     products = [
-        Product(_address(dy, start), dy.stride(0), _address(x, start), x.stride(0), end - start)
-        for start, end in ((0, 0) if expert == NO_EXPERT else spans[expert] for expert in experts)
+        Product(_address(dy, start), dy.stride(0), _address(x, start), x.stride(0), end - start) for start, end in spans
     ]
     sums = [Sum(_address(y, n), y.stride(1), y.shape[1], y.shape[2], n, n + 1) for n in range(len(y))]
     _launch(Layouts(False, False), x, y, sums, products)

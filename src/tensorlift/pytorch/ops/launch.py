@@ -12,6 +12,7 @@ import torch
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.ops.openmp import ArrayForm, Form, LoadedKernel, compile_kernel
 from tensorlift.backends.cpu.targets import Target, select_target
+from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
 from tensorlift.runtime import cache as stored
 from tensorlift.runtime import files
 
@@ -41,7 +42,12 @@ def with_rows(x: Any) -> Any:
 
 
 def launch(emit: Callable[..., None], threads: int, *arguments: Any) -> None:
-    """Tensors, integers and floats reach the kernel as values, and anything else as a constant."""
+    """Tensors, integers and floats reach the kernel as values, and anything else as a constant.
+
+    On a GPU, the kernel of the same name runs in its place.
+    """
+    if uses_gpu(next(x for x in arguments if isinstance(x, torch.Tensor))):
+        return getattr(gpu_kernels(), emit.__name__)(*arguments)
     key: list[Any] = [emit, target()]
     slots: list[Any] = []
     for x in arguments:

@@ -3,11 +3,13 @@
 import math
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from tensorlift.backends.cpu.ops import matmul as kernels
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import expect, given, required
+from tensorlift.pytorch.ops.devices import uses_gpu
 from tensorlift.pytorch.ops.launch import launch, threads_for
 from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
 
@@ -20,6 +22,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _multiply(y: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
     """y = a·bᵀ + bias."""
+    if uses_gpu(y):
+        y.copy_(F.linear(a, b, bias))
+        return
     a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
     threads, (rows, cols) = threads_for(y.numel() * a.shape[1] // 16), y.shape
     # Tall blocks pack the least, and short ones keep every thread busy.

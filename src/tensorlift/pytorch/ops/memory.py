@@ -16,7 +16,7 @@ _idle: dict[int, list[np.ndarray]] = {}
 
 def prepare_memory(*fresh: Tensor | None) -> None:
     for x in fresh:
-        if x is not None and x.nbytes >= _MAPPED_BYTES:
+        if x is not None and x.is_cpu and x.nbytes >= _MAPPED_BYTES:
             system.ask_for_huge_pages(x.data_ptr(), x.nbytes)
 
 

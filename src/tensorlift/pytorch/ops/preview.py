@@ -79,7 +79,7 @@ def _preview(qkv: Tensor, *others: Any) -> Tensor:
     q, k = (l2norm(x.unflatten(2, (key_heads, key_size))).transpose(1, 2) for x in (q, k))
     v, group = v.unflatten(2, (heads, value_size)).transpose(1, 2), heads // key_heads
 
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast("cuda" if qkv.is_cuda else "cpu", enabled=False):
         scores = (q @ k.mT).repeat_interleave(group, 1) * logit_scale[:, None, None]
         history = history_bias + history_c * (valid.sum(1, keepdim=True).clamp(min=1).float() / HISTORY_ROWS).log()
         scores, history = scores.masked_fill(~valid[:, None, None], -math.inf), history[..., None, None]

@@ -30,7 +30,7 @@ def _check(name: str, tokens: Tensor, rows: Tensor | None, places: Tensor, weigh
 
 
 def _threads(places: Tensor, cols: int) -> int:
-    if not torch.equal(places.flatten().sort().values, torch.arange(places.numel(), device="cpu")):
+    if not torch.equal(places.flatten().sort().values, torch.arange(places.numel(), device=places.device)):
         raise BadValueError(f"`places` must name each of the {places.numel()} rows once")
     return threads_for(places.numel() * cols)
 

@@ -10,8 +10,12 @@ from torch import Tensor
 from tensorlift.backends.cpu.ops import rows as kernels
 from tensorlift.errors import BadTypeError, BadValueError
 from tensorlift.pytorch.ops.checks import expect, given, number, required
+from tensorlift.pytorch.ops.devices import uses_gpu
 from tensorlift.pytorch.ops.launch import launch, threads_for
 from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
+
+# The programs that each sum a share of a weight's gradient.
+_GPU_SHARES = 128
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -178,7 +182,7 @@ def _rms_constants(x: Tensor, weight: Tensor | None, eps: float, offset: float) 
 
 
 def _fill_rms_norm_gradients(gradients: Gradients, dy: Tensor, x: Tensor, *others: Any) -> None:
-    (dx, dweight), threads = gradients, threads_for(x.numel())
+    (dx, dweight), threads = gradients, _GPU_SHARES if uses_gpu(x) else threads_for(x.numel())
     shares = None if dweight is None else dweight.new_zeros(threads, len(dweight))
     _launch_rows(kernels.norm_backward, [dx], [dy, x], shares, *_rms_constants(x, *others), threads=threads)
     if shares is not None:

@@ -11,13 +11,13 @@ from functools import partial
 from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.image import PAGE_TOKENS
 from tensorlift.backends.cpu.kernels.maths import fraction_of_peak, narrowed, tanh
 from tensorlift.backends.cpu.kernels.pages import PageLayout, head_in_page
 from tensorlift.backends.cpu.kernels.products import FloatProduct
 from tensorlift.backends.cpu.kernels.rows import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Pointer, Variable
+from tensorlift.backends.image import PAGE_TOKENS
 from tensorlift.specs import Mask
 
 # Scores are kept in bits, as exponents of 2.

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.image import MAX_ROWS
 from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
 from tensorlift.backends.cpu.kernels.maths import compute
 from tensorlift.backends.cpu.kernels.products import block_product
 from tensorlift.backends.cpu.kernels.rows import Runs, normalise
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
+from tensorlift.backends.image import MAX_ROWS
 from tensorlift.plan.formula import COPY, Formula
 from tensorlift.plan.steps import RowOp
 from tensorlift.weights.packing import Panels

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.image import MAX_BLOCK_ROWS
 from tensorlift.backends.cpu.kernels.maths import exp, log
 from tensorlift.backends.cpu.kernels.rows import row_sum, softmax
 from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable
+from tensorlift.backends.image import MAX_BLOCK_ROWS
 from tensorlift.specs.preview import HISTORY_ROWS
 
 _STRIDE = MAX_BLOCK_ROWS + 1

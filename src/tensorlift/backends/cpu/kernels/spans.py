@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.image import Segment
 from tensorlift.backends.cpu.values import Bool, Int, Pointer
+from tensorlift.backends.image import Segment
 
 
 class Span(NamedTuple):

@@ -13,7 +13,7 @@ MAX_ROWS = 512
 # Each thread holds a block's scores, which grow with the square of this.
 MAX_BLOCK_ROWS = 128
 
-PassValue = Literal["rows", "wanted_count", "wanted", "segment_count", "segments", "logits"]
+PassValue = Literal["rows", "wanted_count", "wanted", "segment_count", "segments", "logits", "ids", "owners", "tiles"]
 
 
 class Segment(IntEnum):
@@ -83,10 +83,11 @@ class Image(msgspec.Struct, frozen=True):
     vocabulary: int
     id_limit: int
     max_rows: int
-    cycles_per_row: float
-    cycles_per_key: float
     arena_bytes: int
-    scratch_bytes: int
-    ids_offset: int
-    positions_offset: int
     previews: bool
+    # The rest is the CPU's alone.
+    cycles_per_row: float = 0
+    cycles_per_key: float = 0
+    scratch_bytes: int = 0
+    ids_offset: int = 0
+    positions_offset: int = 0

@@ -1,0 +1,73 @@
+"""The gated delta rule on a chunk of C tokens, as matmuls. Models and ops share it.
+
+With S the state before the chunk, and `Decays` as below:
+
+    A = β·between·k·kᵀ below the diagonal       U = (I + A)⁻¹·β·(v − since·k·S)
+    y = since·q·S + (between·q·kᵀ)·U            S ← whole·S + (until·k)ᵀ·U
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tensorlift.backends.gpu.maths import Block, dot, tile_for
+
+CHUNK = tl.constexpr(32)
+_LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
+# A chunk's keys and queries, in float32, must fit in shared memory.
+MOST_KEY_SIZE = 256
+# Columns of the state never meet, so each program takes a slab of them.
+SLAB = tl.constexpr(32)
+
+
+def chunk_options(key_size: int) -> dict[str, int]:
+    return {"num_warps": 8 if tile_for(key_size) > 128 else 4, "num_stages": 1}
+
+
+class Decays(NamedTuple):
+    between: Block  # [C, C]: from after token j up to token i, or zero if j > i
+    since: Block  # [C, 1]: from the chunk's start up to each token
+    until: Block  # [C, 1]: from after each token to the chunk's end
+    whole: Block
+
+
+@triton.jit
+def below_diagonal() -> Block:
+    return tl.arange(0, CHUNK)[:, None] > tl.arange(0, CHUNK)[None, :]
+
+
+@triton.jit
+def decays(g: Block) -> Decays:
+    """For g [C, 1]. Each sum is taken on its own: differences of running sums would cancel, or meet −∞."""
+    later = tl.where(below_diagonal(), g, 0)
+    between = tl.where(tl.trans(below_diagonal()), 0, tl.exp(tl.cumsum(later, 0)))
+    return Decays(between, tl.exp(tl.cumsum(g, 0)), tl.exp(tl.sum(later, 0))[:, None], tl.exp(tl.sum(g)))
+
+
+@triton.jit
+def solved(k: Block, beta: Block, between: Block) -> Block:
+    """(I + A)⁻¹, from diagonal blocks that double in size. A power series would cancel badly on similar keys."""
+    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    a = beta * between * dot(k, tl.trans(k))
+    inverse = tl.where(i == j, 1.0, tl.where((i > j) & ((i ^ j) == 1), -a, 0))
+    for level in range(1, _LEVELS):
+        joining = tl.where((i > j) & ((i ^ j) >> level == 1), a, 0)
+        inverse -= dot(dot(inverse, joining), inverse)
+    return inverse
+
+
+@triton.jit
+def corrections(state: Block, k: Block, v: Block, beta: Block, decay: Decays, inverse: Block) -> Block:
+    """U."""
+    return dot(inverse, beta * (v - decay.since * dot(k, state)))
+
+
+@triton.jit
+def outputs(state: Block, q: Block, k: Block, u: Block, decay: Decays) -> Block:
+    return dot(decay.between * dot(q, tl.trans(k)), u, decay.since * dot(q, state))
+
+
+@triton.jit
+def advanced(state: Block, k: Block, u: Block, decay: Decays) -> Block:
+    return dot(tl.trans(k), decay.until * u, decay.whole * state)

@@ -1,0 +1,74 @@
+"""Finding the GPU, or Triton's interpreter in its place. This file alone works without Triton."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorlift.backends.cpu import system
+from tensorlift.errors import TensorliftError
+
+UNPROVEN = "The GPU backend has not run on a real GPU yet. `tensorlift verify --device cuda` checks a model on yours."
+
+
+def has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+def interprets() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def open_device() -> torch.device:
+    """The current GPU, or the CPU under TRITON_INTERPRET=1."""
+    if not has_triton():
+        raise TensorliftError(
+            "device 'cuda' needs the gpu extra: in a clone, " + 'pip install -c constraints.txt ".[gpu]"'
+        )
+    if interprets():
+        _tell_once("TRITON_INTERPRET is set, so the GPU's kernels run on the CPU, very slowly. " + UNPROVEN)
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "PyTorch finds no GPU" if torch.version.cuda else f"PyTorch {torch.__version__} is built without CUDA"
+        raise TensorliftError(f"device 'cuda' needs a GPU, and {cause}. Use device 'cpu'")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise TensorliftError(f"device 'cuda' needs an Ampere GPU or a later one, not {torch.cuda.get_device_name()}")
+    _tell_once(UNPROVEN)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+@cache
+def _tell_once(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current GPU. Its interpreter would warn of the NaN in lanes that are masked off."""
+    return torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore")
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return system.memory_bytes()
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@contextmanager
+def room_for(what: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise TensorliftError(f"the GPU has no room for {what}: {str(error).partition('. GPU')[0]}") from error

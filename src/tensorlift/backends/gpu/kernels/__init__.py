@@ -1,0 +1,17 @@
+"""The kernels of a loaded model."""
+
+from tensorlift.backends.gpu.kernels.attention import AttentionKernel, MergeKernel, StoreKernel
+from tensorlift.backends.gpu.kernels.conv import ConvKernel
+from tensorlift.backends.gpu.kernels.delta import DeltaKernel
+from tensorlift.backends.gpu.kernels.matmul import LookupKernel, MatmulKernel
+from tensorlift.backends.gpu.kernels.pointwise import InputKernel, MapKernel, SelectKernel
+from tensorlift.backends.gpu.kernels.preview import PreviewKernel
+from tensorlift.backends.gpu.kernels.ring import RememberKernel
+from tensorlift.backends.gpu.kernels.routing import CoresetKernel, GatherKernel, SortKernel, TopKKernel
+from tensorlift.backends.gpu.kernels.rows import RowKernel
+
+AnyKernel = (
+    AttentionKernel | ConvKernel | CoresetKernel | DeltaKernel | GatherKernel | InputKernel | LookupKernel | MapKernel
+    | MatmulKernel | MergeKernel | PreviewKernel | RememberKernel | RowKernel | SelectKernel | SortKernel | StoreKernel
+    | TopKKernel
+)  # fmt: skip

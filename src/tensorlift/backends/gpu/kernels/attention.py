@@ -1,0 +1,259 @@
+"""Flash attention over pages. A short pass splits each token's keys over programs, and then merges their results."""
+
+from typing import Any, Self
+
+import msgspec
+import triton
+import triton.language as tl
+
+from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, at, span_of_row, span_of_tile
+from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, dot, kernel, load, store, tanh, tile_for, typed
+from tensorlift.backends.image import PAGE_TOKENS
+from tensorlift.specs import Mask
+
+_PAGE, _TILE_ROWS = tl.constexpr(PAGE_TOKENS), tl.constexpr(TILE_ROWS)
+# Eight key heads then fill an H100.
+MOST_SPLITS = 16
+# A tile of queries and two of keys must fit in shared memory.
+MOST_HEAD_SIZE = 256
+
+
+class Pages(msgspec.Struct, frozen=True):
+    """A layer's part of a page: keys [heads, tokens, size], and then values likewise."""
+
+    dtype: str
+    pool: int
+    heads: int
+    size: int
+    value_size: int
+
+    @property
+    def bytes(self) -> int:
+        return PAGE_TOKENS * self.heads * (self.size + self.value_size) * (4 if self.dtype == "float32" else 2)
+
+    @property
+    def tile(self) -> int:
+        return tile_for(self.size)
+
+    @property
+    def value_tile(self) -> int:
+        return tile_for(self.value_size)
+
+    @property
+    def tile_keys(self) -> int:
+        """As many as shared memory holds."""
+        return max(16, min(64, 64 * 128 // max(self.tile, self.value_tile)) // (2 if self.dtype == "float32" else 1))
+
+
+@triton.jit
+def _entries(P: tl.constexpr, span: Any, offset: Int, head: Int, position: Int) -> tuple[Pointer, Pointer]:
+    """Where a position's key and value start."""
+    table = typed(tl.load(span.pools + P.pool), "int64")
+    page = tl.multiple_of(typed(tl.load(table + position // _PAGE) + offset, P.dtype), 16)
+    slot = head * _PAGE + position % _PAGE
+    return page + slot * P.size, page + P.heads * _PAGE * P.size + slot * P.value_size
+
+
+class StoreKernel(Kernel, frozen=True):
+    pages: Pages
+    k: Runs
+    v: Runs
+
+    name = "store_keys"
+
+    @property
+    def function(self) -> Any:
+        return _store
+
+    @property
+    def tile_heads(self) -> int:
+        return triton.next_power_of_2(self.pages.heads)
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return (counts.rows,)
+
+
+@kernel
+def _store(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, k: Pointer, v: Pointer) -> None:
+    row, head = tl.program_id(0), tl.arange(0, K.tile_heads)[:, None]
+    span, position = span_of_row(segments, owners, row, rows)
+    keys, values = _entries(K.pages, span, offset, head, position)
+    _copy(keys, at(K.k, k, row, head), head < K.pages.heads, K.pages.size, K.pages.tile)
+    _copy(values, at(K.v, v, row, head), head < K.pages.heads, K.pages.value_size, K.pages.value_tile)
+
+
+@triton.jit
+def _copy(y: Pointer, x: Pointer, live: Block, size: tl.constexpr, tile: tl.constexpr) -> None:
+    col = tl.arange(0, tile)[None, :]
+    store(y + col, load(x + col, live & (col < size)), live & (col < size))
+
+
+class AttentionKernel(Kernel, frozen=True):
+    """`others` holds any sinks. `partials` is [rows, heads, splits, value size + 2], with each peak and sum last."""
+
+    pages: Pages
+    q: Runs
+    scale: float
+    mask: Mask
+    softcap: float | None
+    splits: int
+    is_long: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"attention_{self.pages.dtype}"
+
+    @property
+    def function(self) -> Any:
+        return _attend_tiles if self.is_long else _attend_splits
+
+    @property
+    def group(self) -> int:
+        return self.q.groups // self.pages.heads
+
+    @property
+    def tile_group(self) -> int:
+        return tile_for(self.group)
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 8 if self.is_long and self.pages.value_tile > 128 else 4, "num_stages": 2}
+
+    def for_long_pass(self) -> Self:
+        return msgspec.structs.replace(self, is_long=True)
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return (counts.tiles, self.q.groups) if self.is_long else (counts.rows, self.pages.heads, self.splits)
+
+
+@triton.jit
+def _seen(K: tl.constexpr, span: Any, position: Int) -> tuple[Int, Int]:
+    """The first position that a query sees, and the one after its last."""
+    first = position * 0
+    if K.mask.window is not None:
+        first = tl.maximum(position - K.mask.window + 1, 0)
+    if K.mask.chunk is not None:
+        first = tl.maximum(first, position - position % K.mask.chunk)
+    return first, tl.where(span.previews, span.position + span.rows, position + 1)
+
+
+@triton.jit
+def _attend(
+    K: tl.constexpr, span: Any, offset: Int, head: Int, q: Pointer, live: Block, position: Block, start: Int, end: Int
+) -> tuple[Block, Block, Block]:
+    """Each query's peak, its Σexp(score − peak) and its values so weighted, over the keys from `start` to `end`."""
+    P: tl.constexpr = K.pages
+    col, value_col, key = tl.arange(0, P.tile)[None, :], tl.arange(0, P.value_tile)[None, :], tl.arange(0, P.tile_keys)
+    queries = load(q + col, live & (col < P.size))
+    first, last = _seen(K, span, position)
+    peak, total = tl.full(live.shape, -INF, tl.float32), tl.zeros(live.shape, tl.float32)
+    mixed = tl.zeros((live.shape[0], P.value_tile), tl.float32)
+    for left in range(start - start % P.tile_keys, end, P.tile_keys):
+        keys, values = _entries(P, span, offset, head, left)
+        stored = left + key[:, None] < end
+        scores = dot(queries, tl.trans(tl.load(keys + key[:, None] * P.size + col, stored & (col < P.size), 0.0)))
+        scores *= K.scale
+        if K.softcap is not None:
+            scores = K.softcap * tanh(scores / K.softcap)
+        scores = tl.where((left + key[None, :] >= first) & (left + key[None, :] < last), scores, -INF)
+        weights, decay, peak = reweighed(scores, peak)
+        total = total * decay + tl.sum(weights, 1, keep_dims=True)
+        block = tl.load(values + key[:, None] * P.value_size + value_col, stored & (value_col < P.value_size), 0.0)
+        mixed = dot(weights, block, mixed * decay)
+    return peak, total, mixed
+
+
+@triton.jit
+def reweighed(scores: Block, peak: Block) -> tuple[Block, Block, Block]:
+    """A step of the running softmax: the weights of these scores, the factor for earlier ones, and the new peak."""
+    higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+    base = tl.where(higher == -INF, 0, higher)
+    return tl.exp(scores - base), tl.exp(peak - base), higher
+
+
+@triton.jit
+def _with_sink(others: Pointer, head: Int, peak: Block, total: Block) -> Block:
+    if len(others) > 0:
+        total += tl.exp(tl.load(typed(others[0], "float32") + head) - peak)
+    return total
+
+
+@kernel
+def _attend_tiles(
+    K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, tiles: Pointer, offset: Int, y: Pointer,
+    partials: Pointer, q: Pointer, others: Pointer,
+) -> None:  # fmt: skip
+    span, top = span_of_tile(segments, tiles, tl.program_id(0))
+    head, token = tl.program_id(1), top + tl.arange(0, _TILE_ROWS)[:, None]
+    row, live = span.first_row + token, token < span.rows
+    start = _seen(K, span, span.position + top)[0]
+    end = _seen(K, span, span.position + tl.minimum(top + _TILE_ROWS, span.rows) - 1)[1]
+    queries = at(K.q, q, row, head)
+    peak, total, mixed = _attend(K, span, offset, head // K.group, queries, live, span.position + token, start, end)
+    col = tl.arange(0, K.pages.value_tile)[None, :]
+    target = y + (row * K.q.groups + head) * K.pages.value_size + col
+    tl.store(target, mixed / _with_sink(others, head, peak, total), live & (col < K.pages.value_size))
+
+
+@kernel
+def _attend_splits(
+    K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, tiles: Pointer, offset: Int, y: Pointer,
+    partials: Pointer, q: Pointer, others: Pointer,
+) -> None:  # fmt: skip
+    """The splits follow from the token's own position, so one graph serves every depth."""
+    P: tl.constexpr = K.pages
+    row, member, split = tl.program_id(0), tl.arange(0, K.tile_group)[:, None], tl.program_id(2)
+    span, position = span_of_row(segments, owners, row, rows)
+    first, last = _seen(K, span, position)
+    first -= first % P.tile_keys
+    share = tl.cdiv(last - first, K.splits * P.tile_keys) * P.tile_keys
+    start, head, live = first + split * share, tl.program_id(1) * K.group + member, member < K.group
+    end = tl.minimum(start + share, last)
+    peak, total, mixed = _attend(K, span, offset, tl.program_id(1), at(K.q, q, row, head), live, position, start, end)
+    partial = partials + ((row * K.q.groups + head) * K.splits + split) * (P.value_size + 2)
+    col = tl.arange(0, P.value_tile)[None, :]
+    tl.store(partial + col, mixed, live & (col < P.value_size))
+    tl.store(partial + P.value_size, peak, live)
+    tl.store(partial + P.value_size + 1, total, live)
+
+
+class MergeKernel(Kernel, frozen=True):
+    heads: int
+    size: int
+    splits: int
+    tile_heads: int = 4
+
+    name = "merge_attention"
+
+    @property
+    def function(self) -> Any:
+        return _merge
+
+    @property
+    def tile(self) -> int:
+        return tile_for(self.size)
+
+    @property
+    def tile_splits(self) -> int:
+        return triton.next_power_of_2(self.splits)
+
+    def for_long_pass(self) -> None:
+        return None
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return counts.rows, triton.cdiv(self.heads, self.tile_heads)
+
+
+@kernel
+def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, others: Pointer) -> None:
+    head = tl.program_id(1) * K.tile_heads + tl.arange(0, K.tile_heads)[:, None]
+    run, split, col = tl.program_id(0) * K.heads + head, tl.arange(0, K.tile_splits)[None, :], tl.arange(0, K.tile)
+    partial, exists = partials + (run * K.splits + split) * (K.size + 2), (head < K.heads) & (split < K.splits)
+    peaks = tl.load(partial + K.size, exists, -INF)
+    peak = tl.max(peaks, 1, keep_dims=True)
+    weights = tl.exp(peaks - peak)
+    total = tl.sum(weights * load(partial + K.size + 1, exists), 1, keep_dims=True)
+    total = _with_sink(others, tl.minimum(head, K.heads - 1), peak, total)
+    parts = load(partial[:, :, None] + col[None, None, :], exists[:, :, None] & (col[None, None, :] < K.size))
+    mixed = tl.sum(parts * weights[:, :, None], 1)
+    tl.store(y + run * K.size + col[None, :], mixed / total, (head < K.heads) & (col[None, :] < K.size))

@@ -1,0 +1,107 @@
+"""A kernel is a description of its sizes, which its Triton function takes as the constant `K`."""
+
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import triton
+import triton.language as tl
+
+from tensorlift.backends.gpu.maths import Int, Pointer
+from tensorlift.backends.image import FREE_REWIND, Segment
+
+# A pass of up to this many rows is short. Its rows do not affect each other's sums, so verifying drafts is exact.
+SHORT_ROWS = FREE_REWIND
+# Kernels that work on one sequence's rows together take them in tiles of this many.
+TILE_ROWS = 64
+
+
+class Counts(NamedTuple):
+    """The sizes of a pass. In its head, `rows` are those whose logits are wanted."""
+
+    rows: int
+    segments: int
+    tiles: int
+
+
+class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def function(self) -> Any:
+        raise NotImplementedError
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4}
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def for_long_pass(self) -> Self | None:
+        """The form to run in a pass that is not short, if one is needed there."""
+        return self
+
+
+class Runs(msgspec.Struct, frozen=True):
+    """Each row holds `groups` of `size` contiguous floats, `step` apart. Rows are `stride` apart."""
+
+    stride: int
+    step: int
+    groups: int
+    size: int
+
+
+@triton.constexpr_function
+def item(items: Any, position: int) -> Any:
+    return items[position]
+
+
+@triton.jit
+def at(runs: tl.constexpr, x: Pointer, row: Int, group: Int) -> Pointer:
+    return x + row * runs.stride + group * runs.step
+
+
+class Span(NamedTuple):
+    """A `Segment`, as a kernel reads it."""
+
+    first_row: Int
+    rows: Int
+    position: Int
+    settled: Int
+    settles: Int
+    recurrent: Pointer
+    pools: Pointer
+    previews: Int
+
+
+_SLOTS = tl.constexpr(int(Segment.SLOTS))
+
+
+@triton.jit
+def span_of(segments: Pointer, segment: Int) -> Span:
+    slots = segments + segment * _SLOTS
+    return Span(
+        tl.load(slots).to(tl.int32),
+        tl.load(slots + 1).to(tl.int32),
+        tl.load(slots + 2).to(tl.int32),
+        tl.load(slots + 3).to(tl.int32),
+        tl.load(slots + 4).to(tl.int32),
+        tl.load(slots + 5).to(tl.pointer_type(tl.float32)),
+        tl.load(slots + 6).to(tl.pointer_type(tl.int64)),
+        tl.load(slots + 7) != 0,
+    )
+
+
+@triton.jit
+def span_of_row(segments: Pointer, owners: Pointer, row: Int, rows: Int) -> tuple[Span, Int]:
+    """With the row's position. A row past the end gets the last one's span."""
+    span = span_of(segments, tl.load(owners + tl.minimum(row, rows - 1)))
+    return span, span.position + row - span.first_row
+
+
+@triton.jit
+def span_of_tile(segments: Pointer, tiles: Pointer, tile: Int) -> tuple[Span, Int]:
+    """With the first of the span's rows that the tile holds."""
+    return span_of(segments, tl.load(tiles + 2 * tile)), tl.load(tiles + 2 * tile + 1).to(tl.int32)

@@ -1,0 +1,179 @@
+"""Matmuls with their epilogues, for dense layers and for experts, and lookups in the same matrices."""
+
+from typing import Any, Self
+
+import msgspec
+import triton
+import triton.language as tl
+
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
+from tensorlift.backends.gpu.kernels.pointwise import with_operands
+from tensorlift.backends.gpu.kernels.routing import expert_tile
+from tensorlift.backends.gpu.kernels.rows import rotation_at
+from tensorlift.backends.gpu.layout import Layout
+from tensorlift.backends.gpu.maths import (
+    Block,
+    Int,
+    Pointer,
+    dot,
+    evaluate,
+    kernel,
+    load,
+    rounded,
+    tile_for,
+    tiles,
+    typed,
+)
+from tensorlift.plan.formula import COPY, Formula
+from tensorlift.weights.quantised import GROUP
+
+_GROUP = tl.constexpr(GROUP)
+# With fewer outputs than this, only the narrowest tiles give every multiprocessor work.
+_MANY_OUTPUTS = 8192
+
+
+@triton.jit
+def _weights(W: tl.constexpr, matrices: Pointer, row: Block, live: Block, start: Int, depth: tl.constexpr) -> Block:
+    """[rows, depth] of the stored rows `row` [N, 1]: as they are, or as scale·(code − zero) in float32."""
+    first = row.to(tl.int64)
+    if W.bits is None:
+        col = start + tl.arange(0, depth)[None, :]
+        return tl.load(typed(matrices, W.dtype) + first * W.depth + col, live & (col < W.depth), 0.0)
+    else:
+        byte = start // (8 // W.bits) + tl.arange(0, depth * W.bits // 8)[None, :]
+        stored = matrices + first * W.row_bytes
+        codes = tl.load(stored + byte, live & (byte < W.code_bytes), 0)
+        if W.bits == 4:
+            codes = tl.interleave(codes & 15, codes >> 4)
+        group = start // _GROUP + tl.arange(0, depth // _GROUP)[None, :]
+        scales = load(typed(stored + W.code_bytes, "bfloat16") + group, live & (group < W.groups))
+        levels = tl.reshape(codes.to(tl.float32) - W.zero, (row.shape[0], depth // _GROUP, _GROUP))
+        return tl.reshape(levels * scales[:, :, None], (row.shape[0], depth))
+
+
+class MatmulKernel(Kernel, frozen=True):
+    """x holds rows that a RowKernel prepared. If `routed`, `order` holds the results of a SortKernel."""
+
+    weights: Layout
+    x: Runs
+    epilogue: Formula = COPY
+    operand_strides: tuple[int, ...] = ()
+    routed: bool = False
+    is_long: bool = False
+
+    @property
+    def name(self) -> str:
+        weights = f"int{self.weights.bits}" if self.weights.bits else self.weights.dtype
+        return "expert_" * self.routed + f"matmul_{weights}" + "_map" * (self.epilogue != COPY)
+
+    @property
+    def function(self) -> Any:
+        return _matmul
+
+    def for_long_pass(self) -> Self:
+        return msgspec.structs.replace(self, is_long=True)
+
+    @property
+    def _shrink(self) -> int:
+        """Each product has its own sums and its own stages in shared memory."""
+        return triton.next_power_of_2(self.weights.products)
+
+    @property
+    def _is_wide(self) -> bool:
+        return self.weights.dtype == "float32"
+
+    @property
+    def tile_rows(self) -> int:
+        return (64 if self.routed or self._is_wide else 128) if self.is_long else 16
+
+    @property
+    def tile_outputs(self) -> int:
+        if self.is_long:
+            return tile_for(self.weights.outputs, max(16, (64 if self._is_wide else 128) // self._shrink))
+        return 32 if self.weights.outputs >= _MANY_OUTPUTS else 16
+
+    @property
+    def tile_depth(self) -> int:
+        most = 64 if self.is_long else max(64, 256 // self._shrink)
+        return tile_for(self.x.size, most // 2 if self._is_wide else most)
+
+    @property
+    def tile_experts(self) -> int:
+        return tile_for(self.weights.experts)
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 8 if self.tile_rows == 128 else 4, "num_stages": 3 if self.is_long else 4}
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        runs = counts.rows * self.x.groups
+        # Each expert that has rows may leave a tile partly empty.
+        down = min(runs, self.weights.experts + runs // self.tile_rows) if self.routed else tiles(runs, self.tile_rows)
+        return down, tiles(self.weights.outputs, self.tile_outputs)
+
+
+@kernel
+def _matmul(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, matrices: Pointer, order: Pointer, others: Any) -> None:
+    W: tl.constexpr = K.weights
+    if K.routed:
+        counts = typed(order, "int32")
+        candidate = tl.arange(0, K.tile_experts)
+        sizes = tl.load(counts + candidate, candidate < W.experts, 0)
+        expert, place, live = expert_tile(sizes, tl.program_id(0), K.tile_rows)
+        if expert >= W.experts:
+            return
+        run = tl.load(counts + W.experts + expert * rows * K.x.groups + place, live, 0)
+    else:
+        expert, run = 0, tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
+        live = run < rows * K.x.groups
+    row, group = run // K.x.groups, run % K.x.groups
+    source = at(K.x, typed(x, W.row_type), row, group)
+    output = tl.program_id(1) * K.tile_outputs + tl.arange(0, K.tile_outputs)
+    totals = ()  # type: Any
+    for _ in tl.static_range(W.products):
+        totals += (tl.zeros((K.tile_rows, K.tile_outputs), tl.float32),)
+    for start in range(0, K.x.size, K.tile_depth):
+        col = start + tl.arange(0, K.tile_depth)[None, :]
+        factors = tl.load(source + col, live & (col < K.x.size), 0.0)
+        sums = ()  # type: Any
+        for n in tl.static_range(W.products):
+            stored = (expert * W.products + n) * W.outputs + output[:, None]
+            weights = _weights(W, matrices, stored, output[:, None] < W.outputs, start, K.tile_depth)
+            sums += (dot(factors, tl.trans(rounded(weights, factors.dtype)), totals[n]),)
+        totals = sums
+    mask, col = live & (output[None, :] < W.outputs), group * W.outputs + output[None, :]
+    result = evaluate(K.epilogue, with_operands(totals, K.operand_strides, others, row, col, mask))
+    tl.store(y + row * (K.x.groups * W.outputs) + col, result, mask)
+
+
+class LookupKernel(Kernel, frozen=True):
+    """For a quantised table, `others` are its factors and the rotation."""
+
+    table: Layout
+    ids: Runs
+    tile_rows: int = 16
+
+    name = "lookup"
+
+    @property
+    def function(self) -> Any:
+        return _lookup
+
+    @property
+    def tile_cols(self) -> int:
+        return GROUP if self.table.bits else tile_for(self.table.depth, 256)
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return tiles(counts.rows * self.ids.size, self.tile_rows), tiles(self.table.depth, self.tile_cols)
+
+
+@kernel
+def _lookup(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer, table: Pointer, others: Pointer) -> None:
+    run = tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
+    live, start = run < rows * K.ids.size, tl.program_id(1) * K.tile_cols
+    col = start + tl.arange(0, K.tile_cols)[None, :]
+    row = load(at(K.ids, ids, run // K.ids.size, 0) + run % K.ids.size, live)
+    value = _weights(K.table, table, row, live, start, K.tile_cols).to(tl.float32)
+    if K.table.bits is not None:
+        value = dot(value, tl.trans(rotation_at(others[1]))) * tl.load(typed(others[0], "float32") + col)
+    tl.store(y + run * K.table.depth + col, value, live & (col < K.table.depth))

@@ -1,0 +1,84 @@
+"""The rings of latest inputs that let a convolution and a delta rule rewind, as on the CPU."""
+
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+import triton
+import triton.language as tl
+
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at, item, span_of_row
+from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid
+from tensorlift.backends.gpu.maths import Block, Int, Pointer, kernel, load
+from tensorlift.backends.image import FREE_REWIND
+
+
+class Ring(msgspec.Struct, frozen=True):
+    """A slot holds each part's groups, one part after another. `history` slots precede `settled`."""
+
+    parts: tuple[Runs, ...]
+    history: int = 0
+
+    @property
+    def slots(self) -> int:
+        return FREE_REWIND + self.history
+
+    @property
+    def starts(self) -> tuple[int, ...]:
+        return tuple(accumulate((part.groups * part.size for part in self.parts), initial=0))
+
+    @property
+    def width(self) -> int:
+        return self.starts[-1]
+
+    @property
+    def floats(self) -> int:
+        return self.slots * self.width
+
+
+@triton.jit
+def _slot(ring: tl.constexpr, part: tl.constexpr, span: Any, offset: Int, position: Int) -> Pointer:
+    """Positions before the start hold the ring's first zeros."""
+    return span.recurrent + offset + (position + ring.slots) % ring.slots * ring.width + item(ring.starts, part)
+
+
+@triton.jit
+def recalled(
+    ring: tl.constexpr, part: tl.constexpr, span: Any, offset: Int, x: Pointer, position: Int, group: Int, col: Block,
+    live: Block,
+) -> Block:  # fmt: skip
+    """From this pass's rows if the position is among them, and otherwise from the ring."""
+    runs: tl.constexpr = item(ring.parts, part)
+    fresh, mask = position >= span.position, live & (col < runs.size)
+    new = load(at(runs, x, span.first_row + position - span.position, group) + col, mask & fresh)
+    return tl.where(
+        fresh, new, load(_slot(ring, part, span, offset, position) + group * runs.size + col, mask & ~fresh)
+    )
+
+
+class RememberKernel(Kernel, frozen=True):
+    ring: Ring
+
+    name = "remember"
+
+    @property
+    def function(self) -> Any:
+        return _remember
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return tile_grid(counts.rows, max(part.groups * part.size for part in self.ring.parts))
+
+
+@triton.jit
+def _keep(runs: tl.constexpr, slot: Pointer, x: Pointer, row: Block, col: Block, live: Block) -> None:
+    mask = live & (col < runs.groups * runs.size)
+    tl.store(slot + col, load(at(runs, x, row, col // runs.size) + col % runs.size, mask), mask)
+
+
+@kernel
+def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, others: Pointer) -> None:
+    row, col, mask = own_tile(rows, K.ring.width)
+    span, position = span_of_row(segments, owners, row, rows)
+    mask &= (position >= span.settles - K.ring.history) & ~span.previews
+    for part in tl.static_range(len(others)):
+        _keep(item(K.ring.parts, part), _slot(K.ring, part, span, offset, position), others[part], row, col, mask)

@@ -1,0 +1,165 @@
+"""Choosing experts, and bringing each one's rows together."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at, span_of
+from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid
+from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, kernel, load, tile_for, tiles, typed
+
+# A program holds all of a row's candidates in its registers.
+MOST_CANDIDATES = 1 << 14
+_TILE_ELEMENTS = 1024
+
+
+@triton.jit
+def _best(x: Block, free: Block) -> Block:
+    """In each row, the first of the largest that are still free. NaN counts as the largest, as in PyTorch."""
+    x, col = tl.where(x != x, INF, x), tl.arange(0, x.shape[1])[None, :]
+    peak = tl.max(tl.where(free, x, -INF), 1, keep_dims=True)
+    return tl.min(tl.where(free & (x == peak), col, x.shape[1]), 1, keep_dims=True)
+
+
+class _Choosing(Kernel, frozen=True):
+    x: Runs
+    count: int
+
+    @property
+    def tile_cols(self) -> int:
+        return tile_for(self.x.size)
+
+    @property
+    def tile_rows(self) -> int:
+        return max(1, _TILE_ELEMENTS // self.tile_cols)
+
+
+class TopKKernel(_Choosing, frozen=True):
+    name = "top_k"
+
+    @property
+    def function(self) -> Any:
+        return _top_k
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return (tiles(counts.rows * self.x.groups, self.tile_rows),)
+
+
+@kernel
+def _top_k(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer) -> None:
+    run = tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
+    live, col = run < rows * K.x.groups, tl.arange(0, K.tile_cols)[None, :]
+    free = live & (col < K.x.size)
+    scores = load(at(K.x, x, run // K.x.groups, run % K.x.groups) + col, free)
+    for place in range(K.count):
+        best = _best(scores, free)
+        tl.store(y + run * K.count + place, best.to(tl.float32), live)
+        free &= col != best
+
+
+class CoresetKernel(_Choosing, frozen=True):
+    top_p: float
+
+    name = "coreset"
+
+    @property
+    def function(self) -> Any:
+        return _coreset
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return (counts.segments,)
+
+
+@triton.jit
+def _kept_experts(K: tl.constexpr, x: Pointer, span: Any) -> Block:
+    col, mass = tl.arange(0, K.tile_cols)[None, :], tl.zeros((1, K.tile_cols), tl.float32)
+    for top in range(0, span.rows * K.x.groups, K.tile_rows):
+        run = top + tl.arange(0, K.tile_rows)[:, None]
+        exists = (run < span.rows * K.x.groups) & (col < K.x.size)
+        logits = tl.load(at(K.x, x, span.first_row + run // K.x.groups, run % K.x.groups) + col, exists, -INF)
+        p, free = tl.exp(logits - tl.max(logits, 1, keep_dims=True)), exists
+        for _ in range(K.count):
+            free &= col != _best(p, free)
+        mass += tl.sum(tl.where(exists & ~free, p / tl.sum(p, 1, keep_dims=True), 0), 0, keep_dims=True)
+    kept = col == _best(mass, col < K.x.size)
+    enough, count = K.top_p * tl.sum(mass), 1
+    while (tl.sum(tl.where(kept, mass, 0)) < enough) & (count < K.x.size):
+        kept |= col == _best(mass, (col < K.x.size) & ~kept)
+        count += 1
+    return kept
+
+
+@kernel
+def _coreset(K: tl.constexpr, segments: Pointer, y: Pointer, x: Pointer) -> None:
+    span, col = span_of(segments, tl.program_id(0)), tl.arange(0, K.tile_cols)[None, :]
+    kept = col < K.x.size
+    if span.previews:
+        kept = _kept_experts(K, x, span)
+    for top in range(0, span.rows * K.x.groups, K.tile_rows):
+        run = span.first_row * K.x.groups + top + tl.arange(0, K.tile_rows)[:, None]
+        mask = (run < (span.first_row + span.rows) * K.x.groups) & (col < K.x.size)
+        logits = load(at(K.x, x, run // K.x.groups, run % K.x.groups) + col, mask)
+        tl.store(y + run * K.x.size + col, tl.where(kept, logits, -INF), mask)
+
+
+class GatherKernel(Kernel, frozen=True):
+    x: Runs
+    indices: Runs
+    width: int
+
+    name = "gather"
+
+    @property
+    def function(self) -> Any:
+        return _gather
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return tile_grid(counts.rows, self.width)
+
+
+@kernel
+def _gather(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, indices: Pointer) -> None:
+    row, col, mask = own_tile(rows, K.width)
+    group = col // K.indices.size
+    index = load(at(K.indices, indices, row, group) + col % K.indices.size, mask).to(tl.int32)
+    tl.store(y + row * K.width + col, load(at(K.x, x, row, group) + index, mask), mask)
+
+
+class SortKernel(Kernel, frozen=True):
+    """Writes int32: how many of the pass's runs chose each expert, and then a list of those runs for each."""
+
+    ids: Runs
+    experts: int
+    tile: int = 512
+
+    name = "sort_by_expert"
+
+    @property
+    def function(self) -> Any:
+        return _sort
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return (self.experts,)
+
+
+@kernel
+def _sort(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer) -> None:
+    expert, runs, counts, count = tl.program_id(0), rows * K.ids.groups, typed(y, "int32"), 0
+    for start in range(0, runs, K.tile):
+        run = start + tl.arange(0, K.tile)
+        chose = tl.load(at(K.ids, ids, run // K.ids.groups, run % K.ids.groups), run < runs, -1.0) == expert
+        tl.store(counts + K.experts + expert * runs + count + tl.cumsum(chose.to(tl.int32), 0) - 1, run, chose)
+        count += tl.sum(chose.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit
+def expert_tile(sizes: Block, tile: Int, height: tl.constexpr) -> tuple[Int, Block, Block]:
+    """Tiles cover one expert's rows after another's. Gives this one's expert, its places [height, 1] among that
+    expert's rows, and which of them exist. Past the last tile, the expert is len(sizes).
+    """
+    needed, candidate = tl.cdiv(sizes, height), tl.arange(0, sizes.shape[0])
+    expert = tl.sum((tl.cumsum(needed, 0) <= tile).to(tl.int32))
+    place = (tile - tl.sum(tl.where(candidate < expert, needed, 0))) * height + tl.arange(0, height)[:, None]
+    return expert, place, place < tl.sum(tl.where(candidate == expert, sizes, 0))

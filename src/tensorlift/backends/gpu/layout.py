@@ -1,0 +1,100 @@
+"""A plan's matrices as the GPU reads them: row after row, as [experts, products, outputs].
+
+A quantised row holds its codes and then its groups' scales. They are the CPU's, from the same quantiser, but 6 bits
+become 8. A 4-bit code shares its byte with the one four places on, which `rotation` makes up for.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tensorlift.plan.statics import Statics
+from tensorlift.plan.steps import Matrix
+from tensorlift.weights.packing import float_type
+from tensorlift.weights.quantised import GROUP, QuantisedPanels, column_factors
+from tensorlift.weights.store import Quantise, WeightFile, read_cubes
+
+# Rows start on the widest load.
+_LOAD_BYTES = 16
+_ROWS_PER_WRITE = 1024
+
+
+class Layout(msgspec.Struct, frozen=True):
+    dtype: str  # the checkpoint's
+    bits: int | None
+    experts: int
+    products: int
+    outputs: int
+    depth: int
+
+    @property
+    def row_type(self) -> str:
+        """Of both factors in a product."""
+        return "bfloat16" if self.bits else self.dtype
+
+    @property
+    def padded_depth(self) -> int:
+        return self.groups * GROUP if self.bits else self.depth
+
+    @property
+    def groups(self) -> int:
+        return -(-self.depth // GROUP)
+
+    @property
+    def zero(self) -> int:
+        return (1 << (self.bits or 0)) // 2
+
+    @property
+    def code_bytes(self) -> int:
+        return self.padded_depth * (self.bits or (32 if self.dtype == "float32" else 16)) // 8
+
+    @property
+    def row_bytes(self) -> int:
+        return self.code_bytes + (-(-2 * self.groups // _LOAD_BYTES) * _LOAD_BYTES if self.bits else 0)
+
+
+def rotation(bits: int) -> np.ndarray:
+    """The Hadamard matrix, with its columns in the order in which a group's codes are unpacked."""
+    matrix = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (GROUP.bit_length() - 1))
+    return matrix if bits == 8 else matrix[:, np.arange(GROUP).reshape(-1, 2, 4).mT.ravel()]
+
+
+class Stored(NamedTuple):
+    layout: Layout
+    offset: int
+    rotating: tuple[int, ...]  # the offsets of a quantised matrix's factors and rotation
+
+
+class RowStore(WeightFile):
+    def __init__(self, file: BinaryIO, statics: Statics, quantise: Quantise) -> None:
+        super().__init__(file)
+        self._statics, self._quantise = statics, quantise
+        self._stored: dict[tuple[int | None, tuple[Matrix, ...]], Stored] = {}
+
+    def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Stored:
+        bits = 8 if bits == 6 else bits
+        if (key := (bits, tuple(matrices))) not in self._stored:
+            cubes = read_cubes(self._statics, matrices)
+            layout = Layout(float_type(cubes[0]), bits, len(cubes[0]), len(cubes), *cubes[0].shape[1:])
+            pieces, rotating = _in_pieces(cubes), []
+            if bits:
+                factors = column_factors(cubes)
+                rotating = [self.vector(factors), self.vector(rotation(bits))]
+                pieces = (self._quantised(rows, layout, bits, factors) for rows in pieces)
+            self._stored[key] = Stored(layout, self.write(pieces), tuple(rotating))
+        return self._stored[key]
+
+    def _quantised(self, rows: np.ndarray, layout: Layout, bits: int, factors: np.ndarray) -> np.ndarray:
+        panels = np.concatenate(list(self._quantise([rows], QuantisedPanels(bits, 1, layout.depth), factors)))
+        scales, codes = np.split(panels.reshape(len(rows), layout.groups, -1), [2], 2)
+        joined = np.hstack([codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)])
+        return np.pad(joined, [(0, 0), (0, layout.row_bytes - joined.shape[1])])
+
+
+def _in_pieces(cubes: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    for matrix in (matrix for expert in zip(*cubes, strict=True) for matrix in expert):
+        for start in range(0, len(matrix), _ROWS_PER_WRITE):
+            yield np.ascontiguousarray(matrix[start : start + _ROWS_PER_WRITE])

@@ -1,0 +1,34 @@
+"""Tensors as kernels take them: a pointer, and then its strides. Sizes are arguments, since a script's change."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tensorlift.backends.gpu.device import launching_on
+from tensorlift.backends.gpu.maths import Int, Pointer
+
+Array = Any
+
+
+def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    """The first tensor gives the device. None reaches the kernel as a constant, so what is absent costs nothing."""
+    if all(grid):
+        with launching_on(next(x for x in arguments if isinstance(x, Tensor)).device):
+            function[grid](*map(array, arguments), **constants)
+
+
+def array(x: Any) -> Array:
+    return (x.detach(), *x.stride()) if isinstance(x, Tensor) else x
+
+
+@triton.jit
+def at(x: Array, first: Int, second: Int = None, third: Int = None) -> Pointer:
+    """A tensor may have more than 2³¹ elements."""
+    place = x[0] + tl.cast(first, tl.int64) * x[1]
+    if second is not None:
+        place += tl.cast(second, tl.int64) * x[2]
+    if third is not None:
+        place += tl.cast(third, tl.int64) * x[3]
+    return place

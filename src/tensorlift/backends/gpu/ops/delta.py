@@ -1,0 +1,160 @@
+"""The gated delta rule in chunks. All chunks are solved at once, and only the state goes through them in turn."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tensorlift.backends.gpu import chunks
+from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, corrections, decays, outputs, solved
+from tensorlift.backends.gpu.maths import Block, Float, Int, Pointer, kernel, load, store, tile_for, tiles
+from tensorlift.backends.gpu.ops.arrays import Array, array, at, launch
+from tensorlift.errors import BadValueError
+
+_EPS = tl.constexpr(1e-6)
+
+
+class Sizes(NamedTuple):
+    heads: int
+    group: int  # value heads for each key head
+    key_size: int
+    value_size: int
+    tile: int
+    normalises: bool
+
+
+class Job:
+    """The operands, with the batch's rows end to end: q and k [N, Hk, Dk], v [N, Hv, Dv], and g and beta [N, Hv]."""
+
+    def __init__(
+        self, shape: Any, longest: int, q: Tensor, k: Tensor, v: Any, g: Tensor, beta: Tensor, *others: Any
+    ) -> None:
+        if shape.key_size > chunks.MOST_KEY_SIZE:
+            raise BadValueError(f"on a GPU, `q` must have heads of at most {chunks.MOST_KEY_SIZE} elements")
+        (self.initial, bounds), (batch, tokens, heads) = others, g.shape
+        bounds = torch.arange(batch + 1, device=q.device) * tokens if bounds is None else bounds
+        self.values = None if v is None else v.flatten(0, 1)
+        self.inputs = (*(array(x.flatten(0, 1)) for x in (q, k, g, beta)), array(bounds))
+        sizes = shape.key_size, shape.value_size
+        self.sizes = Sizes(heads, heads // max(q.shape[2], 1), *sizes, tile_for(shape.key_size), shape.normalises)
+        self._tokens, self._device, self._sequences = batch * tokens, q.device, len(bounds) - 1
+        self.by_chunk = self._sequences * heads, tiles(longest, CHUNK.value)
+        self.by_slab = self._sequences * heads, tiles(shape.value_size, SLAB.value)
+        self.inverses = self.per_chunk(CHUNK.value, CHUNK.value)
+        self.launch(_solve, self.by_chunk, self.inverses)
+
+    def per_chunk(self, *shape: int) -> Tensor:
+        slots = self._tokens // CHUNK.value + self._sequences
+        return torch.empty(slots * self.sizes.heads, *shape, dtype=torch.float32, device=self._device)
+
+    def per_token(self, size: int) -> Tensor:
+        return torch.empty(self._tokens, self.sizes.heads, size, dtype=torch.float32, device=self._device)
+
+    def launch(self, function: Any, grid: tuple[int, int], *arguments: Any) -> None:
+        launch(function, grid, self.inputs, *arguments, S=self.sizes, **chunks.chunk_options(self.sizes.key_size))
+
+    def advance(self, y: Any, final: Any, scale: float, states: Any = None, corrected: Any = None) -> None:
+        """Writes whichever are given. `states` are those before each chunk, and `corrected` is U."""
+        results = y, by_head(final), states, corrected
+        self.launch(_advance, self.by_slab, self.inverses, self.values, by_head(self.initial), *results, scale)
+
+
+def by_head(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.flatten(0, 1)
+
+
+def gated_delta(shape: Any, longest: int, y: Tensor, final: Tensor | None, scale: float, *operands: Any) -> None:
+    Job(shape, longest, *operands).advance(by_head(y), final, scale)
+
+
+class Chunk(NamedTuple):
+    head: Int
+    slot: Int  # in what is kept for each chunk and head
+    token: Block
+    live: Block
+    q: Block
+    k: Block
+    g: Block
+    beta: Block
+    q_scale: Block
+    k_scale: Block
+
+
+@triton.jit
+def chunk_count(S: tl.constexpr, inputs: Any) -> Int:
+    """Of this program's sequence."""
+    sequence = tl.program_id(0) // S.heads
+    return tl.cdiv(tl.load(at(inputs[4], sequence + 1)) - tl.load(at(inputs[4], sequence)), CHUNK).to(tl.int32)
+
+
+@triton.jit
+def _unit(S: tl.constexpr, x: Array, token: Block, live: Block, head: Int) -> tuple[Block, Block]:
+    key = tl.arange(0, S.tile)[None, :]
+    value, scale = load(at(x, token, head // S.group, key), live & (key < S.key_size)), 1.0
+    if S.normalises:
+        scale = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) + _EPS)
+    return value * scale, scale
+
+
+@triton.jit
+def read_chunk(S: tl.constexpr, inputs: Any, number: Int) -> Chunk:
+    sequence, head = tl.program_id(0) // S.heads, tl.program_id(0) % S.heads
+    start = tl.load(at(inputs[4], sequence))
+    token = start + number * CHUNK + tl.arange(0, CHUNK)[:, None]
+    live = token < tl.load(at(inputs[4], sequence + 1))
+    q, q_scale = _unit(S, inputs[0], token, live, head)
+    k, k_scale = _unit(S, inputs[1], token, live, head)
+    g, beta = load(at(inputs[2], token, head), live), load(at(inputs[3], token, head), live)
+    slot = (start // CHUNK + sequence + number) * S.heads + head
+    return Chunk(head, slot, token, live, q, k, g, beta, q_scale, k_scale)
+
+
+@triton.jit
+def square(x: Array, slot: Int) -> Pointer:
+    return at(x, slot, tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :])
+
+
+@triton.jit
+def slab(S: tl.constexpr, number: Int) -> tuple[Block, Block, Block]:
+    """The rows and columns of a part of the state, and which of its elements exist."""
+    key, col = tl.arange(0, S.tile)[:, None], number * SLAB + tl.arange(0, SLAB)[None, :]
+    return key, col, (key < S.key_size) & (col < S.value_size)
+
+
+@triton.jit
+def own_slab(S: tl.constexpr, states: Array) -> Block:
+    key, col, exists = slab(S, tl.program_id(1))
+    return (
+        tl.zeros(exists.shape, tl.float32) if states is None else load(at(states, tl.program_id(0), key, col), exists)
+    )
+
+
+@kernel
+def _solve(inputs: Any, inverses: Array, S: tl.constexpr) -> None:
+    if tl.program_id(1) < chunk_count(S, inputs):
+        c = read_chunk(S, inputs, tl.program_id(1))
+        tl.store(square(inverses, c.slot), solved(c.k, c.beta, decays(c.g).between))
+
+
+@kernel
+def _advance(
+    inputs: Any, inverses: Array, v: Array, initial: Array, y: Array, final: Array, states: Array, corrected: Array,
+    scale: Float, S: tl.constexpr,
+) -> None:  # fmt: skip
+    key, col, exists = slab(S, tl.program_id(1))
+    state = own_slab(S, initial)
+    for number in range(chunk_count(S, inputs)):
+        c = read_chunk(S, inputs, number)
+        decay, mask = decays(c.g), c.live & (col < S.value_size)
+        values = load(at(v, c.token, c.head, col), mask)
+        u = corrections(state, c.k, values, c.beta, decay, tl.load(square(inverses, c.slot)))
+        if y is not None:
+            store(at(y, c.token, c.head, col), scale * outputs(state, c.q, c.k, u, decay), mask)
+        if states is not None:
+            tl.store(at(states, c.slot, key, col), state, exists)
+            tl.store(at(corrected, c.token, c.head, col), u, mask)
+        state = advanced(state, c.k, u, decay)
+    if final is not None:
+        tl.store(at(final, tl.program_id(0), key, col), state, exists)
