@@ -1,5 +1,7 @@
 """These tests run on a GPU if there is one, and otherwise through Triton's interpreter."""
 
+from dataclasses import replace
+
 import pytest
 
 
@@ -15,3 +17,21 @@ def poisoned_state(monkeypatch):
 @pytest.fixture
 def target():
     return "cuda"
+
+
+@pytest.fixture(autouse=True)
+def quicker_interpreter(monkeypatch):
+    """It spends most of its time on overflow checks whose results it drops, and on patching Triton at every call."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+    builder, patch = interpreter.interpreter_builder, interpreter._patch_lang
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+
+    def call(function, *arguments, **options):
+        if function.fn.__module__.startswith("triton") and not is_patched():
+            patch(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    def is_patched():
+        return not interpreter.tl.core.is_builtin(interpreter.tl.core.reshape)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)

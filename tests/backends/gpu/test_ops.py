@@ -15,7 +15,7 @@ from tests.pytorch import test_delta_op as delta
 from tests.pytorch import test_experts_op as experts
 from tests.pytorch import test_preview_op as preview
 from tests.pytorch import test_row_ops as rows
-from tests.pytorch.naive import check
+from tests.pytorch.naive import TOLERANCE, check
 
 TYPES = [torch.float32, torch.bfloat16]
 
@@ -56,9 +56,14 @@ def test_causal_conv(channels_last, dtype):
         check(ops.causal_conv, conv.operands(*sizes, dtype=dtype, channels_last=channels_last), activation="silu")
 
 
-@pytest.mark.parametrize(("dtype", "sizes"), [(torch.float32, (1, 70, 1, 2, 19, 40)), (torch.bfloat16, (2, 5, 1, 1))])
-def test_gated_delta(dtype, sizes):
-    check(ops.gated_delta, delta.operands(*sizes, dtype=dtype), **delta.USUAL)
+def test_gated_delta():
+    check(ops.gated_delta, delta.operands(1, 70, 1, 2, 19, 40), **delta.USUAL)
+
+
+def test_gated_delta_in_bfloat16(monkeypatch):
+    """Its products round their factors, so the float32 state and gradients are as near as bfloat16 ones."""
+    monkeypatch.setitem(TOLERANCE, torch.float32, TOLERANCE[torch.bfloat16])
+    check(ops.gated_delta, delta.operands(2, 70, 1, 1, 128, 32, torch.bfloat16), **delta.USUAL)
 
 
 @pytest.mark.parametrize("wanted", [*delta.PER_TOKEN, "initial_state"])

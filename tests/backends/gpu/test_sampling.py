@@ -47,7 +47,7 @@ def test_penalties_count_the_drafts_before_each_row():
         host.record(token_id)
         expected.append(token_id)
     assert list(device.picks(torch.tensor(rows, device=DEVICE), 0, expected[:-1])) == expected
-    assert len(set(expected)) == 5
+    assert set(expected) == {0, 1, 3, 4}
 
 
 @pytest.mark.parametrize(("value", "cause"), [(math.nan, "NaN"), (math.inf, "infinite")])

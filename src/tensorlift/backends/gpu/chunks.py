@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.maths import Block, dot, tile_for
+from tensorlift.backends.gpu.maths import INTERPRETS, Block, dot, tile_for
 
 CHUNK = tl.constexpr(32)
 _LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
@@ -22,7 +22,7 @@ SLAB = tl.constexpr(32)
 
 
 def chunk_options(key_size: int) -> dict[str, int]:
-    return {"num_warps": 8 if tile_for(key_size) > 128 else 4, "num_stages": 1}
+    return {"num_warps": 8 if tile_for(key_size) > 64 else 4, "num_stages": 1}
 
 
 class Decays(NamedTuple):
@@ -30,6 +30,23 @@ class Decays(NamedTuple):
     since: Block  # [C, 1]: from the chunk's start up to each token
     until: Block  # [C, 1]: from after each token to the chunk's end
     whole: Block
+
+
+@triton.jit
+def product(exact: tl.constexpr, a: Block, b: Block, total: Block = None) -> Block:
+    """Beside 16-bit inputs, ten bits of each factor are enough, and take a third of the instructions."""
+    if exact:
+        return dot(a, b, total)
+    else:
+        if INTERPRETS:
+            a, b = _cut(a), _cut(b)
+        return tl.dot(a, b, total, input_precision="tf32")
+
+
+@triton.jit
+def _cut(x: Block) -> Block:
+    """What the matrix units read of a float32."""
+    return (x.to(tl.int32, bitcast=True) & -(1 << 13)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -46,10 +63,10 @@ def decays(g: Block) -> Decays:
 
 
 @triton.jit
-def solved(k: Block, beta: Block, between: Block) -> Block:
+def solved(exact: tl.constexpr, k: Block, beta: Block, between: Block) -> Block:
     """(I + A)⁻¹, from diagonal blocks that double in size. A power series would cancel badly on similar keys."""
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
-    a = beta * between * dot(k, tl.trans(k))
+    a = beta * between * product(exact, k, tl.trans(k))
     inverse = tl.where(i == j, 1.0, tl.where((i > j) & ((i ^ j) == 1), -a, 0))
     for level in range(1, _LEVELS):
         joining = tl.where((i > j) & ((i ^ j) >> level == 1), a, 0)
@@ -58,16 +75,18 @@ def solved(k: Block, beta: Block, between: Block) -> Block:
 
 
 @triton.jit
-def corrections(state: Block, k: Block, v: Block, beta: Block, decay: Decays, inverse: Block) -> Block:
+def corrections(
+    exact: tl.constexpr, state: Block, k: Block, v: Block, beta: Block, decay: Decays, inverse: Block
+) -> Block:
     """U."""
-    return dot(inverse, beta * (v - decay.since * dot(k, state)))
+    return product(exact, inverse, beta * (v - decay.since * product(exact, k, state)))
 
 
 @triton.jit
-def outputs(state: Block, q: Block, k: Block, u: Block, decay: Decays) -> Block:
-    return dot(decay.between * dot(q, tl.trans(k)), u, decay.since * dot(q, state))
+def outputs(exact: tl.constexpr, state: Block, q: Block, k: Block, u: Block, decay: Decays) -> Block:
+    return product(exact, decay.between * product(exact, q, tl.trans(k)), u, decay.since * product(exact, q, state))
 
 
 @triton.jit
-def advanced(state: Block, k: Block, u: Block, decay: Decays) -> Block:
-    return dot(tl.trans(k), decay.until * u, decay.whole * state)
+def advanced(exact: tl.constexpr, state: Block, k: Block, u: Block, decay: Decays) -> Block:
+    return product(exact, tl.trans(k), decay.until * u, decay.whole * state)

@@ -13,6 +13,7 @@ from tensorlift.backends.gpu import device as devices
 from tensorlift.backends.gpu import memory
 from tensorlift.backends.gpu.kernels import AnyKernel
 from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, Counts
+from tensorlift.backends.gpu.maths import FUSED
 from tensorlift.backends.gpu.pass_table import PassSizes, PassTable, SegmentWork
 from tensorlift.backends.image import Argument, Image
 from tensorlift.errors import TensorliftError
@@ -91,7 +92,7 @@ class Executable:
                 if (function := kernel.function).arg_names[-1] == "others":
                     named = len(function.arg_names) - 1
                     arguments[named:] = [tuple(arguments[named:])]
-                yield Ready(position, function, kernel.grid(counts), arguments, kernel.options)
+                yield Ready(position, function, kernel.grid(counts), arguments, kernel.options | FUSED)
 
     def _profile(self, launches: Iterable[Ready], profile: np.ndarray) -> None:
         self._stamp(profile, 0)

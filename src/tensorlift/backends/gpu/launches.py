@@ -159,13 +159,13 @@ class Launcher:
     def _delta(self, step: steps.DeltaStep, y: Argument) -> None:
         (q, k, v, g, beta), sources = zip(*map(self._runs, step.inputs[:5]), strict=True)
         _check_size("a delta rule", "elements in a key", k.size, MOST_KEY_SIZE)
-        ring = Ring((k, v, g, beta))
-        kernel = kernels.DeltaKernel(ring, q, v.groups, v.size, step.scale)
+        ring, exact = Ring((k, v, g, beta)), self._cache_type == "float32"
+        kernel = kernels.DeltaKernel(ring, q, v.groups, v.size, step.scale, exact)
         offset = self._reserve(ring.floats + kernel.matrix_floats)
         self._add(kernel, _SEGMENTS, offset, y, *sources, cost=costs.delta(step))
         self._add(kernels.RememberKernel(ring), *self._spans, offset, *sources[1:])
         for weights in step.inputs[5:]:
-            preview = kernels.PreviewKernel(q, k, v, g, step.decay_history)
+            preview = kernels.PreviewKernel(q, k, v, g, step.decay_history, exact)
             self._add(preview, _SEGMENTS, _TILES, y, *sources[:4], self.arena.start(weights))
 
     @property

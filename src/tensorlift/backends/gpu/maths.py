@@ -1,17 +1,24 @@
 """What all kernels share: typed loads and stores, products, and a plan's formulas."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
-# Triton reads annotations, and would stop specialising an argument that named a type it knows.
-Pointer = Block = Int = Float = Any
+# Triton evaluates a kernel's annotations, and takes only its own types.
+Pointer: TypeAlias = tl.tensor
+Block: TypeAlias = tl.tensor
+Int: TypeAlias = tl.tensor
+Float: TypeAlias = tl.tensor
+Many: TypeAlias = tl.tuple
 
 INTERPRETS = tl.constexpr(triton.knobs.runtime.interpret)
 INF = tl.constexpr(float("inf"))
 # The smallest side of a product on the matrix units.
 LEAST_TILE = 16
+
+# Triton's default for this differs between its releases.
+FUSED = {"enable_fp_fusion": True}
 
 # A count that changes from pass to pass must not compile the kernel again.
 kernel = triton.jit(do_not_specialize=["rows"])
@@ -165,7 +172,7 @@ def _length(formula: Any) -> int:
 
 
 @triton.jit
-def _apply(formula: tl.constexpr, n: tl.constexpr, inputs: Block, values: Block) -> Block:
+def _apply(formula: tl.constexpr, n: tl.constexpr, inputs: Many, values: Many) -> Block:
     op: tl.constexpr = _term(formula, n, "op")
     if op == "input":
         return inputs[_term(formula, n, "input")]
@@ -182,7 +189,7 @@ def _apply(formula: tl.constexpr, n: tl.constexpr, inputs: Block, values: Block)
 
 
 @triton.jit
-def evaluate(formula: tl.constexpr, inputs: Block) -> Block:
+def evaluate(formula: tl.constexpr, inputs: Many) -> Block:
     """Unrolled while compiling, so a formula costs what its handwritten kernel would. `inputs` have one shape."""
     values = ()  # type: Any
     for n in tl.static_range(_length(formula)):

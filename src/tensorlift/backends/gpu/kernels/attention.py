@@ -6,12 +6,25 @@ import msgspec
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, at, span_of_row, span_of_tile
-from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, dot, kernel, load, store, tanh, tile_for, typed
+from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, Span, at, span_of_row, span_of_tile
+from tensorlift.backends.gpu.maths import (
+    INF,
+    Block,
+    Int,
+    Many,
+    Pointer,
+    dot,
+    kernel,
+    load,
+    store,
+    tanh,
+    tile_for,
+    typed,
+)
 from tensorlift.backends.image import PAGE_TOKENS
 from tensorlift.specs import Mask
 
-_PAGE, _TILE_ROWS = tl.constexpr(PAGE_TOKENS), tl.constexpr(TILE_ROWS)
+_TILE_ROWS = tl.constexpr(TILE_ROWS)
 # Eight key heads then fill an H100.
 MOST_SPLITS = 16
 # A tile of queries and two of keys must fit in shared memory.
@@ -26,10 +39,11 @@ class Pages(msgspec.Struct, frozen=True):
     heads: int
     size: int
     value_size: int
+    tokens: int = PAGE_TOKENS
 
     @property
     def bytes(self) -> int:
-        return PAGE_TOKENS * self.heads * (self.size + self.value_size) * (4 if self.dtype == "float32" else 2)
+        return self.tokens * self.heads * (self.size + self.value_size) * (4 if self.dtype == "float32" else 2)
 
     @property
     def tile(self) -> int:
@@ -46,12 +60,12 @@ class Pages(msgspec.Struct, frozen=True):
 
 
 @triton.jit
-def _entries(P: tl.constexpr, span: Any, offset: Int, head: Int, position: Int) -> tuple[Pointer, Pointer]:
+def _entries(P: tl.constexpr, span: Span, offset: Int, head: Int, position: Int) -> tuple[Pointer, Pointer]:
     """Where a position's key and value start."""
     table = typed(tl.load(span.pools + P.pool), "int64")
-    page = tl.multiple_of(typed(tl.load(table + position // _PAGE) + offset, P.dtype), 16)
-    slot = head * _PAGE + position % _PAGE
-    return page + slot * P.size, page + P.heads * _PAGE * P.size + slot * P.value_size
+    page = tl.multiple_of(typed(tl.load(table + position // P.tokens) + offset, P.dtype), 16)
+    slot = head * P.tokens + position % P.tokens
+    return page + slot * P.size, page + P.heads * P.tokens * P.size + slot * P.value_size
 
 
 class StoreKernel(Kernel, frozen=True):
@@ -127,7 +141,7 @@ class AttentionKernel(Kernel, frozen=True):
 
 
 @triton.jit
-def _seen(K: tl.constexpr, span: Any, position: Int) -> tuple[Int, Int]:
+def _seen(K: tl.constexpr, span: Span, position: Int) -> tuple[Int, Int]:
     """The first position that a query sees, and the one after its last."""
     first = position * 0
     if K.mask.window is not None:
@@ -139,7 +153,7 @@ def _seen(K: tl.constexpr, span: Any, position: Int) -> tuple[Int, Int]:
 
 @triton.jit
 def _attend(
-    K: tl.constexpr, span: Any, offset: Int, head: Int, q: Pointer, live: Block, position: Block, start: Int, end: Int
+    K: tl.constexpr, span: Span, offset: Int, head: Int, q: Pointer, live: Block, position: Block, start: Int, end: Int
 ) -> tuple[Block, Block, Block]:
     """Each query's peak, its Σexp(score − peak) and its values so weighted, over the keys from `start` to `end`."""
     P: tl.constexpr = K.pages
@@ -172,7 +186,7 @@ def reweighed(scores: Block, peak: Block) -> tuple[Block, Block, Block]:
 
 
 @triton.jit
-def _with_sink(others: Pointer, head: Int, peak: Block, total: Block) -> Block:
+def _with_sink(others: Many, head: Int, peak: Block, total: Block) -> Block:
     if len(others) > 0:
         total += tl.exp(tl.load(typed(others[0], "float32") + head) - peak)
     return total
@@ -181,7 +195,7 @@ def _with_sink(others: Pointer, head: Int, peak: Block, total: Block) -> Block:
 @kernel
 def _attend_tiles(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, tiles: Pointer, offset: Int, y: Pointer,
-    partials: Pointer, q: Pointer, others: Pointer,
+    partials: Pointer, q: Pointer, others: Many,
 ) -> None:  # fmt: skip
     span, top = span_of_tile(segments, tiles, tl.program_id(0))
     head, token = tl.program_id(1), top + tl.arange(0, _TILE_ROWS)[:, None]
@@ -198,7 +212,7 @@ def _attend_tiles(
 @kernel
 def _attend_splits(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, tiles: Pointer, offset: Int, y: Pointer,
-    partials: Pointer, q: Pointer, others: Pointer,
+    partials: Pointer, q: Pointer, others: Many,
 ) -> None:  # fmt: skip
     """The splits follow from the token's own position, so one graph serves every depth."""
     P: tl.constexpr = K.pages
@@ -245,7 +259,7 @@ class MergeKernel(Kernel, frozen=True):
 
 
 @kernel
-def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, others: Pointer) -> None:
+def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, others: Many) -> None:
     head = tl.program_id(1) * K.tile_heads + tl.arange(0, K.tile_heads)[:, None]
     run, split, col = tl.program_id(0) * K.heads + head, tl.arange(0, K.tile_splits)[None, :], tl.arange(0, K.tile)
     partial, exists = partials + (run * K.splits + split) * (K.size + 2), (head < K.heads) & (split < K.splits)

@@ -7,7 +7,7 @@ import triton.language as tl
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, at, item, span_of_row
 from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid, with_operands
 from tensorlift.backends.gpu.kernels.ring import Ring, recalled
-from tensorlift.backends.gpu.maths import Int, Pointer, evaluate, kernel, load, typed
+from tensorlift.backends.gpu.maths import Int, Many, Pointer, evaluate, kernel, load, typed
 from tensorlift.plan.formula import Formula
 
 
@@ -32,7 +32,7 @@ class ConvKernel(Kernel, frozen=True):
 @kernel
 def _conv(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, y: Pointer, x: Pointer,
-    weights: Pointer, others: Pointer,
+    weights: Pointer, others: Many,
 ) -> None:  # fmt: skip
     channels: tl.constexpr = K.ring.width
     row, col, mask = own_tile(rows, channels)

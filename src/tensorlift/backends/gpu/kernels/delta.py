@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, chunk_options, corrections, decays, outputs, solved
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at, span_of
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, span_of
 from tensorlift.backends.gpu.kernels.ring import Ring, recalled
-from tensorlift.backends.gpu.maths import Block, Int, Pointer, kernel, load, tile_for, tiles
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, tile_for, tiles
 
 
 class DeltaKernel(Kernel, frozen=True):
@@ -23,6 +23,7 @@ class DeltaKernel(Kernel, frozen=True):
     heads: int
     value_size: int
     scale: float
+    exact: bool
     is_long: bool = False
 
     name = "gated_delta"
@@ -51,7 +52,7 @@ class DeltaKernel(Kernel, frozen=True):
 
 
 @triton.jit
-def _slab(K: tl.constexpr, span: Any, offset: Int) -> tuple[Pointer, Block, Block]:
+def _slab(K: tl.constexpr, span: Span, offset: Int) -> tuple[Pointer, Block, Block]:
     """This program's part of the matrices, which of its elements exist, and its columns."""
     key, col = tl.arange(0, K.tile)[:, None], tl.program_id(2) * SLAB + tl.arange(0, SLAB)[None, :]
     matrix = span.recurrent + offset + K.ring.floats + tl.program_id(1) * (K.q.size * K.value_size)
@@ -60,13 +61,13 @@ def _slab(K: tl.constexpr, span: Any, offset: Int) -> tuple[Pointer, Block, Bloc
 
 @triton.jit
 def _tokens(
-    K: tl.constexpr, span: Any, offset: Int, q: Pointer, others: Pointer, position: Block, live: Block, key: Block,
+    K: tl.constexpr, span: Span, offset: Int, q: Pointer, others: Many, position: Block, live: Block, key: Block,
     col: Block,
 ) -> tuple[Block, Block, Block, Block, Block]:  # fmt: skip
     """q, k, v, g and beta. A replayed token has no query any more."""
     head, first = tl.program_id(1), tl.zeros((1, 1), tl.int32)
     key_head, fresh = head // (K.heads // K.q.groups), position >= span.position
-    writes = live & ~(fresh & span.previews)
+    writes = live & (position < span.position + tl.where(span.previews, 0, span.rows))
     return (
         load(at(K.q, q, span.first_row + position - span.position, key_head) + key, live & fresh & (key < K.q.size)),
         recalled(K.ring, 0, span, offset, others[0], position, key_head, key, writes),
@@ -77,13 +78,13 @@ def _tokens(
 
 
 @triton.jit
-def _emit(K: tl.constexpr, span: Any, y: Pointer, position: Block, live: Block, col: Block, value: Block) -> None:
+def _emit(K: tl.constexpr, span: Span, y: Pointer, position: Block, live: Block, col: Block, value: Block) -> None:
     run = (span.first_row + position - span.position) * K.heads + tl.program_id(1)
     tl.store(y + run * K.value_size + col, value * K.scale, live & (position >= span.position) & (col < K.value_size))
 
 
 @kernel
-def _recurrent(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, others: Pointer) -> None:
+def _recurrent(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, others: Many) -> None:
     span = span_of(segments, tl.program_id(0))
     kept, exists, col = _slab(K, span, offset)
     state, end = load(kept, exists), span.position + span.rows
@@ -97,7 +98,7 @@ def _recurrent(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: P
 
 
 @kernel
-def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, others: Pointer) -> None:
+def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, others: Many) -> None:
     span = span_of(segments, tl.program_id(0))
     kept, exists, col = _slab(K, span, offset)
     state, start, end = load(kept, exists), span.settled, span.position + span.rows
@@ -107,7 +108,8 @@ def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Poi
         position, key = start + tl.arange(0, CHUNK)[:, None], tl.arange(0, K.tile)[None, :]
         query, k, v, g, beta = _tokens(K, span, offset, q, others, position, position < stop, key, col)
         decay = decays(g)
-        u = corrections(state, k, v, beta, decay, solved(k, beta, decay.between))
-        _emit(K, span, y, position, position < stop, col, outputs(state, query, k, u, decay))
-        state, start = advanced(state, k, u, decay), stop
-        tl.store(kept, state, exists & (stop == span.settles))
+        u = corrections(K.exact, state, k, v, beta, decay, solved(K.exact, k, beta, decay.between))
+        _emit(K, span, y, position, position < stop, col, outputs(K.exact, state, query, k, u, decay))
+        state, start = advanced(K.exact, state, k, u, decay), stop
+        if stop == span.settles:
+            tl.store(kept, state, exists)

@@ -14,6 +14,7 @@ from tensorlift.backends.gpu.layout import Layout
 from tensorlift.backends.gpu.maths import (
     Block,
     Int,
+    Many,
     Pointer,
     dot,
     evaluate,
@@ -80,7 +81,7 @@ class MatmulKernel(Kernel, frozen=True):
 
     @property
     def _is_wide(self) -> bool:
-        return self.weights.dtype == "float32"
+        return self.weights.row_type == "float32"
 
     @property
     def tile_rows(self) -> int:
@@ -113,8 +114,11 @@ class MatmulKernel(Kernel, frozen=True):
 
 
 @kernel
-def _matmul(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, matrices: Pointer, order: Pointer, others: Any) -> None:
+def _matmul(
+    K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, matrices: Pointer, order: Pointer, others: Many
+) -> None:
     W: tl.constexpr = K.weights
+    products: tl.constexpr = W.products
     if K.routed:
         counts = typed(order, "int32")
         candidate = tl.arange(0, K.tile_experts)
@@ -130,13 +134,13 @@ def _matmul(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, matrices: Pointe
     source = at(K.x, typed(x, W.row_type), row, group)
     output = tl.program_id(1) * K.tile_outputs + tl.arange(0, K.tile_outputs)
     totals = ()  # type: Any
-    for _ in tl.static_range(W.products):
+    for _ in tl.static_range(products):
         totals += (tl.zeros((K.tile_rows, K.tile_outputs), tl.float32),)
     for start in range(0, K.x.size, K.tile_depth):
         col = start + tl.arange(0, K.tile_depth)[None, :]
         factors = tl.load(source + col, live & (col < K.x.size), 0.0)
         sums = ()  # type: Any
-        for n in tl.static_range(W.products):
+        for n in tl.static_range(products):
             stored = (expert * W.products + n) * W.outputs + output[:, None]
             weights = _weights(W, matrices, stored, output[:, None] < W.outputs, start, K.tile_depth)
             sums += (dot(factors, tl.trans(rounded(weights, factors.dtype)), totals[n]),)
@@ -168,7 +172,7 @@ class LookupKernel(Kernel, frozen=True):
 
 
 @kernel
-def _lookup(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer, table: Pointer, others: Pointer) -> None:
+def _lookup(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer, table: Pointer, others: Many) -> None:
     run = tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
     live, start = run < rows * K.ids.size, tl.program_id(1) * K.tile_cols
     col = start + tl.arange(0, K.tile_cols)[None, :]

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, item, span_of_row
-from tensorlift.backends.gpu.maths import Block, Int, Pointer, evaluate, kernel, load, tiles, typed
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, evaluate, kernel, load, tiles, typed
 from tensorlift.plan.formula import Formula
 
 ROWS = tl.constexpr(8)
@@ -26,7 +26,7 @@ def own_tile(rows: Int, width: tl.constexpr) -> tuple[Block, Block, Block]:
 
 
 @triton.jit
-def with_operands(values: Block, strides: tl.constexpr, operands: Pointer, row: Block, col: Block, mask: Block) -> Any:
+def with_operands(values: Many, strides: tl.constexpr, operands: Many, row: Block, col: Block, mask: Block) -> Many:
     """Appends an epilogue's further inputs to the results that it starts from."""
     for n in tl.static_range(len(operands)):
         values += (load(typed(operands[n], "float32") + row * item(strides, n) + col, mask),)
@@ -59,7 +59,7 @@ def _place(K: tl.constexpr, n: tl.constexpr, x: Pointer, tables: Pointer, row: B
 
 
 @kernel
-def _map(K: tl.constexpr, rows: Int, y: Pointer, tables: Pointer, others: Pointer) -> None:
+def _map(K: tl.constexpr, rows: Int, y: Pointer, tables: Pointer, others: Many) -> None:
     row, col, mask = own_tile(rows, K.width)
     inputs = ()  # type: Any
     for n in tl.static_range(len(others)):

@@ -4,10 +4,10 @@ from typing import Any
 
 import triton.language as tl
 
-from tensorlift.backends.gpu.chunks import CHUNK, SLAB, chunk_options
+from tensorlift.backends.gpu.chunks import CHUNK, SLAB, chunk_options, product
 from tensorlift.backends.gpu.kernels.attention import reweighed
 from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, at, span_of_tile
-from tensorlift.backends.gpu.maths import INF, Pointer, dot, kernel, load, tile_for, tiles, typed
+from tensorlift.backends.gpu.maths import INF, Pointer, kernel, load, tile_for, tiles, typed
 from tensorlift.specs.preview import HISTORY_ROWS
 
 _TILE_ROWS, _HISTORY_ROWS = tl.constexpr(TILE_ROWS), tl.constexpr(HISTORY_ROWS)
@@ -21,6 +21,7 @@ class PreviewKernel(Kernel, frozen=True):
     v: Runs
     g: Runs
     decay_history: bool
+    exact: bool
 
     name = "gdn_preview"
 
@@ -62,6 +63,8 @@ def _preview(
             other = left + tl.arange(0, CHUNK)[:, None]
             keys = load(at(K.k, k, span.first_row + other, key_head) + key, (other < span.rows) & (key < K.k.size))
             values = load(at(K.v, v, span.first_row + other, head) + col, (other < span.rows) & (col < K.v.size))
-            p, decay, peak = reweighed(tl.where(tl.trans(other) < span.rows, dot(queries, tl.trans(keys)), -INF), peak)
-            total, mixed = total * decay + tl.sum(p, 1, keep_dims=True), dot(p, values, mixed * decay)
+            p, decay, peak = reweighed(
+                tl.where(tl.trans(other) < span.rows, product(K.exact, queries, tl.trans(keys)), -INF), peak
+            )
+            total, mixed = total * decay + tl.sum(p, 1, keep_dims=True), product(K.exact, p, values, mixed * decay)
         tl.store(target, mixed / total, mask)

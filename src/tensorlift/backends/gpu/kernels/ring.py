@@ -7,9 +7,9 @@ import msgspec
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at, item, span_of_row
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, item, span_of_row
 from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid
-from tensorlift.backends.gpu.maths import Block, Int, Pointer, kernel, load
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load
 from tensorlift.backends.image import FREE_REWIND
 
 
@@ -37,14 +37,14 @@ class Ring(msgspec.Struct, frozen=True):
 
 
 @triton.jit
-def _slot(ring: tl.constexpr, part: tl.constexpr, span: Any, offset: Int, position: Int) -> Pointer:
+def _slot(ring: tl.constexpr, part: tl.constexpr, span: Span, offset: Int, position: Int) -> Pointer:
     """Positions before the start hold the ring's first zeros."""
     return span.recurrent + offset + (position + ring.slots) % ring.slots * ring.width + item(ring.starts, part)
 
 
 @triton.jit
 def recalled(
-    ring: tl.constexpr, part: tl.constexpr, span: Any, offset: Int, x: Pointer, position: Int, group: Int, col: Block,
+    ring: tl.constexpr, part: tl.constexpr, span: Span, offset: Int, x: Pointer, position: Int, group: Int, col: Block,
     live: Block,
 ) -> Block:  # fmt: skip
     """From this pass's rows if the position is among them, and otherwise from the ring."""
@@ -76,7 +76,7 @@ def _keep(runs: tl.constexpr, slot: Pointer, x: Pointer, row: Block, col: Block,
 
 
 @kernel
-def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, others: Pointer) -> None:
+def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, others: Many) -> None:
     row, col, mask = own_tile(rows, K.ring.width)
     span, position = span_of_row(segments, owners, row, rows)
     mask &= (position >= span.settles - K.ring.history) & ~span.previews

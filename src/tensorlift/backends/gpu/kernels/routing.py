@@ -5,7 +5,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at, span_of
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, span_of
 from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid
 from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, kernel, load, tile_for, tiles, typed
 
@@ -72,7 +72,7 @@ class CoresetKernel(_Choosing, frozen=True):
 
 
 @triton.jit
-def _kept_experts(K: tl.constexpr, x: Pointer, span: Any) -> Block:
+def _kept_experts(K: tl.constexpr, x: Pointer, span: Span) -> Block:
     col, mass = tl.arange(0, K.tile_cols)[None, :], tl.zeros((1, K.tile_cols), tl.float32)
     for top in range(0, span.rows * K.x.groups, K.tile_rows):
         run = top + tl.arange(0, K.tile_rows)[:, None]

@@ -6,7 +6,20 @@ import triton
 import triton.language as tl
 
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
-from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, dot, kernel, load, store, tile_for, tiles, typed
+from tensorlift.backends.gpu.maths import (
+    INF,
+    Block,
+    Int,
+    Many,
+    Pointer,
+    dot,
+    kernel,
+    load,
+    store,
+    tile_for,
+    tiles,
+    typed,
+)
 from tensorlift.weights.quantised import GROUP
 
 _TILE_ELEMENTS = 4096
@@ -89,7 +102,7 @@ def rotation_at(rotation: Pointer) -> Block:
 
 
 @kernel
-def _rows(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, others: Pointer) -> None:
+def _rows(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, others: Many) -> None:
     run = tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
     live = run < rows * K.x.groups
     source, target = at(K.x, x, run // K.x.groups, run % K.x.groups), typed(y, K.dtype) + run * K.width

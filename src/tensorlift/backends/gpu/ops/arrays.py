@@ -1,22 +1,22 @@
 """Tensors as kernels take them: a pointer, and then its strides. Sizes are arguments, since a script's change."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tensorlift.backends.gpu.device import launching_on
-from tensorlift.backends.gpu.maths import Int, Pointer
+from tensorlift.backends.gpu.maths import FUSED, Int, Pointer
 
-Array = Any
+Array: TypeAlias = tl.tuple
 
 
 def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """The first tensor gives the device. None reaches the kernel as a constant, so what is absent costs nothing."""
     if all(grid):
         with launching_on(next(x for x in arguments if isinstance(x, Tensor)).device):
-            function[grid](*map(array, arguments), **constants)
+            function[grid](*map(array, arguments), **constants, **FUSED)
 
 
 def array(x: Any) -> Array:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tensorlift.backends.gpu import chunks
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, corrections, decays, outputs, solved
-from tensorlift.backends.gpu.maths import Block, Float, Int, Pointer, kernel, load, store, tile_for, tiles
+from tensorlift.backends.gpu.maths import Block, Float, Int, Many, Pointer, kernel, load, store, tile_for, tiles
 from tensorlift.backends.gpu.ops.arrays import Array, array, at, launch
 from tensorlift.errors import BadValueError
 
@@ -23,6 +23,7 @@ class Sizes(NamedTuple):
     value_size: int
     tile: int
     normalises: bool
+    exact: bool
 
 
 class Job:
@@ -37,8 +38,8 @@ class Job:
         bounds = torch.arange(batch + 1, device=q.device) * tokens if bounds is None else bounds
         self.values = None if v is None else v.flatten(0, 1)
         self.inputs = (*(array(x.flatten(0, 1)) for x in (q, k, g, beta)), array(bounds))
-        sizes = shape.key_size, shape.value_size
-        self.sizes = Sizes(heads, heads // max(q.shape[2], 1), *sizes, tile_for(shape.key_size), shape.normalises)
+        sizes = shape.key_size, shape.value_size, tile_for(shape.key_size)
+        self.sizes = Sizes(heads, heads // max(q.shape[2], 1), *sizes, shape.normalises, q.dtype == torch.float32)
         self._tokens, self._device, self._sequences = batch * tokens, q.device, len(bounds) - 1
         self.by_chunk = self._sequences * heads, tiles(longest, CHUNK.value)
         self.by_slab = self._sequences * heads, tiles(shape.value_size, SLAB.value)
@@ -83,7 +84,7 @@ class Chunk(NamedTuple):
 
 
 @triton.jit
-def chunk_count(S: tl.constexpr, inputs: Any) -> Int:
+def chunk_count(S: tl.constexpr, inputs: Many) -> Int:
     """Of this program's sequence."""
     sequence = tl.program_id(0) // S.heads
     return tl.cdiv(tl.load(at(inputs[4], sequence + 1)) - tl.load(at(inputs[4], sequence)), CHUNK).to(tl.int32)
@@ -99,7 +100,7 @@ def _unit(S: tl.constexpr, x: Array, token: Block, live: Block, head: Int) -> tu
 
 
 @triton.jit
-def read_chunk(S: tl.constexpr, inputs: Any, number: Int) -> Chunk:
+def read_chunk(S: tl.constexpr, inputs: Many, number: Int) -> Chunk:
     sequence, head = tl.program_id(0) // S.heads, tl.program_id(0) % S.heads
     start = tl.load(at(inputs[4], sequence))
     token = start + number * CHUNK + tl.arange(0, CHUNK)[:, None]
@@ -119,7 +120,7 @@ def square(x: Array, slot: Int) -> Pointer:
 @triton.jit
 def slab(S: tl.constexpr, number: Int) -> tuple[Block, Block, Block]:
     """The rows and columns of a part of the state, and which of its elements exist."""
-    key, col = tl.arange(0, S.tile)[:, None], number * SLAB + tl.arange(0, SLAB)[None, :]
+    key, col = tl.arange(0, S.tile)[:, None], tl.arange(0, SLAB)[None, :] + number * SLAB
     return key, col, (key < S.key_size) & (col < S.value_size)
 
 
@@ -132,15 +133,15 @@ def own_slab(S: tl.constexpr, states: Array) -> Block:
 
 
 @kernel
-def _solve(inputs: Any, inverses: Array, S: tl.constexpr) -> None:
+def _solve(inputs: Many, inverses: Array, S: tl.constexpr) -> None:
     if tl.program_id(1) < chunk_count(S, inputs):
         c = read_chunk(S, inputs, tl.program_id(1))
-        tl.store(square(inverses, c.slot), solved(c.k, c.beta, decays(c.g).between))
+        tl.store(square(inverses, c.slot), solved(S.exact, c.k, c.beta, decays(c.g).between))
 
 
 @kernel
 def _advance(
-    inputs: Any, inverses: Array, v: Array, initial: Array, y: Array, final: Array, states: Array, corrected: Array,
+    inputs: Many, inverses: Array, v: Array, initial: Array, y: Array, final: Array, states: Array, corrected: Array,
     scale: Float, S: tl.constexpr,
 ) -> None:  # fmt: skip
     key, col, exists = slab(S, tl.program_id(1))
@@ -149,12 +150,12 @@ def _advance(
         c = read_chunk(S, inputs, number)
         decay, mask = decays(c.g), c.live & (col < S.value_size)
         values = load(at(v, c.token, c.head, col), mask)
-        u = corrections(state, c.k, values, c.beta, decay, tl.load(square(inverses, c.slot)))
+        u = corrections(S.exact, state, c.k, values, c.beta, decay, tl.load(square(inverses, c.slot)))
         if y is not None:
-            store(at(y, c.token, c.head, col), scale * outputs(state, c.q, c.k, u, decay), mask)
+            store(at(y, c.token, c.head, col), scale * outputs(S.exact, state, c.q, c.k, u, decay), mask)
         if states is not None:
             tl.store(at(states, c.slot, key, col), state, exists)
             tl.store(at(corrected, c.token, c.head, col), u, mask)
-        state = advanced(state, c.k, u, decay)
+        state = advanced(S.exact, state, c.k, u, decay)
     if final is not None:
         tl.store(at(final, tl.program_id(0), key, col), state, exists)

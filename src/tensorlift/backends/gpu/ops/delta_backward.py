@@ -14,8 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tensorlift.backends.gpu.chunks import CHUNK, SLAB, below_diagonal, decays
-from tensorlift.backends.gpu.maths import Block, Float, dot, kernel, load, store
+from tensorlift.backends.gpu.chunks import CHUNK, SLAB, below_diagonal, decays, product
+from tensorlift.backends.gpu.maths import Block, Float, Many, kernel, load, store
 from tensorlift.backends.gpu.ops.arrays import Array, at
 from tensorlift.backends.gpu.ops.delta import Chunk, Job, by_head, chunk_count, own_slab, read_chunk, slab, square
 
@@ -35,7 +35,7 @@ def gated_delta_backward(shape: Any, longest: int, dy: Tensor, dfinal: Any, scal
 
 @kernel
 def _retreat(
-    inputs: Any, inverses: Array, dy: Array, dfinal: Array, dv: Array, dinitial: Array, dstates: Array, dws: Array,
+    inputs: Many, inverses: Array, dy: Array, dfinal: Array, dv: Array, dinitial: Array, dstates: Array, dws: Array,
     scale: Float, S: tl.constexpr,
 ) -> None:  # fmt: skip
     key, col, exists = slab(S, tl.program_id(1))
@@ -44,15 +44,20 @@ def _retreat(
         c = read_chunk(S, inputs, count - 1 - done)
         decay, mask = decays(c.g), c.live & (col < S.value_size)
         gradient = scale * load(at(dy, c.token, c.head, col), mask)
-        du = dot(tl.trans(decay.between * dot(c.q, tl.trans(c.k))), gradient, decay.until * dot(c.k, dstate))
-        dw = dot(tl.trans(tl.load(square(inverses, c.slot))), du)
+        du = product(
+            S.exact,
+            tl.trans(decay.between * product(S.exact, c.q, tl.trans(c.k))),
+            gradient,
+            decay.until * product(S.exact, c.k, dstate),
+        )
+        dw = product(S.exact, tl.trans(tl.load(square(inverses, c.slot))), du)
         if dv is not None:
             store(at(dv, c.token, c.head, col), c.beta * dw, mask)
         if dstates is not None:
             tl.store(at(dstates, c.slot, key, col), dstate, exists)
             tl.store(at(dws, c.token, c.head, col), dw, mask)
-        dstate = dot(tl.trans(c.q), decay.since * gradient, decay.whole * dstate)
-        dstate = dot(tl.trans(c.k), -decay.since * c.beta * dw, dstate)
+        dstate = product(S.exact, tl.trans(c.q), decay.since * gradient, decay.whole * dstate)
+        dstate = product(S.exact, tl.trans(c.k), -decay.since * c.beta * dw, dstate)
     if dinitial is not None:
         tl.store(at(dinitial, tl.program_id(0), key, col), dstate, exists)
 
@@ -72,7 +77,7 @@ def _store_before_norm(S: tl.constexpr, c: Chunk, dx: Array, gradient: Block, un
 
 @kernel
 def _within_chunks(
-    inputs: Any, dy: Array, v: Array, states: Array, dstates: Array, us: Array, dws: Array, dq: Array, dk: Array,
+    inputs: Many, dy: Array, v: Array, states: Array, dstates: Array, us: Array, dws: Array, dq: Array, dk: Array,
     dg: Array, dbeta: Array, scale: Float, S: tl.constexpr,
 ) -> None:  # fmt: skip
     if tl.program_id(1) >= chunk_count(S, inputs):
@@ -88,25 +93,25 @@ def _within_chunks(
         state, dstate = load(at(states, c.slot, key, col), exists), load(at(dstates, c.slot, key, col), exists)
         u, dw = load(at(us, c.token, c.head, col), mask), load(at(dws, c.token, c.head, col), mask)
         gradient = scale * load(at(dy, c.token, c.head, col), mask)
-        read, erased = dot(gradient, tl.trans(state), read), dot(dw, tl.trans(state), erased)
-        written = dot(u, tl.trans(dstate), written)
-        mixing, solving = dot(gradient, tl.trans(u), mixing), dot(dw, tl.trans(u), solving)
+        read, erased = product(S.exact, gradient, tl.trans(state), read), product(S.exact, dw, tl.trans(state), erased)
+        written = product(S.exact, u, tl.trans(dstate), written)
+        mixing, solving = product(S.exact, gradient, tl.trans(u), mixing), product(S.exact, dw, tl.trans(u), solving)
         given += _across(dw * load(at(v, c.token, c.head, col), mask))
         carried += tl.sum(state * dstate)
     decay = decays(c.g)
     read, erased, written = decay.since * read, decay.since * erased, decay.until * written
     mixing, solving = decay.between * mixing, tl.where(below_diagonal(), -decay.between * solving, 0)
     if dq is not None:
-        _store_before_norm(S, c, dq, dot(mixing, c.k, read), c.q, c.q_scale)
+        _store_before_norm(S, c, dq, product(S.exact, mixing, c.k, read), c.q, c.q_scale)
     if dk is not None:
-        gradient = dot(c.beta * solving + tl.trans(c.beta * solving), c.k, written - c.beta * erased)
-        _store_before_norm(S, c, dk, dot(tl.trans(mixing), c.q, gradient), c.k, c.k_scale)
-    solving *= dot(c.k, tl.trans(c.k))
+        gradient = product(S.exact, c.beta * solving + tl.trans(c.beta * solving), c.k, written - c.beta * erased)
+        _store_before_norm(S, c, dk, product(S.exact, tl.trans(mixing), c.q, gradient), c.k, c.k_scale)
+    solving *= product(S.exact, c.k, tl.trans(c.k))
     if dbeta is not None:
         store(at(dbeta, c.token, c.head), given - _across(erased * c.k) + _across(solving), c.live)
     if dg is not None:
         # A token's gate is in the decay of every pair that it lies between, and of the state on either side.
-        pairs = tl.cumsum(mixing * dot(c.q, tl.trans(c.k)) + c.beta * solving, 0, reverse=True)
+        pairs = tl.cumsum(mixing * product(S.exact, c.q, tl.trans(c.k)) + c.beta * solving, 0, reverse=True)
         earlier = _across(tl.where(below_diagonal(), pairs + tl.trans(_across(written * c.k)), 0))
         later = tl.cumsum(_across(read * c.q - c.beta * erased * c.k), 0, reverse=True)
         store(at(dg, c.token, c.head), earlier + later + decay.whole * carried, c.live)

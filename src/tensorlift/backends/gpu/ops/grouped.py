@@ -1,7 +1,6 @@
 """Matmuls over rows that are sorted by expert. Expert e has rows bounds[e] to bounds[e + 1]."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 import triton
@@ -9,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tensorlift.backends.gpu.kernels.routing import expert_tile
-from tensorlift.backends.gpu.maths import Block, Int, dot, kernel, store, tile_for, tiles
+from tensorlift.backends.gpu.maths import Block, Int, Many, dot, kernel, store, tile_for, tiles
 from tensorlift.backends.gpu.ops.arrays import Array, array, at, launch
 
 _HEIGHT, _DEPTH = tl.constexpr(64), tl.constexpr(32)
@@ -29,7 +28,7 @@ def grouped_matmul(
 
 
 @triton.jit
-def _add_term(total: Block, term: Any, place: Int, row: Block, live: Block, col: Block, cols: Int) -> Block:
+def _add_term(total: Block, term: Many, place: Int, row: Block, live: Block, col: Block, cols: Int) -> Block:
     for start in range(0, tl.where(place < 0, 0, term[2]), _DEPTH):
         step = start + tl.arange(0, _DEPTH)
         x = tl.load(at(term[0], row, step[None, :]), live & (step[None, :] < term[2]), 0.0)
@@ -41,7 +40,7 @@ def _add_term(total: Block, term: Any, place: Int, row: Block, live: Block, col:
 @kernel
 def _matmul(
     y: Array,
-    terms: Any,
+    terms: Many,
     places: Array,
     bounds: Array,
     count: Int,

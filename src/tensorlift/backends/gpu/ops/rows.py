@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tensorlift.backends.gpu.kernels.rows import fold
-from tensorlift.backends.gpu.maths import Block, Float, Int, kernel, load, silu_slope, store, tile_for, tiles
+from tensorlift.backends.gpu.maths import Block, Float, Int, Pointer, kernel, load, silu_slope, store, tile_for, tiles
 from tensorlift.backends.gpu.ops.arrays import Array, at, launch
 
 _TILE_ELEMENTS = 2048
@@ -34,7 +34,7 @@ def columns(start: Int, cols: Int, live: Block, width: tl.constexpr) -> tuple[Bl
 
 
 @triton.jit
-def row_dot(left: Any, right: Any, live: Block, cols: Int, width: tl.constexpr) -> Block:
+def row_dot(left: Pointer, right: Pointer, live: Block, cols: Int, width: tl.constexpr) -> Block:
     total = tl.zeros(live.shape, tl.float32)
     for start in range(0, cols, width):
         col, mask = columns(start, cols, live, width)
