@@ -162,8 +162,14 @@ def _binary(op: tl.constexpr, a: Block, b: Block) -> Block:
 def _term(formula: Any, position: int, part: str | int) -> Any:
     """A term's field by name, or the position of an operand by its number."""
     term = formula.terms[position]
-    known = {"op": term.op, "value": term.value, "arity": len(term.operands), **dict(enumerate(term.operands))}
-    return int(term.value) if part == "input" else known[part]
+    if isinstance(part, int):
+        return term.operands[part]
+    return {"op": term.op, "value": term.value, "arity": len(term.operands)}[part]
+
+
+@triton.constexpr_function
+def _input(formula: Any, position: int) -> int:
+    return int(formula.terms[position].value)
 
 
 @triton.constexpr_function
@@ -175,7 +181,7 @@ def _length(formula: Any) -> int:
 def _apply(formula: tl.constexpr, n: tl.constexpr, inputs: Many, values: Many) -> Block:
     op: tl.constexpr = _term(formula, n, "op")
     if op == "input":
-        return inputs[_term(formula, n, "input")]
+        return inputs[_input(formula, n)]
     elif op == "constant":
         return tl.full(inputs[0].shape, _term(formula, n, "value"), tl.float32)
     elif op == "pow":

@@ -11,9 +11,11 @@ from tensorlift.backends.gpu import chunks
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, corrections, decays, outputs, solved
 from tensorlift.backends.gpu.maths import Block, Float, Int, Many, Pointer, kernel, load, store, tile_for, tiles
 from tensorlift.backends.gpu.ops.arrays import Array, array, at, launch
+from tensorlift.backends.gpu.ops.rows import norm
 from tensorlift.errors import BadValueError
 
-_EPS = tl.constexpr(1e-6)
+# The constants of an L2 norm.
+L2 = 1.0, 1e-6, 0.0
 
 
 class Sizes(NamedTuple):
@@ -22,7 +24,6 @@ class Sizes(NamedTuple):
     key_size: int
     value_size: int
     tile: int
-    normalises: bool
     exact: bool
 
 
@@ -37,9 +38,11 @@ class Job:
         (self.initial, bounds), (batch, tokens, heads) = others, g.shape
         bounds = torch.arange(batch + 1, device=q.device) * tokens if bounds is None else bounds
         self.values = None if v is None else v.flatten(0, 1)
-        self.inputs = (*(array(x.flatten(0, 1)) for x in (q, k, g, beta)), array(bounds))
+        self.given = q.flatten(0, 1), k.flatten(0, 1)
+        units = map(_unit, self.given) if shape.normalises else self.given
+        self.inputs = tuple(map(array, (*units, g.flatten(0, 1), beta.flatten(0, 1), bounds)))
         sizes = shape.key_size, shape.value_size, tile_for(shape.key_size)
-        self.sizes = Sizes(heads, heads // max(q.shape[2], 1), *sizes, shape.normalises, q.dtype == torch.float32)
+        self.sizes = Sizes(heads, heads // max(q.shape[2], 1), *sizes, q.dtype == torch.float32)
         self._tokens, self._device, self._sequences = batch * tokens, q.device, len(bounds) - 1
         self.by_chunk = self._sequences * heads, tiles(longest, CHUNK.value)
         self.by_slab = self._sequences * heads, tiles(shape.value_size, SLAB.value)
@@ -62,7 +65,13 @@ class Job:
         self.launch(_advance, self.by_slab, self.inverses, self.values, by_head(self.initial), *results, scale)
 
 
-def by_head(x: Tensor | None) -> Tensor | None:
+def _unit(x: Tensor) -> Tensor:
+    y = x.new_empty(x.shape, dtype=torch.float32)
+    norm(y.flatten(0, 1), x.flatten(0, 1), None, *L2)
+    return y
+
+
+def by_head(x: Any) -> Any:
     return None if x is None else x.flatten(0, 1)
 
 
@@ -75,12 +84,8 @@ class Chunk(NamedTuple):
     slot: Int  # in what is kept for each chunk and head
     token: Block
     live: Block
-    q: Block
-    k: Block
     g: Block
     beta: Block
-    q_scale: Block
-    k_scale: Block
 
 
 @triton.jit
@@ -91,12 +96,9 @@ def chunk_count(S: tl.constexpr, inputs: Many) -> Int:
 
 
 @triton.jit
-def _unit(S: tl.constexpr, x: Array, token: Block, live: Block, head: Int) -> tuple[Block, Block]:
-    key = tl.arange(0, S.tile)[None, :]
-    value, scale = load(at(x, token, head // S.group, key), live & (key < S.key_size)), 1.0
-    if S.normalises:
-        scale = tl.rsqrt(tl.sum(value * value, 1, keep_dims=True) + _EPS)
-    return value * scale, scale
+def queries_and_keys(S: tl.constexpr, inputs: Many, c: Chunk, key: Block) -> tuple[Block, Block]:
+    head, mask = c.head // S.group, c.live & (key < S.key_size)
+    return load(at(inputs[0], c.token, head, key), mask), load(at(inputs[1], c.token, head, key), mask)
 
 
 @triton.jit
@@ -105,11 +107,9 @@ def read_chunk(S: tl.constexpr, inputs: Many, number: Int) -> Chunk:
     start = tl.load(at(inputs[4], sequence))
     token = start + number * CHUNK + tl.arange(0, CHUNK)[:, None]
     live = token < tl.load(at(inputs[4], sequence + 1))
-    q, q_scale = _unit(S, inputs[0], token, live, head)
-    k, k_scale = _unit(S, inputs[1], token, live, head)
     g, beta = load(at(inputs[2], token, head), live), load(at(inputs[3], token, head), live)
     slot = (start // CHUNK + sequence + number) * S.heads + head
-    return Chunk(head, slot, token, live, q, k, g, beta, q_scale, k_scale)
+    return Chunk(head, slot, token, live, g, beta)
 
 
 @triton.jit
@@ -136,7 +136,8 @@ def own_slab(S: tl.constexpr, states: Array) -> Block:
 def _solve(inputs: Many, inverses: Array, S: tl.constexpr) -> None:
     if tl.program_id(1) < chunk_count(S, inputs):
         c = read_chunk(S, inputs, tl.program_id(1))
-        tl.store(square(inverses, c.slot), solved(S.exact, c.k, c.beta, decays(c.g).between))
+        _q, k = queries_and_keys(S, inputs, c, tl.arange(0, S.tile)[None, :])
+        tl.store(square(inverses, c.slot), solved(S.exact, k, c.beta, decays(c.g).between))
 
 
 @kernel
@@ -148,14 +149,15 @@ def _advance(
     state = own_slab(S, initial)
     for number in range(chunk_count(S, inputs)):
         c = read_chunk(S, inputs, number)
+        q, k = queries_and_keys(S, inputs, c, tl.arange(0, S.tile)[None, :])
         decay, mask = decays(c.g), c.live & (col < S.value_size)
         values = load(at(v, c.token, c.head, col), mask)
-        u = corrections(S.exact, state, c.k, values, c.beta, decay, tl.load(square(inverses, c.slot)))
+        u = corrections(S.exact, state, k, values, c.beta, decay, tl.load(square(inverses, c.slot)))
         if y is not None:
-            store(at(y, c.token, c.head, col), scale * outputs(S.exact, state, c.q, c.k, u, decay), mask)
+            store(at(y, c.token, c.head, col), scale * outputs(S.exact, state, q, k, u, decay), mask)
         if states is not None:
             tl.store(at(states, c.slot, key, col), state, exists)
             tl.store(at(corrected, c.token, c.head, col), u, mask)
-        state = advanced(S.exact, state, c.k, u, decay)
+        state = advanced(S.exact, state, k, u, decay)
     if final is not None:
         tl.store(at(final, tl.program_id(0), key, col), state, exists)

@@ -15,9 +15,21 @@ import triton.language as tl
 from torch import Tensor
 
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, below_diagonal, decays, product
-from tensorlift.backends.gpu.maths import Block, Float, Many, kernel, load, store
+from tensorlift.backends.gpu.maths import Block, Float, Int, Many, kernel, load, store
 from tensorlift.backends.gpu.ops.arrays import Array, at
-from tensorlift.backends.gpu.ops.delta import Chunk, Job, by_head, chunk_count, own_slab, read_chunk, slab, square
+from tensorlift.backends.gpu.ops.delta import (
+    L2,
+    Chunk,
+    Job,
+    by_head,
+    chunk_count,
+    own_slab,
+    queries_and_keys,
+    read_chunk,
+    slab,
+    square,
+)
+from tensorlift.backends.gpu.ops.rows import norm_backward
 
 
 def gated_delta_backward(shape: Any, longest: int, dy: Tensor, dfinal: Any, scale: float, *others: Any) -> None:
@@ -30,7 +42,12 @@ def gated_delta_backward(shape: Any, longest: int, dy: Tensor, dfinal: Any, scal
         job.advance(None, None, scale, states, u)
     job.launch(_retreat, job.by_slab, job.inverses, dy, by_head(dfinal), dv, dinitial, dstates, dw, scale)
     if replays:
-        job.launch(_within_chunks, job.by_chunk, dy, job.values, states, dstates, u, dw, dq, dk, dg, dbeta, scale)
+        units = [job.per_token(shape.key_size) if shape.normalises and x is not None else x for x in (dq, dk)]
+        job.launch(_within_chunks, job.by_chunk, dy, job.values, states, dstates, u, dw, *units, dg, dbeta, scale)
+        for dx, dunit, x in zip((dq, dk), units, job.given, strict=True):
+            if dunit is not dx:
+                by_value_head = x.repeat_interleave(job.sizes.group, 1)
+                norm_backward(by_head(dx), by_head(dunit), by_head(by_value_head), None, None, *L2)
 
 
 @kernel
@@ -42,13 +59,14 @@ def _retreat(
     dstate, count = own_slab(S, dfinal), chunk_count(S, inputs)
     for done in range(count):
         c = read_chunk(S, inputs, count - 1 - done)
+        q, k = queries_and_keys(S, inputs, c, tl.arange(0, S.tile)[None, :])
         decay, mask = decays(c.g), c.live & (col < S.value_size)
         gradient = scale * load(at(dy, c.token, c.head, col), mask)
         du = product(
             S.exact,
-            tl.trans(decay.between * product(S.exact, c.q, tl.trans(c.k))),
+            tl.trans(decay.between * product(S.exact, q, tl.trans(k))),
             gradient,
-            decay.until * product(S.exact, c.k, dstate),
+            decay.until * product(S.exact, k, dstate),
         )
         dw = product(S.exact, tl.trans(tl.load(square(inverses, c.slot))), du)
         if dv is not None:
@@ -56,8 +74,8 @@ def _retreat(
         if dstates is not None:
             tl.store(at(dstates, c.slot, key, col), dstate, exists)
             tl.store(at(dws, c.token, c.head, col), dw, mask)
-        dstate = product(S.exact, tl.trans(c.q), decay.since * gradient, decay.whole * dstate)
-        dstate = product(S.exact, tl.trans(c.k), -decay.since * c.beta * dw, dstate)
+        dstate = product(S.exact, tl.trans(q), decay.since * gradient, decay.whole * dstate)
+        dstate = product(S.exact, tl.trans(k), -decay.since * c.beta * dw, dstate)
     if dinitial is not None:
         tl.store(at(dinitial, tl.program_id(0), key, col), dstate, exists)
 
@@ -68,11 +86,15 @@ def _across(x: Block) -> Block:
 
 
 @triton.jit
-def _store_before_norm(S: tl.constexpr, c: Chunk, dx: Array, gradient: Block, unit: Block, scale: Block) -> None:
-    if S.normalises:
-        gradient = scale * (gradient - unit * _across(unit * gradient))
-    key = tl.arange(0, S.tile)[None, :]
-    store(at(dx, c.token, c.head, key), gradient, c.live & (key < S.key_size))
+def _values(S: tl.constexpr, x: Array, c: Chunk, left: Int) -> Block:
+    col = tl.arange(0, SLAB)[None, :] + left
+    return load(at(x, c.token, c.head, col), c.live & (col < S.value_size))
+
+
+@triton.jit
+def _transposed_state(S: tl.constexpr, states: Array, c: Chunk, key: Block, left: Int) -> Block:
+    col = tl.arange(0, SLAB)[:, None] + left
+    return load(at(states, c.slot, key, col), (key < S.key_size) & (col < S.value_size))
 
 
 @kernel
@@ -80,38 +102,46 @@ def _within_chunks(
     inputs: Many, dy: Array, v: Array, states: Array, dstates: Array, us: Array, dws: Array, dq: Array, dk: Array,
     dg: Array, dbeta: Array, scale: Float, S: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Both axes of the state go in slabs, since whole ones would not fit in the registers."""
     if tl.program_id(1) >= chunk_count(S, inputs):
         return
     c = read_chunk(S, inputs, tl.program_id(1))
-    # Sums over the value axis: dy·Sᵀ, dW·Sᵀ, U·dS'ᵀ, dy·Uᵀ, dW·Uᵀ, dW·v and S·dS'.
-    read, erased, written = tl.zeros_like(c.k), tl.zeros_like(c.k), tl.zeros_like(c.k)
-    mixing, solving = tl.zeros((CHUNK, CHUNK), tl.float32), tl.zeros((CHUNK, CHUNK), tl.float32)
-    given, carried = tl.zeros_like(c.g), 0.0
-    for number in range(tl.cdiv(S.value_size, SLAB)):
-        key, col, exists = slab(S, number)
-        mask = c.live & (col < S.value_size)
-        state, dstate = load(at(states, c.slot, key, col), exists), load(at(dstates, c.slot, key, col), exists)
-        u, dw = load(at(us, c.token, c.head, col), mask), load(at(dws, c.token, c.head, col), mask)
-        gradient = scale * load(at(dy, c.token, c.head, col), mask)
-        read, erased = product(S.exact, gradient, tl.trans(state), read), product(S.exact, dw, tl.trans(state), erased)
-        written = product(S.exact, u, tl.trans(dstate), written)
-        mixing, solving = product(S.exact, gradient, tl.trans(u), mixing), product(S.exact, dw, tl.trans(u), solving)
-        given += _across(dw * load(at(v, c.token, c.head, col), mask))
-        carried += tl.sum(state * dstate)
-    decay = decays(c.g)
-    read, erased, written = decay.since * read, decay.since * erased, decay.until * written
-    mixing, solving = decay.between * mixing, tl.where(below_diagonal(), -decay.between * solving, 0)
-    if dq is not None:
-        _store_before_norm(S, c, dq, product(S.exact, mixing, c.k, read), c.q, c.q_scale)
-    if dk is not None:
-        gradient = product(S.exact, c.beta * solving + tl.trans(c.beta * solving), c.k, written - c.beta * erased)
-        _store_before_norm(S, c, dk, product(S.exact, tl.trans(mixing), c.q, gradient), c.k, c.k_scale)
-    solving *= product(S.exact, c.k, tl.trans(c.k))
+    decay, square_zeros = decays(c.g), tl.zeros((CHUNK, CHUNK), tl.float32)
+    # The gradients of q·kᵀ, and of β·k·kᵀ.
+    mixing, solving, dbetas = square_zeros, square_zeros, tl.zeros_like(c.g)
+    for left in range(0, S.value_size, SLAB):
+        u, dw = tl.trans(_values(S, us, c, left)), _values(S, dws, c, left)
+        mixing = product(S.exact, _values(S, dy, c, left), u, mixing)
+        solving = product(S.exact, dw, u, solving)
+        dbetas += _across(dw * _values(S, v, c, left))
+    mixing, solving = scale * decay.between * mixing, tl.where(below_diagonal(), -decay.between * solving, 0)
+    # The gradients of the decays' logarithms.
+    between, since, until, whole = square_zeros, tl.zeros_like(c.g), tl.zeros_like(c.g), 0.0
+    for top in range(0, S.key_size, SLAB):
+        key, zeros = tl.arange(0, SLAB)[None, :] + top, tl.zeros((CHUNK, SLAB), tl.float32)
+        read, erased, written = zeros, zeros, zeros
+        for left in range(0, S.value_size, SLAB):
+            state, dstate = _transposed_state(S, states, c, key, left), _transposed_state(S, dstates, c, key, left)
+            read = product(S.exact, _values(S, dy, c, left), state, read)
+            erased = product(S.exact, _values(S, dws, c, left), state, erased)
+            written = product(S.exact, _values(S, us, c, left), dstate, written)
+            whole += tl.sum(state * dstate)
+        read, erased, written = scale * decay.since * read, decay.since * erased, decay.until * written
+        q, k = queries_and_keys(S, inputs, c, key)
+        if dq is not None:
+            store(at(dq, c.token, c.head, key), product(S.exact, mixing, k, read), c.live & (key < S.key_size))
+        if dk is not None:
+            gradient = product(S.exact, c.beta * solving + tl.trans(c.beta * solving), k, written - c.beta * erased)
+            gradient = product(S.exact, tl.trans(mixing), q, gradient)
+            store(at(dk, c.token, c.head, key), gradient, c.live & (key < S.key_size))
+        solved = solving * product(S.exact, k, tl.trans(k))
+        dbetas += _across(solved) - _across(erased * k)
+        between += mixing * product(S.exact, q, tl.trans(k)) + c.beta * solved
+        since += _across(read * q - c.beta * erased * k)
+        until += _across(written * k)
     if dbeta is not None:
-        store(at(dbeta, c.token, c.head), given - _across(erased * c.k) + _across(solving), c.live)
+        store(at(dbeta, c.token, c.head), dbetas, c.live)
     if dg is not None:
         # A token's gate is in the decay of every pair that it lies between, and of the state on either side.
-        pairs = tl.cumsum(mixing * product(S.exact, c.q, tl.trans(c.k)) + c.beta * solving, 0, reverse=True)
-        earlier = _across(tl.where(below_diagonal(), pairs + tl.trans(_across(written * c.k)), 0))
-        later = tl.cumsum(_across(read * c.q - c.beta * erased * c.k), 0, reverse=True)
-        store(at(dg, c.token, c.head), earlier + later + decay.whole * carried, c.live)
+        earlier = _across(tl.where(below_diagonal(), tl.cumsum(between, 0, reverse=True) + tl.trans(until), 0))
+        store(at(dg, c.token, c.head), earlier + tl.cumsum(since, 0, reverse=True) + decay.whole * whole, c.live)
