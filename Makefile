@@ -9,7 +9,7 @@ run: install
 	.venv/bin/tensorlift run -- "$$MODEL" "$$PROMPT"
 
 test: install
-	.venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile
+	.venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 gpu: install
 	HF_HUB_OFFLINE=1 .venv/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/backends/gpu
@@ -25,5 +25,5 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -1,9 +1,10 @@
-"""Trains a tiny block-diffusion hybrid with experts to reverse twelve letters, and saves it in the Clover layout.
+"""Trains a tiny block-diffusion hybrid with experts to shift twelve letters by one, and saves it in the Clover layout.
 
 python examples/tiny_diffusion.py FOLDER
 tensorlift run FOLDER "abcdefghijkl=" --decode denoise
 
-Each step teaches both ways to decode: the clean text causally, and one noisy block through the preview.
+The reply to that is "bcdefghijklm". Each step teaches both ways to decode: the clean text causally, and one noisy
+block through the preview.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import tensorlift
 from tensorlift import GdnPreviewWeights, ops
 from tensorlift.frontend.checkpoint import clover
 
-LETTERS, BLOCK, CORESET_TOP_P, STEPS = 12, 8, 0.9, 600
+LETTERS, BLOCK, CORESET_TOP_P, STEPS = 12, 8, 0.9, 250
 VOCABULARY = [*string.ascii_lowercase, "=", "<end>", "<mask>", "?"]
 EQUALS, END, MASK = (VOCABULARY.index(token) for token in ("=", "<end>", "<mask>"))
 
@@ -109,7 +110,9 @@ def logits_of(model, text, block, start):
 
 def losses(model, batch):
     letters = torch.randint(EQUALS, (batch, LETTERS))
-    padded = torch.cat([letters, torch.full((batch, 1), EQUALS), letters.flip(1), torch.full((batch, BLOCK), END)], 1)
+    padded = torch.cat(
+        [letters, torch.full((batch, 1), EQUALS), (letters + 1) % EQUALS, torch.full((batch, BLOCK), END)], 1
+    )
     reply, end = LETTERS + 1, 2 * LETTERS + 1
     # Drafts start at any token of a reply, and are of any width.
     start, rows = int(torch.randint(reply, end, ())), min(int(torch.randint(2, 2 * BLOCK, ())), BLOCK)
@@ -122,7 +125,7 @@ def losses(model, batch):
     )
 
 
-def train(steps, batch=32):
+def train(steps, batch=24):
     torch.manual_seed(0)
     model = tensorlift.optimize(new_model())
     optimiser = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), fused=True)
@@ -134,7 +137,7 @@ def train(steps, batch=32):
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
-        if step % 100 == 0:
+        if step % 50 == 0:
             print(f"step {step}: causal loss {causal.item():.4f}, masked loss {masked.item():.4f}", flush=True)
     return model
 

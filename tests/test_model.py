@@ -12,6 +12,7 @@ from tensorlift.model import load_module
 from tensorlift.reference.contract import kl_divergences
 from tensorlift.runtime.settings import Settings
 from tests.support import assert_matches_eager, eager_logits, logits_in_chunks, random_ids, small_model
+from tests.targets import TARGETS
 
 
 def test_a_float32_llama_of_awkward_sizes(target):
@@ -22,14 +23,13 @@ def test_a_float32_llama_of_awkward_sizes(target):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_16_bit_weights_are_no_further_from_float32_than_transformers(target, dtype):
+def test_16_bit_weights_are_no_further_from_float32_than_transformers(dtype):
     module, ids = small_model().to(dtype), random_ids(2048)
-    ours, theirs = (
-        load_module(module, Settings(target, 2)).sequence().commit(ids, all_logits=True),
-        eager_logits(module, ids),
-    )
-    exact = eager_logits(module.float(), ids)
-    assert kl_divergences(ours, exact).mean() <= kl_divergences(theirs, exact).mean()
+    models = {name: load_module(module, Settings(target, 2)) for name, target in TARGETS.items()}
+    theirs, exact = eager_logits(module, ids), eager_logits(module.float(), ids)
+    for name, model in models.items():
+        ours = model.sequence().commit(ids, all_logits=True)
+        assert kl_divergences(ours, exact).mean() <= kl_divergences(theirs, exact).mean(), name
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import tensorlift
-from tensorlift import model as loading
 from tensorlift.frontend.eager import eager_logits
 from tensorlift.reference.contract import kl_divergences
 from tensorlift.runtime.source import locate
@@ -34,10 +33,8 @@ def comparison(model):
     return texts, exact, kl_divergences(rounded, exact).mean()
 
 
-def test_the_numerics_contract(target, comparison, monkeypatch):
+def test_the_numerics_contract(model, comparison):
     texts, exact, limit = comparison
-    monkeypatch.setattr(loading, "select_target", lambda: target)
-    model = tensorlift.load(SMOLLM)
     ours = np.vstack([model.sequence().commit(ids, all_logits=True) for ids in texts])
     assert kl_divergences(ours, exact).mean() <= limit
     chunked = logits_in_chunks(tensorlift.load(SMOLLM, threads=3), np.array(texts[0][:140]), [63, 2, 1, 65])

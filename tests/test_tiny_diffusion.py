@@ -19,6 +19,10 @@ from tensorlift.model import _block_settings
 WORDS = ["".join(word) for word in np.random.default_rng(0).choice(list(string.ascii_lowercase), (20, 12))]
 
 
+def shifted(word):
+    return word.translate(str.maketrans(string.ascii_lowercase, string.ascii_lowercase[1:] + "a"))
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("tiny")
@@ -33,18 +37,18 @@ def folder(tmp_path_factory):
 def test_it_solves_its_task(folder, decode, width, more_than):
     model = tensorlift.load(folder)
     replies = [model.generate(f"{word}=", decode=decode, draft_width=width) for word in WORDS]
-    assert [(reply.text, reply.finish_reason) for reply in replies] == [(word[::-1], "stop") for word in WORDS]
+    assert [(reply.text, reply.finish_reason) for reply in replies] == [(shifted(word), "stop") for word in WORDS]
     assert np.mean([reply.timings.tokens_per_pass for reply in replies]) > more_than
 
 
 def test_a_terminal_sees_the_block_fill_in(folder):
     command = [sys.executable, "-m", "tensorlift", "run", folder, f"{WORDS[0]}=", "--decode", "denoise"]
-    assert subprocess.check_output(command, text=True) == WORDS[0][::-1] + "\n"
+    assert subprocess.check_output(command, text=True) == shifted(WORDS[0]) + "\n"
     screen, terminal = pty.openpty()
     subprocess.run(command, stdout=terminal, check=True, env=os.environ | {"TERM": "xterm"})
     shown = os.read(screen, 1 << 16).decode()
     os.close(screen), os.close(terminal)
-    assert f"\x1b[2m{WORDS[0][::-1][:8]}" in shown and shown.endswith(WORDS[0][::-1] + "\r\n")
+    assert f"\x1b[2m{shifted(WORDS[0])[:8]}" in shown and shown.endswith(shifted(WORDS[0]) + "\r\n")
 
 
 def configured(folder, tmp_path, **generation):
@@ -58,7 +62,7 @@ def test_the_generation_config_steers_denoising_alone(folder, tmp_path):
     blocks, prompt = {"block_size": 8, "mask_token_id": tiny_diffusion.MASK}, "abcdefghijab="
     model = configured(folder, tmp_path, presence_penalty=100, pad_token_id=None, **blocks)
     assert model.generate(prompt).text == model.generate(prompt, decode="denoise", presence_penalty=0).text
-    assert not set("ab") & set(model.generate(prompt, 12, decode="denoise").text[8:])
+    assert not set("bc") & set(model.generate(prompt, 12, decode="denoise").text[8:])
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,9 @@ def test_blocks_are_checked(model):
 
 
 @pytest.mark.parametrize("replacement", [None, torch.ones(5)])
-def test_a_missing_or_misshapen_preview_tensor_is_named(module, tmp_path, replacement):
-    tiny_diffusion.save(module, tmp_path)
-    name = "model.layers.2.linear_attn.bd_softmax_history_c"
+def test_a_missing_or_misshapen_preview_tensor_is_named(tmp_path, replacement):
+    tiny_diffusion.save(small_previewer(num_hidden_layers=1, layer_types=["linear_attention"]), tmp_path)
+    name = "model.layers.0.linear_attn.bd_softmax_history_c"
     tensors = load_file(tmp_path / "model.safetensors") | {name: replacement}
     save_file({key: x for key, x in tensors.items() if x is not None}, tmp_path / "model.safetensors")
     with pytest.raises(TensorliftError, match=name):
