@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 export MODEL PROMPT
+# Bytecode is written for what is imported, which is a small part of what pip would compile.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test gpu lint install
 
