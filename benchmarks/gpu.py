@@ -99,7 +99,7 @@ def compare_delta_rule(device, tokens, heads, size, rounds):
 
         rules["flash-linear-attention"] = chunk_gated_delta_rule
     else:
-        print("flash-linear-attention cannot run here, so the delta rule has no peer")
+        print("Without flash-linear-attention, the delta rule has no peer, and transformers' hybrid takes a slow path")
 
     def both_passes(rule):
         torch.autograd.grad(rule(*inputs, use_qk_l2norm_in_kernel=True)[0].sum(), inputs)

@@ -19,7 +19,7 @@ _Progress = Callable[[int, int], None] | None
 
 
 class Sequence:
-    """Logits are the same bits however the tokens were committed, rewound or forked.
+    """On a CPU, logits are the same bits however the tokens were committed, rewound or forked.
 
     The state may lag behind the tokens after a long rewind. The next commit then replays what is missing. It may also
     be ahead of them, by accepted drafts that a stream has not yet given out.

@@ -70,6 +70,12 @@ def test_a_missing_gpu(monkeypatch):
         tensorlift.load("any/model", device="cuda")
 
 
+def test_an_old_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (7, 5))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Tesla T4")
+    assert device.obstacle_on.__wrapped__(0) == "an NVIDIA GPU from Ampere on, not Tesla T4"
+
+
 def test_a_model_that_is_too_large(folder, monkeypatch):
     monkeypatch.setattr(device, "free_bytes", lambda _: 1000)
     with pytest.raises(TensorliftError, match=r"too large for the device: it needs .* GB for weights.*'int4'"):

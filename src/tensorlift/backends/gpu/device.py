@@ -1,11 +1,12 @@
 """Finding the GPU, or Triton's interpreter in its place. This file alone works without Triton."""
 
+import os
+import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import torch
@@ -38,10 +39,22 @@ def open_device() -> torch.device:
     if not torch.cuda.is_available():
         cause = "PyTorch finds no GPU" if torch.version.cuda else f"PyTorch {torch.__version__} is built without CUDA"
         raise TensorliftError(f"device 'cuda' needs a GPU, and {cause}. Use device 'cpu'")
-    if torch.cuda.get_device_capability() < (8, 0):
-        raise TensorliftError(f"device 'cuda' needs an Ampere GPU or a later one, not {torch.cuda.get_device_name()}")
+    if obstacle := obstacle_on(torch.cuda.current_device()):
+        raise TensorliftError(f"device 'cuda' needs {obstacle}")
     _tell_once(UNPROVEN)
     return torch.device("cuda", torch.cuda.current_device())
+
+
+@cache
+def obstacle_on(index: int) -> str | None:
+    """What the kernels lack on a GPU that PyTorch has found."""
+    if not has_triton():
+        return "Triton"
+    if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
+        return f"an NVIDIA GPU from Ampere on, not {torch.cuda.get_device_name(index)}"
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return "gcc or clang, with which Triton builds its launcher"
+    return None
 
 
 @cache
@@ -49,9 +62,18 @@ def _tell_once(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+@contextmanager
+def launching_on(device: torch.device) -> Iterator[None]:
     """Triton launches on the current GPU. Its interpreter would warn of the NaN in lanes that are masked off."""
-    return torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore")
+    from triton import OutOfResources
+
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
+            yield
+    except OutOfResources as error:
+        raise TensorliftError(
+            f"a kernel needs {error.required} of {error.name}, and this GPU has {error.limit}. 16-bit types need less"
+        ) from error
 
 
 def synchronise(device: torch.device) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tensorlift.backends.gpu import device as devices
 from tensorlift.backends.gpu import memory
+from tensorlift.backends.gpu.graphs import graph_of
 from tensorlift.backends.gpu.kernels import AnyKernel
 from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, Counts
 from tensorlift.backends.gpu.maths import FUSED
@@ -51,11 +52,13 @@ class Executable:
             self._logits = torch.empty(SHORT_ROWS, image.vocabulary, dtype=torch.float32, device=device)
             self._table = PassTable(image, device)
         self._arguments = [[self._bound(x) for x in call.arguments] for call in image.calls]
+        self._stream: Any = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._graphs: dict[PassSizes, Callable[[], None]] = {}
 
     def run(self, batch: Sequence[SegmentWork], profile: np.ndarray | None = None) -> Tensor:
         """Queues a pass, and returns its logits on the device without waiting for them."""
         with devices.launching_on(self._device), devices.room_for("a pass"):
+            self._follow_last_pass()
             sizes = self._table.upload(batch)
             is_long = sizes.rows > SHORT_ROWS
             logits = self._logits.new_empty(sizes.wanted, self._image.vocabulary) if is_long else self._logits
@@ -94,6 +97,13 @@ class Executable:
                     arguments[named:] = [tuple(arguments[named:])]
                 yield Ready(position, function, kernel.grid(counts), arguments, kernel.options | FUSED)
 
+    def _follow_last_pass(self) -> None:
+        """Passes share their memory, and callers may be on different streams."""
+        if self._stream is not None:
+            last, self._stream = self._stream, torch.cuda.current_stream()
+            if last != self._stream:
+                self._stream.wait_stream(last)
+
     def _profile(self, launches: Iterable[Ready], profile: np.ndarray) -> None:
         self._stamp(profile, 0)
         for ready in launches:
@@ -109,10 +119,7 @@ class Executable:
         launches = list(self._launches(sizes, self._logits))
         if self._device.type != "cuda":
             return partial(_launch, launches)  # with its arguments as fixed as a graph's
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"):
-            _launch(launches)
-        return graph.replay
+        return graph_of(partial(_launch, launches))
 
     def _bound(self, argument: Argument) -> Any:
         """What each pass supplies stays a name."""

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tensorlift.errors import BadTypeError, BadValueError
-from tensorlift.pytorch.ops.devices import HAS_TRITON
+from tensorlift.pytorch.ops.devices import has_kernels
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
@@ -71,6 +71,6 @@ def unsupported(*tensors: torch.Tensor | None) -> str | None:
     if _is_transformed():
         return "tensors of a torch.func transform"
     for x in tensors:
-        if x is not None and (not (x.is_cpu or (x.is_cuda and HAS_TRITON)) or x.dtype not in FLOATS):
+        if x is not None and (not has_kernels(x) or x.dtype not in FLOATS):
             return f"{x.dtype} on {x.device.type}"
     return None

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tensorlift.backends.gpu import device
 from tensorlift.errors import TensorliftError
 
 _interpreting: list[None] = []
-HAS_TRITON = device.has_triton()
 
 
 @contextmanager
@@ -24,6 +24,15 @@ def interpreted() -> Iterator[None]:
         yield
     finally:
         _interpreting.pop()
+
+
+def has_kernels(x: Tensor) -> bool:
+    return x.is_cpu or (x.is_cuda and _is_usable(x.device.index))
+
+
+@torch.compiler.assume_constant_result
+def _is_usable(index: int) -> bool:
+    return device.obstacle_on(index) is None
 
 
 def uses_gpu(x: Tensor) -> bool:

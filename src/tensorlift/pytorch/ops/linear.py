@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -23,7 +24,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _multiply(y: Tensor, a: Tensor, b: Tensor, bias: Tensor | None = None) -> None:
     """y = a·bᵀ + bias."""
     if uses_gpu(y):
-        y.copy_(F.linear(a, b, bias))
+        with torch.autocast(y.device.type, enabled=False):
+            y.copy_(F.linear(a, b, bias))
         return
     a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
     threads, (rows, cols) = threads_for(y.numel() * a.shape[1] // 16), y.shape

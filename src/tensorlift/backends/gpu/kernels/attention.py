@@ -24,7 +24,6 @@ from tensorlift.backends.gpu.maths import (
 from tensorlift.backends.image import PAGE_TOKENS
 from tensorlift.specs import Mask
 
-_TILE_ROWS = tl.constexpr(TILE_ROWS)
 # Eight key heads then fill an H100.
 MOST_SPLITS = 16
 # A tile of queries and two of keys must fit in shared memory.
@@ -130,6 +129,11 @@ class AttentionKernel(Kernel, frozen=True):
         return tile_for(self.group)
 
     @property
+    def tile_queries(self) -> int:
+        """A float32 product holds each factor twice in shared memory."""
+        return max(16, min(TILE_ROWS, 4096 // self.pages.tile)) if self.pages.dtype == "float32" else TILE_ROWS
+
+    @property
     def options(self) -> dict[str, int]:
         return {"num_warps": 8 if self.is_long and self.pages.value_tile > 128 else 4, "num_stages": 2}
 
@@ -137,7 +141,9 @@ class AttentionKernel(Kernel, frozen=True):
         return msgspec.structs.replace(self, is_long=True)
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (counts.tiles, self.q.groups) if self.is_long else (counts.rows, self.pages.heads, self.splits)
+        if self.is_long:
+            return counts.tiles, self.q.groups, TILE_ROWS // self.tile_queries
+        return counts.rows, self.pages.heads, self.splits
 
 
 @triton.jit
@@ -198,10 +204,13 @@ def _attend_tiles(
     partials: Pointer, q: Pointer, others: Many,
 ) -> None:  # fmt: skip
     span, top = span_of_tile(segments, tiles, tl.program_id(0))
-    head, token = tl.program_id(1), top + tl.arange(0, _TILE_ROWS)[:, None]
+    top += tl.program_id(2) * K.tile_queries
+    if top >= span.rows:
+        return
+    head, token = tl.program_id(1), top + tl.arange(0, K.tile_queries)[:, None]
     row, live = span.first_row + token, token < span.rows
     start = _seen(K, span, span.position + top)[0]
-    end = _seen(K, span, span.position + tl.minimum(top + _TILE_ROWS, span.rows) - 1)[1]
+    end = _seen(K, span, span.position + tl.minimum(top + K.tile_queries, span.rows) - 1)[1]
     queries = at(K.q, q, row, head)
     peak, total, mixed = _attend(K, span, offset, head // K.group, queries, live, span.position + token, start, end)
     col = tl.arange(0, K.pages.value_tile)[None, :]

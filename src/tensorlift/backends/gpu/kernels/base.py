@@ -1,5 +1,8 @@
 """A kernel is a description of its sizes, which its Triton function takes as the constant `K`."""
 
+import hashlib
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -23,6 +26,12 @@ class Counts(NamedTuple):
     tiles: int
 
 
+@cache
+def _source_digest() -> str:
+    paths = sorted(Path(__file__).parents[3].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
 class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     @property
     def name(self) -> str:
@@ -35,6 +44,11 @@ class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     @property
     def options(self) -> dict[str, int]:
         return {"num_warps": 4}
+
+    @property
+    def cache_key(self) -> str:
+        """For Triton's cache, which sees neither the code behind a property nor the constants that it reads."""
+        return f"{self!r}{_source_digest()}"
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
         raise NotImplementedError
