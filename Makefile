@@ -1,17 +1,21 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
+PYTEST = .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 export MODEL PROMPT
 # Bytecode is written for what is imported, which is a small part of what pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test gpu lint install
+.PHONY: run test test-all gpu lint install
 
 run: install
 	.venv/bin/tensorlift run -- "$$MODEL" "$$PROMPT"
 
 test: install
-	.venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not variation"
+
+test-all: install
+	$(PYTEST)
 
 gpu: install
 	HF_HUB_OFFLINE=1 .venv/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/backends/gpu

@@ -1,5 +1,8 @@
+import gc
 import os
+import re
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +22,20 @@ with suppress(ImportError):  # The kernels' tests run under an emulator without 
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("variations.txt").read_text().splitlines()
+    variation = re.compile("|".join(line for line in lines if not line.startswith("#")))
+    for item in items:
+        if variation.search(item.nodeid):
+            item.add_marker("variation")
+
+
+def pytest_collection_finish():
+    """The collector would otherwise scan all of torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="session", autouse=True)

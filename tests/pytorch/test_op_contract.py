@@ -86,10 +86,10 @@ def test_a_wrong_argument_is_named(name):
 
 
 @every_op
-def test_a_tensor_on_a_gpu_is_named(name):
+def test_a_tensor_on_another_device_is_named(name):
     with torch._subclasses.FakeTensorMode():
-        given = {key: torch.empty(x.shape, device="cuda") for key, x in arguments(name).items()}
-        with pytest.raises(TensorliftError, match=f"`{next(iter(given))}` must be on the CPU"):
+        given = {key: torch.empty(x.shape, device="xla") for key, x in arguments(name).items()}
+        with pytest.raises(TensorliftError, match=f"`{next(iter(given))}` must be on the CPU or a CUDA device"):
             result(name, given)
 
 

@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import triton
 from transformers import AutoModelForCausalLM
@@ -21,11 +22,12 @@ from tensorlift.backends.gpu import device, memory
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.pytorch.ops.loss import cross_entropy
 from tensorlift.pytorch.ops.routing import combine_rows
+from tests.backends.cpu.test_preview import router
 from tests.sketch import Sketch
 
 
 def engines():
-    """The benchmark models with a layer of each kind, and one of their matrices quantised."""
+    """The benchmark models with a layer of each kind, one of their matrices quantised, and Clover's router."""
     for config in shapes.dense(1), shapes.moe(1), shapes.hybrid(2, period=2):
         with no_init_weights():
             module = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
@@ -36,6 +38,7 @@ def engines():
         sketch = Sketch(1, weights=weights)
         sketch.linear(sketch.linear(sketch.rows(1024, dtype="bfloat16"), 1024, "bfloat16"), 1024, "bfloat16")
         yield sketch.on_gpu().engine
+    yield router(np.zeros((1, 256)), 8, 0.9).on_gpu().engine
 
 
 def train_every_op():

@@ -21,7 +21,9 @@ def triton_functions():
 
 def test_each_kernel_fits_in_shared_memory_on_sm_80_and_sm_90():
     command = [sys.executable, "-m", "tests.backends.gpu.compile_all", *SHARED_BYTES]
-    found = json.loads(subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}))
+    found = json.loads(
+        subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"})
+    )
     for capability, most in SHARED_BYTES.items():
         assert {name for name, _ in found[capability]} == triton_functions()
         assert not [(name, shared) for name, shared in found[capability] if shared > most]

@@ -142,7 +142,7 @@ class Launcher:
         pages = Pages(self._cache_type, list(self._page_bytes).index(cost.reach), k.groups, k.size, v.size)
         self._page_bytes[cost.reach] += pages.bytes
         splits = min(MOST_SPLITS, -(-(cost.reach or self._plan.context) // PAGE_TOKENS))
-        partials = self.arena.scratch(4 * SHORT_ROWS * q.groups * splits * (v.size + 2))
+        partials = self.arena.scratch(4 * SHORT_ROWS * q.groups * splits * (v.size + 4))
         attend, spans = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits), self._spans
         self._add(kernels.StoreKernel(pages, k, v), *spans, offset, *sources)
         self._add(attend, *spans, _TILES, offset, y, partials, queries, *sinks, cost=cost)

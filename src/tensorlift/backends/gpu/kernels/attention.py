@@ -102,7 +102,7 @@ def _copy(y: Pointer, x: Pointer, live: Block, size: tl.constexpr, tile: tl.cons
 
 
 class AttentionKernel(Kernel, frozen=True):
-    """`others` holds any sinks. `partials` is [rows, heads, splits, value size + 2], with each peak and sum last."""
+    """`others` holds any sinks. `partials` is [rows, heads, splits, value size + 4]: values, a peak and a sum."""
 
     pages: Pages
     q: Runs
@@ -167,7 +167,7 @@ def _attend(
     queries = load(q + col, live & (col < P.size))
     first, last = _seen(K, span, position)
     peak, total = tl.full(live.shape, -INF, tl.float32), tl.zeros(live.shape, tl.float32)
-    mixed = tl.zeros((live.shape[0], P.value_tile), tl.float32)
+    mixed = tl.full((live.shape[0], P.value_tile), 0, tl.float32)
     for left in range(start - start % P.tile_keys, end, P.tile_keys):
         keys, values = _entries(P, span, offset, head, left)
         stored = left + key[:, None] < end
@@ -233,7 +233,7 @@ def _attend_splits(
     start, head, live = first + split * share, tl.program_id(1) * K.group + member, member < K.group
     end = tl.minimum(start + share, last)
     peak, total, mixed = _attend(K, span, offset, tl.program_id(1), at(K.q, q, row, head), live, position, start, end)
-    partial = partials + ((row * K.q.groups + head) * K.splits + split) * (P.value_size + 2)
+    partial = partials + ((row * K.q.groups + head) * K.splits + split) * (P.value_size + 4)
     col = tl.arange(0, P.value_tile)[None, :]
     tl.store(partial + col, mixed, live & (col < P.value_size))
     tl.store(partial + P.value_size, peak, live)
@@ -271,7 +271,7 @@ class MergeKernel(Kernel, frozen=True):
 def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, others: Many) -> None:
     head = tl.program_id(1) * K.tile_heads + tl.arange(0, K.tile_heads)[:, None]
     run, split, col = tl.program_id(0) * K.heads + head, tl.arange(0, K.tile_splits)[None, :], tl.arange(0, K.tile)
-    partial, exists = partials + (run * K.splits + split) * (K.size + 2), (head < K.heads) & (split < K.splits)
+    partial, exists = partials + (run * K.splits + split) * (K.size + 4), (head < K.heads) & (split < K.splits)
     peaks = tl.load(partial + K.size, exists, -INF)
     peak = tl.max(peaks, 1, keep_dims=True)
     weights = tl.exp(peaks - peak)

@@ -135,7 +135,7 @@ def _matmul(
     output = tl.program_id(1) * K.tile_outputs + tl.arange(0, K.tile_outputs)
     totals = ()  # type: Any
     for _ in tl.static_range(products):
-        totals += (tl.zeros((K.tile_rows, K.tile_outputs), tl.float32),)
+        totals += (tl.full((K.tile_rows, K.tile_outputs), 0, tl.float32),)
     for start in range(0, K.x.size, K.tile_depth):
         col = start + tl.arange(0, K.tile_depth)[None, :]
         factors = tl.load(source + col, live & (col < K.x.size), 0.0)

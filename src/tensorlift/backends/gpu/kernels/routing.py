@@ -73,7 +73,7 @@ class CoresetKernel(_Choosing, frozen=True):
 
 @triton.jit
 def _kept_experts(K: tl.constexpr, x: Pointer, span: Span) -> Block:
-    col, mass = tl.arange(0, K.tile_cols)[None, :], tl.zeros((1, K.tile_cols), tl.float32)
+    col, mass = tl.arange(0, K.tile_cols)[None, :], tl.full((1, K.tile_cols), 0, tl.float32)
     for top in range(0, span.rows * K.x.groups, K.tile_rows):
         run = top + tl.arange(0, K.tile_rows)[:, None]
         exists = (run < span.rows * K.x.groups) & (col < K.x.size)
