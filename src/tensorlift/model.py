@@ -178,9 +178,8 @@ def load(
 
         build_checkpoint(source, directory, settings)
 
-    options = {"weights": weights, "target": str(target) if device == "cpu" else device} | (
-        {"context": str(context)} if context else {}
-    )
+    options = {"weights": weights, "target": str(target) if device == "cpu" else device}
+    options |= {"context": str(context)} if context else {}
     options |= {"adapter": str(source.adapter)} if source.adapter else {}
     entry = cache.entry(source, options | {"machine": target.triple.partition("-")[0]}, build)
     text = load_settings(entry)

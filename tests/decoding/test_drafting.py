@@ -13,6 +13,7 @@ from tests.previews import small_previewer
 from tests.support import random_ids, small_model
 
 CONTEXT = 150
+TWO_LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 PROMPT = [*random_ids(9).tolist() * 2, 5]
 SAMPLINGS = [
     {},
@@ -23,7 +24,11 @@ SAMPLINGS = [
 
 @pytest.fixture(scope="module")
 def models():
-    modules = {"dense": small_model().bfloat16(), "moe": small_model("qwen3_moe"), "hybrid": small_previewer()}
+    modules = {
+        "dense": small_model().bfloat16(),
+        "moe": small_model("qwen3_moe"),
+        "hybrid": small_previewer(**TWO_LAYERS),
+    }
     modules["hybrid"].config.mask_token_id = 210
     return {name: tensorlift.load(module, threads=1, context=CONTEXT) for name, module in modules.items()}
 

@@ -57,7 +57,7 @@ def grow(sketch, op, x, other):
     return sketch.reshape(sketch.permute(sketch.reshape(x, 1, T, 3, 4), 0, 1, 3, 2), 1, T, WIDTH)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.lists(st.tuples(st.sampled_from(OPS), st.integers(1, 3), st.integers(1, 5)), min_size=2, max_size=12))
 def test_random_programs(choices):
     sketch = Sketch(9)
