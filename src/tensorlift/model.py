@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.decoding.completion import Completion
@@ -21,7 +22,6 @@ from tensorlift.decoding.tokenizer import Message, Tokenizer, load_settings
 from tensorlift.errors import BadValueError
 from tensorlift.plan import MAX_INDEX
 from tensorlift.runtime import cache
-from tensorlift.runtime.collector import collector_paused
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.progress import Progress, silent
 from tensorlift.runtime.sequence import Sequence

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tensorlift.backends import digest
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime import cache
 from tensorlift.runtime.source import locate
@@ -92,8 +93,9 @@ def test_changed_checkpoint_supersedes_only_its_own_options(source, root):
 
 def test_key_covers_the_source_code_and_the_libraries(source, tmp_path, monkeypatch):
     package = tmp_path / "package"
-    (package / "runtime").mkdir(parents=True)
-    monkeypatch.setattr(cache, "__file__", str(package / "runtime" / "cache.py"))
+    (package / "backends").mkdir(parents=True)
+    monkeypatch.setattr(digest, "__file__", str(package / "backends" / "digest.py"))
+    monkeypatch.setattr(cache, "source_digest", digest.source_digest.__wrapped__)
     monkeypatch.setattr(cache, "_generator_digest", cache._generator_digest.__wrapped__)
     paths = set()
     for code, version in [("a = 1", "1"), ("a = 2", "1"), ("a = 2", "2")]:

@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from tensorlift.backends.collector import collector_paused
 from tensorlift.frontend.blocks import export_blocks
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.language_model import lift_language_model
 from tensorlift.frontend.tokenizer import export_text
-from tensorlift.runtime.collector import collector_paused
 from tensorlift.runtime.generate import build_program
 from tensorlift.runtime.settings import Settings
 from tensorlift.runtime.source import Source

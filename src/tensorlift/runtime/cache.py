@@ -25,6 +25,7 @@ from pathlib import Path
 import msgspec
 import platformdirs
 
+from tensorlift.backends.digest import source_digest
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime.source import Source, fingerprint
 
@@ -210,9 +211,7 @@ def _remove(path: Path) -> None:
 @cache
 def _generator_digest() -> str:
     """Identifies the code that writes entries: this package's source, and the libraries whose output it stores."""
-    package = Path(__file__).parents[1]
-    sources = [(path.relative_to(package).as_posix(), _describe(path)) for path in sorted(package.rglob("*.py"))]
-    return _digest(sources, [version(library) for library in _GENERATORS])
+    return _digest(source_digest(), [version(library) for library in _GENERATORS])
 
 
 def _digest(*values: object) -> str:

@@ -67,9 +67,10 @@ class Executable:
             elif replay := self._graphs.get(sizes):
                 replay()
             else:
-                _launch(self._launches(sizes, logits))
+                launch = partial(_launch, list(self._launches(sizes, logits)))
+                launch()
                 if not is_long:
-                    self._graphs = dict(list(self._graphs.items())[1 - _MOST_GRAPHS :]) | {sizes: self._captured(sizes)}
+                    self._keep(sizes, launch)
             return logits if is_long else logits[: sizes.wanted].clone()
 
     def listing(self, stage: str) -> str:
@@ -114,12 +115,10 @@ class Executable:
         devices.synchronise(self._device)
         profile[first:] = time.perf_counter_ns()
 
-    def _captured(self, sizes: PassSizes) -> Callable[[], None]:
-        """A replay of the pass. Capturing runs nothing, and must not be the first use of a kernel."""
-        launches = list(self._launches(sizes, self._logits))
-        if self._device.type != "cuda":
-            return partial(_launch, launches)  # with its arguments as fixed as a graph's
-        return graph_of(partial(_launch, launches))
+    def _keep(self, sizes: PassSizes, launch: Callable[[], None]) -> None:
+        """Capturing runs nothing, and must not be a kernel's first use. The interpreter replays the same arguments."""
+        replay = graph_of(launch) if self._device.type == "cuda" else launch
+        self._graphs = dict(list(self._graphs.items())[1 - _MOST_GRAPHS :]) | {sizes: replay}
 
     def _bound(self, argument: Argument) -> Any:
         """What each pass supplies stays a name."""

@@ -1,10 +1,11 @@
 """Capturing CUDA graphs."""
 
-import gc
 import threading
 from collections.abc import Callable
 
 import torch
+
+from tensorlift.backends.collector import collector_paused
 
 _capturing = threading.Lock()
 
@@ -15,17 +16,11 @@ def graph_of(launch: Callable[[], None]) -> Callable[[], None]:
     torch.cuda.graph would wait for the whole device and empty PyTorch's cache, at every new size of pass.
     """
     graph = torch.cuda.CUDAGraph()
-    with _capturing, torch.cuda.stream(torch.cuda.Stream()):
-        # Collecting an old model would destroy its graphs, which spoils a capture.
-        collects = gc.isenabled()
-        gc.disable()
+    # Collecting an old model would destroy its graphs, which spoils a capture.
+    with _capturing, collector_paused(), torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin(capture_error_mode="thread_local")
         try:
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                launch()
-            finally:
-                graph.capture_end()
+            launch()
         finally:
-            if collects:
-                gc.enable()
+            graph.capture_end()
     return graph.replay

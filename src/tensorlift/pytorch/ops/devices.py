@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tensorlift.backends.gpu import device
@@ -27,11 +26,10 @@ def interpreted() -> Iterator[None]:
 
 
 def has_kernels(x: Tensor) -> bool:
-    return x.is_cpu or (x.is_cuda and _is_usable(x.device.index))
+    return x.is_cpu or (x.is_cuda and is_usable(x.device.index))
 
 
-@torch.compiler.assume_constant_result
-def _is_usable(index: int) -> bool:
+def is_usable(index: int) -> bool:
     return device.obstacle_on(index) is None
 
 

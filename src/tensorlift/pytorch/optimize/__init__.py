@@ -3,13 +3,18 @@
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from tensorlift.errors import BadTypeError
 from tensorlift.pytorch import findings, linear
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.ops import devices
 from tensorlift.pytorch.optimize import experts, fusing, loss, mixers, probing, slow_calls
 from tensorlift.pytorch.optimize.stand_ins import is_projection
+
+# For compiling an optimized model. It is here because marking imports Dynamo: seconds that the ops alone can save.
+torch.compiler.assume_constant_result(devices.is_usable)
 
 
 def optimize_module(model: Any) -> None:

@@ -1,14 +1,12 @@
 """A kernel is a description of its sizes, which its Triton function takes as the constant `K`."""
 
-import hashlib
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import msgspec
 import triton
 import triton.language as tl
 
+from tensorlift.backends.digest import source_digest
 from tensorlift.backends.gpu.maths import Int, Pointer
 from tensorlift.backends.image import FREE_REWIND, Segment
 
@@ -24,12 +22,6 @@ class Counts(NamedTuple):
     rows: int
     segments: int
     tiles: int
-
-
-@cache
-def _source_digest() -> str:
-    paths = sorted(Path(__file__).parents[3].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
 class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
@@ -48,7 +40,7 @@ class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     @property
     def cache_key(self) -> str:
         """For Triton's cache, which sees neither the code behind a property nor the constants that it reads."""
-        return f"{self!r}{_source_digest()}"
+        return f"{self!r}{source_digest()}"
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
         raise NotImplementedError
