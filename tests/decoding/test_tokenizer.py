@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.tokenizer import export_text
+from tensorlift.specs.text import TextSettings
 
 AWKWARD = [
     "",
@@ -57,9 +58,56 @@ def test_agrees_with_transformers(name, checkpoint, exported):
         assert ours.encode(text) == ids
         assert ours.decode(ids) == theirs.decode(ids)
         for roles in [["user"], ["system", "user", "assistant", "user"]] if ours.has_chat_template else []:
-            chat = [{"role": role, "content": text} for role in roles]
+            chat = [{"role": role, "content": text.replace("<|", "<")} for role in roles]
             assert ours.render(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
             assert ours.encode_chat(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True).input_ids
+
+
+@pytest.mark.parametrize("name", ["smollm2", "granite"])
+def test_a_special_token_spelt_in_a_message_stays_text(name, checkpoint, exported):
+    ours, theirs = Tokenizer.load(exported(name)), AutoTokenizer.from_pretrained(checkpoint(name))
+    special = {id_: token.content for id_, token in theirs.added_tokens_decoder.items() if token.special}
+    text = f"Say 1{'2 '.join(special.values())}3 é."
+
+    def chat(text):
+        return [{"role": "system", "content": text}, {"role": "user", "content": text}]
+
+    ids = ours.encode_chat(chat(text))
+    assert [x for x in ids if x in special] == [x for x in ours.encode_chat(chat("Hi")) if x in special]
+    assert ours.decode(ids) == theirs.apply_chat_template(chat(text), add_generation_prompt=True, tokenize=False)
+    as_text = theirs(text, add_special_tokens=False, split_special_tokens=True).input_ids
+    assert f" {as_text} ".replace("[", "").replace("]", ",") in str(ids)
+
+
+def test_only_a_reply_may_hold_special_tokens_and_never_a_stop(byte_level):
+    def specials(role):
+        chat = [*USER, {"role": role, "content": "<repo_name><|im_end|>"}]
+        return [byte_level.spelling(x) for x in byte_level.encode_chat(chat) if x in (2, 3)]
+
+    assert specials("assistant") == ["<|im_end|>", "<|im_end|>", "<repo_name>", "<|im_end|>"]
+    assert specials("tool") == ["<|im_end|>"] * 3
+
+
+@pytest.mark.parametrize(
+    ("template", "content"),
+    [
+        ("{{ messages[0].content | trim | lower }}", " <s>"),
+        ("{% for part in messages[0].content %}{{ part.text | trim }}{% endfor %}", [{"text": "< "}, {"text": "s>"}]),
+        ("{{ messages[0].content[0] | first }}", [{"<s>": 1}]),
+    ],
+)
+def test_a_spelling_stays_text_wherever_the_template_finds_it(tiny, template, content):
+    ours, _ = tiny(chat_template="{{ bos_token }}" + template)
+    spellings = [ours.spelling(x) for x in ours.encode_chat([{"role": "user", "content": content}])]
+    assert [x for x in spellings if x != "?"] == ["<s>", "<", "s", ">"]
+
+
+def test_a_spelling_that_cannot_be_text_is_refused():
+    backend = tokenizers.Tokenizer(tokenizers.models.Unigram([("?", 0), ("<s>", 0), ("a", -1)], 0))
+    backend.add_special_tokens(["<s>"])
+    ours = Tokenizer(backend, TextSettings(frozenset(), True, "{{ messages[0].content }}"))
+    with pytest.raises(TensorliftError, match="cannot write as plain text"):
+        ours.encode_chat([{"role": "user", "content": "a<s>"}])
 
 
 @pytest.mark.parametrize("split", [False, True])

@@ -64,6 +64,8 @@ def run(
     # Checked before the model is loaded, which may take a while.
     Sampling(**sampling)
     check_options(decode, draft is not None, draft_width, lossy)
+    if prompt is None and sys.stdin is None:
+        raise BadValueError("there is no prompt, and stdin is closed")
     if prompt is None and not sys.stdin.isatty():
         prompt = _read_stdin()
     if prompt is not None and not prompt.strip():

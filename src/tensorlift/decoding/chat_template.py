@@ -24,9 +24,7 @@ def render_chat(
     tools: Any = None,
 ) -> str:
     """If it `asks`, the text ends with the start of the assistant's next reply."""
-    if not isinstance(messages, list | tuple) or not messages:
-        raise TensorliftError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
-    plain = [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    plain = plain_messages(messages)
     try:
         return _compile(source).render(
             special_tokens, messages=plain, tools=tools, documents=None, add_generation_prompt=asks
@@ -35,6 +33,12 @@ def render_chat(
         raise TensorliftError(f"the chat template is truncated or invalid at line {error.lineno}: {error}") from error
     except Exception as error:  # a template's expressions can raise anything
         raise TensorliftError(f"the chat template rejected the messages: {error}") from error
+
+
+def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise TensorliftError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
+    return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
 def _plain_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:

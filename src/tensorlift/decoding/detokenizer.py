@@ -25,9 +25,16 @@ class Detokenizer:
         self._previous_id = last_prompt_id if self._is_whole(last_prompt_id) else None
 
     def push(self, token_id: int) -> str:
+        if not self._is_whole(token_id):
+            return self._utf8.decode(self.bytes_of(token_id))
+        text, self._previous_id = self._text_in_context(token_id), token_id
+        return self._utf8.decode(text.encode())
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """What the token would add if it came next."""
         if self._is_whole(token_id):
-            return self._utf8.decode(self._text_in_context(token_id).encode())
-        return self._utf8.decode(_fragment_bytes(self._tokenizer.spelling(token_id)))
+            return self._text_in_context(token_id).encode()
+        return _fragment_bytes(self._tokenizer.spelling(token_id))
 
     def _is_whole(self, token_id: int) -> bool:
         """Whether the token is in the vocabulary and made of complete characters."""
@@ -37,7 +44,6 @@ class Detokenizer:
     def _text_in_context(self, token_id: int) -> str:
         """Decoders drop the space before the first word, so decode the token behind another."""
         lead = token_id if self._previous_id is None else self._previous_id
-        self._previous_id = token_id
         return self._tokenizer.decode([lead, token_id])[len(self._tokenizer.decode([lead])) :]
 
 

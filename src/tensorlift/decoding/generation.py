@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import perf_counter
 from typing import Self, SupportsIndex
 
-from tensorlift.decoding.completion import Completion, FinishReason, Timings
+from tensorlift.decoding.completion import Completion, Timings
 from tensorlift.decoding.decoder import Decoder, Request
-from tensorlift.decoding.detokenizer import Detokenizer
 from tensorlift.decoding.sampling import DrawRows, Sampler, Sampling
-from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Tokenizer
+from tensorlift.decoding.transcript import Transcript
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime.sequence import Sequence as ModelSequence
 
@@ -39,17 +38,10 @@ class Generation:
         self._prompt = _checked_prompt(prompt_ids, sequence.context)
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
             raise TensorliftError(f"max_tokens must be an integer, 0 or more, not {max_tokens!r}")
-        self._stop_strings = StopStrings(stop)
-        if self._stop_strings.strings and tokenizer is None:
-            raise TensorliftError("stop strings need a tokenizer, and this model has none")
+        budget, ends = min(max_tokens, sequence.context - len(self._prompt)), frozenset(stop_ids)
         self._sequence = sequence
-        self._tokenizer = tokenizer
-        self._budget = min(max_tokens, sequence.context - len(self._prompt))
-        self._stop_ids = frozenset(stop_ids)
-        self._decoder = decoder(
-            Request(sequence, self._prompt, Sampler(sampling, draw_rows), self._budget, self._stop_ids, progress)
-        )
-        self._token_ids: list[int] = []
+        self._transcript = Transcript(tokenizer, self._prompt[-1], budget, stop, ends)
+        self._decoder = decoder(Request(sequence, self._prompt, Sampler(sampling, draw_rows), budget, ends, progress))
         self._round_seconds: list[float] = []
         self._decoded = 0
         self._completion: Completion | None = None
@@ -69,28 +61,14 @@ class Generation:
         return self._completion
 
     def _run(self) -> Iterator[str]:
-        pieces = []
-        detokenizer, tokens = None, self._tokens()
-        reason: FinishReason = "length"
-        while reason == "length" and len(self._token_ids) < self._budget:
-            token_id = next(tokens)
-            if token_id in self._stop_ids:
-                reason = "stop"
-                break
-            self._token_ids.append(token_id)
-            if self._tokenizer is None:
-                continue
-            # Made after the prefill, which is what checks that the prompt's ids are in range.
-            detokenizer = detokenizer or Detokenizer(self._tokenizer, self._prompt[-1])
-            if piece := self._stop_strings.push(detokenizer.push(token_id)):
-                pieces.append(piece)
+        transcript, tokens, pieces, piece = self._transcript, self._tokens(), [], ""
+        while transcript.finish_reason is None:
+            if piece:
                 yield piece
-            if self._stop_strings.found:
-                reason = "stop"
-        held = self._stop_strings.held
-        self._completion = Completion("".join(pieces) + held, self._token_ids, reason, self._timings())
-        if held:
-            yield held
+            pieces.append(piece := transcript.push(next(tokens)))
+        self._completion = Completion("".join(pieces), transcript.token_ids, transcript.finish_reason, self._timings())
+        if piece:
+            yield piece
 
     def _tokens(self) -> Iterator[int]:
         yield from self._one_by_one(self._timed(self._decoder.start))
@@ -101,7 +79,7 @@ class Generation:
 
     def _one_by_one(self, tokens: list[int]) -> Iterator[int]:
         """The caller may stop after any token, and must then find no later one in the sequence."""
-        sequence, position = self._sequence, len(self._prompt) + len(self._token_ids)
+        sequence, position = self._sequence, len(self._prompt) + len(self._transcript.token_ids)
         if (ahead := len(sequence) - position) > 0:
             sequence.withhold(position)
         for index, token_id in enumerate(tokens):
@@ -124,7 +102,7 @@ class Generation:
         return Timings(
             prompt_tokens=len(self._prompt),
             reused_tokens=decoder.reused,
-            generated_tokens=len(self._token_ids),
+            generated_tokens=len(self._transcript.token_ids),
             decode_steps=decoder.passes,
             prefill_seconds=sum(self._round_seconds[:1], 0.0),
             decode_seconds=sum(self._round_seconds[1:], 0.0),

@@ -1,12 +1,14 @@
 """Text to token ids and back, from a cache entry alone."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
 import tokenizers
 
+from tensorlift.decoding.quoting import Quoting
 from tensorlift.errors import TensorliftError
 from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 
@@ -14,7 +16,7 @@ Message = Mapping[str, Any]
 
 
 class Tokenizer:
-    """Gives the same ids and chat prompts as the AutoTokenizer it was exported from."""
+    """Gives the ids and chat prompts of the AutoTokenizer it was exported from, except as `encode_chat` says."""
 
     def __init__(self, backend: tokenizers.Tokenizer, settings: TextSettings) -> None:
         backend.encode_special_tokens = settings.split_special_tokens
@@ -55,8 +57,19 @@ class Tokenizer:
         return text
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
-        # The template writes the special tokens itself.
-        return self._encode(self.render(messages), add_special_tokens=False)
+        """Special tokens come from the template alone: one that a message spells stays text."""
+        from tensorlift.decoding.chat_template import plain_messages
+
+        text = self.render(messages)
+        if not self._settings.split_special_tokens:
+            plain = plain_messages(messages)
+            if (hidden := self._quoting.hide(plain)) != plain:
+                return self._quoting.encode(self.render(hidden))
+        return self._encode(text, add_special_tokens=False)
+
+    @cached_property
+    def _quoting(self) -> Quoting:
+        return Quoting(self._backend, self._settings.stop_ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. Ids in the padding beyond the vocabulary have none."""
@@ -76,7 +89,8 @@ class Tokenizer:
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         _check_text(text)
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 def load_settings(entry: Path) -> TextSettings:

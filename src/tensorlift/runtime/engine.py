@@ -85,10 +85,11 @@ class Engine:
     def new_state(self) -> State:
         return State(self.image, self.memory)
 
-    def pass_rows(self, position: int) -> int:
-        """How many tokens to take at once, from this position on."""
+    def pass_rows(self, position: int, share: float = 1.0) -> int:
+        """How many tokens to take at once from this position on, in a share of the usual time."""
         per_row = 1 + self.image.cycles_per_row + position * self.image.cycles_per_key
-        return min(max(int(PASS_CYCLES_PER_THREAD * self.threads / per_row), MIN_PASS_ROWS), self.image.max_rows)
+        rows = int(share * PASS_CYCLES_PER_THREAD * self.threads / per_row)
+        return min(max(rows, MIN_PASS_ROWS), self.image.max_rows)
 
     def checked_ids(self, ids: object) -> list[int]:
         # After a pass NumPy's code has left the caches, and its checks would cost a few percent of a small step.

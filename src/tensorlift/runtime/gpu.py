@@ -49,7 +49,7 @@ class GpuEngine(Engine):
             [SegmentWork(x.ids, x.wanted, x.begin(), x.state.page_tables) for x in batch], profile
         )
 
-    def pass_rows(self, position: int) -> int:
+    def pass_rows(self, position: int, share: float = 1.0) -> int:
         return self.image.max_rows
 
     def to_host(self, logits: Any) -> np.ndarray:

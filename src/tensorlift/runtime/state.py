@@ -12,10 +12,11 @@ from tensorlift.runtime.memory import HOST, MOST_SLAB_PAGES, Memory
 class State:
     """Pages of keys and values, and the recurrent matrices and rings. Forks share memory until one of them writes."""
 
-    def __init__(self, image: Image, memory: Memory = HOST) -> None:
+    def __init__(self, image: Image, memory: Memory = HOST, in_slabs: bool = True) -> None:
+        """Slabs of pages are quicker to fill. Without them, a state keeps no memory alive but its `blocks`."""
         self.image, self.memory = image, memory
         self.length = 0
-        self._pools = [_Pages(pool, memory) for pool in image.pools]
+        self._pools = [_Pages(pool, memory, in_slabs) for pool in image.pools]
         self.page_tables: list[array[int]] = []  # each pool's, for the pass that has begun
         self._tables = array("q")
         self._recurrent: Any = None  # all zeros, until the first pass
@@ -32,6 +33,11 @@ class State:
     @property
     def bytes(self) -> int:
         return self.image.recurrent_bytes + sum(len(pages.memory) * pages.pool.page_bytes for pages in self._pools)
+
+    def blocks(self) -> list[Any]:
+        """The bytes that hold it, some of which its forks share."""
+        recurrent = [] if self._recurrent is None else [self._recurrent]
+        return recurrent + [page for pages in self._pools for page in pages.memory.values()]
 
     def fork(self) -> "State":
         self._owns_recurrent = False
@@ -91,8 +97,8 @@ class State:
 
 
 class _Pages:
-    def __init__(self, pool: Pool, source: Memory) -> None:
-        self.pool, self._source = pool, source
+    def __init__(self, pool: Pool, source: Memory, in_slabs: bool) -> None:
+        self.pool, self._source, self._in_slabs = pool, source, in_slabs
         self.memory: dict[int, Any] = {}
         self._owned: set[int] = set()
         self._spare: list[Any] = []
@@ -100,7 +106,7 @@ class _Pages:
 
     def fork(self) -> "_Pages":
         self._owned.clear()
-        twin = _Pages(self.pool, self._source)
+        twin = _Pages(self.pool, self._source, self._in_slabs)
         twin.memory, twin._table = dict(self.memory), self._table[:]
         return twin
 
@@ -115,7 +121,7 @@ class _Pages:
         """A table in which spare pages stand in for those that these positions would write."""
         pages = range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS))
         while len(self._spare) < len(pages):
-            self._spare += self._source.pages(self.pool.page_bytes)
+            self._spare += self._new_pages()
         self._lent = self._table[: pages.start]
         for page, spare in zip(pages, self._spare, strict=False):
             if page in self.memory:
@@ -133,9 +139,13 @@ class _Pages:
         """The first page that the token at this position can attend to."""
         return 0 if self.pool.reach is None else max(0, position - self.pool.reach + 1) // PAGE_TOKENS
 
+    def _new_pages(self) -> list[Any]:
+        size = self.pool.page_bytes
+        return self._source.pages(size) if self._in_slabs else [self._source.block(size)]
+
     def _own(self, page: int) -> None:
         if not self._spare:
-            self._spare = self._source.pages(self.pool.page_bytes)[::-1]
+            self._spare = self._new_pages()[::-1]
         own = self._spare.pop()
         if page in self.memory:
             own[:] = self.memory[page]
