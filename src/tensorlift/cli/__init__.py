@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from tensorlift.cli import bench, cache, explain, finetune, run, verify
+from tensorlift.cli import bench, cache, explain, finetune, run, serve, verify
 from tensorlift.errors import TensorliftError
 
 app = typer.Typer(
@@ -13,7 +13,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, explain.explain, verify.verify, bench.bench, finetune.finetune, cache.cache):
+for command in (run.run, serve.serve, explain.explain, verify.verify, bench.bench, finetune.finetune, cache.cache):
     app.command()(command)
 
 

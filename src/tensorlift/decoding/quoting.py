@@ -59,7 +59,7 @@ class Quoting:
         return items if isinstance(value, list) else tuple(items)
 
     @cached_property
-    def _literal(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
+    def _literal(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
         """The tokenizer with stand-ins, and each one's special token. Copying takes a moment, and is rarely needed."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
         backend.encode_special_tokens = True

@@ -30,7 +30,7 @@ class Transcript:
     @cached_property
     def detokenizer(self) -> Detokenizer | None:
         """Made after the prefill, which is what checks that the prompt's ids are in range."""
-        return self._tokenizer and Detokenizer(self._tokenizer, self._last_prompt_id)
+        return Detokenizer(self._tokenizer, self._last_prompt_id) if self._tokenizer else None
 
     def push(self, token_id: int) -> str:
         """The text that can now be shown."""

@@ -1,0 +1,48 @@
+"""`tensorlift serve`."""
+
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from tensorlift.backends.image import MAX_ROWS
+from tensorlift.cli import options
+from tensorlift.cli.output import load_showing_progress
+from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.server.settings import Settings
+
+_DEFAULTS = Settings("")
+
+
+def serve(
+    model: options.ModelName,
+    host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="TENSORLIFT_API_KEY", help="Clients must send this as a bearer token.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The model's name in the API. Defaults to MODEL.")] = None,
+    slots: Annotated[int, typer.Option(min=1, max=MAX_ROWS // 2, help="Replies computed at once.")] = _DEFAULTS.slots,
+    queue: Annotated[int, typer.Option(min=0, max=4096, help="Replies that may wait for a slot.")] = _DEFAULTS.queue,
+    prefix_cache_mb: Annotated[
+        int, typer.Option(min=0, help="Memory for reusing the start of earlier requests.")
+    ] = _DEFAULTS.prefix_cache_mb,
+    drain_seconds: Annotated[
+        int, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
+    ] = _DEFAULTS.drain_seconds,
+    weights: options.Weights = "auto",
+    device: options.Device = "cpu",
+    threads: options.Threads = None,
+    context: options.Context = None,
+    adapter: options.Adapter = None,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise TensorliftError('serve needs the serve extra: in a clone, pip install -c constraints.txt ".[serve]"')
+    if api_key is not None and (not api_key or api_key != api_key.strip()):
+        raise BadValueError("the API key must not be empty, or have white space around it")
+    from tensorlift.server import listener
+
+    with listener.bind(host, port) as bound:
+        loaded = load_showing_progress(model, weights, device, threads, context, adapter)
+        listener.serve(loaded, Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key), bound)

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible HTTP API. Only `app`, `answer`, `gate`, `listener` and `metrics` need the serve extra."""

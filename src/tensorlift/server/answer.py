@@ -1,0 +1,105 @@
+"""Runs a request while its client stays, and sends what comes of it."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from tensorlift.server import settings
+from tensorlift.server.bodies import Bodies, Json
+from tensorlift.server.errors import ApiError
+from tensorlift.server.job import Event, Piece
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold the chunks back
+]
+
+
+def json_response(body: Json, status: int = 200, headers: Any = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status, error.headers)
+
+
+class Answer(Response):
+    """Calls `write`, and cancels it if the client leaves or stops reading."""
+
+    def __init__(self, write: Callable[["Writer"], Awaitable[None]]) -> None:
+        super().__init__()
+        self._write = write
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write() -> None:
+            writer = Writer(scope, receive, send)
+            with suppress(TimeoutError):
+                try:
+                    await self._write(writer)
+                except ApiError as error:
+                    await writer.fail(error)
+
+        async def watch() -> None:
+            # The body has been read, so the only message left is the disconnection.
+            await receive()
+
+        tasks = [asyncio.create_task(write()), asyncio.create_task(watch())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        for task in done:
+            task.result()
+
+
+class Writer:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send_now = scope, receive, send
+        self._is_streaming = False
+
+    async def whole(self, events: asyncio.Queue[Event], choices: int, bodies: Bodies) -> None:
+        pieces = [piece async for ready in _pieces(events, choices) for piece in ready]
+        await json_response(bodies.whole(pieces))(self._scope, self._receive, self._send)
+
+    async def stream(self, events: asyncio.Queue[Event], choices: int, bodies: Bodies, with_usage: bool) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._is_streaming = True
+        await self._send_chunks(bodies.opening())
+        async for ready in _pieces(events, choices):
+            await self._send_chunks([chunk for piece in ready for chunk in bodies.chunks(piece)])
+        await self._send_chunks([bodies.usage_chunk()] if with_usage else [], is_last=True)
+
+    async def fail(self, error: ApiError) -> None:
+        if self._is_streaming:
+            await self._send_chunks([error.body], is_last=True)
+        else:
+            await error_response(error)(self._scope, self._receive, self._send)
+
+    async def _send_chunks(self, chunks: list[Json], is_last: bool = False) -> None:
+        lines = [*map(msgspec.json.encode, chunks), *[b"[DONE]"] * is_last]
+        if body := b"".join(b"data: %s\n\n" % line for line in lines):
+            await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def _send(self, message: Any) -> None:
+        async with asyncio.timeout(settings.PATIENCE_SECONDS):
+            await self._send_now(message)
+
+
+async def _pieces(events: asyncio.Queue[Event], choices: int) -> AsyncIterator[list[Piece]]:
+    """Whatever is ready, until every choice has finished."""
+    while choices:
+        ready: list[Piece] = []
+        while choices and not (ready and events.empty()):
+            if isinstance(event := await events.get(), ApiError):
+                yield ready
+                raise event
+            ready.append(event)
+            choices -= event.finish_reason is not None
+        yield ready

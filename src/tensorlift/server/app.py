@@ -1,0 +1,123 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from importlib.metadata import version
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+import prometheus_client
+from fastapi import Depends, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from tensorlift.model import Model
+from tensorlift.server import requests
+from tensorlift.server.answer import Answer, Writer, error_response, json_response
+from tensorlift.server.bodies import Bodies, ChatBodies, TextBodies
+from tensorlift.server.errors import ApiError
+from tensorlift.server.gate import check_caller, read_body
+from tensorlift.server.metrics import Counted, Metrics
+from tensorlift.server.prompts import jobs_of
+from tensorlift.server.scheduler import Scheduler
+from tensorlift.server.settings import Settings
+
+
+class Routes:
+    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler) -> None:
+        self._model, self._settings, self._scheduler = model, settings, scheduler
+        self._card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "tensorlift"}
+        # Two, so that a long prompt does not hold up short ones, and many cannot fill the memory.
+        self._tokenising = ThreadPoolExecutor(2, "tokenising")
+        self.measured = Metrics(scheduler)
+
+    async def check_caller(self, request: Request) -> None:
+        check_caller(request, self._settings.api_key)
+
+    async def health(self) -> Response:
+        return json_response({"status": "ok"})
+
+    async def metrics(self) -> Response:
+        text = prometheus_client.generate_latest(self.measured.registry)
+        return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._card]})
+
+    async def model(self, name: str) -> Response:
+        self._check_name(name)
+        return json_response(self._card)
+
+    async def chat_completions(self, request: Request) -> Response:
+        return self._answer(requests.ChatRequest.parse(await read_body(request)), ChatBodies)
+
+    async def completions(self, request: Request) -> Response:
+        return self._answer(requests.TextRequest.parse(await read_body(request)), TextBodies)
+
+    def _answer(self, request: requests.Request, make_bodies: type[Bodies]) -> Answer:
+        self._check_name(request.model)
+
+        async def write(writer: Writer) -> None:
+            with self._scheduler.room_for(request.n * len(request.prompts)):
+                jobs = await asyncio.wrap_future(self._tokenising.submit(jobs_of, request, self._model))
+                bodies = make_bodies(self._settings.name, jobs, request.alternatives is not None)
+                with self._scheduler.running(jobs) as events:
+                    if request.stream:
+                        await writer.stream(events, len(jobs), bodies, bool(request.stream_options.include_usage))
+                    else:
+                        await writer.whole(events, len(jobs), bodies)
+
+        return Answer(write)
+
+    def _check_name(self, name: str) -> None:
+        if name not in ("", own := self._settings.name, PurePath(own).name):
+            raise ApiError(404, f"this server has the model `{own}`, and not `{name}`", "model", "model_not_found")
+
+
+def build_app(model: Model, settings: Settings, scheduler: Scheduler) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with scheduler.started():
+            yield
+
+    # The documentation pages would load scripts from other sites.
+    app = FastAPI(title="tensorlift", version=version("tensorlift"), lifespan=lifespan, docs_url=None, redoc_url=None)
+    routes = Routes(model, settings, scheduler)
+    guarded = [Depends(routes.check_caller)]
+    app.get("/health")(routes.health)
+    app.get("/metrics", dependencies=guarded)(routes.metrics)
+    app.get("/v1/models", dependencies=guarded)(routes.models)
+    app.get("/v1/models/{name:path}", dependencies=guarded)(routes.model)
+    for path, route, body in [
+        ("/v1/chat/completions", routes.chat_completions, requests.ChatRequest),
+        ("/v1/completions", routes.completions, requests.TextRequest),
+    ]:
+        (schema,), components = msgspec.json.schema_components([body], ref_template="{name}")
+        described = {"required": True, "content": {"application/json": {"schema": _inlined(schema, components)}}}
+        app.post(path, dependencies=guarded, openapi_extra={"requestBody": described})(route)
+    app.exception_handler(ApiError)(_refused)
+    app.exception_handler(HTTPException)(_not_routed)
+    app.add_middleware(Counted, routes.measured)
+    return app
+
+
+async def _refused(request: Request, error: ApiError) -> Response:
+    return error_response(error)
+
+
+async def _not_routed(request: Request, error: HTTPException) -> Response:
+    refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+    return json_response(refusal.body, error.status_code, error.headers)
+
+
+def _inlined(schema: Any, components: dict[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(item, components) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    if "$ref" in schema:
+        return _inlined(components[schema["$ref"]], components)
+    return {key: _inlined(value, components) for key, value in schema.items()}

@@ -1,0 +1,121 @@
+"""Continuous batching: which rows go into each pass, and what becomes of its logits."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass
+
+from tensorlift.backends.image import FREE_REWIND
+from tensorlift.errors import TensorliftError
+from tensorlift.runtime.engine import Engine, Work
+from tensorlift.runtime.state import State
+from tensorlift.server.errors import ApiError
+from tensorlift.server.job import Event, Job
+from tensorlift.server.prefixes import SPACING, Prefixes
+
+# Of a pass's usual second. Streams wait this long for a prompt's chunk, and new requests for any pass.
+_SHARE_BESIDE_STREAMS = 0.1
+
+Events = list[tuple[Job, Event]]
+
+
+@dataclass
+class Counts:
+    passes: int = 0
+    computed_prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    generated_tokens: int = 0
+    cancelled: int = 0
+
+
+class Batch:
+    """Jobs join and leave between passes. Since logits do not depend on the batch, neither does a reply."""
+
+    def __init__(self, engine: Engine, slots: int, prefix_bytes: int) -> None:
+        self._engine, self._slots = engine, slots
+        self.prefixes, self.counts = Prefixes(prefix_bytes), Counts()
+        self.waiting: deque[Job] = deque()
+        self.running: dict[Job, State] = {}  # oldest first
+
+    def step(self) -> Events:
+        """One pass, if there is anything to do. If it fails, the running jobs end and the waiting ones go on."""
+        self._admit()
+        jobs = list(self.running)
+        try:
+            return self._run(plan) if (plan := self._plan()) else []
+        except Exception as error:
+            logging.getLogger(__name__).exception("a pass failed")
+            is_full = isinstance(error, MemoryError | OSError)
+            cause = "the server is out of memory" if is_full else f"the model failed: {error}"
+            self.running.clear()
+            return [(job, ApiError(503 if is_full else 500, cause)) for job in jobs]
+
+    def _admit(self) -> None:
+        for job in [job for job in self.running if job.is_cancelled]:
+            self.prefixes.keep(job.ids, self.running.pop(job))
+            self.counts.cancelled += 1
+        for job in [job for job in list(self.waiting) if job.is_cancelled]:
+            self.waiting.remove(job)
+            self.counts.cancelled += 1
+        while self.waiting and len(self.running) < self._slots:
+            self.running[self.waiting.popleft()] = State(self._engine.image, self._engine.memory, in_slabs=False)
+
+    def _plan(self) -> dict[Job, Work]:
+        """A row for each reply in progress, and then chunks of prompts."""
+        running = self.running
+        plan = {job: Work(state, job.ids[-1:], 1) for job, state in running.items() if len(job.ids) > len(job.prompt)}
+        reading = [job for job in running if job not in plan]
+        # Oldest first and shortest first take turns, so that a long prompt neither blocks nor starves.
+        if self.counts.passes % 2:
+            reading.sort(key=lambda job: len(job.prompt) - running[job].length)
+        share, taken, begun = _SHARE_BESIDE_STREAMS if plan else 1.0, 0, set()
+        for job in reading:
+            most = min(self._engine.pass_rows(running[job].length, share), self._engine.image.max_rows - len(plan))
+            # A request's other choices wait for the first, whose state they then reuse.
+            if taken >= most or id(job.prompt) in begun:
+                continue
+            state = self._reuse(job)
+            rows = min(self._engine.pass_rows(state.length, share), most) - taken
+            if state.forgets:
+                rows = min(rows, SPACING - state.length % SPACING)
+            if rows > 0:
+                chunk = job.prompt[state.length : state.length + rows]
+                is_last = state.length + len(chunk) == len(job.prompt)
+                # A retry drops the prompt's last token, and the next turn may drop how the template opened the reply.
+                plan[job] = Work(state, chunk, int(is_last), FREE_REWIND if is_last else 0)
+                taken += len(chunk)
+                begun.add(id(job.prompt))
+        return plan
+
+    def _reuse(self, job: Job) -> State:
+        """Asked before each chunk, since another job may have got further. The last token must run, for its logits."""
+        length = self.running[job].length
+        if state := self.prefixes.longest(job.prompt[:-1], beyond=length):
+            self.running[job] = state
+            job.cached_tokens += state.length - length
+            self.counts.cached_prompt_tokens += state.length - length
+        return self.running[job]
+
+    def _run(self, plan: dict[Job, Work]) -> Events:
+        logits, row, events = self._engine.run(list(plan.values())), 0, Events()
+        self.counts.passes += 1
+        for job, work in plan.items():
+            is_reading = len(job.ids) == len(job.prompt)
+            self.counts.computed_prompt_tokens += is_reading * len(work.ids)
+            state = work.state
+            if state.length == len(job.prompt) or (state.length % SPACING == 0 if state.forgets else is_reading):
+                self.prefixes.keep(job.ids, state)
+            if work.wanted:
+                events.append((job, self._choose(job, logits[row : row + 1])))
+                row += 1
+        return events
+
+    def _choose(self, job: Job, logits: object) -> Event:
+        try:
+            piece = job.choose(logits, self._engine)
+        except TensorliftError as error:
+            del self.running[job]
+            return ApiError(500, str(error))
+        self.counts.generated_tokens += 1
+        if piece.finish_reason:
+            self.prefixes.keep(job.ids, self.running.pop(job))
+        return piece

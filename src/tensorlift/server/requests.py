@@ -1,0 +1,172 @@
+"""The bodies that the API takes. A null is an absent field."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import msgspec
+from msgspec import Meta
+
+from tensorlift.server.errors import ApiError
+
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Stop = Annotated[str, Meta(max_length=256)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+
+# These cannot change an answer.
+_IGNORED = {
+    *("metadata", "parallel_tool_calls", "prediction", "safety_identifier", "service_tier", "store", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+}
+# These would, except at the values that clients send when they are not in use.
+_UNSUPPORTED: dict[str, list[Any]] = {
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "logit_bias": [{}],
+    "modalities": [["text"]],
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+}
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class Request(msgspec.Struct, kw_only=True):
+    prompt_field: ClassVar[str]
+
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+    n: Annotated[int, Meta(ge=1, le=128)] = 1
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=16)] = []
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Share = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    # OpenAI has none of these, and other local servers do.
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] = 0
+    min_p: Share = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
+    ignore_eos: bool = False
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            given = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, Any])
+        except (ValueError, RecursionError) as error:
+            raise ApiError(400, f"the body must be a JSON object in UTF-8: {error}", code="invalid_json") from error
+        fields = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        for name, value in fields.items():
+            if name not in cls.__struct_fields__ and value not in _UNSUPPORTED.get(name, []):
+                raise _unsupported(name)
+        try:
+            return msgspec.convert(fields, cls)
+        except msgspec.ValidationError as error:
+            place = re.search(r"at `\$\.([^`]+)`|field `(\w+)`$", str(error))
+            raise ApiError(400, str(error).replace("`$.", "`"), place and (place[1] or place[2])) from error
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Each in a form that `Model.encode` takes."""
+        raise NotImplementedError
+
+    @property
+    def token_limit(self) -> int | None:
+        raise NotImplementedError
+
+    @property
+    def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report at each position, or None for no logprobs."""
+        raise NotImplementedError
+
+
+class Part(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Message(msgspec.Struct):
+    """Clients send a reply back with all its fields, so those that are not listed are passed over."""
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+    audio: Any = None
+
+    def for_template(self, place: str) -> dict[str, Any]:
+        for name in ("tool_calls", "function_call", "audio"):
+            if getattr(self, name):
+                raise _unsupported(f"{place}.{name}")
+        if self.content is None:
+            raise ApiError(400, f"`{place}.content` is missing", f"{place}.content")
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": self.content if isinstance(self.content, str) else "\n".join(x.text for x in self.content),
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+        }
+
+
+class ChatRequest(Request):
+    prompt_field = "messages"
+
+    messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+
+    @property
+    def prompts(self) -> list[Any]:
+        return [[message.for_template(f"messages[{place}]") for place, message in enumerate(self.messages)]]
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
+        return self.top_logprobs if self.logprobs else None
+
+
+class TextRequest(Request):
+    prompt_field = "prompt"
+
+    prompt: str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
+    max_tokens: Count = 16
+    logprobs: Alternatives | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        if isinstance(self.prompt, str) or all(isinstance(x, int) for x in self.prompt):
+            return [self.prompt]
+        if any(isinstance(x, int) for x in self.prompt):
+            raise ApiError(400, "`prompt` mixes token ids with whole prompts", "prompt")
+        return self.prompt
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
+
+
+def _unsupported(name: str) -> ApiError:
+    message = f"`{name}` is not supported, and ignoring it could change the answer"
+    return ApiError(400, message, name, "unsupported_parameter")

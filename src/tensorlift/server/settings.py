@@ -1,0 +1,19 @@
+"""What an operator chooses, and the limits that are fixed."""
+
+from typing import NamedTuple
+
+MAX_BODY_BYTES = 4 << 20
+MAX_CONNECTIONS = 1024
+# Text averages about 4. A longer prompt is refused without the seconds that tokenising it would take.
+MAX_CHARACTERS_PER_TOKEN = 32
+# For a body to arrive, and for a client that has stopped reading to start again.
+PATIENCE_SECONDS = 60.0
+
+
+class Settings(NamedTuple):
+    name: str
+    slots: int = 16
+    queue: int = 64
+    prefix_cache_mb: int = 1024
+    drain_seconds: int = 60
+    api_key: str | None = None
