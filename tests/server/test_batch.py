@@ -1,0 +1,136 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tensorlift
+from tensorlift.decoding.sampling import Sampler, Sampling
+from tensorlift.decoding.transcript import Transcript
+from tensorlift.runtime import engine as engines
+from tensorlift.server.batch import Batch
+from tensorlift.server.job import Job
+from tests.support import random_ids, small_model
+
+LONG = {"max_position_embeddings": 4096}
+MODELS = {
+    "full": lambda: small_model(**LONG),
+    "windowed": lambda: small_model("mistral", sliding_window=50, **LONG),
+    "hybrid": lambda: small_model(
+        "qwen3_5_text", head_dim=24, layer_types=["linear_attention", "full_attention"], **LONG
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request):
+    return tensorlift.load(MODELS[request.param](), threads=1)
+
+
+def ids(count, seed=0):
+    return random_ids(count, seed=seed).tolist()
+
+
+def job_of(prompt, tokens=4, seed=0):
+    sampler = Sampler(Sampling(temperature=1.0, frequency_penalty=0.5, seed=seed))
+    return Job(0, prompt, sampler, Transcript(None, prompt[-1], tokens, (), ()), None)
+
+
+def alone(model, prompt, tokens=4, seed=0):
+    return model.generate(prompt, tokens, 1.0, seed, "causal", frequency_penalty=0.5).token_ids
+
+
+def finish(batch, *jobs):
+    """Returns how many tokens of prompts that took."""
+    before = batch.counts.computed_prompt_tokens
+    batch.waiting.extend(jobs)
+    while batch.running or batch.waiting:
+        batch.step()
+    return batch.counts.computed_prompt_tokens - before
+
+
+REQUESTS = st.tuples(
+    st.integers(0, 9),  # an earlier job, whose tokens this one starts with
+    st.sampled_from([0, 1, 5, 33, 140, 9999]),  # but for so many
+    st.sampled_from([0, 1, 30, 255, 300]),  # new tokens
+    st.integers(0, 6),  # passes before the next arrives
+    st.booleans(),  # and whether it is then cancelled
+)
+
+
+@settings(max_examples=15)
+@given(st.lists(REQUESTS, min_size=3, max_size=8), st.sampled_from([0, 400_000, 1 << 30]))
+def test_a_reply_is_the_same_alone_in_a_batch_and_from_a_prefix(model, requests, budget):
+    batch, jobs = Batch(model.engine, 3, budget), []
+    for seed, (earlier, dropped, new, passes, cancels) in enumerate(requests):
+        start = jobs[earlier % len(jobs)].ids if jobs else []
+        jobs.append(job := job_of(start[: max(len(start) - dropped, 0)] + ids(new, seed) or [1], 9, seed))
+        batch.waiting.append(job)
+        for _ in range(passes):
+            batch.step()
+            assert batch.prefixes.bytes <= budget and len(batch.running) <= 3
+        job.is_cancelled = cancels
+    finish(batch)
+    for seed, job in enumerate(jobs):
+        reply = job.transcript.token_ids
+        assert reply == alone(model, job.prompt, len(reply) if job.is_cancelled else 9, seed)
+
+
+def test_a_chat_computes_its_new_tokens_and_an_edit_at_most_256_more(model):
+    batch, first = Batch(model.engine, 4, 1 << 30), job_of(ids(1700), tokens=300)
+    assert finish(batch, first) == 1700
+    # The reply's last token was never run.
+    second = job_of(first.ids + ids(20, 1))
+    assert finish(batch, second) == 21
+    assert second.cached_tokens == 1999
+    assert finish(batch, job_of(first.prompt)) == 1
+    for place in (2010, 1999, 1791, 1699, 1660, 1024, 1023, 255, 3):
+        edited = job_of([*second.prompt[:place], (second.prompt[place] + 1) % 211, *ids(9, 2)])
+        assert finish(batch, edited) <= 256 + 10
+        assert edited.transcript.token_ids == alone(model, edited.prompt)
+
+
+def test_choices_share_their_prompt(model):
+    prompt = ids(700)
+    assert finish(Batch(model.engine, 4, 1 << 30), *(job_of(prompt, seed=seed) for seed in range(3))) == 702
+
+
+def test_the_least_recently_used_prefix_goes_first(model):
+    batch, prompts = Batch(model.engine, 1, 1 << 30), [[seed, *ids(99, seed)] for seed in range(3)]
+    finish(batch, job_of(prompts[0], 1))
+    batch = Batch(model.engine, 1, 2 * batch.prefixes.bytes)
+    assert [finish(batch, job_of(prompts[x], 1)) for x in (0, 1, 0, 2, 0, 1)] == [100, 100, 1, 100, 1, 100]
+
+
+def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(model, monkeypatch):
+    monkeypatch.setattr(engines, "PASS_CYCLES_PER_THREAD", 1)
+    batch, stream, long, short = Batch(model.engine, 4, 0), job_of(ids(5), 100), job_of(ids(2000)), job_of(ids(30), 1)
+    batch.waiting.append(stream)
+    batch.step()
+    batch.waiting.extend([long, short])
+    for _ in range(10):
+        before = batch.counts.computed_prompt_tokens
+        assert stream in dict(batch.step())
+        assert 0 < batch.counts.computed_prompt_tokens - before <= engines.MIN_PASS_ROWS
+    assert short.transcript.finish_reason and 0 < batch.running[long].length < 2000
+
+
+def test_a_failure_ends_only_the_jobs_that_it_touched(model, monkeypatch):
+    batch, jobs, run = Batch(model.engine, 2, 1 << 30), [job_of(ids(9, seed)) for seed in range(4)], model.engine.run
+
+    def first_row_is_nan(work):
+        logits = run(work)
+        logits[0] = np.nan
+        return logits
+
+    def out_of_memory(work):
+        raise MemoryError
+
+    batch.waiting.extend(jobs)
+    with monkeypatch.context() as patch:
+        patch.setattr(model.engine, "run", first_row_is_nan)
+        (_, error), _ = batch.step()
+        assert error.status == 500 and "NaN" in str(error)
+        patch.setattr(model.engine, "run", out_of_memory)
+        assert [(job, error.status) for job, error in batch.step()] == [(jobs[1], 503), (jobs[2], 503)]
+    finish(batch)
+    assert jobs[3].transcript.token_ids == alone(model, jobs[3].prompt)
