@@ -13,7 +13,6 @@ import pytest
 from huggingface_hub import close_session, constants
 
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime import source
 from tensorlift.runtime.source import locate
 
 REPO = "someone/model"
@@ -222,7 +221,7 @@ def test_snapshot_is_used_when_the_hub_fails_hangs_or_is_unreachable(hub, monkey
     downloaded = locate(REPO)
     for hub.status in (503, 429, 404):
         assert locate(REPO) == downloaded
-    monkeypatch.setattr(source, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("tensorlift.runtime.hub._CHECK_SECONDS", 0.05)
     hub.answering.clear()
     assert locate(REPO) == downloaded
     monkeypatch.setattr(constants, "ENDPOINT", closed_endpoint)

@@ -1,0 +1,59 @@
+"""Which of a folder's or a hub repository's files define a model."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+import msgspec
+
+from tensorlift.errors import TensorliftError
+
+CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+TEMPLATES = "additional_chat_templates"
+_CONFIG_OR_TOKENIZER = re.compile(
+    rf"""(generation_)?config\.json
+    | (tokenizer[^/]*|special_tokens_map|added_tokens|tekken|emoji)\.json
+    | [^/]*vocab[^/]*\.(json|txt) | merges\.txt | [^/]+\.(model(\.v\d+)?|spm|tiktoken)
+    | chat_template\.(jinja|json) | {TEMPLATES}/[^/]+\.jinja""",
+    re.VERBOSE,
+)
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def small_files(model: str, present: Collection[str]) -> list[str]:
+    """The config, tokenizer, template and index among a checkpoint's files. Raises unless it is one we can read."""
+    if CONFIG not in present:
+        raise TensorliftError(f"{model} has no {CONFIG}, so it is not a transformers checkpoint.")
+    names = sorted(filter(_CONFIG_OR_TOKENIZER.fullmatch, present))
+    if _WEIGHTS in present:
+        return names
+    if _INDEX in present:
+        return [*names, _INDEX]
+    if any(re.fullmatch(r"model.*-of-\d+\.safetensors", name) for name in present):
+        raise TensorliftError(f"{model} has shards, but their index {_INDEX} is missing.")
+    if pickles := sorted(name for name in present if name.endswith(_PICKLE_SUFFIXES) and "training_args" not in name):
+        raise TensorliftError(
+            f"{model} has only pickled weights ({pickles[0]}), which can run code when loaded. "
+            "Convert them to safetensors."
+        )
+    raise TensorliftError(f"{model} has no weights: {_WEIGHTS} is missing.")
+
+
+def weight_files(folder: Path, present: Collection[str]) -> list[str]:
+    # As in transformers, a single file wins over an index beside it.
+    if _WEIGHTS in present:
+        return [_WEIGHTS]
+    try:
+        shards = sorted(set(msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index).weight_map.values()))
+    except ValueError as error:
+        raise TensorliftError(f"{folder / _INDEX} is truncated or damaged: {error}") from error
+    for shard in shards:
+        if not shard.endswith(".safetensors") or Path(shard).is_absolute() or ".." in Path(shard).parts:
+            raise TensorliftError(f"{folder / _INDEX} names {shard}, which is not a safetensors file in its folder.")
+    return shards
