@@ -6,14 +6,16 @@ from pathlib import Path
 import numpy as np
 
 from tensorlift import reference, specs
+from tensorlift.backends.cpu.kernels.attention import SPLIT_TOKENS
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
-from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.engine import Engine, Work
 from tensorlift.runtime.generate import build_program
 from tensorlift.runtime.settings import Settings
 from tensorlift.specs import Program, Symbol, Tensor, Tokens
+from tests.backends.guards.passes import Layout
 
 T = Tokens()
 
@@ -102,30 +104,43 @@ class Sketch:
         return Model(engine)
 
     def compile(self, target, threads=3):
-        """With NaN in all working memory, so that reading what was never written shows."""
+        """With NaN in all working memory, so that reading what was never written shows, and with guard pages."""
         if target == "cuda":
             return self.on_gpu()
-        with tempfile.TemporaryDirectory() as directory:
+        layout = Layout()
+        with tempfile.TemporaryDirectory() as directory, layout.recording():
             build_program(
                 self.program(), self._weights.__getitem__, Path(directory), Settings(target, threads, self.weights)
             )
             engine = Engine(Path(directory), threads)
+        layout.guard(engine)
         engine._executable._arena[:] = 0xFF
         engine._executable.team._crew._scratch.reshape(threads, -1)[:, 128:] = 0xFF
         return Model(engine)
 
     def check(self, target, tolerance=2e-5):
-        """Agrees with the reference, and gives the same bits token by token. Returns the kernels' names."""
+        """Agrees with the reference, and gives the same bits in any passes. Returns the kernels' names."""
         model, expected = self.compile(target), self.expected()
         actual = model.sequence().commit(self.ids, all_logits=True)
         scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
-        sequence = model.sequence()
         if target == "cuda":
             self._check_short_passes(model, expected, tolerance, scale)
         else:
-            np.testing.assert_array_equal(np.array([sequence.commit([token]) for token in self.ids]), actual)
+            self.check_other_passes(model, actual)
         return [call.kernel.partition(".")[0] for call in model.engine.image.calls]
+
+    def check_other_passes(self, model, logits):
+        """Token by token, beside another sequence, and with a last pass of the most tokens that share pages."""
+        sequence, engine = model.sequence(), model.engine
+        np.testing.assert_array_equal(np.array([sequence.commit([token]) for token in self.ids]), logits)
+        ids, first, second = self.ids.tolist(), engine.new_state(), engine.new_state()
+        cut = max(0, len(ids) - SPLIT_TOKENS)
+        if cut:
+            beside = min(cut, 5)
+            together = engine.run([Work(second, ids[:beside], beside), Work(first, ids[:cut], 1)])
+            np.testing.assert_array_equal(together, logits[[*range(beside), cut - 1]])
+        np.testing.assert_array_equal(engine.run([Work(first, ids[cut:], len(ids) - cut)]), logits[cut:])
 
     def _check_short_passes(self, model, expected, tolerance, scale):
         """A GPU has other kernels for them, which give the same bits among themselves."""

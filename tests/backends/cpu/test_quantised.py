@@ -11,10 +11,10 @@ from tensorlift import Epsilon, ReductionKind, specs
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.kernels.rows import Runs
 from tensorlift.backends.cpu.quantiser import Quantiser
-from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.plan.statics import widened
 from tensorlift.reference.contract import relative_rms_error
 from tensorlift.weights.quantised import GROUP, SIGNS, QuantisedPanels
+from tests.backends.guards.standalone import GuardedStandalone, guarded_quantiser
 from tests.sketch import Sketch, T, stored
 from tests.targets import INTEGER_TARGETS
 
@@ -35,7 +35,8 @@ def with_header(panels, packed):
 
 def quantised(target, matrix, bits):
     panels = QuantisedPanels(bits, target.panel_width, matrix.shape[1])
-    return panels, np.concatenate(list(Quantiser(target, 3)([matrix], panels, signs(panels))))
+    with guarded_quantiser():
+        return panels, np.concatenate(list(Quantiser(target, 3)([matrix], panels, signs(panels))))
 
 
 def decoded(panels, packed):
@@ -92,7 +93,7 @@ def test_integer_sums_are_exact_even_at_the_extremes(target, bits):
     x = (codes @ ROTATION.T).reshape(len(codes), -1).astype(np.float32)
     expected = x.astype(np.float64) @ decoded(panels, packed)[:outputs].T
     emit = MatmulKernel(panels, outputs, Runs(panels.depth, (0,))).emit
-    matmul = Standalone(target, 3, emit, [False, True, True, True])
+    matmul = GuardedStandalone(target, 3, emit, [False, True, True, True])
     for rows in (*range(1, 8), len(x)):
         y = np.full((rows, outputs), np.nan, np.float32)
         matmul(rows, y, with_header(panels, packed), x)
@@ -102,9 +103,9 @@ def test_integer_sums_are_exact_even_at_the_extremes(target, bits):
 def check(sketch, target, bits, matmuls):
     """Each matmul adds the errors of its weights and its rows."""
     model = sketch.compile(target)
-    actual, sequence = model.sequence().commit(sketch.ids, all_logits=True), model.sequence()
+    actual = model.sequence().commit(sketch.ids, all_logits=True)
     assert relative_rms_error(actual, sketch.expected()) <= (matmuls + 1) ** 0.5 * np.hypot(RELATIVE_ERROR[bits], 0.008)
-    np.testing.assert_array_equal([sequence.commit([token]) for token in sketch.ids], actual)
+    sketch.check_other_passes(model, actual)
     return [call.kernel.partition(".")[0] for call in model.engine.image.calls]
 
 
@@ -155,7 +156,7 @@ def test_a_nan_in_a_row_reaches_its_outputs_and_no_others(target):
     panels, packed = quantised(target, np.ones((5, 130), np.float32), 8)
     x, y = np.ones((130 + 1, 130), np.float32), np.zeros((130 + 1, 5), np.float32)
     np.fill_diagonal(x, np.nan)
-    Standalone(target, 2, MatmulKernel(panels, 5, Runs(130, (0,))).emit, [False, True, True, True])(
+    GuardedStandalone(target, 2, MatmulKernel(panels, 5, Runs(130, (0,))).emit, [False, True, True, True])(
         len(x), y, with_header(panels, packed), x
     )
     assert np.isnan(y[:-1]).all() and np.allclose(y[-1], 130, rtol=0.01)

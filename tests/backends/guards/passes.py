@@ -1,0 +1,175 @@
+"""Guards for a model's kernels. A pass runs on guarded copies of its state first, and must give the same bits."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+
+from tensorlift.backends.cpu import compile
+from tensorlift.backends.cpu.kernels.attention import partial_floats
+from tensorlift.backends.cpu.launches import Launcher
+from tensorlift.backends.cpu.team import NativeCall
+from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Segment
+from tensorlift.plan.steps import AttentionStep
+from tensorlift.weights.store import WeightFile
+from tests.backends.guards.fence import SIDES, Fence, address_of, view
+from tests.backends.guards.pieces import Pieces
+from tests.backends.guards.standalone import guarded_quantiser
+
+# The places of the pool and of the layer's offset in its pages, among the arguments of attention's first kernel.
+_POOL, _OFFSET = 2, 3
+
+
+class Layout:
+    """What a compilation put where. An image keeps only the offsets."""
+
+    def __init__(self):
+        self.pieces, self.plan = Pieces(), None
+        self.launches = []  # with their steps
+        self.buffers = {}  # by an argument's identity: itself, its buffer and its column
+        self.state_bytes = {}  # by the identity of an argument
+        self.weight_bytes = {}  # by offset
+
+    @contextmanager
+    def recording(self):
+        layout, write = self, WeightFile.write
+
+        class RecordingLauncher(Launcher):
+            def launches(self, step, rows):
+                launches, layout.plan = super().launches(step, rows), self._plan
+                layout.launches += [(step, launch) for launch in launches]
+                return launches
+
+            def address(self, buffer, column=0):
+                # Keeping the argument keeps its identity from being used again.
+                argument = super().address(buffer, column)
+                layout.buffers[id(argument)] = argument, buffer, column
+                return argument
+
+            def _reserve(self, floats):
+                argument = super()._reserve(floats)
+                layout.state_bytes[id(argument)] = 4 * floats
+                return argument
+
+        def recording_write(file, pieces):
+            pieces = list(pieces)
+            offset = write(file, pieces)
+            self.weight_bytes[offset] = sum(piece.nbytes for piece in pieces)
+            return offset
+
+        with (
+            self.pieces.movable(),
+            patch.object(compile, "Launcher", RecordingLauncher),
+            patch.object(WeightFile, "write", recording_write),
+            guarded_quantiser(),
+        ):
+            yield
+
+    def guard(self, engine):
+        """From now on, the engine's passes run between guards too."""
+        executable, image = engine._executable, engine.image
+        run = executable.run
+
+        def guarded_run(values, profile=None):
+            segments = view(values["segments"], values["segment_count"] * Segment.SLOTS, np.int64)
+            segments = segments.reshape(-1, Segment.SLOTS)
+            # One thread takes the largest blocks.
+            teams = {1, executable.team.threads} if values["rows"] > 1 else {1}
+            results = [
+                _Pass(self, executable, image, values, segments, Fence(side)).run(threads)
+                for side in (SIDES if _is_awkward(segments) else ())
+                for threads in teams
+            ]
+            run(values, profile)
+            logits = view(values["logits"], values["wanted_count"] * image.vocabulary, np.float32).tobytes()
+            assert all(result == logits for result in results), "the logits differ between guards"
+
+        executable.run = guarded_run
+
+
+def _is_awkward(segments):
+    """Of the hundreds of single tokens in a test, only those at the edge of a ring or page are worth the time."""
+    return segments[:, Segment.ROWS].sum() > 1 or (segments[0, Segment.POSITION] + 1) % FREE_REWIND < 2
+
+
+class _Pass:
+    """Every buffer has exactly the rows of this pass, and shares its memory with no other."""
+
+    def __init__(self, layout, executable, image, values, segments, fence):
+        self._layout, self._executable, self._image = layout, executable, image
+        self._values, self._segments, self._fence = values, segments, fence
+        self._addresses = {
+            buffer: fence.array(name, np.asarray(getattr(executable, name))[: values["rows"]])
+            for name, buffer in (("ids", layout.plan.ids), ("positions", layout.plan.positions))
+        }
+
+    def run(self, threads):
+        layout, fence = self._layout, self._fence
+        calls = zip(self._image.calls, self._executable._calls.tolist(), layout.launches, strict=True)
+        with layout.pieces.moved_into(fence):
+            for call, native, (step, launch) in calls:
+                output, rows = step.output.buffer, self._values["wanted_count" if call.in_head else "rows"]
+                self._once(output, fence.place, f"the output of {call.kernel}", 4 * rows * output.width)
+                for segments in self._segment_tables(step, launch):
+                    arguments = fence.integers(
+                        "the arguments", [self._slot(step, x, segments) for x in launch.arguments]
+                    )
+                    name = f"{type(launch.kernel).__name__} ({call.kernel})"
+                    fence.run(name, NativeCall(*native).function, arguments, threads)
+        count = self._values["wanted_count"] * self._image.vocabulary
+        return view(self._addresses[layout.plan.logits], count, np.float32).tobytes()
+
+    def _once(self, key, make, *arguments):
+        if key not in self._addresses:
+            self._addresses[key] = make(*arguments)
+        return self._addresses[key]
+
+    def _segment_tables(self, step, launch):
+        """A ring and a matrix lie the same distance apart in every sequence, so their kernels take one at a time."""
+        if isinstance(step, AttentionStep):
+            return [self._once(step, self._with_pages, launch)]
+        if any(id(x) in self._layout.state_bytes for x in launch.arguments):
+            return self._segments[:, None]
+        return [self._segments]
+
+    def _with_pages(self, launch):
+        """Tables that lead to this layer's part of the pages that the pass can see, and to nothing else."""
+        fence, segments = self._fence, self._segments.copy()
+        pool, offset, size = launch.arguments[_POOL].value, launch.arguments[_OFFSET].value, launch.kernel.layout.bytes
+        for segment in segments:
+            position, rows, pools = segment[[Segment.POSITION, Segment.ROWS, Segment.POOLS]].tolist()
+            pools = view(pools, len(self._image.pools), np.int64).tolist()
+            pages = view(pools[pool], -(-(position + rows) // PAGE_TOKENS), np.int64).tolist()
+            first = max(0, position + 1 - (self._image.pools[pool].reach or position + 1)) // PAGE_TOKENS
+            seen = [fence.copy("a page of keys and values", page + offset, size) - offset for page in pages[first:]]
+            table = fence.integers("a page table", [0] * first + seen)
+            segment[Segment.POOLS] = fence.integers("the pools", [table * (n == pool) for n in range(len(pools))])
+        return segments
+
+    def _slot(self, step, argument, segments):
+        layout, fence, values = self._layout, self._fence, self._values
+        if id(argument) in layout.buffers:
+            _, buffer, column = layout.buffers[id(argument)]
+            return self._addresses[buffer] + 4 * column
+        if size := layout.state_bytes.get(id(argument)):
+            state = int(segments[0, Segment.RECURRENT])
+            source = state + 4 * argument.value
+            return (self._once(source, fence.copy, "a ring or a layer's matrices", source, size) - state) // 4
+        match argument.kind:
+            case "integer":
+                return argument.value
+            case "weights":
+                source = address_of(self._executable._weights) + argument.value
+                return self._once(source, fence.copy, "a weight", source, layout.weight_bytes[argument.value])
+            case "arena":
+                heads, value_size = len(step.inputs[0].columns), step.inputs[2].columns.shape[1]
+                size = 4 * partial_floats(heads, value_size, self._image.context)
+                return self._once((step, "partials"), fence.place, "attention's partial results", size)
+            case "wanted":
+                return fence.copy("the wanted rows", values["wanted"], 8 * values["wanted_count"])
+            case "segments":
+                return fence.array("the segments", segments)
+            case "segment_count":
+                return len(segments)
+        assert not argument.is_pointer, f"{argument} has no guard"
+        return values[argument.kind]
