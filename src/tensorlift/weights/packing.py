@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from tensorlift.plan.statics import BFLOAT16
+from tensorlift.weights.quantised import QuantisedPanels
 
 FloatType = Literal["float32", "bfloat16", "float16"]
 
@@ -20,7 +21,7 @@ _TYPES: dict[np.dtype, FloatType] = {
     np.dtype(np.float16): "float16",
     BFLOAT16: "bfloat16",
 }
-_CHUNK_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 20
 
 
 def float_type(values: np.ndarray) -> FloatType:
@@ -38,15 +39,7 @@ class Panels(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return self.steps_for(self.depth)
-
-    def steps_for(self, depth: int) -> int:
-        return -(-depth // self.per_step)
-
-    @property
-    def elements(self) -> int:
-        """Of one panel."""
-        return self.steps * self.width * self.per_step
+        return -(-self.depth // self.per_step)
 
     @property
     def bytes(self) -> int:
@@ -64,16 +57,23 @@ class Panels(NamedTuple):
         return -(-outputs // self.width)
 
 
+AnyPanels = Panels | QuantisedPanels
+
+
+def in_pieces(matrices: Sequence[np.ndarray], panels: AnyPanels) -> Iterator[list[np.ndarray]]:
+    """The same rows of each matrix, as many whole panels at a time as stay in the cache."""
+    rows = panels.width * max(1, _PIECE_BYTES // panels.bytes)
+    for start in range(0, len(matrices[0]), rows):
+        yield [matrix[start : start + rows] for matrix in matrices]
+
+
 def pack(matrices: Sequence[np.ndarray], panels: Panels) -> Iterator[np.ndarray]:
-    """The packed form of matrices of one shape and type, in pieces that stay in the cache."""
-    outputs = len(matrices[0])
-    chunk = panels.width * max(1, _CHUNK_BYTES // panels.bytes)
-    for start in range(0, outputs, chunk):
-        rows = min(chunk, outputs - start)
-        count = panels.count(rows)
+    """The packed form of matrices of one shape and type, piece by piece."""
+    for parts in in_pieces(matrices, panels):
+        count = panels.count(len(parts[0]))
         padded = np.zeros((len(matrices), count * panels.width, panels.steps * panels.per_step), matrices[0].dtype)
-        for target, matrix in zip(padded, matrices, strict=True):
-            target[:rows, : panels.depth] = matrix[start : start + rows]
+        for target, part in zip(padded, parts, strict=True):
+            target[: len(part), : panels.depth] = part
         lanes = padded.view(np.uint32) if panels.per_step == 2 else padded
         by_panel = lanes.reshape(len(matrices), count, panels.width, panels.steps)
         yield np.ascontiguousarray(by_panel.transpose(1, 0, 3, 2))

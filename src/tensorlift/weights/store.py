@@ -9,7 +9,7 @@ import numpy as np
 from tensorlift.plan.statics import Statics, in_one_type
 from tensorlift.plan.steps import Matrix
 from tensorlift.specs import Symbol
-from tensorlift.weights.packing import FloatType, Panels, float_type, pack
+from tensorlift.weights.packing import AnyPanels, FloatType, Panels, float_type, pack
 from tensorlift.weights.quantised import QuantisedPanels, column_factors
 
 ALIGNMENT = 64
@@ -22,7 +22,7 @@ Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterabl
 class Packed(NamedTuple):
     offset: int
     source: FloatType
-    panels: Panels | QuantisedPanels
+    panels: AnyPanels
     outputs: int
     experts: int
 
@@ -70,7 +70,7 @@ class WeightStore(WeightFile):
             self._packed[key] = Packed(self.write(self._pack(cubes, panels)), source, panels, outputs, experts)
         return self._packed[key]
 
-    def _pack(self, cubes: Sequence[np.ndarray], panels: Panels | QuantisedPanels) -> Iterable[np.ndarray]:
+    def _pack(self, cubes: Sequence[np.ndarray], panels: AnyPanels) -> Iterable[np.ndarray]:
         if isinstance(panels, QuantisedPanels):
             yield (factors := column_factors(cubes))
         for expert in zip(*cubes, strict=True):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tensorlift import Epsilon, ReductionKind, specs
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.quantiser import Quantiser
 from tensorlift.plan.statics import widened
 from tensorlift.reference.contract import relative_rms_error

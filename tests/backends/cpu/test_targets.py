@@ -7,7 +7,7 @@ from tensorlift import TensorliftError
 from tensorlift.backends.cpu import jit, system, targets
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.targets import Avx2, Avx512, Neon, Target, select_target
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.quantised import QuantisedPanels

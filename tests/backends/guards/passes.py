@@ -10,6 +10,7 @@ from tensorlift.backends.cpu.kernels.attention import partial_floats
 from tensorlift.backends.cpu.launches import Launcher
 from tensorlift.backends.cpu.team import NativeCall
 from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Segment
+from tensorlift.backends.state import StateLayout
 from tensorlift.plan.steps import AttentionStep
 from tensorlift.weights.store import WeightFile
 from tests.backends.guards.fence import SIDES, Fence, address_of, view
@@ -32,7 +33,7 @@ class Layout:
 
     @contextmanager
     def recording(self):
-        layout, write = self, WeightFile.write
+        layout, write, reserve = self, WeightFile.write, StateLayout.reserve_recurrent
 
         class RecordingLauncher(Launcher):
             def launches(self, step, rows):
@@ -46,10 +47,10 @@ class Layout:
                 layout.buffers[id(argument)] = argument, buffer, column
                 return argument
 
-            def _reserve(self, floats):
-                argument = super()._reserve(floats)
-                layout.state_bytes[id(argument)] = 4 * floats
-                return argument
+        def recording_reserve(state, floats):
+            argument = reserve(state, floats)
+            self.state_bytes[id(argument)] = 4 * floats
+            return argument
 
         def recording_write(file, pieces):
             pieces = list(pieces)
@@ -61,6 +62,7 @@ class Layout:
             self.pieces.movable(),
             patch.object(compile, "Launcher", RecordingLauncher),
             patch.object(WeightFile, "write", recording_write),
+            patch.object(StateLayout, "reserve_recurrent", recording_reserve),
             guarded_quantiser(),
         ):
             yield

@@ -47,10 +47,15 @@ class Module:
         function.attributes.add("nounwind")
         return Kernel(self, function)
 
-    def kernel(self, name: str, emit: Callable[..., None], is_pointer: Sequence[bool]) -> str:
-        """Adds `void name(int64 *arguments, thread, threads, void *scratch)`, which every thread of a team calls."""
+    def team_function(self, name: str) -> tuple[Kernel, Pointer]:
+        """`void name(int64 *arguments, thread, threads, void *scratch)`, which all threads call, and its arguments."""
         k = self.function(name, [PTR, I64, I64, PTR])
         table, k.thread, k.threads, k.scratch_memory = k.parameters("int64", None, None, "byte")
+        return k, table
+
+    def kernel(self, name: str, emit: Callable[..., None], is_pointer: Sequence[bool]) -> str:
+        """Adds a team function whose arguments are integers and float32 pointers, and returns its unique name."""
+        k, table = self.team_function(name)
         arguments = [table[n].as_pointer("float32") if pointer else table[n] for n, pointer in enumerate(is_pointer)]
         emit(k, *arguments)
         k.ir.ret_void()

@@ -36,8 +36,8 @@ def compile_plan(
     image = Image(
         target=str(target),
         calls=tuple(calls),
-        pools=launcher.pools,
-        recurrent_bytes=4 * launcher.recurrent_floats,
+        pools=launcher.state.pools,
+        recurrent_bytes=launcher.state.recurrent_bytes,
         context=plan.context,
         vocabulary=plan.logits.width,
         id_limit=plan.id_limit,

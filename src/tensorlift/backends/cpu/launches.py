@@ -16,9 +16,12 @@ from tensorlift.backends.cpu.kernels.pages import PageLayout, StoreKernel
 from tensorlift.backends.cpu.kernels.pointwise import MapKernel
 from tensorlift.backends.cpu.kernels.ring import RememberKernel, Ring
 from tensorlift.backends.cpu.kernels.routing import CoresetKernel, GatherKernel, TopKKernel
-from tensorlift.backends.cpu.kernels.rows import RowKernel, Runs
+from tensorlift.backends.cpu.kernels.rows import RowKernel
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.image import MAX_ROWS, Argument, Cost, Pool, Stream
+from tensorlift.backends.cpu.values import CACHE_LINE
+from tensorlift.backends.image import MAX_ROWS, Argument, Cost, Stream
+from tensorlift.backends.state import StateLayout
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.steps import Buffer, Step, View
 from tensorlift.weights.packing import FloatType
@@ -49,15 +52,10 @@ class Launcher:
     def __init__(self, plan: Plan, target: Target, store: WeightStore, weights: str) -> None:
         self._plan, self._target, self._store = plan, target, store
         self._bits = quantised_bits(plan, weights)
-        self._page_bytes: dict[int | None, int] = {}
-        self.recurrent_floats = 0
+        self.state = StateLayout(CACHE_LINE)
         self.arena_bytes = 4 * MAX_ROWS * plan.schedule.width
         # Keys and values are cached in the type of the weights that came before them.
         self._cache_type: FloatType = "float32"
-
-    @property
-    def pools(self) -> tuple[Pool, ...]:
-        return tuple(Pool(reach, size) for reach, size in self._page_bytes.items())
 
     def launches(self, step: Step, rows: Argument) -> list[Launch]:
         """Each launch after the first waits for the one before it."""
@@ -113,12 +111,10 @@ class Launcher:
         q, k, v, *sinks = step.inputs
         (heads, size), (key_heads, value_size) = q.columns.shape, v.columns.shape
         layout = PageLayout(self._cache_type, self._target.panel_width, key_heads, size, value_size)
-        reach = step.mask.window or step.mask.chunk
-        offset = self._page_bytes.setdefault(reach, 0)
-        self._page_bytes[reach] += layout.bytes
-        state = [*_SEGMENTS, Argument("integer", list(self._page_bytes).index(reach)), Argument("integer", offset)]
-        attend = AttentionKernel(layout, _runs(q), step.scale, step.mask, step.softcap)
         cost = costs.attention(step, layout.dtype)
+        pool = Argument("integer", self.state.pool(cost.reach))
+        state = [*_SEGMENTS, pool, self.state.reserve_in_pages(cost.reach, layout.bytes)]
+        attend = AttentionKernel(layout, _runs(q), step.scale, step.mask, step.softcap)
         # Layers share this room after the buffers: between two attentions there is always a barrier.
         partials, vectors = Argument("arena", 4 * MAX_ROWS * self._plan.schedule.width), list(map(self._start, sinks))
         self.arena_bytes = max(
@@ -135,7 +131,7 @@ class Launcher:
         taps, channels = len(weights.columns) - step.right_taps, weights.columns.shape[1]
         size = _CONV_GROUP if channels % _CONV_GROUP == 0 else channels
         ring = Ring(((_runs(x, size), size),), history=taps - 1)
-        state = [*_SEGMENTS, self._reserve(ring.floats)]
+        state = [*_SEGMENTS, self.state.reserve_recurrent(ring.floats)]
         arguments = [*state, y, *self._buffers(x), *map(self._start, step.inputs[1:])]
         return [
             Launch(
@@ -150,18 +146,13 @@ class Launcher:
         q, *remembered = step.inputs[:5]
         ring = Ring(tuple((_runs(view), view.columns.shape[1]) for view in remembered), history=0)
         kernel = DeltaKernel(ring, _runs(q), step.scale, self._target.lanes, step.decay_history)
-        state, matrices = [*_SEGMENTS, self._reserve(ring.floats)], self._reserve(kernel.matrix_floats)
+        state = [*_SEGMENTS, self.state.reserve_recurrent(ring.floats)]
+        matrices = self.state.reserve_recurrent(kernel.matrix_floats)
         arguments = [*state, matrices, y, *self._buffers(q, *remembered), *map(self._start, step.inputs[5:])]
         return [
             Launch(kernel, arguments, costs.delta(step)),
             Launch(RememberKernel(ring), [*state, *self._buffers(*remembered)]),
         ]
-
-    def _reserve(self, floats: int) -> Argument:
-        """A place in each sequence's recurrent state, on whole cache lines."""
-        offset = self.recurrent_floats
-        self.recurrent_floats += -(-floats // 16) * 16
-        return Argument("integer", offset)
 
     def address(self, buffer: Buffer, column: int = 0) -> Argument:
         if buffer is self._plan.logits:

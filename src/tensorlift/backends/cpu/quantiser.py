@@ -7,10 +7,8 @@ import numpy as np
 from tensorlift.backends.cpu.kernels.quantise import QuantiseKernel
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.weights.packing import FloatType, float_type
+from tensorlift.weights.packing import FloatType, float_type, in_pieces
 from tensorlift.weights.quantised import GROUP, QuantisedPanels
-
-_CHUNK_BYTES = 1 << 20
 
 
 class Quantiser:
@@ -27,10 +25,8 @@ class Quantiser:
             emit = QuantiseKernel(*key).emit
             self._kernels[key] = Standalone(self._target, self._threads, emit, [True, False, True, True, False, False])
         inverses = 1 / (GROUP * factors)
-        chunk = panels.width * max(1, _CHUNK_BYTES // panels.bytes)
-        for start in range(0, len(matrices[0]), chunk):
-            parts = [np.ascontiguousarray(matrix[start : start + chunk]) for matrix in matrices]
+        for parts in in_pieces(matrices, panels):
             packed = np.zeros((panels.count(len(parts[0])), len(parts), panels.bytes), np.uint8)
-            for number, part in enumerate(parts):
+            for number, part in enumerate(map(np.ascontiguousarray, parts)):
                 self._kernels[key](packed[:, number], packed.strides[0], inverses, part, *part.shape)
             yield packed

@@ -10,7 +10,7 @@ from llvmlite import ir
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, PTR, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
 ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": I16, "int32": I32, "int64": I64, "byte": I8}
 SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4, "int64": 8, "byte": 1}
@@ -111,7 +111,7 @@ class Int(Value):
 
     __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
     __radd__, __rsub__, __rmul__ = __add__, _operator("sub", swapped=True), __mul__
-    __floordiv__, __mod__, __rfloordiv__ = _operator("udiv"), _operator("urem"), _operator("udiv", swapped=True)
+    __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
     __lshift__, __rshift__, shifted_keeping_sign = _operator("shl"), _operator("lshr"), _operator("ashr")
     __lt__, __le__ = _comparison("icmp_signed", "<"), _comparison("icmp_signed", "<=")

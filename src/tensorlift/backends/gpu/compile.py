@@ -31,8 +31,8 @@ def compile_plan(
     image = Image(
         target="cuda",
         calls=tuple(calls),
-        pools=launcher.pools,
-        recurrent_bytes=4 * launcher.recurrent_floats,
+        pools=launcher.state.pools,
+        recurrent_bytes=launcher.state.recurrent_bytes,
         context=plan.context,
         vocabulary=plan.logits.width,
         id_limit=plan.id_limit,

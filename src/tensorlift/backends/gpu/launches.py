@@ -8,12 +8,14 @@ from tensorlift.backends import costs
 from tensorlift.backends.gpu import kernels
 from tensorlift.backends.gpu.arena import MAX_ROWS, Arena
 from tensorlift.backends.gpu.chunks import MOST_KEY_SIZE
-from tensorlift.backends.gpu.kernels.attention import MOST_HEAD_SIZE, MOST_SPLITS, Pages
+from tensorlift.backends.gpu.kernels.attention import MOST_HEAD_SIZE, MOST_SPLITS
 from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, Runs
+from tensorlift.backends.gpu.kernels.pages import Pages
 from tensorlift.backends.gpu.kernels.ring import Ring
 from tensorlift.backends.gpu.kernels.routing import MOST_CANDIDATES
 from tensorlift.backends.gpu.layout import RowStore
-from tensorlift.backends.image import PAGE_TOKENS, Argument, Cost, Pool
+from tensorlift.backends.image import PAGE_TOKENS, Argument, Cost
+from tensorlift.backends.state import StateLayout
 from tensorlift.errors import TensorliftError
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.formula import COPY, Formula
@@ -21,6 +23,7 @@ from tensorlift.plan.steps import RowOp, Step, View
 from tensorlift.weights.precision import quantised_bits
 
 _SEGMENTS, _OWNERS, _TILES = Argument("segments"), Argument("owners"), Argument("tiles")
+_CACHE_LINE = 128
 
 
 class Launch(NamedTuple):
@@ -33,16 +36,11 @@ class Launcher:
     def __init__(self, plan: Plan, store: RowStore, weights: str) -> None:
         self._plan, self._store, self._bits = plan, store, quantised_bits(plan, weights)
         self.arena = Arena(plan, store)
-        self.recurrent_floats = 0
-        self._page_bytes: dict[int | None, int] = {}
+        self.state = StateLayout(_CACHE_LINE)
         # Keys and values are cached in the type of the weights that came before them.
         self._cache_type = "float32"
         self._rows = Argument("rows")
         self._launches: list[Launch] = []
-
-    @property
-    def pools(self) -> tuple[Pool, ...]:
-        return tuple(Pool(reach, size) for reach, size in self._page_bytes.items())
 
     def inputs(self) -> Launch:
         targets = map(self.arena.address, (self._plan.ids, self._plan.positions))
@@ -138,9 +136,8 @@ class Launcher:
         (q, k, v), (queries, *sources) = zip(*map(self._runs, step.inputs[:3]), strict=True)
         _check_size("attention", "elements in a head", max(q.size, v.size), MOST_HEAD_SIZE)
         cost, sinks = costs.attention(step, self._cache_type), list(map(self.arena.start, step.inputs[3:]))
-        offset = Argument("integer", self._page_bytes.setdefault(cost.reach, 0))
-        pages = Pages(self._cache_type, list(self._page_bytes).index(cost.reach), k.groups, k.size, v.size)
-        self._page_bytes[cost.reach] += pages.bytes
+        pages = Pages(self._cache_type, self.state.pool(cost.reach), k.groups, k.size, v.size)
+        offset = self.state.reserve_in_pages(cost.reach, pages.bytes)
         splits = min(MOST_SPLITS, -(-(cost.reach or self._plan.context) // PAGE_TOKENS))
         partials = self.arena.scratch(4 * SHORT_ROWS * q.groups * splits * (v.size + 4))
         attend, spans = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits), self._spans
@@ -152,7 +149,7 @@ class Launcher:
         (x, source), others = self._runs(step.inputs[0], 0), map(self.arena.start, step.inputs[1:])
         ring = Ring((x,), history=len(step.inputs[1].columns) - step.right_taps - 1)
         kernel = kernels.ConvKernel(ring, step.epilogue, steps.row_strides(step.inputs[2:]), step.right_taps)
-        offset = self._reserve(ring.floats)
+        offset = self.state.reserve_recurrent(ring.floats)
         self._add(kernel, *self._spans, offset, y, source, *others, cost=costs.conv(step))
         self._add(kernels.RememberKernel(ring), *self._spans, offset, source)
 
@@ -161,7 +158,7 @@ class Launcher:
         _check_size("a delta rule", "elements in a key", k.size, MOST_KEY_SIZE)
         ring, exact = Ring((k, v, g, beta)), self._cache_type == "float32"
         kernel = kernels.DeltaKernel(ring, q, v.groups, v.size, step.scale, exact)
-        offset = self._reserve(ring.floats + kernel.matrix_floats)
+        offset = self.state.reserve_recurrent(ring.floats + kernel.matrix_floats)
         self._add(kernel, _SEGMENTS, offset, y, *sources, cost=costs.delta(step))
         self._add(kernels.RememberKernel(ring), *self._spans, offset, *sources[1:])
         for weights in step.inputs[5:]:
@@ -171,11 +168,6 @@ class Launcher:
     @property
     def _spans(self) -> list[Argument]:
         return [self._rows, _SEGMENTS, _OWNERS]
-
-    def _reserve(self, floats: int) -> Argument:
-        offset = self.recurrent_floats
-        self.recurrent_floats += -(-floats // 32) * 32
-        return Argument("integer", offset)
 
 
 def _weights(*offsets: int) -> list[Argument]:

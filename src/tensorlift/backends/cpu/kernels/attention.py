@@ -14,7 +14,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import fraction_of_peak, narrowed, tanh
 from tensorlift.backends.cpu.kernels.pages import PageLayout, head_in_page
 from tensorlift.backends.cpu.kernels.products import FloatProduct
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Pointer, Variable
 from tensorlift.backends.image import PAGE_TOKENS

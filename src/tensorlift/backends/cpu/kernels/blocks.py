@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.products import BlockProduct
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
 
 # Staging a block costs about as much as a panel or two. A large team gets smaller blocks, so that each thread has

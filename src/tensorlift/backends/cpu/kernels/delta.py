@@ -9,7 +9,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import exp
 from tensorlift.backends.cpu.kernels.preview import BlockMixer, Token
 from tensorlift.backends.cpu.kernels.ring import Ring
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.kernels.tile import STREAM_AHEAD_BYTES
 from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable

@@ -7,7 +7,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import widened
 from tensorlift.backends.cpu.kernels.quantise import dequantise
 from tensorlift.backends.cpu.values import Int, Pointer
-from tensorlift.weights.packing import Panels
+from tensorlift.weights.packing import AnyPanels, Panels
 from tensorlift.weights.quantised import GROUP, QuantisedPanels
 
 
@@ -15,7 +15,7 @@ from tensorlift.weights.quantised import GROUP, QuantisedPanels
 class LookupKernel:
     """Reads rows out of a packed matrix. Each token has `per_row` ids, as floats, which the caller has checked."""
 
-    panels: Panels | QuantisedPanels
+    panels: AnyPanels
     per_row: int
     ids_stride: int
 

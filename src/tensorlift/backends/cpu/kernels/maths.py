@@ -102,6 +102,11 @@ def power(x: Float, exponent: float) -> Float:
     return even_part * x if exponent % 2 else even_part
 
 
+def maximum(x: Float, y: Float) -> Float:
+    """NaN if either is."""
+    return y.differs(y).select(y, x.max(y))
+
+
 def narrowed(x: Float, dtype: str) -> Float | Int:
     """x as memory of this type holds it, rounded to nearest with ties to even."""
     if dtype == "bfloat16":
@@ -118,7 +123,7 @@ def widened(stored: Float | Int, dtype: str) -> Float:
 _MAPS: dict[str, Callable[..., Float]] = {
     "add": lambda x, y: x + y,
     "mul": lambda x, y: x * y,
-    "max": lambda x, y: y.differs(y).select(y, x.max(y)),
+    "max": maximum,
     "min": lambda x, y: y.differs(y).select(y, x.min(y)),
     "lt": lambda x, y: (x < y).to_float(),
     "le": lambda x, y: (x <= y).to_float(),

@@ -7,13 +7,13 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
 from tensorlift.backends.cpu.kernels.maths import compute
 from tensorlift.backends.cpu.kernels.products import block_product
-from tensorlift.backends.cpu.kernels.rows import Runs, normalise
+from tensorlift.backends.cpu.kernels.rows import normalise
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
 from tensorlift.backends.image import MAX_ROWS
 from tensorlift.plan.formula import COPY, Formula
 from tensorlift.plan.steps import RowOp
-from tensorlift.weights.packing import Panels
-from tensorlift.weights.quantised import QuantisedPanels
+from tensorlift.weights.packing import AnyPanels
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class MatmulKernel:
     experts that have rows are read.
     """
 
-    panels: Panels | QuantisedPanels
+    panels: AnyPanels
     outputs: int
     source: Runs
     products: int = 1

@@ -9,7 +9,7 @@ from typing import cast
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import narrowed
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.values import I32, Int, Lanes, Pointer
 from tensorlift.backends.image import PAGE_TOKENS

@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import compute
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer
 from tensorlift.plan.formula import Formula
 

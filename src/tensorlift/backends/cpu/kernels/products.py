@@ -11,7 +11,7 @@ from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile, widen_code
 from tensorlift.backends.cpu.kernels.maths import narrowed
 from tensorlift.backends.cpu.kernels.tile import NextPanel, Tile, row_stride, row_type, widen_panel
 from tensorlift.backends.cpu.values import CACHE_LINE, SIZES, Index, Int, Pointer
-from tensorlift.weights.packing import Panels
+from tensorlift.weights.packing import AnyPanels, Panels
 from tensorlift.weights.quantised import GROUP, QuantisedPanels
 
 # A block of rows stays in the second-level cache while all the panels stream past it.
@@ -21,8 +21,6 @@ MIN_BLOCK_TILES = 16
 MAX_BLOCK_TILES = 48
 # From this many tiles on, widening a panel once costs less than widening it in each tile.
 WIDEN_TILES = 4
-
-AnyPanels = Panels | QuantisedPanels
 
 
 class BlockProduct(ABC):

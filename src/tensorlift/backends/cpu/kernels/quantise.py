@@ -10,7 +10,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import ROUNDER, narrowed, widened
 from tensorlift.backends.cpu.values import I8, I32, Float, Int, Pointer, V, Variable
 from tensorlift.weights.packing import FloatType
-from tensorlift.weights.quantised import GROUP, QuantisedPanels
+from tensorlift.weights.quantised import GROUP, STEPS, QuantisedPanels
 
 # Keeps the scale of an all-zero group invertible.
 _LEAST_PEAK = 1e-30
@@ -72,7 +72,7 @@ def round_row(codes: Pointer, rotated: Pointer, factor: Float) -> Int:
 
 def dequantise(k: Kernel, panels: QuantisedPanels, stored: Pointer, factors: Pointer, column: Int) -> Group:
     """One output's weights in the group that starts at `stored`."""
-    steps = k.scratch("int32", GROUP // 4)
+    steps = k.scratch("int32", STEPS)
     for bundle in k.range(panels.bundles):
         words = [(stored + panels.word_offset(bundle, n)).cast("int32")[column] for n in range(panels.bundle_words)]
         for number, step in enumerate(panels.unbundled(words)):
@@ -94,7 +94,7 @@ class QuantiseKernel:
         self, k: Kernel, packed: Pointer, stride: Int, inverses: Pointer, matrix: Pointer, rows: Int, depth: Int
     ) -> None:
         layout = QuantisedPanels(self.bits, self.width, GROUP)
-        steps = k.scratch("int32", GROUP // 4)
+        steps = k.scratch("int32", STEPS)
         for row in k.share(rows):
             column, stored = row % self.width, Variable(row // self.width * stride)
             for start in k.range(0, depth, GROUP):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.rows import Runs
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.values import Int, Pointer
 from tensorlift.backends.image import FREE_REWIND

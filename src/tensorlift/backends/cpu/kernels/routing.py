@@ -6,7 +6,8 @@ from functools import partial
 from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.rows import Runs, row_sum, softmax
+from tensorlift.backends.cpu.kernels.rows import row_sum, softmax
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.values import I32, Float, Int, Lanes, Pointer, Variable
 

@@ -5,23 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.maths import exp, narrowed
+from tensorlift.backends.cpu.kernels.maths import exp, maximum, narrowed
+from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.plan.steps import RowOp
-
-
-@dataclass(frozen=True)
-class Runs:
-    """Where a buffer's groups of contiguous elements start, within rows that lie `stride` apart."""
-
-    stride: int
-    starts: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def at(self, base: Pointer, row: Int, group: Int) -> Pointer:
-        return base + (row * self.stride + base.k.pick(self.starts, group))
 
 
 def row_sum(k: Kernel, cols: Index, term: Callable[[Lanes], Float]) -> Float:
@@ -42,13 +29,10 @@ def row_sum(k: Kernel, cols: Index, term: Callable[[Lanes], Float]) -> Float:
 
 
 def row_max(k: Kernel, cols: Index, x: Pointer) -> Float:
-    def larger(a: Float, b: Float) -> Float:
-        return b.differs(b).select(b, a.max(b))
-
     peak = Variable(k.vector(-math.inf))
     for lanes in k.vectors(cols):
-        peak.value = larger(peak.value, lanes.only(x[lanes], -math.inf))
-    return peak.value.across(larger)
+        peak.value = maximum(peak.value, lanes.only(x[lanes], -math.inf))
+    return peak.value.across(maximum)
 
 
 def normalise(k: Kernel, op: RowOp, y: Pointer, x: Pointer, *vectors: Pointer) -> None:

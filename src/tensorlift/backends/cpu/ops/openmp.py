@@ -37,8 +37,7 @@ Form = ArrayForm | type[int] | type[float] | Hashable
 
 def compile_kernel(target: Target, emit: Callable[..., None], forms: Sequence[Form]) -> bytes:
     module = Module(target)
-    body = module.function(emit.__name__, [PTR, I64, I64, PTR])
-    table, body.thread, body.threads, body.scratch_memory = body.parameters("int64", None, None, "byte")
+    body, table = module.team_function(emit.__name__)
     body.ir.function.attributes.add("noinline")
     slots = (table[slot] for slot in count(_HEADER_SLOTS))
     emit(body, *(_argument(form, slots) for form in forms))

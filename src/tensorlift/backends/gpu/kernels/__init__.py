@@ -1,9 +1,10 @@
 """The kernels of a loaded model."""
 
-from tensorlift.backends.gpu.kernels.attention import AttentionKernel, MergeKernel, StoreKernel
+from tensorlift.backends.gpu.kernels.attention import AttentionKernel, MergeKernel
 from tensorlift.backends.gpu.kernels.conv import ConvKernel
 from tensorlift.backends.gpu.kernels.delta import DeltaKernel
 from tensorlift.backends.gpu.kernels.matmul import LookupKernel, MatmulKernel
+from tensorlift.backends.gpu.kernels.pages import StoreKernel
 from tensorlift.backends.gpu.kernels.pointwise import InputKernel, MapKernel, SelectKernel
 from tensorlift.backends.gpu.kernels.preview import PreviewKernel
 from tensorlift.backends.gpu.kernels.ring import RememberKernel

@@ -4,10 +4,11 @@ from typing import Any
 
 import triton.language as tl
 
+from tensorlift.backends.gpu.formulas import evaluate
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, at, item, span_of_row
 from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid, with_operands
 from tensorlift.backends.gpu.kernels.ring import Ring, recalled
-from tensorlift.backends.gpu.maths import Int, Many, Pointer, evaluate, kernel, load, typed
+from tensorlift.backends.gpu.maths import Int, Many, Pointer, kernel, load, typed
 from tensorlift.plan.formula import Formula
 
 

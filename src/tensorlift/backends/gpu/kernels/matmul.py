@@ -6,6 +6,7 @@ import msgspec
 import triton
 import triton.language as tl
 
+from tensorlift.backends.gpu.formulas import evaluate
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
 from tensorlift.backends.gpu.kernels.pointwise import with_operands
 from tensorlift.backends.gpu.kernels.routing import expert_tile
@@ -17,7 +18,6 @@ from tensorlift.backends.gpu.maths import (
     Many,
     Pointer,
     dot,
-    evaluate,
     kernel,
     load,
     rounded,

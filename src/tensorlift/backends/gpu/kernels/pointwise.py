@@ -5,8 +5,9 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from tensorlift.backends.gpu.formulas import evaluate
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, item, span_of_row
-from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, evaluate, kernel, load, tiles, typed
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, tiles, typed
 from tensorlift.plan.formula import Formula
 
 ROWS = tl.constexpr(8)
