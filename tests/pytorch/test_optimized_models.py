@@ -1,6 +1,7 @@
 """An optimised model among the tools that people train and generate with."""
 
 import copy
+import inspect
 import pickle
 import warnings
 
@@ -10,6 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, DynamicCache, Trainer, TrainingArguments
 
 import tensorlift
+from tensorlift.pytorch import linear
 from tensorlift.pytorch.ops import launch
 from tests.pytorch.models import assert_same, batch, fresh, loss_and_gradients
 from tests.pytorch.naive import assert_near, ops_run_by
@@ -89,6 +91,17 @@ def test_a_saved_model_is_a_stock_one(tmp_path):
 def test_a_copy_is_optimised_too(duplicate):
     model = duplicate(tensorlift.optimize(fresh("qwen3_next")))
     assert ops_run_by(lambda: model(**batch())) >= {"gated_delta", "causal_conv", "rms_norm", "cross_entropy"}
+
+
+def test_forwards_keep_their_signatures(monkeypatch):
+    def signatures(model):
+        return {path: inspect.signature(module.forward) for path, module in model.named_modules()}
+
+    monkeypatch.setattr(linear, "SLOW_TYPES", {torch.bfloat16})
+    model = pickle.loads(pickle.dumps(tensorlift.optimize(fresh("qwen3_moe"))))
+    replaced = {path.rpartition(".")[2] for path, module in model.named_modules() if "forward" in vars(module)}
+    assert replaced >= {"norm", "self_attn", "experts", "lm_head"}
+    assert signatures(model) == signatures(fresh("qwen3_moe"))
 
 
 def test_trainer_with_accumulation(tmp_path):

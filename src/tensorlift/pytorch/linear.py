@@ -47,6 +47,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(input, weight, bias)
 
 
+def is_linear(module: nn.Module) -> bool:
+    """Whether it computes what `forward` does. A subclass of nn.Linear may not."""
+    return type(module).forward is nn.Linear.forward
+
+
 def forward(layer: Any, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from tensorlift.pytorch.linear import is_linear
 from tensorlift.pytorch.optimize.experts import CUBES, is_experts
 from tensorlift.pytorch.optimize.stand_ins import symbolic_graph
 
@@ -25,10 +26,6 @@ def parts_of(model: Any) -> dict[str, Parts]:
     used = {*decoder.parameters(), *model.get_output_embeddings().parameters()}
     outside = {x for child in model.children() if decoder not in child.modules() for x in child.parameters()}
     return {name: found.get(x, ("other",)) for name, x in model.named_parameters() if x in used or x in outside}
-
-
-def is_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward
 
 
 def _claims(module: Any) -> Iterator[tuple[nn.Parameter, Parts]]:

@@ -1,6 +1,5 @@
 """`optimize`: puts the ops into a model, module by module."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from tensorlift.pytorch import findings, linear
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.ops import devices
 from tensorlift.pytorch.optimize import experts, fusing, loss, mixers, probing, slow_calls
+from tensorlift.pytorch.optimize.forwards import replace_forward
 from tensorlift.pytorch.optimize.stand_ins import is_projection
 
 # For compiling an optimized model. It is here because marking imports Dynamo: seconds that the ops alone can save.
@@ -33,9 +33,9 @@ def optimize_module(model: Any) -> None:
 
 
 def _sort_the_rest(module: Any, found: Report) -> None:
-    if type(module).forward is nn.Linear.forward and linear.SLOW_TYPES:
+    if linear.is_linear(module) and linear.SLOW_TYPES:
         # Its type may yet change, and so may autocast.
-        module.forward = partial(linear.forward, module)
+        replace_forward(module, linear.forward)
         if not nn.parameter.is_lazy(module.weight) and linear.is_slow(module.weight.dtype, module.weight.shape):
             found.replaced[Finding("<torch.nn>:0", "linear")] += 1
             return

@@ -4,7 +4,6 @@ transformers' own batched implementations define such a module by its two cubes,
 """
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +16,11 @@ from tensorlift.pytorch.ops.checks import unsupported
 from tensorlift.pytorch.ops.cubes import LowRank
 from tensorlift.pytorch.ops.experts import Extras, routed_experts
 from tensorlift.pytorch.ops.rows import swiglu
+from tensorlift.pytorch.optimize.forwards import replace_forward, runs
 from tensorlift.pytorch.optimize.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.optimize.probing import agree
 from tensorlift.pytorch.optimize.settings import Setting, change_in, settings_of
-from tensorlift.pytorch.optimize.stand_ins import runs, structure
+from tensorlift.pytorch.optimize.stand_ins import structure
 from tensorlift.specs import RefusedError, SliceSpec, SwiGluSpec
 
 CUBES = {"gate_up": "gate_up_proj", "down": "down_proj"}
@@ -46,11 +46,11 @@ def install(model: Any, found: Report) -> None:
             if reason := refusals[key]:
                 found.refused[Finding(location, f"not received_experts: {reason}.")] += 1
             else:
-                module.forward = partial(forward, module, tuple(settings_of(module)))
+                replace_forward(module, forward, tuple(settings_of(module)))
                 found.replaced[Finding(location, "received_experts")] += 1
     for module in model.modules():
         if _is_adapter(module) and is_taken_over(module.get_base_layer()) and "forward" not in vars(module):
-            module.forward = partial(adapted_forward, module)
+            replace_forward(module, adapted_forward)
 
 
 def refusal(module: Any) -> str | None:

@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
-from functools import partial
 from typing import NoReturn
 
 import torch
@@ -11,6 +10,7 @@ from torch import nn
 
 from tensorlift.frontend.lift import lift_function
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.optimize.forwards import replace_forward, runs
 from tensorlift.pytorch.optimize.notices import defined_at
 from tensorlift.pytorch.optimize.probing import confirmed
 from tensorlift.pytorch.optimize.recipes import Recipe, Step, forward
@@ -19,7 +19,6 @@ from tensorlift.pytorch.optimize.stand_ins import (
     CONTAINERS,
     attributes,
     is_projection,
-    runs,
     stand_in,
     structure,
     symbolic_graph,
@@ -52,7 +51,7 @@ def install(model: nn.Module, found: Report) -> None:
             with warnings.catch_warnings(action="ignore"):  # They would be about the stand-ins.
                 verdicts[key] = _verdict(module)
         if isinstance(verdict := verdicts[key], Recipe):
-            module.forward = partial(forward, module, verdict, tuple(settings_of(module)))
+            replace_forward(module, forward, verdict, tuple(settings_of(module)))
             found.replaced.update(Finding(step.location, step.op) for step in verdict.steps if step.op in _OPS)
         elif verdict:
             found.refused[Finding(verdict.location, verdict.reason)] += 1

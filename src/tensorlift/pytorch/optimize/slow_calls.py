@@ -1,7 +1,6 @@
 """Redirects the functions whose 16-bit backward pass is slow on this CPU, while a module that calls them trains."""
 
 import inspect
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from tensorlift.pytorch import attention, linear
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.optimize.forwards import replace_forward
 from tensorlift.pytorch.optimize.notices import defined_at
 
 # Names in a forward that suggest such a call. A wrong guess costs only time.
@@ -34,7 +34,7 @@ def install(module: Any, found: Report) -> bool:
     calls = {_HINTS[name] for name in (code.co_names if code else ()) if name in _HINTS}
     if not calls or not any(map(attention.is_slow, linear.SLOW_TYPES)):
         return False
-    module.forward = partial(forward, module)
+    replace_forward(module, forward)
     if is_slow := any(attention.is_slow(weight.dtype) for weight in module.parameters()):
         found.replaced.update(Finding(defined_at(type(module).forward), call) for call in calls)
     return is_slow

@@ -17,11 +17,6 @@ def attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _MODULE_STATE}
 
 
-def runs(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether this function of ours stands in for the module's forward."""
-    return getattr(vars(module).get("forward"), "func", None) is forward
-
-
 def is_projection(module: nn.Module) -> bool:
     """A linear layer, or an adapter around one. A recipe calls it, so what it computes does not matter."""
     return all(isinstance(getattr(module, name, None), int) for name in ("in_features", "out_features"))
