@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tensorlift
 from tensorlift import TensorliftError
+from tensorlift.cli import finetune as command
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
 from tensorlift.training import checkpoints, export, loss
 from tensorlift.training.network import Network
@@ -129,6 +130,12 @@ def test_every_expert_with_rows_trains_and_the_held_out_loss_falls(checkpoint, s
     for path in tmp_path.glob("tensorlift-checkpoint-12/*.b.safetensors"):
         assert load_file(path)["value"].flatten(1).any(1).all()
     assert {x.dtype for x in Network(folder, Ranks()).layers.popitem()[1].cubes.values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(("steps", "left"), [(3726, "1:02:05"), (3600 * 10**11 + 1, f"{10**11}:00:00")])
+def test_the_time_left_is_shown_for_a_run_of_any_length(capsys, steps, left):
+    command._StepLines()({"step": 1, "loss": 2.0, "seconds": 1.0, "tokens_per_second": 9.0}, steps)
+    assert capsys.readouterr().err.endswith(f"  {left} left\n")
 
 
 def test_the_loss_holds_a_few_rows_of_logits(checkpoint, sums, tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tensorlift import TensorliftError
 from tensorlift.frontend.checkpoint.tensors import StoredTensor
 from tensorlift.training.network import Network
 from tensorlift.training.ranks import Ranks
@@ -108,6 +109,13 @@ def test_a_rank_reads_only_its_own_experts(checkpoint, monkeypatch, model_type):
     ]
     assert all(torch.equal(own, everyones[2:5]) for own, everyones in cubes)
     assert sum(sizes) == sum(own.numel() for own, _ in cubes)
+
+
+def test_a_world_size_without_torchrun_is_named(moe, sums, tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(TensorliftError, match=r"cannot join the ranks .* RANK"):
+        finetune(moe, sums, tmp_path)
 
 
 def test_ranks_with_other_options_stop(moe, sums, tmp_path, started):

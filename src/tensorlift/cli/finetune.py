@@ -2,7 +2,6 @@
 
 import sys
 from collections import deque
-from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
@@ -90,6 +89,11 @@ def _note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
+def _clock(seconds: int) -> str:
+    """A timedelta would overflow for a run that is meant to go on until it is interrupted."""
+    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
+
+
 class _StepLines:
     def __init__(self) -> None:
         self._seconds: deque[float] = deque(maxlen=20)
@@ -99,5 +103,5 @@ class _StepLines:
         if "held_out_loss" in record:
             return _note(f"{step}  held-out loss {record['held_out_loss']:.4f}")
         self._seconds.append(record["seconds"])
-        left = timedelta(seconds=round(mean(self._seconds) * (steps - record["step"])))
+        left = _clock(round(mean(self._seconds) * (steps - record["step"])))
         _note(f"{step}  loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s  {left} left")

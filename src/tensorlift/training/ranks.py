@@ -26,8 +26,12 @@ def in_contact() -> Iterator[None]:
     except torch.OutOfMemoryError:
         raise
     except RuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        raise TensorliftError(f"another rank has stopped, or did not answer in time ({cause})") from error
+        raise TensorliftError(f"another rank has stopped, or did not answer in time ({_cause(error)})") from error
+
+
+def _cause(error: Exception) -> str:
+    """PyTorch may add a native stack trace."""
+    return str(error).partition("\n")[0]
 
 
 class Ranks(NamedTuple):
@@ -80,8 +84,10 @@ def joined(timeout: float, threads: int | None = None, device: str = "cpu") -> I
             return
         # Messages about the run itself stay on the CPU.
         backend = "cpu:gloo,cuda:nccl" if own.type == "cuda" else "gloo"
-        with in_contact():
+        try:
             dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+        except (RuntimeError, ValueError) as error:
+            raise TensorliftError(f"cannot join the ranks that WORLD_SIZE announces: {_cause(error)}") from error
         stack.callback(dist.destroy_process_group)
         yield Ranks(dist.get_rank(), dist.get_world_size(), own)
 

@@ -21,12 +21,10 @@ Rows = Iterator[tuple[str, Any]]
 
 def read_rows(path: Path) -> Rows:
     """Pairs such as ("line 3", the row)."""
-    readers = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".csv": _csv, ".tsv": _csv}
-    reader = (readers | {".parquet": _parquet}).get(path.suffix.lower())
     if not path.is_file():
         raise BadValueError(f"{path} is not a file")
-    if reader is None:
-        raise BadValueError(f"{path} must end in .jsonl, .json, .csv, .tsv or .parquet")
+    if (reader := _READERS.get(path.suffix.lower())) is None:
+        raise BadValueError(f"{path} must end in one of {', '.join(_READERS)}")
     return reader(path) if path.stat().st_size else iter(())
 
 
@@ -137,3 +135,13 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(x) for key, x in value.items() if x is not None or key == "content"}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+_READERS = {
+    ".jsonl": _json_lines,
+    ".ndjson": _json_lines,
+    ".json": _json,
+    ".csv": _csv,
+    ".tsv": _csv,
+    ".parquet": _parquet,
+}
