@@ -151,6 +151,7 @@ GOOD = b'{"text": "fine"}'
         ("x.jsonl", b'{"text": "\\ud83d"}', "line 1: .* surrogate"),
         ("x.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "line 1: a conversation needs a reply"),
         ("x.jsonl", b'{"messages": [{"from": "human"}]}', r'line 1: messages\[0\] needs a "role"'),
+        ("x.json", b'{"prompt": [{"role": "user", "content": [{"text": "a"}]}], "completion": "b"}', "list of parts"),
         ("x.jsonl", '{"text": "é"}'.encode("cp1252"), "is not UTF-8"),
         ("x.jsonl", b"", "holds no example"),
         ("x.json", b"[\n" + GOOD + b',\n\n{"txet": "a"}]', "line 4: a row holds either"),

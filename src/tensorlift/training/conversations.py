@@ -39,6 +39,7 @@ def texts_of(messages: list[Any], first: int, render: Render) -> Iterator[Text]:
     if not replies or not replies[0]:
         raise BadValueError("a conversation needs a reply from the assistant, after some other message")
     whole, spans, is_whole = render(messages[: replies[-1] + 1], False), [], True
+    _check_parts(messages, whole)
     for reply in replies:
         text = render(messages[: reply + 1], False)
         span = len(commonprefix([render(messages[:reply], True), text])), len(text.rstrip("\n"))  # noqa: RUF071
@@ -48,6 +49,14 @@ def texts_of(messages: list[Any], first: int, render: Render) -> Iterator[Text]:
         else:
             yield Text(text, [span], True)
     yield Text(whole, spans, True, is_whole)
+
+
+def _check_parts(messages: list[Any], text: str) -> None:
+    """A template that expects text prints a list as Python would. Some mean to, for a tool's result."""
+    for place, message in enumerate(messages):
+        content = message.get("content")
+        if isinstance(content, list) and content and message["role"] != "tool" and str(content) in text:
+            raise BadValueError(f"message {place} has a list of parts, and the model's chat template takes only text")
 
 
 def _is_written_whole(before: list[Any], reply: dict[str, Any], text: str, start: int, render: Render) -> bool:
