@@ -222,6 +222,11 @@ def test_torch_func_goes_to_pytorch_aloud():
         torch.func.grad(lambda x: tensorlift.ops.rms_norm(x).sum())(x)
 
 
+def test_lift_sees_the_original_code():
+    module, x = nn.Sequential(Norm(), Mlp()), torch.randn(5, WIDTH)
+    assert tensorlift.lift(tensorlift.optimize(copy.deepcopy(module)), x).specs == tensorlift.lift(module, x).specs
+
+
 def test_modules_of_one_class_keep_their_own_settings():
     assert compare(nn.Sequential(Norm(1.0), nn.Tanh(), Norm(1e-3)), torch.randn(5, WIDTH)) == {"rms_norm"}
 

@@ -104,6 +104,14 @@ def test_forwards_keep_their_signatures(monkeypatch):
     assert signatures(model) == signatures(fresh("qwen3_moe"))
 
 
+@pytest.mark.filterwarnings("error:tensorlift leaves")
+def test_optimised_experts_are_lifted_as_the_originals():
+    model = tensorlift.optimize(fresh("qwen3_moe").eval())
+    program = tensorlift.lift(model.model.layers[1].mlp, torch.randn(1, 5, model.config.hidden_size))
+    assert {type(spec) for spec in program.specs} >= {tensorlift.ExpertLinearSpec, tensorlift.SwiGluSpec}
+    assert not program.refusals
+
+
 def test_trainer_with_accumulation(tmp_path):
     rows = [{name: x[0] for name, x in batch("right", 1, 20, pads).items()} for pads in range(1, 9)]
     arguments = TrainingArguments(

@@ -68,6 +68,8 @@ def required(name: str, x: torch.Tensor | None, needed: bool) -> None:
 
 def unsupported(*tensors: torch.Tensor | None) -> str | None:
     """Why the ops cannot take these tensors, for callers that can leave them to PyTorch."""
+    if torch.compiler.is_exporting():
+        return "tensors of torch.export"  # Whatever reads that graph, such as `load`, knows only PyTorch's own ops.
     if _is_transformed():
         return "tensors of a torch.func transform"
     for x in tensors:

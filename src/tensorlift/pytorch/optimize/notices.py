@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from tensorlift.frontend.locations import source_line
 
 
@@ -14,4 +16,6 @@ def defined_at(function: Callable[..., Any]) -> str:
 
 
 def leave_to_pytorch(what: str, reason: str) -> None:
-    warnings.warn(f"tensorlift leaves {what} to PyTorch: {reason}", stacklevel=1)
+    # An export is meant to see the original code.
+    if not torch.compiler.is_exporting():
+        warnings.warn(f"tensorlift leaves {what} to PyTorch: {reason}", stacklevel=1)
