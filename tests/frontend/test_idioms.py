@@ -136,6 +136,14 @@ def test_attention(attention, mask, softcap):
     assert spec.scale == pytest.approx(8**-0.5)
 
 
+def test_keys_may_be_the_values():
+    def attention(q, shared):
+        return F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, shared, shared)), is_causal=True)
+
+    (spec,) = titled(checked_lift(attention, randn(1, 9, 2, 8), randn(1, 9, 2, 8, seed=1)), "Attention")
+    assert spec.k == spec.v
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [

@@ -24,14 +24,14 @@ def recurrence(decays_first=True, corrects=True, forgets_at=None, steepest=-1e9)
 
 
 class Recurrent(torch.nn.Module):
-    def __init__(self, rule):
+    def __init__(self, rule, **options):
         super().__init__()
         torch.manual_seed(0)
-        self.rule, self.table = rule, torch.nn.Embedding(211, 2 * 20)
+        self.rule, self.options, self.table = rule, options, torch.nn.Embedding(211, 2 * 20)
 
     def forward(self, ids):
         q, k, v, g, beta = self.table(ids).unflatten(-1, (2, 20)).split([6, 6, 6, 1, 1], -1)
-        return self.rule(q, 0.2 * k, v, -g[..., 0].exp(), beta[..., 0].sigmoid())[0].flatten(2)
+        return self.rule(q, 0.2 * k, v, -g[..., 0].exp(), beta[..., 0].sigmoid(), **self.options)[0].flatten(2)
 
 
 def test_a_handwritten_recurrence_is_held_and_put_back():
@@ -39,6 +39,14 @@ def test_a_handwritten_recurrence_is_held_and_put_back():
     model = tensorlift.load(module, context=128)
     assert len(titled(model.program, "GatedDelta")) == 1 and module.rule is rule
     assert_matches_eager(model, module, random_ids(70))
+
+
+def test_a_scale_of_zero_is_not_the_default():
+    def rule(q, k, v, g, beta, output_final_state=False, scale=None):
+        return torch.zeros_like(v), None
+
+    (spec,) = titled(tensorlift.load(Recurrent(rule, scale=0.0), context=16).program, "GatedDelta")
+    assert spec.scale == 0
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Confirms a match: the matched code and the spec's reference must agree in float64."""
 
+from collections import Counter
 from collections.abc import Hashable
 
 import msgspec
@@ -43,6 +44,9 @@ class _Probe:
     def _free_nodes(self) -> list[Node]:
         """The nodes to give values to. Canonical form may have moved an operand past layout ops at the edge."""
         edge = {node for node in self._match.edge if node.op != "scalar"}
+        # Two permutations of one tensor, such as keys that are also the values, cannot vary apart.
+        permuted = Counter(node.inputs[0] for node in edge if node.op == "permute")
+        edge = {node.inputs[0] if node.op == "permute" and permuted[node.inputs[0]] > 1 else node for node in edge}
         operands = self._match.operands.values()
         for node in sorted(edge, key=lambda node: node.index):
             behind = node

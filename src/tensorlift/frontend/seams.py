@@ -105,7 +105,8 @@ def _holding(function: Callable[..., Any], calls: dict[DeltaCall, None]) -> Call
             or [x.dim() for x in (q, k, v, g, beta)] != [4, 4, 4, 3, 3]
         ):
             return function(*args, **kwargs)
-        normalises, scale = bool(given.get("use_qk_l2norm_in_kernel")), given.get("scale") or k.shape[-1] ** -0.5
+        normalises = bool(given.get("use_qk_l2norm_in_kernel"))
+        scale = k.shape[-1] ** -0.5 if given.get("scale") is None else given["scale"]
         options, key_shape, value_shape = tuple(given.items()), tuple(k.shape[2:]), tuple(v.shape[2:])
         calls[DeltaCall(function, options, key_shape, value_shape, normalises, scale)] = None
         if normalises:
