@@ -7,7 +7,7 @@ import msgspec
 
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.config import text_fields
-from tensorlift.frontend.tokenizer import read_json
+from tensorlift.frontend.checkpoint.tensors import read_json
 from tensorlift.specs.blocks import BLOCKS_FILE, BlockSettings
 
 

@@ -8,8 +8,7 @@ import numpy as np
 from tensorlift.frontend.evaluate import evaluate
 from tensorlift.frontend.graph import LAYOUT_OPS, Node
 from tensorlift.specs import Refusal, size_at
-
-EXACT_UP_TO = 1 << 24
+from tensorlift.specs.indices import MAX_INDEX
 
 
 def inexact_integers(nodes: list[Node], id_limit: int, context: int) -> Iterator[Refusal]:
@@ -41,6 +40,6 @@ def inexact_integers(nodes: list[Node], id_limit: int, context: int) -> Iterator
                     largest[node] = first ** min(rest[0], 32)
                 else:
                     largest[node] = first + rest[0] if node.op == "add" else first * rest[0]
-                if largest[node] > min(EXACT_UP_TO, np.iinfo(node.dtype).max):
+                if largest[node] > min(MAX_INDEX, np.iinfo(node.dtype).max):
                     yield Refusal("this integer may grow too large to be exact in float32.", node.location)
                     return

@@ -1,6 +1,5 @@
 """Export a checkpoint's tokenizer, so that later starts need no transformers."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.frontend.checkpoint.tensors import read_json
 from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 
 # Any one of these groups holds a whole vocabulary.
@@ -71,13 +71,6 @@ def stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
             except msgspec.ValidationError as error:
                 raise TensorliftError(f"{path} is invalid: {error}") from error
     return frozenset(found)
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise TensorliftError(f"{path} is truncated or unreadable: {error}") from error
 
 
 def _check_files(folder: Path, present: list[str]) -> None:

@@ -8,10 +8,7 @@ from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import Buffer, Step
 from tensorlift.plan.translate import Translator
 from tensorlift.specs import Program, Symbol
-from tensorlift.specs.indices import Indices
-
-# Ids and positions travel as float32, which counts exactly this far.
-MAX_INDEX = 1 << 24
+from tensorlift.specs.indices import MAX_INDEX, Indices
 
 
 @dataclass(frozen=True)

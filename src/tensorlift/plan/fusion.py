@@ -186,9 +186,8 @@ def _stack_matmuls(steps: list[Step]) -> list[Step]:
 
 
 def _stackable(first: MatmulStep, second: MatmulStep) -> bool:
-    return (first.epilogue, len(first.matrices)) == (second.epilogue, len(second.matrices)) and _same_rows(
-        first, second
-    )
+    same_form = (first.epilogue, len(first.matrices)) == (second.epilogue, len(second.matrices))
+    return same_form and _same_rows(first, second)
 
 
 def _stacked(family: list[MatmulStep]) -> MatmulStep:

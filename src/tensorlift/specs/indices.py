@@ -9,6 +9,9 @@ from tensorlift.specs.generic import LayoutSpec, MapSpec
 from tensorlift.specs.program import Program
 from tensorlift.specs.rows import EmbeddingSpec
 
+# Ids and positions travel as float32, which counts exactly this far.
+MAX_INDEX = 1 << 24
+
 
 class Bound(NamedTuple):
     """Each value is a whole number below `limit` or, with `has_ids`, a token id. `guarded` ones were chosen from."""

@@ -1,6 +1,5 @@
 """A PEFT LoRA adapter, merged into a model's weights as they are read."""
 
-import json
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -11,7 +10,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tensorlift.errors import TensorliftError
-from tensorlift.frontend.checkpoint.tensors import reading
+from tensorlift.frontend.checkpoint.tensors import read_json, reading
 from tensorlift.specs.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 PREFIX = "base_model.model."
@@ -39,7 +38,7 @@ class Adapter:
     def __init__(self, folder: Path, model: nn.Module) -> None:
         self._folder, self._model = folder, model
         with reading(folder / ADAPTER_CONFIG):
-            self._config: dict[str, Any] = json.loads((folder / ADAPTER_CONFIG).read_bytes())
+            self._config: dict[str, Any] = read_json(folder / ADAPTER_CONFIG)
             self._check_config()
         with reading(folder / ADAPTER_WEIGHTS):
             stored = load_file(folder / ADAPTER_WEIGHTS)

@@ -1,6 +1,5 @@
 """Reads config.json, and refuses what is not a plain causal language model that transformers itself implements."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +9,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, reading
+from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, read_json, reading
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
     path = folder / "config.json"
     # The raw fields come first: transformers answers these cases with advice to trust the checkpoint's code.
     with reading(path):
-        fields = json.loads(path.read_text(encoding="utf-8"))
+        fields = read_json(path)
         if not isinstance(fields, dict):
             raise ValueError("expected a JSON object")
     with quietly(f"{path} is not a valid config"):

@@ -28,6 +28,11 @@ def reading(path: Path) -> Iterator[None]:
         raise TensorliftError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
 
 
+def read_json(path: Path) -> Any:
+    with reading(path):
+        return json.loads(path.read_bytes())
+
+
 class StoredTensor(NamedTuple):
     path: Path
     file: Any
@@ -65,6 +70,4 @@ def weight_files(folder: Path) -> list[Path]:
     if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
         return [folder / WEIGHTS]
     with reading(folder / INDEX):
-        return [
-            folder / shard for shard in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-        ]
+        return [folder / shard for shard in sorted(set(read_json(folder / INDEX)["weight_map"].values()))]
