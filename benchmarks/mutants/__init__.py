@@ -1,0 +1,1 @@
+"""A mutation campaign: small programs made from the idioms, compiled and compared with eager PyTorch."""
