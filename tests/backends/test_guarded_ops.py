@@ -8,10 +8,13 @@ import torch
 
 from tensorlift import ops
 from tensorlift.backends.cpu import ops as kernels
+from tensorlift.backends.cpu.targets import Target
+from tensorlift.pytorch.ops.launch import launch
 from tensorlift.pytorch.ops.linear import linear
 from tensorlift.pytorch.ops.loss import cross_entropy
 from tensorlift.pytorch.ops.routing import combine_rows
 from tests.backends.guards.census import assert_guarded, members
+from tests.backends.guards.fence import GuardFault
 from tests.backends.guards.ops import guarded_ops
 from tests.pytorch.naive import check
 
@@ -28,7 +31,7 @@ def runs(*names):
 
 @runs("swiglu", "swiglu_backward", "norm", "norm_backward", "softmax", "softmax_backward")
 def rows(randn):
-    for count, cols in [(1, 3), (3, 17), (2, 64), (5, 4099)]:
+    for count, cols in [(1, 7), (3, 17), (2, 64), (5, 4099)]:
         check(ops.swiglu, {"gate": randn(count, cols), "up": randn(count, cols)})
         check(ops.rms_norm, {"x": randn(count, cols), "weight": randn(cols)})
         check(ops.softmax, {"x": randn(count, cols)}, slack=3)
@@ -117,6 +120,18 @@ def test_no_op_touches_a_guard(target, case, dtype, three_threads):
     torch.manual_seed(0)
     with guarded_ops(target), assert_guarded(CASES[case]):
         case(partial(torch.randn, dtype=getattr(torch, dtype)))
+
+
+def test_a_row_too_many_is_a_fault():
+    def stray(k, y, x, row):
+        y.at(0)[0] = x.at(row)[0]
+
+    y, x = torch.zeros(1), torch.arange(40.0).view(4, 10)[:3, :5]
+    with guarded_ops(Target()):
+        with pytest.raises(GuardFault, match="stray touched byte 120 of x, which has 100"):
+            launch(stray, 1, y, x, 3)
+        launch(stray, 1, y, x, 2)
+    assert y.item() == 20
 
 
 def test_every_kernel_of_the_ops_has_a_case():

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from tensorlift import GdnPreviewSpec, GdnPreviewWeights, ReductionKind, ReductionSpec, specs
+from tensorlift import GdnPreviewSpec, GdnPreviewWeights, Mask, ReductionKind, ReductionSpec, specs
+from tensorlift.backends.image import MAX_BLOCK_ROWS
 from tensorlift.reference import mixers, preview
 from tensorlift.reference.rows import softmax
+from tests.backends.cpu.test_kernels import attention
 from tests.sketch import Sketch, T
 
 
@@ -21,12 +23,13 @@ def previewed(model, prefix, rows):
     [(1, 1, 1, 1, 1, True), (2, 6, 21, 70, 4, True), (1, 2, 128, 128, 3, False)],
 )
 def test_a_delta_layers_preview(target, key_heads, heads, key_size, value_size, taps, decay_history):
-    blocks = (0, 1), (2, 7), (41, 32), (50, 40)
+    blocks = (0, 1), (2, 7), (41, 32), (50, 40), (3, MAX_BLOCK_ROWS)
     check_a_delta_layer(target, key_heads, heads, key_size, value_size, taps, decay_history, blocks)
 
 
 def check_a_delta_layer(target, key_heads, heads, key_size, value_size, taps, decay_history, blocks):
-    sketch, keys = Sketch(90), key_heads * key_size
+    tokens = max(90, *map(sum, blocks))
+    sketch, keys = Sketch(tokens), key_heads * key_size
     channels = 2 * keys + heads * value_size
     x, weight = (
         sketch.permute(sketch.rows(channels), 0, 2, 1),
@@ -40,7 +43,7 @@ def check_a_delta_layer(target, key_heads, heads, key_size, value_size, taps, de
         return sketch.reshape(run, 1, T, count, size)
 
     q, k, v = part(0, key_heads, key_size), part(keys, key_heads, key_size), part(2 * keys, heads, value_size)
-    g, beta = (sketch.rows(heads, values=sign * sketch.random.random((90, heads)) / 4) for sign in (-1, 1))
+    g, beta = (sketch.rows(heads, values=sign * sketch.random.random((tokens, heads)) / 4) for sign in (-1, 1))
     y = sketch.add(lambda y: specs.GatedDeltaSpec(q, k, v, g, beta, y, 0.3), 1, T, heads, value_size)
     right = sketch.weight(channels * (taps - 1), scale=(taps * keys) ** -0.5)
     weights = GdnPreviewWeights(right, *(sketch.weight(heads) for _ in range(3)))
@@ -61,6 +64,15 @@ def check_a_delta_layer(target, key_heads, heads, key_size, value_size, taps, de
         recalled = recalled * np.exp(g[block, :, None] * decay_history)
         expected = preview.gdn_preview(q[block], k[block], v[block], recalled, weights).reshape(rows, -1)
         np.testing.assert_allclose(previewed(model, prefix, rows), expected, atol=2e-5 * abs(expected).max())
+
+
+def test_the_last_row_of_a_block_attends_as_a_committed_one(target):
+    sketch = attention(260, "bfloat16", 2, 3, 21, 7, Mask(True), None, False)
+    sketch.preview = specs.Preview((), ())
+    model = sketch.compile(target)
+    committed = model.sequence().commit(sketch.ids, all_logits=True)
+    for prefix, rows in (0, 1), (125, 7), (127, 2), (131, MAX_BLOCK_ROWS):
+        np.testing.assert_array_equal(previewed(model, prefix, rows)[-1], committed[prefix + rows - 1])
 
 
 def router(logits, k, top_p):
