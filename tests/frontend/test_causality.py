@@ -49,6 +49,7 @@ def ago(x):
         (lambda m, x, ids: x.mT.reshape(1, -1, 8), "interleaves the tokens"),
         (lambda m, x, ids: x / x.shape[1], "number of tokens"),
         (lambda m, x, ids: x * (torch.arange(x.shape[1]) / x.shape[1])[:, None], "total number of tokens"),
+        (lambda m, x, ids: x / (x.abs() + 1e-12 * torch.arange(x.shape[1]).max()), "total number of tokens"),
         (lambda m, x, ids: x if x.shape[1] > 4 else -x, "branches on the number of tokens"),
         (lambda m, x, ids: attend(x, None), "see later ones"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ago(x) != 1000)), "none of causal"),
@@ -68,7 +69,7 @@ def ago(x):
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, 211)), "cannot be checked"),
         (lambda m, x, ids: x + m.embed(ids.where(ids < 100, -1)), "cannot be checked"),
         (lambda m, x, ids: x + m.table[ids.where(ids < 50, 0)], "cannot be checked"),
-        (lambda m, x, ids: x + x.topk(0).values.sum(-1, keepdim=True), "chooses nothing"),
+        (lambda m, x, ids: x + x.topk(0).values.prod(-1, keepdim=True), "chooses nothing"),
     ],
 )
 def test_refused(function, reason):
@@ -99,6 +100,11 @@ def test_the_context_ends_where_the_code_stops_being_the_same(function, context)
     model = tensorlift.load(module)
     assert model.context == context
     assert_matches_eager(model, module, random_ids(min(context, 300)))
+
+
+def test_a_sum_of_nothing_is_zero():
+    module = Wrapped(lambda m, x, ids: x + x[..., :0].sum(-1, keepdim=True) + x[..., :0] @ m.table[:0])
+    assert_matches_eager(tensorlift.load(module), module, random_ids(9))
 
 
 def test_a_window_is_found_far_beyond_the_traced_length():

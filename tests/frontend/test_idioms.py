@@ -33,6 +33,11 @@ def test_embedding(lookup):
     assert len(titled(checked_lift(lookup, torch.tensor([[3, 0, 29]]), randn(30, 5)), "Embedding")) == 1
 
 
+def test_logsumexp_of_infinite_rows():
+    x = torch.tensor([[-math.inf, -math.inf], [-math.inf, 1], [math.inf, 1]])
+    checked_lift(lambda x: x.logsumexp(-1).sigmoid(), x)
+
+
 def test_a_modules_parameters_keep_their_names():
     program = checked_lift(nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 3)), randn(2, 6))
     assert [(spec.title, spec.weight.name) for spec in program.specs] == [

@@ -16,6 +16,8 @@ def simplify(node: Node) -> Node | None:
     if node.op in LAYOUT_OPS:
         return _simplify_layout(node)
     match node:
+        case Node("sum" | "matmul", (x, *_)) if 0 in x.shape and 0 not in node.shape:
+            return ops.expand(node.graph.lift(0), node.shape)
         case Node("sum", (Node("mul", (Node("pow") as power, Node("scalar") as factor)),), axis):
             return ops.fold("sum", power, axis) * factor
     return None

@@ -55,8 +55,12 @@ class Constant:
 
     def _is_prefix(self, tokens: int, context: int) -> bool:
         prefix = self.at(context)[tuple(map(slice, shape_at(self.shape, tokens)))]
-        # PyTorch's vectorised and scalar loops may round differently.
-        return np.allclose(self._compute(tokens), prefix, rtol=1e-6, atol=1e-7, equal_nan=True)
+        own = self._compute(tokens)
+        if np.array_equal(own, prefix):
+            return True
+        # PyTorch's vectorised and scalar loops may round differently. A tiny value, such as an eps, gets less slack.
+        size = min(1.0, np.abs(prefix[np.isfinite(prefix)]).max(initial=0))
+        return np.allclose(own, prefix, rtol=1e-6, atol=1e-7 * size, equal_nan=True)
 
 
 def counting(shape: Shape) -> Constant:

@@ -1,5 +1,6 @@
 """The functions that lowerings and patterns are written in, beside the operators of `Node`."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from tensorlift.frontend.graph import Node, Operand, apply
@@ -44,6 +45,10 @@ def minimum(x: Node, y: Operand) -> Node:
 
 def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
     return apply("where", condition, chosen, otherwise)
+
+
+def unless_infinite(x: Node, otherwise: Node) -> Node:
+    return where(apply("eq", apply("abs", x), math.inf), x, otherwise)
 
 
 def fold(op: str, x: Node, axis: int) -> Node:

@@ -100,7 +100,8 @@ def _log_softmax(out: Result, x: Node, dim: int, result_type: object = None) -> 
 
 @lowers("logsumexp")
 def _logsumexp(out: Result, x: Node, dim: Axes, keepdim: bool = False) -> Node:
-    return reshape(_log_sum_exp(x, dim), out.shape)
+    """An infinite peak is the result, as in a row that is all masked. Subtracting it would give NaN."""
+    return reshape(ops.unless_infinite(fold_axes("amax", x, dim), _log_sum_exp(x, dim)), out.shape)
 
 
 def _normalised(x: Node, axes: int, eps: float, weight: Node | None, bias: Node | None, centre: bool) -> Node:

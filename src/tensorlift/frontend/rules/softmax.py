@@ -1,7 +1,7 @@
 """Softmax."""
 
 from tensorlift.frontend.matcher import row_max, row_sum, scalars, variables
-from tensorlift.frontend.ops import exp, log
+from tensorlift.frontend.ops import exp, log, unless_infinite
 from tensorlift.frontend.rule import Match, near_miss, rule
 from tensorlift.specs import ReductionKind, ReductionSpec
 
@@ -9,13 +9,15 @@ from tensorlift.specs import ReductionKind, ReductionSpec
 (c,) = scalars("c")
 
 shifted = exp(x - row_max(x))
+log_sum_exp = log(row_sum(shifted)) + row_max(x)
 
 
 @rule(
     "ReductionSpec",
     "a softmax",
     shifted / row_sum(shifted),
-    exp(x - (log(row_sum(shifted)) + row_max(x))),
+    exp(x - log_sum_exp),
+    exp(x - unless_infinite(row_max(x), log_sum_exp)),
     exp(x - log(row_sum(exp(x)))),
     exp(x) / row_sum(exp(x)),
 )
