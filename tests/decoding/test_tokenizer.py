@@ -79,13 +79,14 @@ def test_a_special_token_spelt_in_a_message_stays_text(name, checkpoint, exporte
     assert f" {as_text} ".replace("[", "").replace("]", ",") in str(ids)
 
 
-def test_only_a_reply_may_hold_special_tokens_and_never_a_stop(byte_level):
+def test_only_a_reply_may_hold_special_tokens_and_none_that_makes_turns(byte_level):
     def specials(role):
-        chat = [*USER, {"role": role, "content": "<repo_name><|im_end|>"}]
-        return [byte_level.spelling(x) for x in byte_level.encode_chat(chat) if x in (2, 3)]
+        chat = [*USER, {"role": role, "content": "<repo_name><|im_end|><|im_start|>"}]
+        return [byte_level.spelling(x) for x in byte_level.encode_chat(chat) if x in (1, 2, 3)]
 
-    assert specials("assistant") == ["<|im_end|>", "<|im_end|>", "<repo_name>", "<|im_end|>"]
-    assert specials("tool") == ["<|im_end|>"] * 3
+    start, end = "<|im_start|>", "<|im_end|>"
+    assert specials("assistant") == [start, end, start, end, start, "<repo_name>", end, start]
+    assert specials("tool") == [start, end] * 3 + [start]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The real server, on the loopback address."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -18,7 +19,7 @@ from huggingface_hub import InferenceClient
 from transformers import AutoTokenizer
 
 import tensorlift
-from benchmarks.servers import CHAT, TEXT, chunks, send, tensorlift_server
+from benchmarks.servers import CHAT, TEXT, chunks, send, started, tensorlift_server
 from benchmarks.soak import soak
 from tests.support import small_model
 
@@ -168,6 +169,7 @@ def test_a_special_token_in_a_message_stays_text(server):
             400,
             "messages[0].content[0].type",
         ),
+        (CHAT, {"messages": [HELLO[0] | {"images": ["AA=="]}]}, 400, "messages[0].images"),
         (CHAT, {"model": "another"}, 404, "model"),
         (TEXT, {"echo": True}, 400, "echo"),
         (TEXT, {"prompt": ["a", 1]}, 400, "prompt"),
@@ -186,13 +188,14 @@ def test_a_refusal_names_its_parameter(server, path, body, status, param):
         ({"prompt": [49152]}, 400, "outside the vocabulary"),
         ({"prompt": [1] * 100_000}, 400, "maximum context length is 100000"),
         ({"prompt": "a" * 3_200_001}, 400, "3200001 characters"),
-        ({"prompt": "a", "n": 9}, 400, "9 choices"),
+        ({"prompt": "a", "n": 9}, 400, "makes 9 choices"),
         (b'{"prompt": "\\ud800"}', 400, "JSON"),
         (b'{"a":' * 100_000, 400, "JSON"),
+        ({"prompt": "a", "max_token": 9}, 400, "Did you mean `max_tokens`"),
         (b"\xff", 400, "UTF-8"),
         (iter([b" " * (1 << 20)] * 5), 413, "4 MiB"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_body_is_told_its_cause(server, body, status, cause):
     found, answer = server.call(TEXT, body)
@@ -201,7 +204,7 @@ def test_a_bad_body_is_told_its_cause(server, body, status, cause):
 
 def test_what_cannot_change_the_answer_is_accepted(server):
     idle = {"tools": [], "tool_choice": "auto", "user": "u", "logit_bias": None, "response_format": {"type": "text"}}
-    assert server.call(CHAT, {"messages": HELLO, "max_tokens": 1} | idle)[0] == 200
+    assert server.call(CHAT, {"messages": HELLO, "max_tokens": 1.0} | idle)[0] == 200
 
 
 def test_other_routes(server):
@@ -215,6 +218,8 @@ def test_other_routes(server):
 def test_only_local_pages_may_call_without_a_key(server):
     origins = ["https://example.com", "null", "http://localhost.example.com", "http://localhost:3000", "http://[::1]:1"]
     assert [server.call("/v1/models", Origin=origin)[0] for origin in origins] == [403, 403, 403, 200, 200]
+    with server.open("/v1/models", Origin=origins[3]) as response:
+        assert response.headers["Access-Control-Allow-Origin"] == origins[3]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -251,19 +256,60 @@ def test_the_api_key(start, monkeypatch):
         assert "sesame" not in server.log
 
 
-def test_sigterm_lets_replies_finish_and_ends_the_rest_at_the_deadline(start):
+def test_sigterm_lets_replies_finish(start):
     with start("--slots", 1, "--drain-seconds", 600) as server:
         with server.open(TEXT, ENDLESS | {"max_tokens": 1500, "stream": True}) as response:
             server.process.send_signal(signal.SIGTERM)
             assert list(chunks(response))[-1]["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(60) == 0
-    with start("--slots", 1, "--drain-seconds", 0) as server, server.connect() as queued:
+
+
+@pytest.mark.parametrize(("seconds", "signals"), [(0, [signal.SIGTERM]), (600, [signal.SIGTERM, signal.SIGINT])])
+def test_the_deadline_or_a_second_signal_ends_a_drain(start, seconds, signals):
+    with (
+        start("--slots", 1, "--drain-seconds", seconds) as server,
+        server.connect() as queued,
+        server.connect() as slow,
+    ):
         with server.open(TEXT, ENDLESS | {"stream": True}) as response:
+            send(slow, TEXT, b"{", **{"Content-Length": "9"})
             send(queued, TEXT, ENDLESS)
             wait_for(server, waiting=1)
-            server.process.send_signal(signal.SIGTERM)
+            for number in signals:
+                server.process.send_signal(number)
             assert list(chunks(response))[-1]["error"]["code"] == "shutting_down"
-        assert queued.getresponse().status == 503 and server.process.wait(60) == 0
+        assert (queued.getresponse().status, slow.getresponse().status, server.process.wait(60)) == (503, 503, 0)
+        assert "Traceback" not in server.log
+
+
+def test_silent_clients_are_dropped_and_large_uploads_share_a_budget(folder, model):
+    changed = "from tensorlift.server import settings as s; s.PATIENCE_SECONDS = 1; s.MAX_ARRIVING_BYTES = 1 << 20"
+    command = sys.executable, "-c", f"{changed}; from tensorlift.cli import main; main()", "serve", folder
+    with started(*command) as server, socket.create_connection(("127.0.0.1", server.port), 60) as silent:
+        with server.connect() as slow:
+            send(slow, TEXT, b"{", **{"Content-Length": "9"})
+            assert server.call(TEXT, b" " * (2 << 20))[0] == 429
+            assert slow.getresponse().status == 408
+        assert silent.recv(1) == b"" and server.call(TEXT, {"prompt": "x"})[0] == 200
+
+
+def test_a_hybrid_reuses_a_long_chat_whose_template_drops_old_reasoning(tmp_path, smollm_tokenizer_folder):
+    layers = {"head_dim": 24, "layer_types": ["linear_attention", "full_attention"], "max_position_embeddings": 4096}
+    small_model("qwen3_5_text", vocab_size=49152, **layers).save_pretrained(tmp_path)
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.split('</think>')[-1] }}<|im_end|>\n{% endfor %}"
+        "<|im_start|>assistant\n<think>\n"
+    )
+    AutoTokenizer.from_pretrained(smollm_tokenizer_folder, chat_template=template).save_pretrained(tmp_path)
+    tokenizer, text = tensorlift.load(tmp_path, threads=1).tokenizer, "one two three four " * 500
+    first = [{"role": "user", "content": text}]
+    second = [*first, {"role": "assistant", "content": "Hm.</think>Five."}, *HELLO]
+    edited = [{"role": "user", "content": text[:4000] + text[4000:].upper()[:50]}]
+    with tensorlift_server(tmp_path, "--threads", 1) as server:
+        usages = [server.call(CHAT, {"messages": x, "max_tokens": 40})[1]["usage"] for x in (first, second, edited)]
+    cached = [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages]
+    shared = [len(os.path.commonprefix([tokenizer.encode_chat(x) for x in (first, y)])) for y in (second, edited)]  # noqa: RUF071
+    assert cached[1] == shared[0] > 2000 and 0 <= shared[1] - cached[2] <= 256
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_loaded():

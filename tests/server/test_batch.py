@@ -30,9 +30,9 @@ def ids(count, seed=0):
     return random_ids(count, seed=seed).tolist()
 
 
-def job_of(prompt, tokens=4, seed=0):
+def job_of(prompt, tokens=4, seed=0, leader=None):
     sampler = Sampler(Sampling(temperature=1.0, frequency_penalty=0.5, seed=seed))
-    return Job(0, prompt, sampler, Transcript(None, prompt[-1], tokens, (), ()), None)
+    return Job(0, prompt, sampler, Transcript(None, prompt[-1], tokens, (), ()), leader=leader)
 
 
 def alone(model, prompt, tokens=4, seed=0):
@@ -90,8 +90,18 @@ def test_a_chat_computes_its_new_tokens_and_an_edit_at_most_256_more(model):
 
 
 def test_choices_share_their_prompt(model):
-    prompt = ids(700)
-    assert finish(Batch(model.engine, 4, 1 << 30), *(job_of(prompt, seed=seed) for seed in range(3))) == 702
+    first = job_of(ids(700))
+    others = [job_of(first.prompt, seed=seed, leader=first) for seed in (1, 2)]
+    assert finish(Batch(model.engine, 4, 1 << 30), first, *others) == 702
+
+
+def test_a_tight_budget_thins_a_chats_states_and_keeps_some_from_its_middle(model):
+    ample, prompt = Batch(model.engine, 1, 1 << 30), ids(3000)
+    finish(ample, job_of(prompt))
+    tight = Batch(model.engine, 1, ample.prefixes.bytes * 9 // 10 if model.engine.new_state().forgets else 1 << 30)
+    finish(tight, job_of(prompt))
+    for place in (1100, 2100, 2900):
+        assert tight.prefixes.longest(prompt[:place]).length > place - 256
 
 
 def test_the_least_recently_used_prefix_goes_first(model):

@@ -17,19 +17,21 @@ from tensorlift.errors import BadValueError
 
 
 class Quoting:
-    def __init__(self, backend: tokenizers.Tokenizer, stop_ids: Collection[int]) -> None:
+    def __init__(self, backend: tokenizers.Tokenizer, stop_ids: Collection[int], turns: str) -> None:
+        """`turns` is what the template writes for a conversation in plain words."""
         self._backend = backend
         self._tokens = {id_: token for id_, token in backend.get_added_tokens_decoder().items() if token.special}
         self._ids = {token.content: id_ for id_, token in self._tokens.items()}
         self._any = _one_of(self._ids)
-        # A reply may hold special tokens that the model wrote, such as the marks around its reasoning, but no stop.
-        self._stops = _one_of([spelling for spelling, id_ in self._ids.items() if id_ in stop_ids])
+        # A reply may hold special tokens that the model wrote, such as the marks around its reasoning. If it spells
+        # one that makes turns, it is quoting the user.
+        self._turns = _one_of([spelling for spelling, id_ in self._ids.items() if id_ in stop_ids or spelling in turns])
         # Digits survive every filter of a template, and these cannot be guessed.
         self._hidden, self._stand_in = (f"{secrets.randbits(96):030}" for _ in range(2))
 
     def hide(self, messages: Sequence[Any]) -> list[Any]:
         """Equal to `messages` if they spell no special token."""
-        return [self._hide(x, self._stops if x["role"] == "assistant" else self._any) for x in messages]
+        return [self._hide(x, self._turns if x["role"] == "assistant" else self._any) for x in messages]
 
     def encode(self, rendered: str) -> list[int]:
         """The ids of what the template wrote for hidden messages."""

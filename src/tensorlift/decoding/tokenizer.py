@@ -1,6 +1,7 @@
 """Text to token ids and back, from a cache entry alone."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -69,7 +70,11 @@ class Tokenizer:
 
     @cached_property
     def _quoting(self) -> Quoting:
-        return Quoting(self._backend, self._settings.stop_ids)
+        turns = ""
+        for roles in ["user"], ["system", "user"], ["user", "assistant", "user"]:
+            with suppress(TensorliftError):  # A template may have no place for some role.
+                turns += self.render([{"role": role, "content": "Hello"} for role in roles])
+        return Quoting(self._backend, self._settings.stop_ids, turns)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. Ids in the padding beyond the vocabulary have none."""

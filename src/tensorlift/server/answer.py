@@ -65,8 +65,10 @@ class Writer:
         self._is_streaming = False
 
     async def whole(self, events: asyncio.Queue[Event], choices: int, bodies: Bodies) -> None:
-        pieces = [piece async for ready in _pieces(events, choices) for piece in ready]
-        await json_response(bodies.whole(pieces))(self._scope, self._receive, self._send)
+        async for ready in _pieces(events, choices):
+            for piece in ready:
+                bodies.gather(piece)
+        await json_response(bodies.whole())(self._scope, self._receive, self._send)
 
     async def stream(self, events: asyncio.Queue[Event], choices: int, bodies: Bodies, with_usage: bool) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

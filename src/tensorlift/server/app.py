@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import prometheus_client
 from fastapi import Depends, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from tensorlift.model import Model
@@ -19,7 +20,7 @@ from tensorlift.server import requests
 from tensorlift.server.answer import Answer, Writer, error_response, json_response
 from tensorlift.server.bodies import Bodies, ChatBodies, TextBodies
 from tensorlift.server.errors import ApiError
-from tensorlift.server.gate import check_caller, read_body
+from tensorlift.server.gate import LOCAL_ORIGIN, Gate
 from tensorlift.server.metrics import Counted, Metrics
 from tensorlift.server.prompts import jobs_of
 from tensorlift.server.scheduler import Scheduler
@@ -27,15 +28,12 @@ from tensorlift.server.settings import Settings
 
 
 class Routes:
-    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler) -> None:
-        self._model, self._settings, self._scheduler = model, settings, scheduler
+    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler, gate: Gate) -> None:
+        self._model, self._settings, self._scheduler, self._gate = model, settings, scheduler, gate
         self._card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "tensorlift"}
         # Two, so that a long prompt does not hold up short ones, and many cannot fill the memory.
         self._tokenising = ThreadPoolExecutor(2, "tokenising")
         self.measured = Metrics(scheduler)
-
-    async def check_caller(self, request: Request) -> None:
-        check_caller(request, self._settings.api_key)
 
     async def health(self) -> Response:
         return json_response({"status": "ok"})
@@ -49,20 +47,21 @@ class Routes:
 
     async def model(self, name: str) -> Response:
         self._check_name(name)
-        return json_response(self._card)
+        return json_response(self._card) if name else await self.models()
 
     async def chat_completions(self, request: Request) -> Response:
-        return self._answer(requests.ChatRequest.parse(await read_body(request)), ChatBodies)
+        return self._answer(requests.ChatRequest.parse(await self._gate.read_body(request)), ChatBodies)
 
     async def completions(self, request: Request) -> Response:
-        return self._answer(requests.TextRequest.parse(await read_body(request)), TextBodies)
+        return self._answer(requests.TextRequest.parse(await self._gate.read_body(request)), TextBodies)
 
     def _answer(self, request: requests.Request, make_bodies: type[Bodies]) -> Answer:
         self._check_name(request.model)
+        prompts = request.prompts
 
         async def write(writer: Writer) -> None:
-            with self._scheduler.room_for(request.n * len(request.prompts)):
-                jobs = await asyncio.wrap_future(self._tokenising.submit(jobs_of, request, self._model))
+            with self._scheduler.room_for(request.n * len(prompts)):
+                jobs = await asyncio.wrap_future(self._tokenising.submit(jobs_of, request, prompts, self._model))
                 bodies = make_bodies(self._settings.name, jobs, request.alternatives is not None)
                 with self._scheduler.running(jobs) as events:
                     if request.stream:
@@ -77,7 +76,7 @@ class Routes:
             raise ApiError(404, f"this server has the model `{own}`, and not `{name}`", "model", "model_not_found")
 
 
-def build_app(model: Model, settings: Settings, scheduler: Scheduler) -> FastAPI:
+def build_app(model: Model, settings: Settings, scheduler: Scheduler, gate: Gate) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         with scheduler.started():
@@ -85,9 +84,10 @@ def build_app(model: Model, settings: Settings, scheduler: Scheduler) -> FastAPI
 
     # The documentation pages would load scripts from other sites.
     app = FastAPI(title="tensorlift", version=version("tensorlift"), lifespan=lifespan, docs_url=None, redoc_url=None)
-    routes = Routes(model, settings, scheduler)
-    guarded = [Depends(routes.check_caller)]
+    routes = Routes(model, settings, scheduler, gate)
+    guarded = [Depends(gate.check_caller)]
     app.get("/health")(routes.health)
+    app.head("/health", include_in_schema=False)(routes.health)
     app.get("/metrics", dependencies=guarded)(routes.metrics)
     app.get("/v1/models", dependencies=guarded)(routes.models)
     app.get("/v1/models/{name:path}", dependencies=guarded)(routes.model)
@@ -100,6 +100,8 @@ def build_app(model: Model, settings: Settings, scheduler: Scheduler) -> FastAPI
         app.post(path, dependencies=guarded, openapi_extra={"requestBody": described})(route)
     app.exception_handler(ApiError)(_refused)
     app.exception_handler(HTTPException)(_not_routed)
+    origins = ".*" if settings.api_key else LOCAL_ORIGIN
+    app.add_middleware(CORSMiddleware, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"])
     app.add_middleware(Counted, routes.measured)
     return app
 
@@ -109,7 +111,8 @@ async def _refused(request: Request, error: ApiError) -> Response:
 
 
 async def _not_routed(request: Request, error: HTTPException) -> Response:
-    refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
+    routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+    refusal = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}. Use {routes}")
     return json_response(refusal.body, error.status_code, error.headers)
 
 

@@ -38,16 +38,18 @@ class Batch:
 
     def step(self) -> Events:
         """One pass, if there is anything to do. If it fails, the running jobs end and the waiting ones go on."""
-        self._admit()
-        jobs = list(self.running)
+        events = Events()
         try:
-            return self._run(plan) if (plan := self._plan()) else []
+            self._admit()
+            if plan := self._plan():
+                self._run(plan, events)
         except Exception as error:
             logging.getLogger(__name__).exception("a pass failed")
             is_full = isinstance(error, MemoryError | OSError)
-            cause = "the server is out of memory" if is_full else f"the model failed: {error}"
+            cause = "the server could not get memory" if is_full else f"the model failed: {error}"
+            events += [(job, ApiError(503 if is_full else 500, cause)) for job in self.running]
             self.running.clear()
-            return [(job, ApiError(503 if is_full else 500, cause)) for job in jobs]
+        return events
 
     def _admit(self) -> None:
         for job in [job for job in self.running if job.is_cancelled]:
@@ -61,30 +63,24 @@ class Batch:
 
     def _plan(self) -> dict[Job, Work]:
         """A row for each reply in progress, and then chunks of prompts."""
-        running = self.running
-        plan = {job: Work(state, job.ids[-1:], 1) for job, state in running.items() if len(job.ids) > len(job.prompt)}
-        reading = [job for job in running if job not in plan]
+        plan = {job: Work(state, job.ids[-1:], 1) for job, state in self.running.items() if not job.is_reading}
+        share, room, taken = _SHARE_BESIDE_STREAMS if plan else 1.0, self._engine.image.max_rows - len(plan), 0
+        for job in self._readers():
+            if taken < min(room, self._engine.pass_rows(self.running[job].length, share)):
+                state = self._reuse(job)
+                if (rows := min(room, self._engine.pass_rows(state.length, share)) - taken) > 0:
+                    plan[job] = _next_chunk(job.prompt, state, rows)
+                    taken += len(plan[job].ids)
+        return plan
+
+    def _readers(self) -> list[Job]:
+        reading = [job for job in self.running if job.is_reading]
+        # A prompt's other choices wait for the first, whose state they then reuse.
+        reading = [job for job in reading if job.leader not in reading]
         # Oldest first and shortest first take turns, so that a long prompt neither blocks nor starves.
         if self.counts.passes % 2:
-            reading.sort(key=lambda job: len(job.prompt) - running[job].length)
-        share, taken, begun = _SHARE_BESIDE_STREAMS if plan else 1.0, 0, set()
-        for job in reading:
-            most = min(self._engine.pass_rows(running[job].length, share), self._engine.image.max_rows - len(plan))
-            # A request's other choices wait for the first, whose state they then reuse.
-            if taken >= most or id(job.prompt) in begun:
-                continue
-            state = self._reuse(job)
-            rows = min(self._engine.pass_rows(state.length, share), most) - taken
-            if state.forgets:
-                rows = min(rows, SPACING - state.length % SPACING)
-            if rows > 0:
-                chunk = job.prompt[state.length : state.length + rows]
-                is_last = state.length + len(chunk) == len(job.prompt)
-                # A retry drops the prompt's last token, and the next turn may drop how the template opened the reply.
-                plan[job] = Work(state, chunk, int(is_last), FREE_REWIND if is_last else 0)
-                taken += len(chunk)
-                begun.add(id(job.prompt))
-        return plan
+            reading.sort(key=lambda job: len(job.prompt) - self.running[job].length)
+        return reading
 
     def _reuse(self, job: Job) -> State:
         """Asked before each chunk, since another job may have got further. The last token must run, for its logits."""
@@ -95,19 +91,16 @@ class Batch:
             self.counts.cached_prompt_tokens += state.length - length
         return self.running[job]
 
-    def _run(self, plan: dict[Job, Work]) -> Events:
-        logits, row, events = self._engine.run(list(plan.values())), 0, Events()
+    def _run(self, plan: dict[Job, Work], events: Events) -> None:
+        logits, row = self._engine.run(list(plan.values())), 0
         self.counts.passes += 1
         for job, work in plan.items():
-            is_reading = len(job.ids) == len(job.prompt)
-            self.counts.computed_prompt_tokens += is_reading * len(work.ids)
-            state = work.state
-            if state.length == len(job.prompt) or (state.length % SPACING == 0 if state.forgets else is_reading):
-                self.prefixes.keep(job.ids, state)
+            self.counts.computed_prompt_tokens += job.is_reading * len(work.ids)
+            if _is_worth_keeping(job, work.state):
+                self.prefixes.keep(job.ids, work.state)
             if work.wanted:
                 events.append((job, self._choose(job, logits[row : row + 1])))
                 row += 1
-        return events
 
     def _choose(self, job: Job, logits: object) -> Event:
         try:
@@ -117,5 +110,23 @@ class Batch:
             return ApiError(500, str(error))
         self.counts.generated_tokens += 1
         if piece.finish_reason:
-            self.prefixes.keep(job.ids, self.running.pop(job))
+            self.prefixes.keep(job.ids, self.running[job])
+            del self.running[job]
         return piece
+
+
+def _next_chunk(prompt: list[int], state: State, rows: int) -> Work:
+    if state.forgets:
+        rows = min(rows, SPACING - state.length % SPACING)
+    chunk = prompt[state.length : state.length + rows]
+    if state.length + rows < len(prompt):
+        return Work(state, chunk, wanted=0, rewindable=0)
+    # A retry drops the prompt's last token, and the next turn may drop how the template opened the reply.
+    return Work(state, chunk, wanted=1, rewindable=FREE_REWIND)
+
+
+def _is_worth_keeping(job: Job, state: State) -> bool:
+    """Before the job's end. A state that does not forget is kept early only for requests that run beside this one."""
+    if state.forgets:
+        return state.length % SPACING == 0 or state.length == len(job.prompt)
+    return job.is_reading

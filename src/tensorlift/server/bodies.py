@@ -2,8 +2,10 @@
 
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any, ClassVar
+
+import msgspec
 
 from tensorlift.server.job import Job, Piece
 from tensorlift.server.logprobs import Logprob
@@ -22,12 +24,22 @@ class Bodies:
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._jobs, self._has_logprobs = jobs, has_logprobs
         self._offsets: Counter[int] = Counter()
+        self._pieces: list[list[Piece]] = [[] for _ in jobs]
+        self._gathered: list[Json] = [defaultdict(list) for _ in jobs]
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        by_choice: list[list[Piece]] = [[] for _ in self._jobs]
-        for piece in pieces:
-            by_choice[piece.choice].append(piece)
-        choices = [self._choice(_joined(own), is_chunk=False) for own in by_choice]
+    def gather(self, piece: Piece) -> None:
+        """Logprobs are encoded as they come: as objects they take ten times the memory."""
+        self._pieces[piece.choice].append(piece._replace(logprobs=[]))
+        if self._has_logprobs:
+            for name, items in self._logprobs(piece).items():
+                self._gathered[piece.choice][name] += [msgspec.Raw(msgspec.json.encode(item)) for item in items]
+
+    def whole(self) -> Json:
+        """Of all that was gathered."""
+        choices = []
+        for pieces, logprobs in zip(self._pieces, self._gathered, strict=True):
+            text = self._text("".join(piece.text for piece in pieces), is_chunk=False)
+            choices.append(_choice(pieces[-1], logprobs) | text)
         return self._head | {"object": self.whole_kind, "choices": choices, "usage": self._usage()}
 
     def opening(self) -> list[Json]:
@@ -37,7 +49,10 @@ class Bodies:
         """As with OpenAI, the reason for finishing comes after the last text, where every client looks for it."""
         parts = [piece._replace(finish_reason=None)] if piece.text or piece.logprobs else []
         parts += [piece._replace(text="", logprobs=[])] if piece.finish_reason else []
-        return [self._chunk([self._choice(part, is_chunk=True)]) for part in parts]
+        return [
+            self._chunk([_choice(x, self._logprobs(x) if x.logprobs else None) | self._text(x.text, is_chunk=True)])
+            for x in parts
+        ]
 
     def usage_chunk(self) -> Json:
         return self._chunk([]) | {"usage": self._usage()}
@@ -45,14 +60,9 @@ class Bodies:
     def _chunk(self, choices: list[Json]) -> Json:
         return self._head | {"object": self.chunk_kind, "choices": choices}
 
-    def _choice(self, piece: Piece, is_chunk: bool) -> Json:
-        logprobs = self._logprobs(piece) if self._has_logprobs and (piece.logprobs or not is_chunk) else None
-        common = {"index": piece.choice, "logprobs": logprobs, "finish_reason": piece.finish_reason}
-        return common | self._text(piece.text, is_chunk)
-
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts = {id(job.prompt): job for job in reversed(self._jobs)}.values()
+        firsts = [job for job in self._jobs if job.leader is None]
         prompt = sum(len(job.prompt) for job in firsts)
         completion = sum(len(job.transcript.token_ids) for job in self._jobs)
         return {
@@ -86,7 +96,7 @@ class ChatBodies(Bodies):
             return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
         content = [entry(x.chosen) | {"top_logprobs": list(map(entry, x.likeliest))} for x in piece.logprobs]
-        return {"content": content, "refusal": None}
+        return {"content": content, "refusal": []}
 
 
 class TextBodies(Bodies):
@@ -109,6 +119,5 @@ class TextBodies(Bodies):
         }
 
 
-def _joined(pieces: list[Piece]) -> Piece:
-    text, logprobs = "".join(piece.text for piece in pieces), [x for piece in pieces for x in piece.logprobs]
-    return pieces[-1]._replace(text=text, logprobs=logprobs)
+def _choice(piece: Piece, logprobs: Json | None) -> Json:
+    return {"index": piece.choice, "logprobs": logprobs or None, "finish_reason": piece.finish_reason}

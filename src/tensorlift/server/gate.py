@@ -1,48 +1,67 @@
 """Who may call, and how much they may send."""
 
 import asyncio
-import ipaddress
 import re
 import secrets
-from contextlib import suppress
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from tensorlift.server import settings
-from tensorlift.server.errors import ApiError
+from tensorlift.server.errors import ApiError, shutting_down
+
+LOCAL_ORIGIN = r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
 
 
-def is_loopback(host: str) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost"
+class Gate:
+    def __init__(self, api_key: str | None) -> None:
+        self._api_key = api_key
+        self._deadlines: set[asyncio.Timeout] = set()
+        self._arriving_bytes = 0
+        self._is_closed = False
 
-
-def check_caller(request: Request, api_key: str | None) -> None:
-    if api_key is not None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), api_key.encode()):
-            message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
-            raise ApiError(401, message, code="invalid_api_key")
-    elif origin := request.headers.get("origin"):
-        # Any page in the user's browser can reach the loopback address.
-        page = re.fullmatch(r"https?://\[?(.*?)\]?(:\d+)?", origin)
-        if origin == "null" or (page and not is_loopback(page[1])):
+    async def check_caller(self, request: Request) -> None:
+        if self._api_key is not None:
+            scheme, _, given = request.headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not secrets.compare_digest(
+                given.encode("latin-1"), self._api_key.encode()
+            ):
+                message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+                raise ApiError(401, message, code="invalid_api_key")
+        # Any page in the user's browser can reach the loopback address. Desktop programs have schemes of their own.
+        elif re.match("http|null", origin := request.headers.get("origin", "")) and not re.fullmatch(
+            LOCAL_ORIGIN, origin
+        ):
             raise ApiError(403, "a web page from another site may call only a server that has an API key")
 
+    async def read_body(self, request: Request) -> bytes:
+        _check_size(int(request.headers.get("content-length", 0)))
+        body, deadline = bytearray(), asyncio.timeout(settings.PATIENCE_SECONDS)
+        try:
+            async with deadline:
+                self._deadlines.add(deadline)
+                async for part in request.stream():
+                    body += part
+                    self._arriving_bytes += len(part)
+                    _check_size(len(body))
+                    if len(body) > settings.SMALL_BODY_BYTES and self._arriving_bytes > settings.MAX_ARRIVING_BYTES:
+                        raise ApiError(429, "too many large bodies are arriving; try again shortly", code="server_busy")
+        except (TimeoutError, ClientDisconnect) as error:
+            late = ApiError(408, f"the body did not arrive within {settings.PATIENCE_SECONDS:g} seconds")
+            raise shutting_down() if self._is_closed else late from error
+        finally:
+            self._deadlines.discard(deadline)
+            self._arriving_bytes -= len(body)
+        return bytes(body)
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is larger than {settings.MAX_BODY_BYTES >> 20} MiB", code="body_too_large")
-    if int(request.headers.get("content-length", 0)) > settings.MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(settings.PATIENCE_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > settings.MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect) as error:
-        raise ApiError(408, f"the body did not arrive within {settings.PATIENCE_SECONDS:g} seconds") from error
-    return bytes(body)
+    def close(self) -> None:
+        """Stops waiting for bodies."""
+        self._is_closed = True
+        for deadline in self._deadlines:
+            if not deadline.expired():
+                deadline.reschedule(0)
+
+
+def _check_size(size: int) -> None:
+    if size > settings.MAX_BODY_BYTES:
+        raise ApiError(413, f"the body is larger than {settings.MAX_BODY_BYTES >> 20} MiB", code="body_too_large")

@@ -23,7 +23,7 @@ Event = Piece | ApiError
 
 
 class Job:
-    """Once it is submitted, other threads only set `is_cancelled`."""
+    """Once it is submitted, other threads only set `is_cancelled`. `leader` is the first choice for its prompt."""
 
     def __init__(
         self,
@@ -31,19 +31,25 @@ class Job:
         prompt: list[int],
         sampler: Sampler,
         transcript: Transcript,
-        top_logprobs: int | None,
+        top_logprobs: int | None = None,
+        leader: "Job | None" = None,
     ) -> None:
-        self.choice, self.prompt, self.transcript = choice, prompt, transcript
+        self.choice, self.prompt, self.transcript, self.leader = choice, prompt, transcript, leader
         self._sampler, self._top_logprobs = sampler, top_logprobs
         self.ids = list(prompt)  # and every token chosen since
         self.cached_tokens = 0
         self.is_cancelled = False
 
+    @property
+    def is_reading(self) -> bool:
+        return len(self.ids) == len(self.prompt)
+
     def choose(self, logits: Any, engine: Engine) -> Piece:
         """Takes the next token from `logits` [1, vocab], which may be on a device."""
         token_id, transcript = next(self._sampler.picks(logits, len(self.ids))), self.transcript
         logprobs = []
-        if self._top_logprobs is not None and transcript.detokenizer:
+        if self._top_logprobs is not None:
+            assert transcript.detokenizer
             row = engine.to_host(logits)[0]
             logprobs.append(logprobs_of(row, token_id, self._top_logprobs, transcript.detokenizer.bytes_of))
         self._sampler.record(token_id)

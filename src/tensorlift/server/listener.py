@@ -1,18 +1,22 @@
 """The socket, and the server's life from its first request to the end of its drain."""
 
 import asyncio
+import ipaddress
 import signal
 import socket
 import sys
+import time
+from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from tensorlift.errors import TensorliftError
 from tensorlift.model import Model
 from tensorlift.server.app import build_app
-from tensorlift.server.gate import is_loopback
+from tensorlift.server.gate import Gate
 from tensorlift.server.scheduler import Scheduler
-from tensorlift.server.settings import MAX_CONNECTIONS, Settings
+from tensorlift.server.settings import MAX_CONNECTIONS, PATIENCE_SECONDS, Settings
 
 # For the errors that end a drain to reach their clients.
 _LAST_SECONDS = 5
@@ -31,15 +35,15 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
-    """Returns after SIGTERM, once the open requests have been answered."""
+    """Returns after SIGTERM or Ctrl-C, once the open requests have been answered."""
     if model.tokenizer is None:
         raise TensorliftError("this model has no tokenizer files (such as tokenizer.json), so it cannot serve text")
     host, port, *_ = bound.getsockname()
-    if not is_loopback(host) and settings.api_key is None:
+    if not ipaddress.ip_address(host).is_loopback and settings.api_key is None:
         print("Anyone who can reach this address can use the model. --api-key restricts that.", file=sys.stderr)
     server = _Server(model, settings)
-    # uvicorn hands the signal on after draining, which by default would end the process as killed.
-    signal.signal(signal.SIGTERM, server.handle_exit)
+    for stop in signal.SIGTERM, signal.SIGINT:  # from now, and not only once uvicorn has started
+        signal.signal(stop, server.handle_exit)
     bound.listen()
     print(f"Serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
     server.run([bound])
@@ -47,19 +51,57 @@ def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, model: Model, settings: Settings) -> None:
-        self._scheduler, self._drain_seconds = Scheduler(model.engine, settings), settings.drain_seconds
+        self._scheduler, self._gate = Scheduler(model.engine, settings), Gate(settings.api_key)
+        self._drain_seconds = settings.drain_seconds
+        self._idle_since: dict[tuple[Any, Any], float] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
         config = uvicorn.Config(
-            build_app(model, settings, self._scheduler),
+            build_app(model, settings, self._scheduler, self._gate),
             log_level="error",
             access_log=False,
             ws="none",
             limit_concurrency=MAX_CONNECTIONS + self._scheduler.capacity,
-            timeout_graceful_shutdown=settings.drain_seconds + _LAST_SECONDS,
         )
         super().__init__(config)
 
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            self._drop_idle_connections()
+        return await super().on_tick(counter)
+
+    def _drop_idle_connections(self) -> None:
+        """uvicorn would wait for ever for a request that never comes, or for a client to read its last answer."""
+        now, since = time.monotonic(), self._idle_since
+        connections: list[Any] = list(self.server_state.connections)
+        idle = [
+            (x, x.cycle) for x in connections if not x.cycle or x.cycle.response_complete or x.transport.is_closing()
+        ]
+        self._idle_since = {key: since.get(key, now) for key in idle}
+        for (connection, _), start in self._idle_since.items():
+            if now - start > PATIENCE_SECONDS:
+                connection.transport.abort()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """A second signal ends the drain. uvicorn's own handler would leave the open requests without an answer."""
+        if self.should_exit:
+            self._drain_seconds = 0
+        if self._loop and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._end_drain)
+        self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._loop.call_later(self._drain_seconds, self._end_drain)
         if self._scheduler.reserved:
-            print(f"Finishing the open requests, for up to {self._drain_seconds} s.", file=sys.stderr)
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._scheduler.stop)
+            print(f"Finishing the open requests, for up to {self._drain_seconds} s. Ctrl-C ends them.", file=sys.stderr)
         await super().shutdown(sockets)
+
+    def _end_drain(self) -> None:
+        self._gate.close()
+        self._scheduler.stop()
+        asyncio.get_running_loop().call_later(_LAST_SECONDS, self._drop_all_connections)
+
+    def _drop_all_connections(self) -> None:
+        connections: list[Any] = list(self.server_state.connections)
+        for connection in connections:
+            connection.transport.abort()

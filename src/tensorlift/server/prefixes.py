@@ -34,10 +34,7 @@ class Prefixes:
                 best, length, better = key, shared, wanted[: (shared + 1) * _TOKEN_BYTES]
         if best is None:
             return None
-        # A chat that goes on may yet be edited near its start.
-        for key in [key for key in self._states if len(key) % (SPACING * _TOKEN_BYTES) == 0 and best.startswith(key)]:
-            self._states.move_to_end(key)
-        self._states.move_to_end(best)
+        self._use(best)
         state = self._states[best].fork()
         state.rewind(length)
         return state
@@ -55,12 +52,25 @@ class Prefixes:
         elif key in self._states:
             return
         self._states[key] = state.fork()
+        self._use(key)
         self.bytes += len(key)
         for block in state.blocks():
             self.bytes += 0 if self._holders[id(block)] else len(block)
             self._holders[id(block)] += 1
         while self.bytes > self._budget or len(self._states) > MOST_STATES:
             self._drop(next(iter(self._states)))
+
+    def _use(self, key: bytes) -> None:
+        """A chat that goes on may yet be edited, so its earlier states count as used too.
+
+        They are ordered so that a tight budget leaves gaps that grow with the distance from its end.
+        """
+        earlier = sorted((other for other in self._states if other != key and key.startswith(other)), key=len)
+        spaced = [other for other in earlier if len(other) % (SPACING * _TOKEN_BYTES) == 0]
+        # x & -x is the largest power of two that divides x.
+        spaced.sort(key=lambda other: (len(other) & -len(other)) / (len(key) - len(other)))
+        for used in (*spaced, *earlier[-1:], key):
+            self._states.move_to_end(used)
 
     def _drop(self, key: bytes) -> None:
         self.bytes -= len(key)

@@ -1,6 +1,8 @@
 """The bodies that the API takes. A null is an absent field."""
 
 import re
+from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import msgspec
@@ -67,12 +69,15 @@ class Request(msgspec.Struct, kw_only=True):
         fields = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
         for name, value in fields.items():
             if name not in cls.__struct_fields__ and value not in _UNSUPPORTED.get(name, []):
-                raise _unsupported(name)
+                raise _unsupported(name, get_close_matches(name[:50], cls.__struct_fields__, 1, 0.85))
+            if isinstance(value, float) and value.is_integer():  # JSON does not tell 2.0 from 2.
+                fields[name] = int(value)
         try:
             return msgspec.convert(fields, cls)
         except msgspec.ValidationError as error:
             place = re.search(r"at `\$\.([^`]+)`|field `(\w+)`$", str(error))
-            raise ApiError(400, str(error).replace("`$.", "`"), place and (place[1] or place[2])) from error
+            message = str(error).replace("`$.", "`").replace("Invalid enum value", "This server does not support")
+            raise ApiError(400, message, place and (place[1] or place[2])) from error
 
     @property
     def prompts(self) -> list[Any]:
@@ -101,12 +106,16 @@ class Message(msgspec.Struct):
     content: str | list[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
     tool_calls: Any = None
     function_call: Any = None
     audio: Any = None
+    images: Any = None
+    prefix: Any = None
 
     def for_template(self, place: str) -> dict[str, Any]:
-        for name in ("tool_calls", "function_call", "audio"):
+        for name in ("tool_calls", "function_call", "audio", "images", "prefix"):
             if getattr(self, name):
                 raise _unsupported(f"{place}.{name}")
         if self.content is None:
@@ -115,7 +124,7 @@ class Message(msgspec.Struct):
             "role": "system" if self.role == "developer" else self.role,
             "content": self.content if isinstance(self.content, str) else "\n".join(x.text for x in self.content),
             "name": self.name,
-            "reasoning_content": self.reasoning_content,
+            "reasoning_content": self.reasoning_content or self.reasoning or self.thinking,
         }
 
 
@@ -167,6 +176,7 @@ class TextRequest(Request):
         return self.logprobs
 
 
-def _unsupported(name: str) -> ApiError:
+def _unsupported(name: str, similar: Sequence[str] = ()) -> ApiError:
     message = f"`{name}` is not supported, and ignoring it could change the answer"
+    message += "".join(f". Did you mean `{other}`?" for other in similar)
     return ApiError(400, message, name, "unsupported_parameter")

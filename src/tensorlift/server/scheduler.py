@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from tensorlift.runtime.engine import Engine
 from tensorlift.server.batch import Batch, Events
-from tensorlift.server.errors import ApiError
+from tensorlift.server.errors import ApiError, shutting_down
 from tensorlift.server.job import Event, Job
 from tensorlift.server.settings import Settings
 
@@ -36,13 +36,15 @@ class Scheduler:
         """Ends every request that is still open with an error."""
         self._is_stopped = True
         self._wake.set()
-        self._deliver([(job, _stopped()) for job in self._listeners])
+        self._deliver([(job, shutting_down()) for job in self._listeners])
 
     @contextmanager
     def room_for(self, choices: int) -> Iterator[None]:
         """Held from before a prompt is tokenised until its answer is sent, which bounds all that requests hold."""
         if choices > self.capacity:
-            raise ApiError(400, f"{choices} choices are more than this server's {self.capacity} at a time", "n")
+            raise ApiError(
+                400, f"`n` for each prompt makes {choices} choices, and the server holds {self.capacity}", "n"
+            )
         if self.reserved + choices > self.capacity:
             raise ApiError(429, "the server's slots and queue are full; try again shortly", code="server_busy")
         self.reserved += choices
@@ -55,7 +57,7 @@ class Scheduler:
     def running(self, jobs: list[Job]) -> Iterator[asyncio.Queue[Event]]:
         """The jobs' events. Leaving cancels those that have not finished."""
         if self._is_stopped:
-            raise _stopped()
+            raise shutting_down()
         events: asyncio.Queue[Event] = asyncio.Queue()
         self._listeners.update(dict.fromkeys(jobs, events))
         self.batch.waiting.extend(jobs)
@@ -81,7 +83,3 @@ class Scheduler:
         for job, event in events:
             if job in self._listeners:
                 self._listeners[job].put_nowait(event)
-
-
-def _stopped() -> ApiError:
-    return ApiError(503, "the server is shutting down", code="shutting_down")

@@ -3,10 +3,12 @@
 from typing import NamedTuple
 
 MAX_BODY_BYTES = 4 << 20
+# Of all bodies that have not yet arrived whole. Past that, only small ones are read.
+MAX_ARRIVING_BYTES, SMALL_BODY_BYTES = 128 << 20, 64 << 10
 MAX_CONNECTIONS = 1024
 # Text averages about 4. A longer prompt is refused without the seconds that tokenising it would take.
 MAX_CHARACTERS_PER_TOKEN = 32
-# For a body to arrive, and for a client that has stopped reading to start again.
+# For a request's head or body to arrive, and for a client that has stopped reading to start again.
 PATIENCE_SECONDS = 60.0
 
 
