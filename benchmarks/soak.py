@@ -119,7 +119,7 @@ def main(model: str, requests: int) -> None:
     outcomes = []
     with tensorlift_server(model, *OPTIONS) as server:
         for turn, first in enumerate(range(0, requests, 1000)):
-            outcomes += soak(server, range(first, min(first + 1000, requests)), clients=20 if turn % 2 else 10)
+            outcomes += soak(server, range(first, min(first + 1000, requests)), clients=16 if turn % 3 == 2 else 8)
             metrics = server.metrics()
             memory, files = metrics["process_resident_memory_bytes"] / 1e6, metrics["process_open_fds"]
             print(f"{len(outcomes)} requests: {memory:.0f} MB resident, {files:.0f} open files", flush=True)

@@ -56,6 +56,16 @@ def test_the_offset_is_added_in_float32(offset):
     np.testing.assert_allclose(OnRows(norm, rows, weight).native(), norm(rows, weight), rtol=1e-6)
 
 
+def test_a_custom_op_is_not_taken_for_pytorchs_of_the_same_name():
+    @torch.library.custom_op("elsewhere::relu", mutates_args=())
+    def relu(x: torch.Tensor) -> torch.Tensor:
+        return x.clamp(0, 6)
+
+    relu.register_fake(torch.empty_like)
+    (refusal,) = tensorlift.lift(lambda x: relu(x), randn(2, 8)).refusals
+    assert "elsewhere::relu" in refusal.reason and "test_wrong_fusions.py" in refusal.location
+
+
 def test_a_strided_slice_is_not_read_as_contiguous():
     (spec,) = titled(checked_lift(lambda x: l2(x[..., 128:256]), randn(2, 5, 384)), "L2Norm")
     assert (spec.rows, spec.cols) == (10, 128)

@@ -129,7 +129,11 @@ def op_name(node: fx.Node) -> str:
 
 
 def name_of(target: Any) -> str:
-    return getattr(getattr(target, "overloadpacket", target), "__name__", str(target))
+    """A custom op keeps its namespace, since it may compute anything under the name of one of PyTorch's."""
+    if not hasattr(target, "overloadpacket"):
+        return getattr(target, "__name__", str(target))
+    name: str = target.overloadpacket.__name__
+    return name if target.namespace in ("aten", "prims") else f"{target.namespace}::{name}"
 
 
 class _Located(torch.nn.Module):

@@ -28,6 +28,6 @@ def _conv1d(
     return y if bias is None else y + ops.unsqueeze(bias, -1)
 
 
-@lowers("held_gated_delta")
+@lowers("tensorlift::held_gated_delta")
 def _gated_delta(out: Result, q: Node, k: Node, v: Node, g: Node, beta: Node, scale: float) -> Node:
     return q.graph.node("gated_delta", (q, k, v, g, beta), out.shape, scale)
