@@ -21,14 +21,15 @@ def compile_plan(
     plan: Plan, target: Target, store: WeightStore, weights: str, progress: Callable[[int, int], None]
 ) -> Compiled:
     module, launcher, ordered = Module(target), Launcher(plan, target, store, weights), plan.body + plan.head
-    names: dict[KernelDescription, str] = {}
+    # A kernel's code also depends on its optional arguments, such as attention's sinks.
+    names: dict[tuple[KernelDescription, int], str] = {}
     calls = []
     for position, step in enumerate(ordered):
         in_head, waits = position >= len(plan.body), step in plan.schedule.waits
         for kernel, arguments, cost, stream in launcher.launches(step, Argument("wanted_count" if in_head else "rows")):
-            if kernel not in names:
-                names[kernel] = module.kernel(kernel.name, kernel.emit, [x.is_pointer for x in arguments])
-            calls.append(Call(names[kernel], tuple(arguments), waits, tuple(step.specs), cost, in_head, stream))
+            if (key := (kernel, len(arguments))) not in names:
+                names[key] = module.kernel(kernel.name, kernel.emit, [x.is_pointer for x in arguments])
+            calls.append(Call(names[key], tuple(arguments), waits, tuple(step.specs), cost, in_head, stream))
             waits = True
         progress(position + 1, len(ordered))
     add_team_functions(module)
