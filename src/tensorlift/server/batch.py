@@ -12,8 +12,8 @@ from tensorlift.server.errors import ApiError
 from tensorlift.server.job import Event, Job
 from tensorlift.server.prefixes import SPACING, Prefixes
 
-# Of a pass's usual second. Streams wait this long for a prompt's chunk, and new requests for any pass.
-_SHARE_BESIDE_STREAMS = 0.1
+# Of a pass's usual work. Streams pause for each chunk of a prompt, and smaller chunks would waste reads of the weights.
+_SHARE_BESIDE_STREAMS = 0.04
 
 Events = list[tuple[Job, Event]]
 

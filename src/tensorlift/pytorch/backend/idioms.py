@@ -43,7 +43,9 @@ def call_for(value: Node, prober: Prober) -> Call | Refusal | None:
             return Call("l2norm", [x], (float(spec.eps),), match.axis)
         case ReductionSpec(ReductionKind.RMSNORM) if spec.eps is not None:
             return Call("rms_norm", [x, *map(_unshaped, others)], (float(spec.eps), spec.offset), match.axis)
-    return Call("softmax", [x], (), match.axis)
+        case ReductionSpec(ReductionKind.SOFTMAX):
+            return Call("softmax", [x], (), match.axis)
+    return None
 
 
 def _conv_call(value: Node, prober: Prober) -> Call | Refusal | None:
