@@ -22,6 +22,8 @@ CHUNK_ENDS = (1, 2, 5, 127, 128, 129)
 CONTEXT = 256
 # How many times PyTorch's own float32 error a row may be off, where that is more than the contract allows.
 ROUNDING_MARGIN = 8
+# Values this large, such as a mask's -1e9, are judged apart, or they would excuse any error in the rest of their row.
+HUGE = 1e8
 BUNDLE_SIZE = 50
 # A bundle's final concatenation keeps some fusions from happening, so every so many mutants go alone.
 ALONE_EVERY = 41
@@ -34,7 +36,7 @@ class Verdict(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`allowed` is each token's greatest error, and is infinite where PyTorch gives nothing to agree with."""
+    """`allowed` is each value's greatest error, and is infinite where PyTorch gives nothing to agree with."""
 
     mutant: Mutant
     expected: np.ndarray
@@ -54,9 +56,10 @@ def eager_case(candidate: Mutant) -> Case | None:
         return None
     if single.shape[:2] != ids.shape or start.shape != (1, 7, single.shape[2]) or not single.numel():
         return None
-    size, rounding = double[0].abs().amax(-1), (single - double)[0].abs().amax(-1)
-    judged = double[0].isfinite().all(-1) & (ROUNDING_MARGIN * rounding <= 1e-2 * size)
-    if judged.sum() < len(IDS) / 2:
+    is_huge = double[0].abs() >= HUGE
+    size, rounding = (_largest_alike(x[0].abs(), is_huge) for x in (double, single - double))
+    judged = double[0].isfinite().all(-1, keepdim=True) & (ROUNDING_MARGIN * rounding <= 1e-2 * size)
+    if judged.any(-1).sum() < len(IDS) / 2:
         return None
     # Kernels flush what is nearly subnormal.
     allowed = torch.maximum(FLOAT32_LIMIT * size, ROUNDING_MARGIN * rounding).clamp(min=1e-36)
@@ -64,6 +67,11 @@ def eager_case(candidate: Mutant) -> Case | None:
     return Case(
         candidate, double[0].numpy(), allowed.where(judged, torch.inf).numpy(), candidate.doubtful or mixes_tokens
     )
+
+
+def _largest_alike(x: torch.Tensor, is_huge: torch.Tensor) -> torch.Tensor:
+    """For each value, the largest in its row among those on its side of HUGE."""
+    return torch.where(is_huge, *(x.where(side, 0).amax(-1, keepdim=True) for side in (is_huge, ~is_huge)))
 
 
 def run(numbers: Iterable[int], seen: set[str] | None = None) -> Iterator[Verdict]:
@@ -137,10 +145,10 @@ def _among(mutants: Sequence[Mutant]) -> str:
 
 def _difference(case: Case, actual: np.ndarray, in_chunks: np.ndarray) -> str | None:
     with np.errstate(invalid="ignore"):
-        errors = np.abs(actual - case.expected).max(-1)
-    for token in np.flatnonzero(np.isfinite(case.allowed) & ~(errors <= case.allowed)):
-        scale = SCALES[IDS[token]]
-        return f"token {token}, of scale {scale:g}, is off by {errors[token]:.3g}; {case.allowed[token]:.3g} is allowed"
+        errors = np.abs(actual - case.expected)
+    for token, column in np.argwhere(np.isfinite(case.allowed) & ~(errors <= case.allowed)):
+        error, allowed = errors[token, column], case.allowed[token, column]
+        return f"token {token}, of scale {SCALES[IDS[token]]:g}, is off by {error:.3g}; {allowed:.3g} is allowed"
     return None if np.array_equal(actual, in_chunks, equal_nan=True) else "chunks give other bits than one pass"
 
 

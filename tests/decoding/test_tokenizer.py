@@ -103,6 +103,13 @@ def test_a_spelling_stays_text_wherever_the_template_finds_it(tiny, template, co
     assert [x for x in spellings if x != "?"] == ["<s>", "<", "s", ">"]
 
 
+def test_a_template_still_finds_special_marks_of_reasoning_in_a_reply(tiny):
+    template = "{% for m in messages %}{{ m.content.split('<s>')[-1] }}{% endfor %}{{ '<s>' * add_generation_prompt }}"
+    ours, theirs = tiny(chat_template=template)
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "aaa<s>b"}]
+    assert ours.encode_chat(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True).input_ids == [1, 2, 6]
+
+
 def test_a_spelling_that_cannot_be_text_is_refused():
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram([("?", 0), ("<s>", 0), ("a", -1)], 0))
     backend.add_special_tokens(["<s>"])

@@ -111,6 +111,11 @@ def test_logprobs_are_the_models_own(client, model):
     assert all(map(reply.text.startswith, legacy.tokens, legacy.text_offset))
 
 
+def test_a_large_answer_arrives_whole(server):
+    _, answer = server.call(TEXT, ENDLESS | {"max_tokens": 600, "logprobs": 20})
+    assert len(answer["choices"][0]["logprobs"]["top_logprobs"]) == 600 and len(json.dumps(answer)) > 256 << 10
+
+
 def test_hugging_faces_client(server, model):
     client, expected = InferenceClient(base_url=server.url, api_key="unused"), model.generate(HELLO, 6).text
     options = {"model": "tiny", "max_tokens": 6, "temperature": 0}
@@ -216,7 +221,7 @@ def test_other_routes(server):
 
 
 def test_only_local_pages_may_call_without_a_key(server):
-    origins = ["https://example.com", "null", "http://localhost.example.com", "http://localhost:3000", "http://[::1]:1"]
+    origins = ["https://example.com", "null", "http://localhost.example.com", "http://localhost:3000", "app://desktop"]
     assert [server.call("/v1/models", Origin=origin)[0] for origin in origins] == [403, 403, 403, 200, 200]
     with server.open("/v1/models", Origin=origins[3]) as response:
         assert response.headers["Access-Control-Allow-Origin"] == origins[3]

@@ -70,11 +70,15 @@ class Tokenizer:
 
     @cached_property
     def _quoting(self) -> Quoting:
-        turns = ""
-        for roles in ["user"], ["system", "user"], ["user", "assistant", "user"]:
+        from tensorlift.decoding.chat_template import render_chat
+
+        # With a system message and no opening of a reply, since a template's own may hold the marks of reasoning.
+        chat = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
+        settings, turns = self._settings, ""
+        for messages in chat, chat[1:], chat[1:2]:
             with suppress(TensorliftError):  # A template may have no place for some role.
-                turns += self.render([{"role": role, "content": "Hello"} for role in roles])
-        return Quoting(self._backend, self._settings.stop_ids, turns)
+                turns = turns or render_chat(settings.chat_template or "", messages, settings.special_tokens, False)
+        return Quoting(self._backend, settings.stop_ids, turns)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. Ids in the padding beyond the vocabulary have none."""

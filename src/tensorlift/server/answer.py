@@ -14,6 +14,7 @@ from tensorlift.server.bodies import Bodies, Json
 from tensorlift.server.errors import ApiError
 from tensorlift.server.job import Event, Piece
 
+_SLICE_BYTES = 256 << 10
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -68,7 +69,12 @@ class Writer:
         async for ready in _pieces(events, choices):
             for piece in ready:
                 bodies.gather(piece)
-        await json_response(bodies.whole())(self._scope, self._receive, self._send)
+        response = json_response(bodies.whole())
+        await self._send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
+        # In slices, so that a slow reader keeps its reservation while the server holds its answer.
+        for start in range(0, size := len(response.body), _SLICE_BYTES):
+            end = start + _SLICE_BYTES
+            await self._send({"type": "http.response.body", "body": response.body[start:end], "more_body": end < size})
 
     async def stream(self, events: asyncio.Queue[Event], choices: int, bodies: Bodies, with_usage: bool) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})

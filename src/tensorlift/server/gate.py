@@ -10,7 +10,8 @@ from starlette.requests import ClientDisconnect
 from tensorlift.server import settings
 from tensorlift.server.errors import ApiError, shutting_down
 
-LOCAL_ORIGIN = r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?"
+# Pages served from this machine, and desktop programs, which have schemes of their own.
+LOCAL_ORIGIN = r"https?://(localhost|127(\.\d+){3}|\[::1\])(:\d+)?|(?!http)[\w.+-]+://.*"
 
 
 class Gate:
@@ -28,10 +29,8 @@ class Gate:
             ):
                 message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
                 raise ApiError(401, message, code="invalid_api_key")
-        # Any page in the user's browser can reach the loopback address. Desktop programs have schemes of their own.
-        elif re.match("http|null", origin := request.headers.get("origin", "")) and not re.fullmatch(
-            LOCAL_ORIGIN, origin
-        ):
+        # Any page in the user's browser can reach the loopback address.
+        elif (origin := request.headers.get("origin")) and not re.fullmatch(LOCAL_ORIGIN, origin):
             raise ApiError(403, "a web page from another site may call only a server that has an API key")
 
     async def read_body(self, request: Request) -> bytes:
