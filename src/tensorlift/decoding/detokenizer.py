@@ -26,7 +26,7 @@ class Detokenizer:
 
     def push(self, token_id: int) -> str:
         if not self._is_whole(token_id):
-            return self._utf8.decode(self.bytes_of(token_id))
+            return self._utf8.decode(_fragment_bytes(self._tokenizer.spelling(token_id)))
         text, self._previous_id = self._text_in_context(token_id), token_id
         return self._utf8.decode(text.encode())
 

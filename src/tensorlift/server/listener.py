@@ -64,6 +64,10 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
 
+    @property
+    def _connections(self) -> list[Any]:
+        return list(self.server_state.connections)
+
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
             self._drop_idle_connections()
@@ -72,9 +76,10 @@ class _Server(uvicorn.Server):
     def _drop_idle_connections(self) -> None:
         """uvicorn would wait for ever for a request that never comes, or for a client to read its last answer."""
         now, since = time.monotonic(), self._idle_since
-        connections: list[Any] = list(self.server_state.connections)
         idle = [
-            (x, x.cycle) for x in connections if not x.cycle or x.cycle.response_complete or x.transport.is_closing()
+            (x, x.cycle)
+            for x in self._connections
+            if not x.cycle or x.cycle.response_complete or x.transport.is_closing()
         ]
         self._idle_since = {key: since.get(key, now) for key in idle}
         for (connection, _), start in self._idle_since.items():
@@ -102,6 +107,5 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(_LAST_SECONDS, self._drop_all_connections)
 
     def _drop_all_connections(self) -> None:
-        connections: list[Any] = list(self.server_state.connections)
-        for connection in connections:
+        for connection in self._connections:
             connection.transport.abort()
