@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.ops.arrays import Array, Floats
-from tensorlift.backends.cpu.ops.matmul import BLOCK_COLS, BLOCK_ROWS, Block, Factor, Layouts
+from tensorlift.backends.cpu.ops.factors import Factor
+from tensorlift.backends.cpu.ops.matmul import BLOCK_COLS, BLOCK_ROWS, Block, Layouts
 from tensorlift.backends.cpu.values import Int, Pointer
 
 

@@ -6,10 +6,10 @@ second-level cache, and a few rows of the left one at a time for the first.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.ops.arrays import Array
+from tensorlift.backends.cpu.ops.factors import Factor, Span, multiply_tile
 from tensorlift.backends.cpu.ops.matrices import transposed
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 
@@ -39,60 +39,6 @@ def matmul(k: Kernel, layouts: Layouts, y: Array, a: Array, b: Array, bias: Arra
             (y.at(top + row) + left)[lanes] = total + bias.at(left)[lanes] if bias else total
 
 
-class Factor(NamedTuple):
-    """Lines, which are the result's rows or columns, by depth."""
-
-    base: Pointer
-    stride: Index
-    along_depth: bool
-
-    @staticmethod
-    def of(array: Array, first_line: Index, along_depth: bool) -> "Factor":
-        return Factor(array.at(first_line), array.strides[0 if along_depth else 1], along_depth)
-
-    def at(self, line: Index, depth: Index) -> Pointer:
-        return self.base + (line * self.stride + depth if self.along_depth else depth * self.stride + line)
-
-
-class _Span(NamedTuple):
-    """The depths that are packed at once. With bfloat16 dot products, a step pairs one from each half."""
-
-    start: Int
-    depth: Int
-    paired: bool
-
-    @property
-    def steps(self) -> Int:
-        return self.depth.ceil_div(2) if self.paired else self.depth
-
-    def along(self, factor: Factor, line: Int, steps: Lanes) -> Float:
-        low = factor.at(line, self.start)[steps]
-        if not self.paired:
-            return low
-        # An odd depth leaves the last step without a partner, and that step is always among the masked ones.
-        rest = self.depth - self.steps - steps.start
-        lanes = steps if steps.mask is None else low.k.first_lanes(steps.start, rest)
-        return _paired(low, factor.at(line, self.start + self.steps)[lanes])
-
-    def vectors(self, k: Kernel) -> Iterator[Lanes]:
-        whole = (self.depth // 2 if self.paired else self.depth) // k.lanes * k.lanes
-        yield from map(Lanes, k.range(0, whole, k.lanes))
-        with k.when(self.steps > whole):
-            yield k.first_lanes(whole, self.steps - whole)
-
-    def across(self, factor: Factor, first_line: Index, lines: Lanes, step: Int) -> Float:
-        low = factor.at(first_line, self.start + step)[lines]
-        if not self.paired:
-            return low
-        partner = step + self.steps
-        high = factor.at(first_line, self.start + partner.min(self.depth - 1))[lines]
-        return _paired(low, (partner < self.depth).select(high, 0.0))
-
-
-def _paired(low: Float, high: Float) -> Float:
-    return (high.bits() | low.bits() >> 16).as_float()
-
-
 class Block:
     """Up to BLOCK_ROWS × BLOCK_COLS sums of products, in a thread's own memory."""
 
@@ -111,7 +57,7 @@ class Block:
         reach = _STEPS * (1 + paired)
         # An empty sum still has its zeros written.
         for start in k.range(0, depth.max(1), reach):
-            span = _Span(start, (depth - start).min(reach), paired)
+            span = Span(start, (depth - start).min(reach), paired)
             self._pack_panels(right, span)
             for top in k.range(0, self._rows, STRIP_ROWS):
                 rows = (self._rows - top).min(STRIP_ROWS)
@@ -129,7 +75,7 @@ class Block:
     def _panel(self, column: Index) -> Pointer:
         return self._panels + (column // self._width * (self._width * _STEPS) + column % self._width)
 
-    def _pack_panels(self, right: Factor, span: _Span) -> None:
+    def _pack_panels(self, right: Factor, span: Span) -> None:
         k = self._k
         if not right.along_depth:
             for step in k.range(span.steps):
@@ -145,7 +91,7 @@ class Block:
                 for number, vector in enumerate(transposed([span.along(right, line, steps) for line in lines])):
                     self._panel(column)[Lanes((steps.start + number) * self._width)] = vector
 
-    def _pack_strip(self, left: Factor, span: _Span, top: Int, rows: Int) -> Factor:
+    def _pack_strip(self, left: Factor, span: Span, top: Int, rows: Int) -> Factor:
         k, strip = self._k, Factor(self._strip, _STEPS if left.along_depth else STRIP_ROWS, left.along_depth)
         if left.along_depth:
             for row in k.range(rows):
@@ -159,24 +105,13 @@ class Block:
                     strip.at(0, step)[Lanes(lanes.start)] = span.across(left, top, lanes, step)
         return strip
 
-    def _tile(self, span: _Span, strip: Factor, top: Int, left: Int) -> None:
+    def _tile(self, span: Span, strip: Factor, top: Int, left: Int) -> None:
         """Rows and columns past the block's hold leftovers, and their sums are never read."""
-        k, panel = self._k, self._panels + left * _STEPS
-        columns = k.whole_vectors(self._width)
+        k = self._k
         sums = [self._sums + ((top + row) * BLOCK_COLS + left) for row in range(k.target.tile_rows)]
-        totals = [[Variable(k.vector(0.0)) for _ in columns] for _ in sums]
         for row_sums in sums:
             row_sums.prefetch_all(self._width)
-        for step in k.range(span.steps):
-            right = [(panel + step * self._width)[lanes] for lanes in columns]
-            for row, row_totals in enumerate(totals):
-                factor = strip.at(row, step)[0].splat()
-                for total, vector in zip(row_totals, right, strict=True):
-                    total.value = (
-                        k.target.bfloat16_dot(total.value, factor.bits(), vector.bits())
-                        if span.paired
-                        else factor.times_plus(vector, total.value)
-                    )
+        totals = multiply_tile(k, span, strip, self._panels + left * _STEPS, self._width)
         for row_sums, row_totals in zip(sums, totals, strict=True):
-            for lanes, total in zip(columns, row_totals, strict=True):
-                row_sums[lanes] = total.value + (self._added.value > 0).select(row_sums[lanes], 0.0)
+            for lanes, total in zip(k.whole_vectors(self._width), row_totals, strict=True):
+                row_sums[lanes] = total + (self._added.value > 0).select(row_sums[lanes], 0.0)
