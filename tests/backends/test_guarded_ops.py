@@ -9,6 +9,7 @@ import torch
 from tensorlift import ops
 from tensorlift.backends.cpu import ops as kernels
 from tensorlift.backends.cpu.targets import Target
+from tensorlift.pytorch.ops.attention import attention
 from tensorlift.pytorch.ops.launch import launch
 from tensorlift.pytorch.ops.linear import linear
 from tensorlift.pytorch.ops.loss import cross_entropy
@@ -54,6 +55,25 @@ def routing(randn):
 def matmuls(randn):
     for count, inputs, outputs in [(2, 3, 2), (5, 31, 3), (7, 33, 65), (528, 512, 256), (531, 515, 259), (4, 0, 4)]:
         check(linear, {"x": randn(count, inputs), "weight": randn(outputs, inputs), "bias": randn(outputs)})
+
+
+ATTENTION = "attention", "attention_means", "attention_query_backward", "attention_key_backward"
+
+
+def attend(randn, masks, **options):
+    for queries, keys in [(2, 3), (64, 96), (67, 193), (193, 65)]:
+        tensors = {"query": randn(2, 4, queries, 37), "key": randn(2, 2, keys, 37), "value": randn(2, 2, keys, 37)}
+        check(attention, tensors, slack=2, mask=masks(2, 1, queries, keys), **options)
+
+
+@runs(*ATTENTION)
+def causal_attention(randn):
+    attend(randn, lambda *shape: torch.rand(shape) < 0.9, is_causal=True)
+
+
+@runs(*ATTENTION)
+def biased_attention(randn):
+    attend(randn, randn)
 
 
 @runs("product_sums")

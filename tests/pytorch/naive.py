@@ -31,6 +31,17 @@ def linear(x, weight, bias=None):
     return F.linear(x, weight, bias)
 
 
+def attention(query, key, value, mask=None, is_causal=False, scale=None):
+    key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
+    scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    if is_causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[2:], dtype=torch.bool).triu(1), -torch.inf)
+    blind = scores.isneginf().all(3, keepdim=True)
+    return (scores.masked_fill(blind, 0).softmax(3) * ~blind) @ value
+
+
 def cross_entropy(logits, labels, ignore_index=-100):
     return F.cross_entropy(logits, labels, ignore_index=ignore_index, reduction="none")
 

@@ -86,5 +86,7 @@ def test_attention_and_routers_avoid_slow_16_bit_matmuls(way, monkeypatch):
     torch.testing.assert_close(model(**inputs).loss, eager(**inputs).loss, atol=0, rtol=2**-8)
     with torch.profiler.profile(record_shapes=True) as profile:
         model(**inputs).loss.backward()
-    heavy = [x for x in profile.events() if x.name == "aten::mm" or x.name.startswith("aten::_scaled_dot_product")]
-    assert heavy and {x.input_dtypes[0] for x in heavy} == {"float"}
+    ran = {x.name for x in profile.events()}
+    assert ran >= {"tensorlift::attention", "tensorlift::attention_backward"}
+    assert not any(name.startswith("aten::_scaled_dot_product") for name in ran)
+    assert {x.input_dtypes[0] for x in profile.events() if x.name == "aten::mm"} <= {"float"}

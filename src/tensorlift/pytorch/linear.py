@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tensorlift.pytorch.ops import linear as ours
-from tensorlift.pytorch.ops.checks import unsupported
+from tensorlift.pytorch.ops.checks import is_plain, unsupported
 
 # With fewer rows, packing the weights costs more than it gains. Backward passes are slow in PyTorch at any size.
 _FEWEST_ROWS = 16
@@ -58,9 +58,7 @@ def forward(layer: Any, input: Tensor) -> Tensor:
 
 def _is_worth_it(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
     given = x, weight, *bias
-    if unsupported(*given) or any(type(y) not in (Tensor, nn.Parameter) or y.layout != torch.strided for y in given):
-        return False
-    if x.is_nested or not x.is_cpu:
+    if unsupported(*given) or not is_plain(*given) or not x.is_cpu:
         return False
     trains = torch.is_grad_enabled() and any(y.requires_grad for y in given)
     return (trains or x.numel() >= _FEWEST_ROWS * weight.shape[1]) and all(y.shape == weight.shape[:1] for y in bias)

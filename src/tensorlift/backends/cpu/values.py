@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, PTR, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
-ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": I16, "int32": I32, "int64": I64, "byte": I8}
-SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4, "int64": 8, "byte": 1}
+ELEMENTS = {"float32": F32, "bfloat16": I16, "float16": I16, "int32": I32, "int64": I64, "byte": I8, "bool": I8}
+SIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "int32": 4, "int64": 8, "byte": 1, "bool": 1}
 CACHE_LINE = 64
 
 

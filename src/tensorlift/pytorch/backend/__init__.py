@@ -67,14 +67,22 @@ def _trains_slowly(result: torch.Tensor) -> bool:
     return result.is_cpu and result.requires_grad and attention.is_slow(result.dtype)
 
 
+def _replace_attention(node: fx.Node, found: Report) -> None:
+    given: Any = fx.map_arg((node.args, node.kwargs), example)
+    if reason := attention.Call(*given[0], **given[1]).obstacle():
+        found.refused[Finding(location(node), f"not attention: it is given {reason}.")] += 1
+    else:
+        node.target = attention.attention
+        found.replaced[Finding(location(node), "attention")] += 1
+
+
 def _sort_the_rest(graph: fx.Graph, found: Report) -> None:
     for node in graph.nodes:
         if node.target is F.linear and _is_slow(node):
             node.target = linear.linear
             found.replaced[Finding(location(node), "linear")] += 1
         elif node.target is F.scaled_dot_product_attention and _trains_slowly(example(node)):
-            node.target = attention.attention
-            found.replaced[Finding(location(node), attention.FINDING)] += 1
+            _replace_attention(node, found)
         elif getattr(node.target, "namespace", None) == "tensorlift":
             found.replaced[Finding(location(node), name(node))] += 1
         elif node.op.startswith("call") and node.target is not run and isinstance(example(node), torch.Tensor):

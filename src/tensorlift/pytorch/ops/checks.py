@@ -66,6 +66,14 @@ def required(name: str, x: torch.Tensor | None, needed: bool) -> None:
         raise BadValueError(f"`{name}` is needed for the gradients that are wanted")
 
 
+def is_plain(*tensors: torch.Tensor | None) -> bool:
+    """A subclass, or another layout, may have its own way to compute a function."""
+    return all(
+        x is None or (type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided and not x.is_nested)
+        for x in tensors
+    )
+
+
 def unsupported(*tensors: torch.Tensor | None) -> str | None:
     """Why the ops cannot take these tensors, for callers that can leave them to PyTorch."""
     if torch.compiler.is_exporting():

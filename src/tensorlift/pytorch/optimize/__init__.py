@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from tensorlift.errors import BadTypeError
-from tensorlift.pytorch import findings, linear
+from tensorlift.pytorch import attention, findings, linear
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.ops import devices
 from tensorlift.pytorch.optimize import experts, fusing, loss, mixers, probing, slow_calls
@@ -15,6 +15,7 @@ from tensorlift.pytorch.optimize.stand_ins import is_projection
 
 # For compiling an optimized model. It is here because marking imports Dynamo: seconds that the ops alone can save.
 torch.compiler.assume_constant_result(devices.is_usable)
+torch.compiler.assume_constant_result(attention.may_fuse)
 
 
 def optimize_module(model: Any) -> None:

@@ -12,12 +12,12 @@ from torch.nn.utils import parametrize
 
 from tensorlift.frontend.lift import lift_function
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.ops.checks import unsupported
 from tensorlift.pytorch.ops.cubes import LowRank
 from tensorlift.pytorch.ops.experts import Extras, routed_experts
 from tensorlift.pytorch.ops.rows import swiglu
 from tensorlift.pytorch.optimize.forwards import replace_forward, runs
-from tensorlift.pytorch.optimize.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.optimize.probing import agree
 from tensorlift.pytorch.optimize.settings import Setting, change_in, settings_of
 from tensorlift.pytorch.optimize.stand_ins import structure

@@ -10,8 +10,8 @@ from torch import nn
 
 from tensorlift.frontend.lift import lift_function
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.notices import defined_at
 from tensorlift.pytorch.optimize.forwards import replace_forward, runs
-from tensorlift.pytorch.optimize.notices import defined_at
 from tensorlift.pytorch.optimize.probing import confirmed
 from tensorlift.pytorch.optimize.recipes import Recipe, Step, forward
 from tensorlift.pytorch.optimize.settings import settings_of

@@ -9,9 +9,9 @@ from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.ops.checks import unsupported
 from tensorlift.pytorch.ops.loss import cross_entropy
-from tensorlift.pytorch.optimize.notices import defined_at, leave_to_pytorch
 
 
 def install(model: nn.Module, found: Report) -> None:

@@ -20,11 +20,11 @@ from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.frontend import seams
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.ops.checks import unsupported
 from tensorlift.pytorch.ops.conv import ACTIVATIONS, causal_conv
 from tensorlift.pytorch.ops.delta import gated_delta
 from tensorlift.pytorch.optimize import packing
-from tensorlift.pytorch.optimize.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.optimize.probing import agree
 from tensorlift.specs import RefusedError
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from tensorlift.pytorch.notices import leave_to_pytorch
 from tensorlift.pytorch.ops import rows
 from tensorlift.pytorch.ops.checks import unsupported
-from tensorlift.pytorch.optimize.notices import leave_to_pytorch
 from tensorlift.pytorch.optimize.settings import Setting, change_in
 
 

@@ -1,22 +1,22 @@
-"""Redirects the functions whose 16-bit backward pass is slow on this CPU, while a module that calls them trains."""
+"""Redirects the functions that PyTorch is slow at on this CPU, while a module that calls them trains."""
 
 import inspect
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from tensorlift.pytorch import attention, linear
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.notices import defined_at
+from tensorlift.pytorch.ops.checks import FLOATS
 from tensorlift.pytorch.optimize.forwards import replace_forward
-from tensorlift.pytorch.optimize.notices import defined_at
 
 # Names in a forward that suggest such a call. A wrong guess costs only time.
-_HINTS = {"linear": "linear"} | dict.fromkeys(
-    ["ALL_ATTENTION_FUNCTIONS", "scaled_dot_product_attention"], attention.FINDING
-)
+_HINTS = {"linear": "linear", "ALL_ATTENTION_FUNCTIONS": "attention", "scaled_dot_product_attention": "attention"}
+_IS_SLOW = {"linear": linear.is_slow, "attention": lambda dtype, shape: attention.is_slow(dtype)}
 
 
 class _Redirect(TorchFunctionMode):
@@ -32,12 +32,13 @@ def install(module: Any, found: Report) -> bool:
     """Whether that changes anything at the module's present type."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     calls = {_HINTS[name] for name in (code.co_names if code else ()) if name in _HINTS}
-    if not calls or not any(map(attention.is_slow, linear.SLOW_TYPES)):
+    if not calls or not any(map(attention.is_slow, FLOATS)):
         return False
     replace_forward(module, forward)
-    if is_slow := any(attention.is_slow(weight.dtype) for weight in module.parameters()):
-        found.replaced.update(Finding(defined_at(type(module).forward), call) for call in calls)
-    return is_slow
+    weights = [x for x in module.parameters() if not nn.parameter.is_lazy(x)]
+    slow = [call for call in calls if any(_IS_SLOW[call](x.dtype, x.shape) for x in weights)]
+    found.replaced.update(Finding(defined_at(type(module).forward), call) for call in slow)
+    return bool(slow)
 
 
 def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:

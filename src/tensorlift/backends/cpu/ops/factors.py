@@ -1,4 +1,4 @@
-"""The factors of a matrix product: where they lie, how they are packed into steps, and the tile that multiplies them."""
+"""The factors of a matrix product: where they lie, how they are packed, and the tile that multiplies them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

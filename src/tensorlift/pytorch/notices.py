@@ -1,4 +1,4 @@
-"""What `optimize` tells the user."""
+"""What the user is told about code that stays with PyTorch."""
 
 import inspect
 import warnings

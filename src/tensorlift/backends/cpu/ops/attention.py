@@ -1,0 +1,172 @@
+"""Softmax attention and its gradients, without a matrix of scores.
+
+    S = scale·Q·Kᵀ + bias      P = softmax(S)      Y = P·V
+    dV = Pᵀ·dY      dS = P ⊙ (dY·Vᵀ − Σ dY ⊙ Y)      dQ = scale·dS·K      dK = scale·dSᵀ·Q
+
+The gradient of the queries and those of the keys and values each have a kernel that finds P again. That takes seven
+products in place of five, but no two threads add to one sum, so any number of them gives the same bits.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.attention import BITS_PER_NAT
+from tensorlift.backends.cpu.kernels.maths import fraction_of_peak
+from tensorlift.backends.cpu.ops.arrays import Array
+from tensorlift.backends.cpu.ops.attention_blocks import Held, Tokens, held_blocks, streamed_blocks
+from tensorlift.backends.cpu.ops.attention_masks import Masking
+from tensorlift.backends.cpu.ops.matrices import Matrix
+from tensorlift.backends.cpu.ops.rows import dot
+from tensorlift.backends.cpu.values import Float, Variable
+
+# The peak of no scores. A mask may hold this very number, so scores stay in nats until their peak is taken off.
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    size: int
+    is_causal: bool
+
+
+class Operands(NamedTuple):
+    """query [B, H, T, D], key and value [B, Hk, S, D]. A row of P is exp(S − peak)·share, by `peaks` [B, H, T]."""
+
+    scale: Float
+    query: Array
+    key: Array
+    value: Array
+    mask: Array | None
+    peaks: Array
+    shares: Array
+
+
+def attention(k: Kernel, shape: AttentionShape, y: Array, *operands: Any) -> None:
+    """Writes `peaks` and `shares` too. A query that sees no key gives zeros."""
+    scores = _Scores(k, shape, Operands(*operands))
+    x = scores.operands
+    for queries, held in scores.holding(x.query):
+        sums, peaks, totals, kept = held.sums(), held.filled(_LOWEST), held.filled(0.0), held.filled(0.0)
+        for keys, weights in scores.of_queries(queries, held):
+            for panel in held.panels():
+                highest = [Variable(peaks[lanes]) for lanes in panel]
+                for row in k.range(keys.length):
+                    for peak, lanes in zip(highest, panel, strict=True):
+                        peak.value = peak.value.max(weights.row(row)[lanes])
+                for peak, lanes in zip(highest, panel, strict=True):
+                    kept[lanes] = _exp(peaks[lanes] - peak.value)
+                    peaks[lanes] = peak.value
+                running = [Variable(totals[lanes] * kept[lanes]) for lanes in panel]
+                for row in k.range(keys.length):
+                    for total, peak, lanes in zip(running, highest, panel, strict=True):
+                        weights.row(row)[lanes] = weight = _exp(weights.row(row)[lanes] - peak.value, y.base.dtype)
+                        total.value += weight
+                for total, lanes in zip(running, panel, strict=True):
+                    totals[lanes] = total.value
+            held.add(sums, weights, x.value, keys, kept)
+        for lanes in k.vectors(queries.length):
+            queries.of(x.peaks)[lanes] = peaks[lanes]
+            queries.of(x.shares)[lanes] = totals[lanes].equals(0.0).select(0.0, 1.0 / totals[lanes])
+        held.store(y, sums, queries.of(x.shares))
+
+
+def attention_means(k: Kernel, means: Array, dy: Array, y: Array) -> None:
+    """Σ dY ⊙ Y for each query, which is the mean of dY·Vᵀ under P."""
+    for queries in held_blocks(k, y):
+        for row in k.range(queries.length):
+            rows = (queries.factor(array, True).at(row, 0) for array in (dy, y))
+            queries.of(means)[row] = dot(k, y.shape[3], *rows)
+
+
+def attention_query_backward(
+    k: Kernel, shape: AttentionShape, dquery: Array, dy: Array, means: Array, *operands: Any
+) -> None:
+    scores = _Scores(k, shape, Operands(*operands))
+    x = scores.operands
+    for queries, held in scores.holding(x.query):
+        sums, gradients = held.sums(), held.load(dy)
+        peaks, shares, mean = (held.numbers(array) for array in (x.peaks, x.shares, means))
+        for keys, weights in scores.of_queries(queries, held):
+            slopes = held.dots(gradients, x.value, keys)
+            for row in k.range(keys.length):
+                for lanes in held.vectors():
+                    weight = _exp(weights.row(row)[lanes] - peaks[lanes], dy.base.dtype) * shares[lanes]
+                    slopes.row(row)[lanes] = weight * (slopes.row(row)[lanes] - mean[lanes])
+            held.add(sums, slopes, x.key, keys)
+        held.store(dquery, sums, x.scale)
+
+
+def attention_key_backward(
+    k: Kernel,
+    shape: AttentionShape,
+    dkey: Array | None,
+    dvalue: Array | None,
+    dy: Array,
+    means: Array,
+    *operands: Any,
+) -> None:
+    """`means` and the values are read only for `dkey`."""
+    scores = _Scores(k, shape, Operands(*operands))
+    x = scores.operands
+    for keys, held in scores.holding(x.key):
+        if dkey:
+            key_sums, values = held.sums(), held.load(x.value)
+        if dvalue:
+            value_sums = held.sums()
+        for queries, weights in scores.of_keys(keys, held):
+            if dkey:
+                slopes = held.dots(values, dy, queries)
+            for row in k.range(queries.length):
+                peak, share = queries.of(x.peaks)[row], queries.of(x.shares)[row]
+                for lanes in held.vectors():
+                    weights.row(row)[lanes] = weight = _exp(weights.row(row)[lanes] - peak, dy.base.dtype) * share
+                    if dkey:
+                        slopes.row(row)[lanes] = weight * (slopes.row(row)[lanes] - queries.of(means)[row])
+            if dkey:
+                held.add(key_sums, slopes, x.query, queries)
+            if dvalue:
+                held.add(value_sums, weights, dy, queries)
+        if dkey:
+            held.store(dkey, key_sums, x.scale)
+        if dvalue:
+            held.store(dvalue, value_sums, k.scalar(1.0))
+
+
+def _exp(x: Float, dtype: str = "float32") -> Float:
+    return fraction_of_peak(x * BITS_PER_NAT, dtype)
+
+
+class _Scores:
+    """Walks the blocks of S that are not hidden, each as [streamed, held]."""
+
+    def __init__(self, k: Kernel, shape: AttentionShape, operands: Operands) -> None:
+        self._k, self._shape, self.operands = k, shape, operands
+        self._masking = Masking(k, operands.mask, shape.is_causal)
+        self._group = operands.query.shape[1] // operands.key.shape[1]
+
+    def holding(self, array: Array) -> Iterator[tuple[Tokens, Held]]:
+        for tokens in held_blocks(self._k, array):
+            yield tokens, Held(self._k, tokens, self._shape.size, array.base.dtype)
+
+    def of_queries(self, queries: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
+        x, loaded = self.operands, held.load(self.operands.query)
+        stop = x.key.shape[2].min(queries.first + queries.length) if self._shape.is_causal else x.key.shape[2]
+        for keys in streamed_blocks(self._k, queries.batch, queries.head // self._group, 0, stop):
+            for bias in self._masking.unless_hidden(queries, keys):
+                scores = held.dots(loaded, x.key, keys, x.scale)
+                bias.add_to(scores, held, holds_queries=True)
+                yield keys, scores
+
+    def of_keys(self, keys: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
+        x, loaded = self.operands, held.load(self.operands.key)
+        start = keys.first if self._shape.is_causal else 0
+        for head in self._k.range(keys.head * self._group, (keys.head + 1) * self._group):
+            for queries in streamed_blocks(self._k, keys.batch, head, start, x.query.shape[2]):
+                for bias in self._masking.unless_hidden(queries, keys):
+                    scores = held.dots(loaded, x.query, queries, x.scale)
+                    bias.add_to(scores, held, holds_queries=False)
+                    yield queries, scores
