@@ -43,9 +43,8 @@ def main() -> None:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--repeats", type=int, default=9)
     options = parser.parse_args()
-    print(
-        f"| Type | Shape | {' | '.join(f'{side}, ms' for side in options.sides)} |\n|---|---|{'---|' * len(options.sides)}"
-    )
+    columns = ["Type", "Shape", *(f"{side}, ms" for side in options.sides)]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     for dtype in options.dtypes:
         for shape in SHAPES:
             jobs = [job(side, getattr(torch, dtype), *shape) for side in options.sides]

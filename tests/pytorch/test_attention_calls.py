@@ -1,11 +1,16 @@
 """Which calls of scaled_dot_product_attention reach our kernels, and that the others are as they were."""
 
+import copy
+import warnings
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
 
 import tensorlift
 from tensorlift.pytorch import attention, linear
@@ -53,13 +58,15 @@ def test_autocast_rounds_the_mask_too():
     ("reason", "changes", "options"),
     [
         ("dropout", {}, {"dropout_p": 0.5}),
-        ("shapes other than", {"value": torch.randn(2, 2, 100, 8)}, {}),
-        ("shapes other than", {name: x[0] for name, x in operands().items()}, {}),
-        ("shapes other than", {name: torch.randn(1, 2, 100, SIZE) for name in ("key", "value")}, {}),
-        ("heads that are not grouped", operands(key_heads=1), {"enable_gqa": False}),
+        ("a tensor as its scale", {}, {"scale": torch.tensor(0.3)}),
+        ("a last axis that is not contiguous", {"value": torch.randn(2, 2, SIZE, 100).mT}, {}),
+        ("keys or values that differ", {"value": torch.randn(2, 2, 100, 8)}, {}),
+        ("tensors without four axes", {name: x[0] for name, x in operands().items()}, {}),
+        ("keys or values that differ", {name: torch.randn(1, 2, 100, SIZE) for name in ("key", "value")}, {}),
+        ("unequal numbers of heads that are not grouped", operands(key_heads=1), {"enable_gqa": False}),
         ("a mask that needs a gradient", {}, {"attn_mask": torch.randn(70, 100, requires_grad=True)}),
         ("a mask that is neither", {}, {"attn_mask": torch.randn(4, 70, 100)}),
-        ("a special kind of tensor", operands(key_heads=4), {"attn_mask": causal_lower_right(70, 100)}),
+        ("a subclass of Tensor", operands(key_heads=4), {"attn_mask": causal_lower_right(70, 100)}),
     ],
 )
 def test_what_the_kernels_do_not_take_is_left_with_a_warning(reason, changes, options):
@@ -100,6 +107,8 @@ def test_the_plain_formula_keeps_its_second_derivative():
 
 def test_the_backend_reports_both_kinds():
     module = torch.compile(Attend(), backend="tensorlift", fullgraph=True)
+    assert not runs_ours(module, operands(20, 20))
+    torch._dynamo.reset()
     assert runs_ours(module, operands(), is_causal=True)
     assert not runs_ours(module, operands(), dropout_p=0.5)
     replaced, refused, _ = tensorlift.report()
@@ -110,7 +119,7 @@ def test_an_optimised_module_compiles_whole_and_for_any_length():
     module = torch.compile(tensorlift.optimize(Attend()), backend="aot_eager", fullgraph=True, dynamic=True)
     assert runs_ours(module, operands(), is_causal=True)
     with torch.compiler.set_stance("fail_on_recompile"):
-        assert runs_ours(module, operands(90, 130), is_causal=True)
+        assert runs_ours(module, operands(30, 130), is_causal=True)
     assert not runs_ours(module, operands(), dropout_p=0.5)
 
 
@@ -124,4 +133,101 @@ def test_a_model_has_eagers_loss_and_gradients(model_type):
         inputs = batch(padding)
         assert_same(loss_and_gradients(model, inputs), loss_and_gradients(eager, inputs))
         assert "attention_backward" in ops_run_by(lambda: loss_and_gradients(model, inputs))  # noqa: B023
-    assert "attention" in {what for _, what in tensorlift.report().replaced}
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+def test_the_report_follows_the_models_choice(implementation):
+    model = fresh("llama")
+    model.set_attn_implementation(implementation)
+    tensorlift.optimize(model)
+    assert ("attention" in {what for _, what in tensorlift.report().replaced}) == (implementation == "sdpa")
+
+
+class Checkpoints(nn.Module):
+    """A square weight and its transpose look alike to the checks of a checkpoint."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("weight", torch.randn(64, 64) / 8)
+
+    def part(self, x):
+        return F.linear(x, self.weight).tanh()
+
+    def forward(self, x):
+        x = checkpoint(self.part, x, use_reentrant=False)
+        x = checkpoint(F.scaled_dot_product_attention, x, x, x, use_reentrant=False)
+        return F.linear(x, self.weight)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda module: module,
+        lambda module: partial(checkpoint, module, use_reentrant=False),
+        partial(torch.compile, backend="aot_eager"),
+    ],
+    ids=["plain", "checkpointed", "compiled"],
+)
+def test_a_checkpoint_inside_the_module(wrap):
+    eager, tensors = Checkpoints(), {"x": torch.randn(1, 2, 70, 64)}
+    module = wrap(tensorlift.optimize(copy.deepcopy(eager)))
+    assert_same(outcome(module, tensors), outcome(eager, tensors), 1e-5)
+    assert "linear_backward" in ops_run_by(lambda: outcome(module, tensors))
+
+
+def test_a_compiled_part_inside_such_a_checkpoint():
+    eager, tensors = Checkpoints(), {"x": torch.randn(1, 2, 70, 64)}
+    module = tensorlift.optimize(copy.deepcopy(eager))
+    module.part = torch.compile(module.part, backend="eager")
+    assert_same(outcome(module, tensors), outcome(eager, tensors), 1e-5)
+
+
+def test_a_frozen_encoder_of_pytorchs_keeps_its_fused_path():
+    class Head(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), 1)
+
+        def forward(self, x, padding):
+            return F.linear(self.encoder(x, src_key_padding_mask=padding), torch.eye(16))
+
+    eager, inputs = Head().eval().requires_grad_(False), (torch.randn(1, 5, 16), torch.arange(5)[None] > 2)
+    with warnings.catch_warnings(action="ignore"):  # About its nested tensors.
+        assert torch.equal(tensorlift.optimize(copy.deepcopy(eager))(*inputs), eager(*inputs))
+
+
+def test_a_forward_that_takes_no_float_tensor():
+    class Unpacks(nn.Module):
+        def forward(self, tensors):
+            return F.scaled_dot_product_attention(*tensors, enable_gqa=True)
+
+    module = tensorlift.optimize(Unpacks())
+    assert runs_ours(lambda *tensors: module(tensors), operands())
+
+
+def test_a_boolean_mask_may_be_reused_or_come_from_inference():
+    module, leaves = tensorlift.optimize(Attend()), [x.requires_grad_() for x in operands().values()]
+    with torch.inference_mode():
+        mask = torch.rand(70, 100) < 0.5
+    expected = torch.autograd.grad(module(*leaves, attn_mask=mask).sum(), leaves)
+    y = module(*leaves, attn_mask=(mask := mask.clone()))
+    mask.fill_(True)
+    assert_same(torch.autograd.grad(y.sum(), leaves), expected, 0)
+
+
+def test_batched_gradients():
+    (query, *others), seeds = operands().values(), torch.randn(3, 2, 4, 70, SIZE)
+    results = [module(query.requires_grad_(), *others) for module in (tensorlift.optimize(Attend()), Attend())]
+    assert_same(*(torch.autograd.grad(y, query, seeds, is_grads_batched=True) for y in results), 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error:tensorlift leaves")
+def test_recorded_graphs_keep_pytorchs_attention():
+    class Attends(nn.Module):
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    module, x = tensorlift.optimize(Attends()), torch.randn(1, 2, 70, SIZE, requires_grad=True)
+    exported = torch.export.export(module, (x,), dynamic_shapes=[{2: torch.export.Dim("tokens", min=2, max=256)}])
+    for graph in exported.graph, torch.jit.trace(module, x).graph:
+        assert "scaled_dot_product_attention" in str(graph)

@@ -154,6 +154,11 @@ def test_a_wrong_argument_is_named(name, value):
 def test_opcheck_and_double_backward():
     leaves = [x.requires_grad_() for x in operands(5, 7).values()]
     torch.library.opcheck(torch.ops.tensorlift.attention, (*leaves, torch.rand(5, 7) < 0.7, False, None))
+    given = [x.detach() for x in leaves]
+    y, moments = torch.ops.tensorlift.attention(*given, None, True, None)
+    torch.library.opcheck(
+        torch.ops.tensorlift.attention_backward, (y, y, moments, *given, None, True, None, [True, False, True])
+    )
     (gradient,) = torch.autograd.grad(attention(*leaves).square().sum(), leaves[0], create_graph=True)
     with pytest.raises(TensorliftError, match="attention has no double backward"):
         gradient.sum().backward()

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tensorlift.pytorch import linear
 from tensorlift.pytorch.notices import leave_to_pytorch
@@ -15,22 +16,31 @@ from tensorlift.pytorch.ops.devices import uses_gpu
 _CPU = torch.cpu.get_capabilities()
 # Without AMX, PyTorch's attention makes poor use even of a CPU's bfloat16 instructions.
 _BFLOAT16_IS_SLOW = bool(_CPU.get("avx2")) and not _CPU["amx_bf16"]
-# Queries lie across the lanes, so a few leave most idle. In 16 bits, that matters only when they decode.
-_FEWEST_QUERIES, _FEWEST_IN_FLOAT32 = 16, 64
+# Queries lie across the lanes, so a few leave most idle. In 16 bits, PyTorch gains by that only while decoding.
+_FEWEST_DECODED, _FEWEST_IN_FLOAT32 = 16, 64
 
 
 def is_slow(dtype: torch.dtype) -> bool:
     return dtype in linear.SLOW_TYPES or (dtype == torch.bfloat16 and _BFLOAT16_IS_SLOW)
 
 
+def cast_type(x: Tensor) -> torch.dtype:
+    """The type in which autocast gives it to a product."""
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") and x.dtype in FLOATS else x.dtype
+
+
+def may_fuse() -> bool:
+    """With `sdpa_kernel`, a caller may ask for the plain formula, which has a second derivative."""
+    return torch.backends.cuda.flash_sdp_enabled()  # The CPU follows this flag too.
+
+
 def attention(*args: Any, **kwargs: Any) -> Tensor:
     """The same as F.scaled_dot_product_attention, under autocast too."""
     call = Call(*args, **kwargs)
-    if _is_worth_it(call):
-        tensors = call.query, call.key, call.value, call.attn_mask
-        reason = unsupported(*tensors[:3]) or (call.obstacle() if is_plain(*tensors) else "a special kind of tensor")
-        if reason is None:
-            cast: list[Any] = [x if x is None else x.to(_type_of(x)) for x in tensors]
+    if _may_replace(call) and call.is_slow(cast_type(call.query)):
+        reason = unsupported(*call[:3]) if is_plain(*call[:4]) else "a subclass of Tensor"
+        if (reason := reason or call.obstacle()) is None:
+            cast: list[Any] = [x if x is None else x.to(cast_type(x)) for x in call[:4]]
             return ours.attention(*cast, is_causal=call.is_causal, scale=call.scale)
         if not torch.compiler.is_compiling():  # A warning would break the graph.
             leave_to_pytorch("attention", f"it is given {reason}")
@@ -49,18 +59,34 @@ class Call(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
 
+    def is_slow(self, dtype: torch.dtype) -> bool:
+        """Whether PyTorch is, in training. A length that is compiled as dynamic gets no guard, and counts as long."""
+        query, key = self.query, self.key
+        if not (query.is_cpu and is_slow(dtype)) or uses_gpu(query) or query.is_nested or key.is_nested:
+            return False
+        queries, keys = query.shape[-2], key.shape[-2]
+        if dtype == torch.float32:
+            return not statically_known_true(queries < _FEWEST_IN_FLOAT32)
+        return not statically_known_true(queries < _FEWEST_DECODED) or statically_known_true(queries >= keys)
+
     def obstacle(self) -> str | None:
-        """What it is given that our kernels do not take."""
-        query, key, mask = self.query, self.key, self.attn_mask
+        """What keeps it from our kernels. For most of these, PyTorch too would leave its fused one."""
+        query, key, value, mask = self[:4]
         if self.dropout_p:
             return "dropout"
-        if not (query.dim() == key.dim() == 4 and key.shape == self.value.shape and key.shape[::3] == query.shape[::3]):
-            return "shapes other than a query [B, H, T, D] and a key and a value [B, Hk, S, D]"
-        heads, key_heads = query.shape[1], key.shape[1]
+        if isinstance(self.scale, Tensor):
+            return "a tensor as its scale"
+        if query.dim() != 4 or key.dim() != 4:
+            return "tensors without four axes"
+        (batch, heads, _, size), (_, key_heads, keys, _) = query.shape, key.shape
+        if not key.shape == value.shape == (batch, key_heads, keys, size):
+            return "keys or values that differ from the queries in batch or head size"
         if not key_heads or (heads % key_heads if self.enable_gqa else heads != key_heads):
-            return "heads that are not grouped"
-        if not 1 <= query.shape[3] <= ours.MOST_HEAD_SIZE:
-            return f"heads without 1 to {ours.MOST_HEAD_SIZE} elements"
+            return "unequal numbers of heads that are not grouped"
+        if not 1 <= size <= ours.MOST_HEAD_SIZE:
+            return f"a head size outside 1 to {ours.MOST_HEAD_SIZE}"
+        if any(x.stride(3) != 1 for x in (query, key, value)):
+            return "a last axis that is not contiguous"
         if mask is not None and mask.requires_grad:
             return "a mask that needs a gradient"
         if mask is not None and not (mask.dim() in (2, 4) and ours.broadcasts(mask, query, key)):
@@ -68,25 +94,11 @@ class Call(NamedTuple):
         return None
 
 
-def may_fuse() -> bool:
-    """With `sdpa_kernel`, a caller may ask for the plain formula, which has a second derivative."""
-    return torch.backends.cuda.flash_sdp_enabled()
-
-
-def _type_of(x: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") and x.dtype in FLOATS else x.dtype
-
-
-def _is_worth_it(call: Call) -> bool:
-    query, key, value, mask = call[:4]
-    dtype = _type_of(query)
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
-    if not (trains and query.is_cpu and not uses_gpu(query) and is_slow(dtype) and may_fuse()):
+def _may_replace(call: Call) -> bool:
+    """A faulty call keeps PyTorch's error."""
+    dtype, mask = cast_type(call.query), call.attn_mask
+    if any(x.dim() < 2 or cast_type(x) != dtype for x in call[:3]):
         return False
-    if query.is_nested or key.is_nested or min(query.dim(), key.dim()) < 2:
+    if mask is not None and cast_type(mask) not in (dtype, torch.float32, torch.bool):
         return False
-    if any(_type_of(x) != dtype for x in (key, value)):
-        return False  # PyTorch names the fault, as it does for the mask.
-    if mask is not None and _type_of(mask) not in (dtype, torch.float32, torch.bool):
-        return False
-    return query.shape[-2] >= (_FEWEST_IN_FLOAT32 if dtype == torch.float32 else min(_FEWEST_QUERIES, key.shape[-2]))
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4]) and may_fuse()

@@ -63,13 +63,12 @@ def _is_slow(call: fx.Node) -> bool:
     return example(call).is_cpu and linear.is_slow(example(call).dtype, example(weight).shape)
 
 
-def _trains_slowly(result: torch.Tensor) -> bool:
-    return result.is_cpu and result.requires_grad and attention.is_slow(result.dtype)
-
-
-def _replace_attention(node: fx.Node, found: Report) -> None:
+def _sort_attention(node: fx.Node, found: Report) -> None:
     given: Any = fx.map_arg((node.args, node.kwargs), example)
-    if reason := attention.Call(*given[0], **given[1]).obstacle():
+    call, result = attention.Call(*given[0], **given[1]), example(node)
+    if not (result.requires_grad and call.is_slow(result.dtype)):
+        found.left[name(node)] += 1
+    elif reason := call.obstacle():
         found.refused[Finding(location(node), f"not attention: it is given {reason}.")] += 1
     else:
         node.target = attention.attention
@@ -81,8 +80,8 @@ def _sort_the_rest(graph: fx.Graph, found: Report) -> None:
         if node.target is F.linear and _is_slow(node):
             node.target = linear.linear
             found.replaced[Finding(location(node), "linear")] += 1
-        elif node.target is F.scaled_dot_product_attention and _trains_slowly(example(node)):
-            _replace_attention(node, found)
+        elif node.target is F.scaled_dot_product_attention:
+            _sort_attention(node, found)
         elif getattr(node.target, "namespace", None) == "tensorlift":
             found.replaced[Finding(location(node), name(node))] += 1
         elif node.op.startswith("call") and node.target is not run and isinstance(example(node), torch.Tensor):

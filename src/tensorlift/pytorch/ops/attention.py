@@ -33,6 +33,8 @@ def attention(
     given(["mask"], query=query, key=key, value=value, mask=mask)
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
         raise BadValueError("`mask` requires a gradient, and attention has none for it")
+    if mask is not None and mask.dtype == torch.bool:
+        mask = mask.clone()  # PyTorch saves a copy too, so callers may change theirs, or make it in inference mode.
     return _ATTENTION(query, key, value, mask, is_causal, None if scale is None else number("scale", scale))[0]
 
 
@@ -103,7 +105,10 @@ def _new_gradients(dy: Tensor, y: Tensor | None, moments: Tensor, *arguments: An
     expect("moments", moments, (2, *query.shape[:3]), query, [torch.float32])
     required("y", y, any(wanted[:2]))
     required("value", operands.value, any(wanted[:2]))
-    return [_like(x) if needed else None for x, needed in zip((query, key, key), wanted, strict=True)]
+    by_token = [x.transpose(1, 2) for x in (query, key, key)]  # As PyTorch's are, for the projections that made them.
+    return [
+        x.new_empty(x.shape).transpose(1, 2) if needed else None for x, needed in zip(by_token, wanted, strict=True)
+    ]
 
 
 def _fill_gradients(gradients: Gradients, dy: Tensor, y: Tensor | None, moments: Tensor, *arguments: Any) -> None:
@@ -138,7 +143,7 @@ _ATTENTION = define(
 )
 _backward = define_backward(
     "attention_backward(Tensor dy, Tensor? y, Tensor moments, Tensor query, Tensor key, Tensor? value, Tensor? mask,"
-    " bool is_causal, float? scale, bool[3] wanted) -> Tensor[]",
+    " bool is_causal, float? scale, bool[3] wanted) -> (Tensor, Tensor, Tensor)",
     _new_gradients,
     _fill_gradients,
 )

@@ -35,14 +35,22 @@ def define_composite(schema: str, compute: Callable[..., Any]) -> Any:
 
 
 def define_backward(schema: str, allocate: Callable[..., Gradients], fill: Callable[..., None]) -> Any:
-    """The last argument says which gradients are wanted. The op returns only those, and this function all places."""
+    """The last argument says which gradients are wanted. The op returns those first, and this function all places.
 
-    def run(*arguments: Any) -> list[torch.Tensor]:
+    PyTorch can batch an op that returns a tuple, but not a list. Empty tensors fill such a tuple.
+    """
+    places = len(torch._C.parse_schema(schema).returns)
+
+    def results(gradients: Gradients, first: torch.Tensor) -> Sequence[torch.Tensor]:
+        present = [x for x in gradients if x is not None]
+        return present if places == 1 else (*present, *(first.new_empty(0) for _ in range(places - len(present))))
+
+    def run(*arguments: Any) -> Sequence[torch.Tensor]:
         gradients = allocate(*arguments)
         if any(arguments[-1]):
             prepare_memory(*gradients)
             fill(gradients, *arguments[:-1])
-        return _present(gradients)
+        return results(gradients, arguments[0])
 
     def refuse(context: Any, *gradients: Any) -> NoReturn:
         raise TensorliftError(f"{op.name().removesuffix('_backward')} has no double backward")
@@ -51,7 +59,7 @@ def define_backward(schema: str, allocate: Callable[..., Gradients], fill: Calla
         computed = iter(op(*arguments))
         return [next(computed) if wanted else None for wanted in arguments[-1]]
 
-    op = _register(schema, lambda *arguments: _present(allocate(*arguments)), run)
+    op = _register(schema, lambda *arguments: results(allocate(*arguments), arguments[0]), run)
     torch.library.register_autograd(op, refuse, lib=_LIBRARY)
     return spread
 
@@ -75,7 +83,3 @@ def _register(schema: str, fake: Callable[..., Any], run: Callable[..., Any]) ->
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tensorlift::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.tensorlift, name).default
-
-
-def _present(gradients: Gradients) -> list[torch.Tensor]:
-    return [x for x in gradients if x is not None]

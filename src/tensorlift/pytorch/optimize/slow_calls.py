@@ -14,38 +14,59 @@ from tensorlift.pytorch.notices import defined_at
 from tensorlift.pytorch.ops.checks import FLOATS
 from tensorlift.pytorch.optimize.forwards import replace_forward
 
-# Names in a forward that suggest such a call. A wrong guess costs only time.
-_HINTS = {"linear": "linear", "ALL_ATTENTION_FUNCTIONS": "attention", "scaled_dot_product_attention": "attention"}
-_IS_SLOW = {"linear": linear.is_slow, "attention": lambda dtype, shape: attention.is_slow(dtype)}
-
 
 class _Redirect(TorchFunctionMode):
+    """Leaves alone what a checkpoint inside the module runs.
+
+    The backward pass runs that again without this mode, and would give our ops the tensors that PyTorch's had saved.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outer_hooks = _saving_hooks()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear:
+        if func is F.linear and _saving_hooks() == self.outer_hooks:
             func = linear.linear
-        elif func is F.scaled_dot_product_attention:
+        elif func is F.scaled_dot_product_attention and _saving_hooks() == self.outer_hooks:
             func = attention.attention
         return func(*args, **kwargs or {})
 
 
+def _saving_hooks() -> Any:
+    """Each checkpoint has its own. Dynamo traces one only once for both passes, so a whole trace counts as one."""
+    return "traced" if torch.compiler.is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 def install(module: Any, found: Report) -> bool:
-    """Whether that changes anything at the module's present type."""
+    """Whether that changes anything at the module's present type. The names in its forward suggest what it calls."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    calls = {_HINTS[name] for name in (code.co_names if code else ()) if name in _HINTS}
-    if not calls or not any(map(attention.is_slow, FLOATS)):
+    names = set(code.co_names if code else ())
+    projects = "linear" in names and not hasattr(module, "linear")
+    calls_sdpa, dispatches = "scaled_dot_product_attention" in names, "ALL_ATTENTION_FUNCTIONS" in names
+    if not (projects or calls_sdpa or dispatches) or not any(map(attention.is_slow, FLOATS)):
+        return False
+    # Any mode turns off the fused path of PyTorch's own transformer layers, which gives padding other values.
+    if any(isinstance(x, nn.MultiheadAttention) for x in module.modules()):
         return False
     replace_forward(module, forward)
     weights = [x for x in module.parameters() if not nn.parameter.is_lazy(x)]
-    slow = [call for call in calls if any(_IS_SLOW[call](x.dtype, x.shape) for x in weights)]
-    found.replaced.update(Finding(defined_at(type(module).forward), call) for call in slow)
-    return bool(slow)
+    chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
+    attends = calls_sdpa or (dispatches and chosen == "sdpa")
+    slow = {
+        "linear": projects and any(linear.is_slow(x.dtype, x.shape) for x in weights),
+        "attention": attends and any(attention.is_slow(x.dtype) for x in weights or [torch.empty(0)]),
+    }
+    found.replaced.update(Finding(defined_at(type(module).forward), op) for op, is_slow in slow.items() if is_slow)
+    return any(slow.values())
 
 
 def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    types = [x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    types += [torch.get_autocast_dtype("cpu")] * torch.is_autocast_enabled("cpu")
-    # The mode sees every call on a tensor, which decoding would feel.
-    if not (torch.is_grad_enabled() and any(attention.is_slow(dtype) for dtype in types)):
+    floats = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point()]
+    # Attention is slow in every type in which a linear layer is.
+    may_be_slow = not floats or any(x.is_cpu and attention.is_slow(attention.cast_type(x)) for x in floats)
+    # The mode sees every call on a tensor, which decoding would feel. A recorded graph keeps PyTorch's own ops.
+    if not (torch.is_grad_enabled() and may_be_slow) or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return type(module).forward(module, *args, **kwargs)
     with _Redirect():
         return type(module).forward(module, *args, **kwargs)

@@ -46,6 +46,7 @@ class Masking:
         k, most = self.k, max(HELD, STREAMED)
         values, never = Matrix.scratch(k, most, most), k.lane_numbers() < 0
         shows, matters = Variable(never), Variable(never)
+        # As values of the kernel, these spare a path for each case. LLVM folds them.
         masked = k.index(self.mask is not None) > 0
         crosses_diagonal = (k.index(self.is_causal) > 0) & (keys.first + keys.length > queries.first + 1)
         with k.when(masked | crosses_diagonal):
