@@ -79,12 +79,11 @@ def test_pytorch_keeps_what_it_is_not_slow_at(monkeypatch):
     module = tensorlift.optimize(Attend())
     assert not ops_run_by(lambda: module(**operands()))
     assert not runs_ours(module, operands(63, 63), 0)
-    assert not runs_ours(module, operands(1, 100, torch.bfloat16), 0)
     assert not runs_ours(module, operands(dtype=torch.float64), 0)
     monkeypatch.setattr(linear, "SLOW_TYPES", set())
     monkeypatch.setattr(attention, "_BFLOAT16_IS_SLOW", True)
     assert not runs_ours(module, operands(), 0)
-    assert runs_ours(module, operands(dtype=torch.bfloat16), 2**-6)
+    assert runs_ours(module, operands(1, 100, torch.bfloat16), 2**-6)
 
 
 @pytest.mark.parametrize(

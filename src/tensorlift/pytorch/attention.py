@@ -16,8 +16,8 @@ from tensorlift.pytorch.ops.devices import uses_gpu
 _CPU = torch.cpu.get_capabilities()
 # Without AMX, PyTorch's attention makes poor use even of a CPU's bfloat16 instructions.
 _BFLOAT16_IS_SLOW = bool(_CPU.get("avx2")) and not _CPU["amx_bf16"]
-# Queries lie across the lanes, so a few leave most idle. In 16 bits, PyTorch gains by that only while decoding.
-_FEWEST_DECODED, _FEWEST_IN_FLOAT32 = 16, 64
+# Queries lie across the lanes, so a few leave most idle. In 16 bits, PyTorch's backward pass is no faster even so.
+_FEWEST_IN_FLOAT32 = 64
 
 
 def is_slow(dtype: torch.dtype) -> bool:
@@ -61,13 +61,10 @@ class Call(NamedTuple):
 
     def is_slow(self, dtype: torch.dtype) -> bool:
         """Whether PyTorch is, in training. A length that is compiled as dynamic gets no guard, and counts as long."""
-        query, key = self.query, self.key
-        if not (query.is_cpu and is_slow(dtype)) or uses_gpu(query) or query.is_nested or key.is_nested:
+        query = self.query
+        if not (query.is_cpu and is_slow(dtype)) or uses_gpu(query) or query.is_nested or self.key.is_nested:
             return False
-        queries, keys = query.shape[-2], key.shape[-2]
-        if dtype == torch.float32:
-            return not statically_known_true(queries < _FEWEST_IN_FLOAT32)
-        return not statically_known_true(queries < _FEWEST_DECODED) or statically_known_true(queries >= keys)
+        return dtype != torch.float32 or not statically_known_true(query.shape[-2] < _FEWEST_IN_FLOAT32)
 
     def obstacle(self) -> str | None:
         """What keeps it from our kernels. For most of these, PyTorch too would leave its fused one."""
