@@ -8,6 +8,14 @@ from benchmarks.mutants.draft import Draft
 SHAPES = ((3,), (8,), (16,), (21,), (67,), (4, 4), (8, 8), (3, 10), (5, 1))
 
 
+def x_and_z(d: Draft) -> tuple[int, ...]:
+    """The operand, and another of its shape for mutations to read in its place."""
+    shape = d.any(*SHAPES)
+    d.rows("x", "a", *shape)
+    d.rows("z", "b", *shape)
+    return shape
+
+
 def axis(d: Draft) -> str:
     return d.site(-1, -2, 2, 0, (-2, -1))
 
@@ -52,9 +60,7 @@ def swiglu(d: Draft) -> list[str]:
 
 
 def l2_norm(d: Draft) -> list[str]:
-    shape = d.any(*SHAPES)
-    d.rows("x", "a", *shape)
-    d.rows("z", "b", *shape)
+    shape = x_and_z(d)
     squares, along = square(d, "x", "z"), axis(d)
     total = d.any(
         f"{squares}.{d.site('sum', 'mean', 'amax')}({along}, keepdim={d.site(True, False)})",
@@ -66,10 +72,8 @@ def l2_norm(d: Draft) -> list[str]:
 
 
 def rms_norm(d: Draft) -> list[str]:
-    shape = d.any(*SHAPES)
+    shape = x_and_z(d)
     cols = shape[-1]
-    d.rows("x", "a", *shape)
-    d.rows("z", "b", *shape)
     d.weight("w", cols)
     squares, along, count = square(d, "x", "z"), axis(d), d.site(cols, cols + 1, cols - 1, 1, cols * 1.001)
     mean = d.any(
@@ -85,10 +89,8 @@ def rms_norm(d: Draft) -> list[str]:
 
 
 def layer_norm(d: Draft) -> list[str]:
-    shape = d.any(*SHAPES)
+    shape = x_and_z(d)
     cols = shape[-1]
-    d.rows("x", "a", *shape)
-    d.rows("z", "b", *shape)
     d.weight("w", cols)
     d.weight("bias", cols)
     w, bias = d.site("w", "bias", "(1 + w)"), d.site("bias", "w", "(-bias)")
@@ -106,9 +108,7 @@ def layer_norm(d: Draft) -> list[str]:
 
 
 def softmax(d: Draft) -> list[str]:
-    shape = d.any(*SHAPES)
-    d.rows("x", "a", *shape)
-    d.rows("z", "b", *shape)
+    shape = x_and_z(d)
     x = d.site("x", "(x * 0.3)", "(-x)", "(x + z)", "x.masked_fill(z > 1, -1e9)")
     peak = f"{d.site('x', 'z')}.{d.site('amax', 'amin', 'mean')}({axis(d)}, keepdim=True)"
     total = f"{d.site('e', 'z.exp()', '(e * e)')}.{d.site('sum', 'mean', 'amax')}({axis(d)}, keepdim=True)"

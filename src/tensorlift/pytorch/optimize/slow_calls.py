@@ -62,11 +62,16 @@ def install(module: Any, found: Report) -> bool:
 
 
 def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    floats = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.is_floating_point()]
-    # Attention is slow in every type in which a linear layer is.
-    may_be_slow = not floats or any(x.is_cpu and attention.is_slow(attention.cast_type(x)) for x in floats)
-    # The mode sees every call on a tensor, which decoding would feel. A recorded graph keeps PyTorch's own ops.
-    if not (torch.is_grad_enabled() and may_be_slow) or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    # The mode sees every call on a tensor, which decoding would feel.
+    if not (torch.is_grad_enabled() and _may_gain(*args, *kwargs.values())):
         return type(module).forward(module, *args, **kwargs)
     with _Redirect():
         return type(module).forward(module, *args, **kwargs)
+
+
+def _may_gain(*arguments: Any) -> bool:
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False  # A recorded graph keeps PyTorch's own ops.
+    floats = [x for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]
+    # Attention is slow in every type in which a linear layer is.
+    return not floats or any(x.is_cpu and attention.is_slow(attention.cast_type(x)) for x in floats)

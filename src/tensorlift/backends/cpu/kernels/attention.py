@@ -73,6 +73,11 @@ class _Softmax:
             y[lanes] = self.values[lanes] * inverse
 
 
+def from_both_ends(turn: Int, blocks: Int) -> Int:
+    """The block to take at this turn. Under a causal mask their work rises or falls, and this order evens it out."""
+    return (turn % 2).equals(0).select(turn // 2, blocks - 1 - turn // 2)
+
+
 def _first_key(mask: Mask, position: Int) -> Int:
     first = position.k.index(0) if mask.window is None else (position - mask.window + 1).max(0)
     return first if mask.chunk is None else first.max(position // mask.chunk * mask.chunk)
@@ -126,8 +131,7 @@ class AttentionKernel:
             blocks = (span.rows * group).ceil_div(block_rows)
             for item in k.balance(split.select(pages, 1) * layout.heads * blocks):
                 part, head, turn = item // blocks // layout.heads, item // blocks % layout.heads, item % blocks
-                # Later tokens take longer, so blocks are taken from both ends in turn.
-                top = (turn % 2).equals(0).select(turn // 2, blocks - 1 - turn // 2) * block_rows
+                top = from_both_ends(turn, blocks) * block_rows
                 present = (span.rows * group - top).min(block_rows)
                 for row in k.range(present):
                     token, query_head = (top + row) // group, head * group + (top + row) % group

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.attention import from_both_ends
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.factors import Factor, Span, multiply_tile
 from tensorlift.backends.cpu.ops.matrices import Matrix, padded, transpose
@@ -33,12 +34,11 @@ class Tokens(NamedTuple):
 
 
 def held_blocks(k: Kernel, like: Array) -> Iterator[Tokens]:
-    """This thread's. Under a causal mask their work rises or falls, so they are taken from both ends in turn."""
+    """This thread's."""
     batches, heads, tokens, _ = like.shape
     blocks = tokens.ceil_div(HELD)
     for item in k.balance(batches * heads * blocks):
-        turn = item % blocks
-        first = (turn % 2).equals(0).select(turn // 2, blocks - 1 - turn // 2) * HELD
+        first = from_both_ends(item % blocks, blocks) * HELD
         yield Tokens(item // blocks // heads, item // blocks % heads, first, (tokens - first).min(HELD))
 
 
