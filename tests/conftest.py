@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import tiles
 from tests.targets import TARGETS
 
 # Tests run two at a time, and threads that spin while they wait would take the other's core.
@@ -36,6 +37,8 @@ def pytest_collection_finish():
     """The collector would otherwise scan all of torch and transformers again and again."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+    if tiles.EMULATOR:
+        tiles.install_emulator()
 
 
 @pytest.fixture(scope="session", autouse=True)

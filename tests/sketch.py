@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from tensorlift import reference, specs
-from tensorlift.backends.cpu.kernels.attention import SPLIT_TOKENS
+from tensorlift.backends.cpu.kernels.page_softmax import SPLIT_TOKENS
 from tensorlift.backends.cpu.targets import select_target
+from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
@@ -115,7 +116,7 @@ class Sketch:
             engine = Engine(Path(directory), threads)
         layout.guard(engine)
         engine._executable._arena[:] = 0xFF
-        engine._executable.team._crew._scratch.reshape(threads, -1)[:, 128:] = 0xFF
+        engine._executable.team._crew._scratch.reshape(threads, -1)[:, SCRATCH_HEADER_BYTES:] = 0xFF
         return Model(engine)
 
     def check(self, target, tolerance=2e-5):

@@ -1,24 +1,35 @@
 """The targets that kernels are tested on. Nothing here needs torch, so that kernel tests can run under an emulator."""
 
-from tensorlift.backends.cpu.targets import Avx2, Avx512, Neon, Target, host_features
+from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.targets import Amx, Avx2, Avx512, Neon, Target, host_features
+from tests import tiles
 
 
 class EmulatedAvx512(Avx512):
     """The avx512 kernels, with LLVM splitting each vector in two and with the dot products spelled out."""
 
     has_bfloat16_dot = has_byte_dot = True
-    bfloat16_dot, byte_dot = Target.bfloat16_dot, Target.byte_dot
-    pair_products, pair_sums = Target.pair_products, Target.pair_sums
+    vector_constraint = None
+    bfloat16_dot, pair_products, pair_sums = Target.bfloat16_dot, Target.pair_products, Target.pair_sums
+
+    def byte_dot(self, total, codes, x):
+        for shift in range(0, 32, 8):
+            total += ((codes >> shift) & 0xFF) * (x << (24 - shift)).shifted_keeping_sign(24)
+        return total
 
 
 def _targets():
     features, targets = host_features(), {"generic": Target()}
     if Avx2.needs <= features:
         targets["avx2"] = Avx2.given(features)
-        native = Avx512.needs <= features
-        targets["avx512" if native else "avx512-emulated"] = (
-            Avx512.given(features) if native else EmulatedAvx512(Avx2.needs)
-        )
+        widest = Avx512.given(features) if Avx512.needs <= features else EmulatedAvx512(Avx2.needs)
+        targets["avx512" if Avx512.needs <= features else "avx512-emulated"] = widest
+        if Amx.needs <= features and not system.request_amx():
+            targets["amx"] = Amx.given(features)
+        elif tiles.EMULATOR:
+            targets["amx-emulated"] = tiles.emulated_amx(features)
+        else:
+            targets["amx-portable"] = tiles.portable_amx(widest)
     if Neon.needs <= features:
         targets["neon"] = Neon.given(features)
     return targets
@@ -30,6 +41,7 @@ def _without_extras(targets):
         type(target)(target.features - missing)
         for target in targets
         for missing in (target.may_use, target.may_use - {"dotprod"})
+        if not target.unit("int8").has_tile_registers
     )
     return [target for target in dict.fromkeys(lesser) if target not in targets]
 
@@ -41,4 +53,4 @@ ROUNDING = {"float32": 2e-5, "bfloat16": 2**-7, "float16": 2**-10}
 
 
 def matmul_tolerance(target, dtype):
-    return ROUNDING[dtype if dtype == "bfloat16" and target.has_bfloat16_dot else "float32"]
+    return ROUNDING[target.unit(dtype).dtype]

@@ -161,7 +161,7 @@ def load(
     _check_choice("device", device, *DEVICES)
     _check_count("threads", threads, MAX_THREADS)
     _check_count("context", context, MAX_INDEX)
-    threads, target = threads or system.usable_cores(), select_target()
+    threads, target = threads or system.default_threads(), select_target()
     settings = Settings(target, threads, weights, context, progress, device)
     engine_class = _engine_class(device)
     if not isinstance(hub_id_or_folder, str | os.PathLike):

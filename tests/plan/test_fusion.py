@@ -71,5 +71,5 @@ def test_random_programs(choices):
 def test_a_layer_is_four_matmuls_rope_and_attention_and_layers_share_kernels(model_type):
     calls = tensorlift.load(small_model(model_type, num_hidden_layers=3)).engine.image.calls
     kernels = [call.kernel for call in calls if not call.kernel.startswith(("lookup", "select", "merge"))]
-    assert kernels[:8] == kernels[8:16] == kernels[16:24] and len(kernels) == 25
-    assert sum("matmul" in kernel for kernel in kernels[:8]) == 4
+    assert kernels[:12] == kernels[12:24] == kernels[24:36] and len(kernels) == 38
+    assert sum("matmul" in kernel for kernel in kernels[:12]) == 4

@@ -78,9 +78,7 @@ class Engine:
 
     def meters(self, dtypes: Sequence[str]) -> tuple[Meter, dict[str, Meter]]:
         """Of the bytes read per second, and of the operations per second in each type."""
-        target = select_target()
-        arithmetic = {dtype: ceilings.arithmetic(target, self.threads, dtype) for dtype in dtypes}
-        return ceilings.bandwidth(target, self.threads), arithmetic
+        return ceilings.bandwidth(self.threads), {dtype: ceilings.arithmetic(self.threads, dtype) for dtype in dtypes}
 
     def new_state(self) -> State:
         return State(self.image, self.memory)

@@ -33,7 +33,7 @@ def build_program(program: Program, read: Callable[[Symbol], np.ndarray], direct
 def _write_machine_code(plan: Plan, statics: Statics, directory: Path, settings: Settings) -> Image:
     target, packing = settings.target, partial(settings.progress, settings.packing)
     with (directory / files.WEIGHTS).open("wb") as weights:
-        store = WeightStore(weights, statics, target.panel_width_for, Quantiser(target, settings.threads))
+        store = WeightStore(weights, statics, target, Quantiser(target, settings.threads))
         image, source = compile_plan(plan, target, store, settings.weights, packing)
         store.finish()
     settings.progress("Generating code", 0, None)

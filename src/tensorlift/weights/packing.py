@@ -1,9 +1,9 @@
 """The packed form of a matrix [outputs, depth].
 
 Outputs are cut into panels of one tile's width. A panel holds, for each step along the depth, that step's values for
-all of its outputs. bfloat16 takes two neighbours per step, which then fill one 32-bit lane. Outputs and depth are
-padded with zeros. Matrices that one kernel multiplies together, such as gate and up, take turns panel by panel.
-A cube of experts is packed one expert after another.
+all of its outputs. bfloat16 takes two neighbours per step, which then fill one 32-bit lane. Zeros pad the outputs to
+whole panels, and the steps to whole instructions. Matrices that one kernel multiplies together, such as gate and up,
+take turns panel by panel. A cube of experts is packed one expert after another.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.plan.statics import BFLOAT16
 from tensorlift.weights.quantised import QuantisedPanels
 
@@ -32,6 +33,7 @@ class Panels(NamedTuple):
     dtype: FloatType
     width: int
     depth: int
+    step_multiple: int = 1
 
     @property
     def per_step(self) -> int:
@@ -39,7 +41,7 @@ class Panels(NamedTuple):
 
     @property
     def steps(self) -> int:
-        return -(-self.depth // self.per_step)
+        return round_up(ceil_div(self.depth, self.per_step), self.step_multiple)
 
     @property
     def bytes(self) -> int:
@@ -54,7 +56,7 @@ class Panels(NamedTuple):
         return 0
 
     def count(self, outputs: int) -> int:
-        return -(-outputs // self.width)
+        return ceil_div(outputs, self.width)
 
 
 AnyPanels = Panels | QuantisedPanels

@@ -2,7 +2,7 @@
 
 from tensorlift.plan import Plan
 from tensorlift.plan.steps import AttentionStep, Buffer, LookupStep, MatmulStep, Step, TopKStep
-from tensorlift.weights.quantised import GROUP
+from tensorlift.weights.quantised import BLOCK
 
 # The bits of most matrices, and of those whose errors count most: the embedding, the head and attention's values.
 BITS = {"int8": (8, 8), "int4": (4, 6)}
@@ -19,7 +19,7 @@ def quantised_bits(plan: Plan, weights: str) -> dict[Step, int]:
     values = _matmuls_behind(steps, {step.inputs[2].buffer for step in steps if isinstance(step, AttentionStep)})
     matmuls = [step for step in steps if isinstance(step, MatmulStep) and step not in routers]
     heads = [step for step in matmuls if step.output.buffer.width >= plan.logits.width and step in plan.head][-1:]
-    lookups = [step for step in steps if isinstance(step, LookupStep) and step.output.buffer.width >= GROUP]
+    lookups = [step for step in steps if isinstance(step, LookupStep) and step.output.buffer.width >= BLOCK]
     tables = [step for step in lookups if step.table[0].symbol in plan.embeddings]
     return dict.fromkeys(matmuls, usual) | dict.fromkeys([*heads, *tables, *values - routers], wider)
 

@@ -1,14 +1,24 @@
 """The quantised form of a matrix [outputs, depth].
 
-The depth is padded with zeros and cut into groups. A group's weights are factors · H(scale · (codes − zero)), with a
-float32 factor for each column, the Hadamard transform H, a bfloat16 scale and unsigned codes. A row x is turned into
-H(factors · x) to meet the codes, which leaves the product unchanged and spreads any outlier over its whole group.
+The depth is padded with zeros and cut into blocks of 64, and a few neighbouring blocks make a group. A group's weights
+are factors · R(scale · multipliers · (codes − zero)), with
+
+    factors       a float32 for each column
+    R             a rotation: the Hadamard transform within each block, and the Hartley transform across the blocks
+    scale         a bfloat16
+    multipliers   a small integer for each block, which only 4-bit codes have
+    codes         unsigned integers
+
+A row x is turned into R(factors · x) to meet the codes. That leaves the product unchanged, and spreads any outlier over
+its whole group.
 
 The factors come first, once for all experts and for all matrices that a kernel multiplies together. The panels follow.
-A panel holds, group after group, its outputs' scales and then their codes. A step is four neighbouring codes, a byte
-each, in a 32-bit lane. Steps are stored in bundles of whole words, each word for all of the panel's outputs in turn.
+A panel holds, group after group, its outputs' scales, their multipliers and their codes. A step is four neighbouring
+codes, a byte each, in a 32-bit word. Steps are stored in bundles of whole words, each word for all of the panel's
+outputs in turn.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from functools import reduce
@@ -16,26 +26,48 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.plan.statics import widened
 
-# 64 divides the usual widths, and takes half the work on scales that 32 would.
-GROUP = 64
-STEPS = GROUP // 4
+# 64 divides the usual widths.
+BLOCK = 64
+BLOCK_STEPS = BLOCK // 4
+# A group's sums are rescaled once, so wide groups are fast. But four blocks have 1.4 times the squared error of one.
+WIDE_BLOCKS, NARROW_BLOCKS = 5, 3
+# Times a 4-bit code less its zero, this still fits a byte.
+MOST_MULTIPLIER = 15
 # Without them, a group's mean would turn into one outlier. These bits are the first of √2's fraction.
-SIGNS = np.array([1.0 - 2 * (0x6A09E667F3BCC908 >> bit & 1) for bit in range(GROUP)])
+_ROOT_2 = math.isqrt(2 << 2 * 512)
+SIGNS = np.array([1.0 - 2 * ((_ROOT_2 >> bit) & 1) for bit in range(512)])
 
-_EACH_BYTE = 0x01010101
+EACH_BYTE = 0x01010101
 _LEAST_FACTOR = 2.0**-10
 _CHUNK_ROWS = 64
 
 
-def column_factors(cubes: Sequence[np.ndarray]) -> np.ndarray:
-    """SIGNS times the root of each column's size, padded to whole groups.
+def blocks_per_group(depth: int, bits: int, rows_are_coarse: bool) -> int:
+    """As many as divide the depth's blocks, so that all groups are alike.
 
-    H spreads a group's rounding error evenly, which would swamp a small column whose inputs are large. The root gives
+    Multipliers win back what wide groups cost 4-bit codes. 6-bit ones are for the matrices whose errors count most, and
+    8-bit ones have no precision to spare beside rows that lose half a bit.
+    """
+    most = NARROW_BLOCKS if bits == 6 or (bits == 8 and rows_are_coarse) else WIDE_BLOCKS
+    return max(count for count in range(1, most + 1) if ceil_div(depth, BLOCK) % count == 0)
+
+
+def hartley(size: int) -> np.ndarray:
+    """A symmetric matrix whose square is size · I. For sizes of 1, 2 and 4, its entries are ±1."""
+    angles = 2 * np.pi / size * np.outer(range(size), range(size))
+    return (np.cos(angles) + np.sin(angles)).round(12)
+
+
+def column_factors(cubes: Sequence[np.ndarray]) -> np.ndarray:
+    """SIGNS times the root of each column's size, padded to whole blocks.
+
+    R spreads a group's rounding error evenly, which would swamp a small column whose inputs are large. The root gives
     the least error if nothing is known about the inputs.
     """
-    squares = np.zeros(-(-cubes[0].shape[-1] // GROUP) * GROUP)
+    squares = np.zeros(round_up(cubes[0].shape[-1], BLOCK))
     for matrix in (matrix for cube in cubes for matrix in cube):
         for start in range(0, len(matrix), _CHUNK_ROWS):
             rows = widened(matrix[start : start + _CHUNK_ROWS]).astype(np.float64)
@@ -48,6 +80,8 @@ class QuantisedPanels(NamedTuple):
     bits: int  # 4, 6 or 8
     width: int
     depth: int
+    blocks: int  # in a group
+    is_unpacked: bool = False  # whether each code has a byte of its own, whatever its bits
 
     @property
     def dtype(self) -> str:
@@ -55,28 +89,56 @@ class QuantisedPanels(NamedTuple):
 
     @property
     def zero(self) -> int:
-        return 1 << self.bits - 1
+        return 1 << (self.bits - 1)
+
+    @property
+    def group_depth(self) -> int:
+        return self.blocks * BLOCK
+
+    @property
+    def group_steps(self) -> int:
+        return self.blocks * BLOCK_STEPS
 
     @property
     def groups(self) -> int:
-        return -(-self.depth // GROUP)
+        return ceil_div(self.depth, self.group_depth)
+
+    @property
+    def has_multipliers(self) -> bool:
+        return self.bits == 4 and self.blocks > 1
+
+    @property
+    def stored_bits(self) -> int:
+        return 8 if self.is_unpacked else self.bits
 
     @property
     def bundle_steps(self) -> int:
-        return 4 if self.bits == 6 else 2
+        return {4: 2, 6: 4, 8: 1}[self.stored_bits]
 
     @property
     def bundle_words(self) -> int:
-        return self.bundle_steps * self.bits // 8
+        return self.bundle_steps * self.stored_bits // 8
 
     @property
-    def bundles(self) -> int:
-        """In one group."""
-        return STEPS // self.bundle_steps
+    def step_bytes(self) -> int:
+        return 4 * self.width * self.stored_bits // 8
+
+    def multipliers_offset(self, block: Any) -> Any:
+        """In bytes from the start of its group, like the next two."""
+        return self.width * (2 + block)
+
+    @property
+    def codes_offset(self) -> int:
+        """An even number of multipliers keeps the codes' vectors aligned."""
+        return self.multipliers_offset(round_up(self.blocks, 2) if self.has_multipliers else 0)
+
+    def word_offset(self, step: Any, word: int = 0) -> Any:
+        """Of a word in the bundle that starts with this step."""
+        return self.codes_offset + step * self.step_bytes + word * 4 * self.width
 
     @property
     def group_bytes(self) -> int:
-        return self.width * (2 + GROUP * self.bits // 8)
+        return self.word_offset(self.group_steps)
 
     @property
     def bytes(self) -> int:
@@ -84,26 +146,31 @@ class QuantisedPanels(NamedTuple):
 
     @property
     def header_bytes(self) -> int:
-        return 4 * GROUP * self.groups
+        return 4 * self.groups * self.group_depth
 
     def count(self, outputs: int) -> int:
-        return -(-outputs // self.width)
-
-    def word_offset(self, bundle: Any, word: int) -> Any:
-        """In bytes, from the start of its group."""
-        return (bundle * self.bundle_words + word) * (4 * self.width) + 2 * self.width
+        return ceil_div(outputs, self.width)
 
     def bundled(self, steps: list[Any]) -> list[Any]:
-        """Each word has a step in its bytes' low bits. The last step of a narrow type is spread over the rest."""
-        if self.bits == 8:
+        """Each word has a step in its bytes' low bits. The last step of a narrow type is spread over their high bits.
+
+        4 bits:  bbbbaaaa
+        6 bits:  ddaaaaaa ddbbbbbb ddcccccc, with d's lowest bits first
+        """
+        if self.stored_bits == 8:
             return steps
         spare = 8 - self.bits
-        parts = (steps[-1] >> spare * word & _EACH_BYTE * (2**spare - 1) for word in range(self.bundle_words))
-        return [step | part << self.bits for step, part in zip(steps[:-1], parts, strict=True)]
+        parts = ((steps[-1] >> (spare * word)) & _low_bits(spare) for word in range(self.bundle_words))
+        return [step | (part << self.bits) for step, part in zip(steps[:-1], parts, strict=True)]
 
     def unbundled(self, words: list[Any]) -> list[Any]:
-        if self.bits == 8:
+        if self.stored_bits == 8:
             return words
         spare = 8 - self.bits
-        parts = [x >> self.bits - spare * n & _EACH_BYTE * (2**spare - 1) << spare * n for n, x in enumerate(words)]
-        return [x & _EACH_BYTE * (2**self.bits - 1) for x in words] + [reduce(operator.or_, parts)]
+        parts = [(x >> (self.bits - spare * n)) & (_low_bits(spare) << (spare * n)) for n, x in enumerate(words)]
+        return [x & _low_bits(self.bits) for x in words] + [reduce(operator.or_, parts)]
+
+
+def _low_bits(count: int) -> int:
+    """A mask for each byte of a word."""
+    return EACH_BYTE * (2**count - 1)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,6 +17,14 @@ ALIGNMENT = 64
 WRITE_BYTES = 2 << 20
 
 Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterable[np.ndarray]]
+
+
+class Forms(Protocol):
+    """The forms in which a target's kernels read a matrix of this depth."""
+
+    def panels(self, dtype: FloatType, depth: int) -> Panels: ...
+
+    def quantised_panels(self, bits: int, depth: int) -> QuantisedPanels: ...
 
 
 class Packed(NamedTuple):
@@ -51,11 +59,10 @@ class WeightFile:
 
 
 class WeightStore(WeightFile):
-    def __init__(self, file: BinaryIO, statics: Statics, panel_width: Callable[[int], int], quantise: Quantise) -> None:
-        """`panel_width` gives the width for a number of outputs."""
+    def __init__(self, file: BinaryIO, statics: Statics, forms: Forms, quantise: Quantise) -> None:
         super().__init__(file)
         self._statics = statics
-        self._panel_width = panel_width
+        self._forms = forms
         self._quantise = quantise
         self._packed: dict[tuple[int | None, tuple[Matrix, ...]], Packed] = {}
 
@@ -65,8 +72,7 @@ class WeightStore(WeightFile):
         if key not in self._packed:
             cubes = read_cubes(self._statics, matrices)
             source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
-            sizes = self._panel_width(outputs), depth
-            panels = QuantisedPanels(bits, *sizes) if bits else Panels(source, *sizes)
+            panels = self._forms.quantised_panels(bits, depth) if bits else self._forms.panels(source, depth)
             self._packed[key] = Packed(self.write(self._pack(cubes, panels)), source, panels, outputs, experts)
         return self._packed[key]
 

@@ -54,9 +54,16 @@ def gated_experts(tokens, count, k, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize(("tokens", "count", "k"), [(1, 1, 1), (5, 40, 3), (512, 3, 2)])
-def test_a_gated_expert_is_two_calls(target, dtype, tokens, count, k):
+def test_a_gated_expert_is_two_matmuls(target, dtype, tokens, count, k):
     kernels = gated_experts(tokens, count, k, dtype).check(target, matmul_tolerance(target, dtype))
-    assert kernels[-2:] == [f"expert_matmul_{dtype}_map", f"expert_matmul_{dtype}"]
+    assert kernels[-3:] == [f"expert_matmul_{dtype}_map", f"stage_{dtype}", f"expert_matmul_{dtype}"]
+
+
+def test_experts_of_several_slices(target):
+    sketch = Sketch(30)
+    ids = top_k(sketch, sketch.rows(3), 2)
+    experts(sketch, for_each_choice(sketch, sketch.rows(2100), 2), ids, 3, 70, "bfloat16")
+    sketch.check(target, matmul_tolerance(target, "bfloat16"))
 
 
 def test_every_row_may_choose_one_expert(target):

@@ -8,8 +8,9 @@ import pytest
 from tensorlift import Mask, specs
 from tensorlift.backends.cpu import kernels
 from tensorlift.backends.cpu.kernels import delta, pages, ring
+from tensorlift.backends.cpu.kernels.blocks import most_block_rows
 from tensorlift.backends.cpu.kernels.pointwise import MapKernel
-from tensorlift.backends.cpu.kernels.products import MAX_BLOCK_TILES
+from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import Lanes
 from tests.backends.cpu import test_experts as experts
@@ -48,19 +49,19 @@ def test_a_kernel_that_never_ran_is_named():
 
 
 @pytest.mark.parametrize(
-    ("memory", "name"), [(0, "argument 0"), (1, "the scratch memory of .*stray"), (2, "the table of .*stray")]
+    ("memory", "name"), [(0, "argument x"), (1, "the scratch memory of .*stray"), (2, "the table of .*stray")]
 )
 def test_one_element_too_far_is_a_fault(memory, name):
     def stray(k, x, index):
         source = (x.cast("int32"), k.scratch("int32", 5), k.table([3, 1, 4, 1, 5]))[memory]
         k.scratch("int32", 1)[0] = source[index]
 
-    kernel, x = GuardedStandalone(Target(), 1, stray, [True, False]), np.zeros(5, np.float32)
+    kernel, x = GuardedStandalone(Target(), 1, stray), np.zeros(5, np.float32)
     for index in -1, 5, 5000:
         with pytest.raises(GuardFault, match=f"stray touched byte {4 * index} of {name}.*, which has 20"):
-            kernel(x, index)
-    kernel(x, 0)
-    kernel(x, 4)
+            kernel(x=x, index=index)
+    kernel(x=x, index=0)
+    kernel(x=x, index=4)
 
 
 def test_a_write_far_from_every_buffer_is_a_fault_too():
@@ -68,7 +69,7 @@ def test_a_write_far_from_every_buffer_is_a_fault_too():
         address.as_pointer("float32")[0] = 1.0
 
     with pytest.raises(GuardFault, match="stray touched the address 0x40,"):
-        GuardedStandalone(Target(), 1, stray, [False])(0x40)
+        GuardedStandalone(Target(), 1, stray)(address=0x40)
 
 
 def test_a_missing_mask_is_a_fault_in_a_models_buffer(monkeypatch):
@@ -115,5 +116,9 @@ def test_every_height_of_tile_and_full_blocks(target, weights):
     sketch.linear(x, 5, "float32" if quantised else weights)
     model = sketch.compile(target)
     whole = model.sequence().commit(sketch.ids, all_logits=True)
-    for rows in *range(1, 14), *(MAX_BLOCK_TILES * height for height in (4, 5, 6)):
+    forms = (
+        target.quantised_panels(int(weights[3:]), depth) if quantised else target.panels(weights, depth)
+        for depth in (3, 67)
+    )
+    for rows in *range(1, 35), *(min(512, most_block_rows(tile_for(target, form))) for form in forms):
         np.testing.assert_array_equal(model.sequence().commit(sketch.ids[:rows], all_logits=True), whole[:rows])

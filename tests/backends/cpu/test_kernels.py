@@ -14,7 +14,9 @@ DTYPES = ["float32", "bfloat16", "float16"]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("tokens", "depth", "outputs"), [(1, 1, 1), (13, 33, 65), (307, 130, 17), (29, 1031, 128)])
+@pytest.mark.parametrize(
+    ("tokens", "depth", "outputs"), [(1, 1, 1), (13, 33, 65), (307, 130, 17), (29, 1031, 128), (41, 4133, 300)]
+)
 def test_matmul(target, dtype, tokens, depth, outputs):
     sketch = Sketch(tokens)
     sketch.linear(sketch.rows(depth, dtype=dtype), outputs, dtype, bias=True)
@@ -40,9 +42,9 @@ def gated_mlp(dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_a_gated_mlp_is_two_calls(target, dtype):
+def test_a_gated_mlp_is_two_matmuls(target, dtype):
     kernels = gated_mlp(dtype).check(target, matmul_tolerance(target, dtype))
-    assert kernels[2:] == [f"rms_norm_matmul_{dtype}_map", f"matmul_{dtype}_map"]
+    assert kernels[2:] == [f"rms_norm_stage_{dtype}", f"matmul_{dtype}_map", f"stage_{dtype}", f"matmul_{dtype}_map"]
 
 
 @pytest.mark.parametrize("cols", [1, 7, 64, 203])
@@ -98,7 +100,21 @@ def test_rope(target, size, interleaved):
     cos, sin = sketch.rows(size), sketch.rows(size)
     turned = sketch.add(lambda y: specs.RopeSpec(x, cos, sin, y, interleaved), 1, 3, T, size)
     sketch.permute(turned, 0, 2, 1, 3)
-    sketch.check(target)
+    assert "map_gathering" not in sketch.check(target) or size == 2
+
+
+@pytest.mark.parametrize("size", [6, 16, 42])
+@pytest.mark.parametrize("pattern", ["even", "odd", "twice"])
+def test_interleaved_views_are_shuffled_and_not_gathered(target, pattern, size):
+    sketch = Sketch(3)
+    if pattern == "twice":
+        halves = sketch.reshape(sketch.rows(3 * size // 2), 1, T, 3, size // 2, 1)
+        view = sketch.reshape(sketch.add(lambda y: specs.ExpandSpec(halves, y), 1, T, 3, size // 2, 2), 1, T, 3, size)
+    else:
+        whole = sketch.reshape(sketch.rows(3 * (2 * size + 3)), 1, T, 3, 2 * size + 3)
+        view = sketch.add(lambda y: specs.SliceSpec(whole, y, 3, int(pattern == "odd"), 2), 1, T, 3, size)
+    sketch.map("mul", view, 3.0)
+    assert "map_gathering" not in sketch.check(target)
 
 
 def attention(tokens, dtype, heads, group, size, value_size, mask, softcap, sinks):

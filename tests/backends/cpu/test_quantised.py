@@ -8,17 +8,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorlift import Epsilon, ReductionKind, specs
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
+from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.runs import Runs
+from tensorlift.backends.cpu.kernels.staging import StageKernel
 from tensorlift.backends.cpu.quantiser import Quantiser
+from tensorlift.backends.cpu.targets import Target
 from tensorlift.plan.statics import widened
 from tensorlift.reference.contract import relative_rms_error
-from tensorlift.weights.quantised import GROUP, SIGNS, QuantisedPanels
+from tensorlift.weights.quantised import BLOCK, SIGNS, QuantisedPanels
 from tests.backends.guards.standalone import GuardedStandalone, guarded_quantiser
 from tests.sketch import Sketch, T, stored
 from tests.targets import INTEGER_TARGETS
 
-ROTATION = SIGNS[:, None] * reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
+HADAMARD = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 6)
 # A uniform error of half a step, with steps of about 2.6 standard deviations / 2^(bits − 1).
 RELATIVE_ERROR = {4: 0.1, 6: 0.025, 8: 0.0065}
 each_target = pytest.mark.parametrize("target", INTEGER_TARGETS, ids=str)
@@ -26,51 +30,85 @@ each_target = pytest.mark.parametrize("target", INTEGER_TARGETS, ids=str)
 
 def signs(panels):
     """Factors that leave each column its size."""
-    return np.tile(SIGNS, panels.groups).astype(np.float32)
+    return np.tile(SIGNS[: panels.group_depth], panels.groups).astype(np.float32)
 
 
-def with_header(panels, packed):
-    return np.concatenate([signs(panels).view(np.uint8), packed.ravel()])
+def unrotated(panels, groups):
+    """From [rows, groups, a group's depth] to whole rows."""
+    spectra = np.fft.fft(np.eye(panels.blocks))
+    rotation = np.kron(spectra.real - spectra.imag, HADAMARD)
+    return (groups @ rotation).reshape(len(groups), -1) * signs(panels)
 
 
 def quantised(target, matrix, bits):
-    panels = QuantisedPanels(bits, target.panel_width, matrix.shape[1])
+    panels = target.quantised_panels(bits, matrix.shape[1])
     with guarded_quantiser():
         return panels, np.concatenate(list(Quantiser(target, 3)([matrix], panels, signs(panels))))
 
 
 def decoded(panels, packed):
     """The weights as [padded outputs, padded depth]."""
-    groups = packed.reshape(-1, panels.groups, panels.group_bytes)
-    scales = widened(groups[..., : 2 * panels.width].view(np.uint16)).astype(np.float64)
-    words = groups[..., 2 * panels.width :].reshape(*groups.shape[:2], -1, panels.bundle_words, panels.width, 4)
+    groups, width = packed.reshape(-1, panels.groups, panels.group_bytes), panels.width
+    scales = widened(groups[..., : 2 * width].view(np.uint16)).astype(np.float64)
+    words = groups[..., panels.codes_offset :].reshape(*groups.shape[:2], -1, panels.bundle_words, width, 4)
     words, spare = words.astype(np.int64), 8 - panels.bits
     last = sum(words[:, :, :, [n]] >> panels.bits << spare * n for n in range(panels.bundle_words))
     steps = np.concatenate([words % 2**panels.bits, last], axis=3) if spare else words
-    codes = steps.transpose(0, 4, 1, 2, 3, 5).reshape(len(groups), panels.width, panels.groups, GROUP)
-    weights = (codes - panels.zero) * scales.transpose(0, 2, 1)[..., None] @ ROTATION.T
-    return weights.reshape(-1, panels.groups * GROUP)
+    codes = steps.transpose(0, 4, 1, 2, 3, 5).reshape(len(groups), width, panels.groups, panels.blocks, BLOCK)
+    levels = codes - panels.zero
+    if panels.has_multipliers:
+        multipliers = groups[..., 2 * width :][..., : panels.blocks * width].view(np.int8)
+        levels *= multipliers.reshape(*groups.shape[:2], -1, width).transpose(0, 3, 1, 2)[..., None]
+    weights = levels * scales.transpose(0, 2, 1)[..., None, None]
+    return unrotated(panels, weights.reshape(-1, panels.groups, panels.group_depth))
+
+
+def multiplier(target, panels, packed, outputs):
+    """A function from rows to their products."""
+    weights = np.concatenate([signs(panels).view(np.uint8), packed.ravel()])
+    stage = GuardedStandalone(target, 3, StageKernel(panels, Runs(panels.depth, (0,))).emit)
+    matmul = GuardedStandalone(target, 3, MatmulKernel(panels, outputs).emit)
+
+    def multiply(x):
+        staged = np.zeros(tile_for(target, panels).staged_bytes(len(x)), np.uint8)
+        y = np.full((len(x), outputs), np.nan, np.float32)
+        stage(tokens=len(x), staged=staged, x=x, factors=signs(panels))
+        matmul(tokens=len(x), y=y, weights=weights, staged=staged)
+        return y
+
+    return multiply
 
 
 @given(st.sampled_from([4, 6, 8]), st.lists(st.integers(0, 255), min_size=16, max_size=16))
 def test_bundles_lose_nothing(bits, values):
-    panels = QuantisedPanels(bits, 1, GROUP)
+    panels = QuantisedPanels(bits, 1, BLOCK, 1)
     steps = (np.array(values, np.uint8) >> 8 - bits).view(np.uint32).tolist()[: panels.bundle_steps]
     assert panels.unbundled(panels.bundled(steps)) == steps
 
 
+@given(st.integers(1, 30_000))
+def test_no_depth_takes_more_bytes_than_in_llama_cpps_q8_0_and_q4_0(depth):
+    for bits in 4, 8:
+        panels = Target().quantised_panels(bits, depth)
+        assert panels.groups * panels.group_depth == round_up(depth, BLOCK)
+        assert 8 * panels.bytes / (panels.width * round_up(depth, BLOCK)) <= bits + 0.5
+
+
 @pytest.mark.parametrize(("bits", "dtype"), [(4, "bfloat16"), (6, "float16"), (8, "float32")])
 def test_weights_lose_only_their_rounding(target, bits, dtype):
-    values = np.random.default_rng(0).standard_normal((70, 3 * GROUP + 21))
+    group = 3 * BLOCK
+    values = np.random.default_rng(0).standard_normal((70, 3 * group - 43))
     values[:, 5] *= 300
-    values[:, GROUP : 2 * GROUP] = 0
+    values[:, group : 2 * group] = 0
     values[:9] *= 1e-2 if dtype == "float16" else 1e-25
     values[9:18] *= 1 if dtype == "float16" else 1e30
-    values[18:27, 2 * GROUP :] += 50
+    values[18:27, 2 * group :] += 50
     matrix = stored(values, dtype)
-    exact, actual = widened(matrix).astype(np.float64), decoded(*quantised(target, matrix, bits))[:70, : 3 * GROUP + 21]
+    panels, packed = quantised(target, matrix, bits)
+    assert panels.group_depth == group
+    exact, actual = widened(matrix).astype(np.float64), decoded(panels, packed)[:70, : panels.depth]
     for rows in np.split(np.arange(70), [9, 18, 27]):
-        for columns in np.split(np.arange(matrix.shape[1]), [GROUP, 2 * GROUP]):
+        for columns in np.split(np.arange(matrix.shape[1]), [group, 2 * group]):
             expected, found = exact[np.ix_(rows, columns)], actual[np.ix_(rows, columns)]
             assert (
                 relative_rms_error(found, expected) <= 1.1 * RELATIVE_ERROR[bits] if expected.any() else not found.any()
@@ -78,26 +116,30 @@ def test_weights_lose_only_their_rounding(target, bits, dtype):
 
 
 @each_target
-@pytest.mark.parametrize("bits", [4, 6, 8])
-def test_integer_sums_are_exact_even_at_the_extremes(target, bits):
+@pytest.mark.parametrize(("bits", "blocks"), [(4, 7), (4, 72), (6, 9), (8, 70)])
+def test_integer_sums_are_exact_even_at_the_extremes(target, bits, blocks):
     """The rows are whole numbers once rotated, so quantising them changes nothing."""
-    random, outputs, groups = np.random.default_rng(0), 67, 3
-    rotated = random.standard_normal((outputs, groups, GROUP))
+    random, outputs, panels = np.random.default_rng(0), 67, target.quantised_panels(bits, blocks * BLOCK)
+    shape = panels.groups, panels.group_depth
+    rotated = random.standard_normal((outputs, *shape))
     rotated[:4] = 1.0
-    rotated[:4, :, 0] = -1.14
+    rotated[:4, :, ::BLOCK] = -1.14
     rotated[4:8] = 1.0
-    panels, packed = quantised(target, (rotated @ ROTATION.T).reshape(outputs, -1).astype(np.float32), bits)
-    codes = random.integers(-63, 64, (23, groups, GROUP))
+    rotated[8:12, :, :BLOCK] = np.array([0, 1e-3, 1, -1])[:, None, None] * rotated[:4, :, :BLOCK] * 4
+    _, packed = quantised(target, unrotated(panels, rotated).astype(np.float32), bits)
+    codes = random.integers(-63, 64, (37, *shape))
     codes[..., :2] = 127, -127
-    codes[:6] = np.tile([[64, 63], [-64, -63], [127, 0], [0, -127], [127, -127], [-127, 127]], GROUP // 2)[:, None]
-    x = (codes @ ROTATION.T).reshape(len(codes), -1).astype(np.float32)
+    pairs = [[64, 63], [-64, -63], [127, 0], [0, -127], [127, -127], [-127, 127]]
+    if not target.vector_unit(panels.dtype).adds_pairs:
+        pairs[:2] = [127, 127], [-127, -127]
+    codes[:6] = np.tile(pairs, panels.group_depth // 2)[:, None]
+    x = unrotated(panels, codes).astype(np.float32)
     expected = x.astype(np.float64) @ decoded(panels, packed)[:outputs].T
-    emit = MatmulKernel(panels, outputs, Runs(panels.depth, (0,))).emit
-    matmul = GuardedStandalone(target, 3, emit, [False, True, True, True])
-    for rows in (*range(1, 8), len(x)):
-        y = np.full((rows, outputs), np.nan, np.float32)
-        matmul(rows, y, with_header(panels, packed), x)
-        np.testing.assert_allclose(y, expected[:rows], rtol=1e-6, atol=1e-6 * abs(expected).mean())
+    multiply = multiplier(target, panels, packed, outputs)
+    whole = multiply(x)
+    np.testing.assert_allclose(whole, expected, rtol=1e-6, atol=1e-6 * abs(expected).mean())
+    for rows in range(1, 18):
+        np.testing.assert_array_equal(multiply(x[:rows]), whole[:rows])
 
 
 def check(sketch, target, bits, matmuls):
@@ -122,7 +164,8 @@ def test_a_gated_mlp_of_sizes_that_no_group_divides(target, bits):
     hidden = sketch.add(lambda y: specs.SwiGluSpec(specs.Tokens(333), gate, up, y), 1, T, 333)
     sketch.linear(sketch.linear(hidden, 45, "float16"), 19, bias=True)
     kernels, wider = check(sketch, target, bits, 4), max(bits, 6)
-    assert kernels[-3:] == [f"rms_norm_matmul_int{bits}_map", f"matmul_int{bits}", f"matmul_int{wider}_map"]
+    assert kernels[-5::2] == [f"matmul_int{bits}_map", f"matmul_int{bits}", f"matmul_int{wider}_map"]
+    assert kernels[-6] == f"rms_norm_stage_int{bits}"
     assert f"lookup_int{wider}" in kernels
 
 
@@ -154,9 +197,7 @@ def test_experts_are_quantised_and_their_router_is_not(target, bits):
 
 def test_a_nan_in_a_row_reaches_its_outputs_and_no_others(target):
     panels, packed = quantised(target, np.ones((5, 130), np.float32), 8)
-    x, y = np.ones((130 + 1, 130), np.float32), np.zeros((130 + 1, 5), np.float32)
+    x = np.ones((130 + 1, 130), np.float32)
     np.fill_diagonal(x, np.nan)
-    GuardedStandalone(target, 2, MatmulKernel(panels, 5, Runs(130, (0,))).emit, [False, True, True, True])(
-        len(x), y, with_header(panels, packed), x
-    )
+    y = multiplier(target, panels, packed, 5)(x)
     assert np.isnan(y[:-1]).all() and np.allclose(y[-1], 130, rtol=0.01)

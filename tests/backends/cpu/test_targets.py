@@ -1,16 +1,17 @@
+import errno
+import os
 import platform
 import re
+import sys
 
 import pytest
 
 from tensorlift import TensorliftError
-from tensorlift.backends.cpu import jit, system, targets
+from tensorlift.backends.cpu import ceilings, jit, system, targets
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
-from tensorlift.backends.cpu.kernels.runs import Runs
-from tensorlift.backends.cpu.targets import Avx2, Avx512, Neon, Target, select_target
-from tensorlift.weights.packing import Panels
-from tensorlift.weights.quantised import QuantisedPanels
+from tensorlift.backends.cpu.targets import Amx, Avx2, Avx512, Neon, Target, select_target
+from tensorlift.backends.cpu.values import Int, Pointer
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 
@@ -18,7 +19,10 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 as
 @pytest.mark.parametrize(
     ("features", "expected"),
     [
-        (Avx512.needs | {"avx512bf16"}, "avx512+avx512bf16"),
+        (Amx.needs, "amx"),
+        (Amx.needs - {"amx-int8"}, "avx512+avx512vnni"),
+        (Avx512.needs | {"avx512bf16", "sse4a"}, "avx512+avx512bf16"),
+        (Avx512.needs | {"avx512bf16"}, "avx512"),
         (Avx512.needs | {"avx512vnni", "avxvnni"}, "avx512+avx512vnni"),
         (Avx512.needs, "avx512"),
         (Avx2.needs | {"avxvnni"}, "avx2+avxvnni"),
@@ -29,7 +33,35 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 as
 )
 def test_each_feature_is_checked(monkeypatch, features, expected):
     monkeypatch.setattr(targets, "host_features", lambda: features)
+    monkeypatch.setattr(system, "request_amx", lambda: 0)
     assert str(select_target()) == expected
+
+
+def test_a_refused_permission_falls_back_with_a_notice(monkeypatch):
+    monkeypatch.setattr(targets, "host_features", lambda: Amx.needs)
+    monkeypatch.setattr(system, "request_amx", lambda: errno.EPERM)
+    with pytest.warns(UserWarning, match="without AMX.*refused permission.*not permitted"):
+        assert str(select_target()) == "avx512+avx512vnni"
+    monkeypatch.setenv("TENSORLIFT_CPU", "amx")
+    with pytest.raises(TensorliftError, match="refused permission"):
+        select_target()
+
+
+@on_x86
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux is asked")
+def test_the_permission_is_given_only_where_the_cpu_has_tiles():
+    assert "amx-tile" in targets.host_features() or system.request_amx() in (errno.EINVAL, errno.EOPNOTSUPP)
+
+
+def test_limits_come_from_every_unit_of_the_cpu_whichever_is_selected(monkeypatch):
+    monkeypatch.setattr(targets, "host_features", lambda: Amx.needs)
+    monkeypatch.setattr(system, "request_amx", lambda: 0)
+    monkeypatch.setenv("TENSORLIFT_CPU", "avx2")
+    rates = {"amx": 4600, "avx512+avx512vnni": 349, "avx512+avx512bf16+avx512vnni": 175}
+    monkeypatch.setattr(ceilings, "unit_rate", lambda target, **_: lambda: rates[str(target)])
+    assert ceilings.arithmetic(2, "bfloat16")() == 4600
+    monkeypatch.setattr(system, "request_amx", lambda: errno.EPERM)
+    assert ceilings.arithmetic(2, "bfloat16")() == 349
 
 
 @pytest.mark.parametrize(("name", "expected"), [("avx2", "avx2"), ("avx2+avxvnni", "avx2+avxvnni")])
@@ -56,9 +88,10 @@ def test_a_target_that_cannot_run_is_an_error(monkeypatch, name, message):
 
 
 def matmul_assembly(target, dtype):
-    module, sizes = Module(target), (target.panel_width, 577)
-    panels = QuantisedPanels(int(dtype[3:]), *sizes) if dtype.startswith("int") else Panels(dtype, *sizes)
-    module.kernel("matmul", MatmulKernel(panels, 100, Runs(577, (0,))).emit, [False, True, True, True])
+    module = Module(target)
+    panels = target.quantised_panels(int(dtype[3:]), 768) if dtype.startswith("int") else target.panels(dtype, 577)
+    types = dict(tokens=Int, y=Pointer, weights=Pointer, staged=Pointer)
+    module.kernel("matmul", MatmulKernel(panels, 100).emit, types)
     return jit.assembly(str(module.ir), target)
 
 
@@ -72,13 +105,57 @@ def test_code_holds_no_instruction_beyond_its_target(dtype):
 
 @on_x86
 @pytest.mark.parametrize(
-    ("target", "instruction"), [(Avx2(Avx2.needs), "vfmadd"), (Avx512(Avx512.needs | {"avx512bf16"}), "vdpbf16ps")]
+    ("target", "dtype", "instruction", "unrolled"),
+    [
+        (Avx2(Avx2.needs), "bfloat16", "vfmadd", 2),
+        (Avx2(Avx2.needs), "int8", "vpmaddubsw", 4),
+        (Avx2(Avx2.needs), "int4", "vpmaddubsw", 4),
+        (Avx512(Avx512.needs | {"avx512bf16"}), "bfloat16", "vdpbf16ps", 1),
+        (Avx512(Avx512.needs | {"avx512vnni"}), "int8", "vpdpbusd", 4),
+    ],
+    ids=str,
 )
-def test_a_full_tile_stays_in_registers(target, instruction):
-    blocks = re.split(r"\n\.LBB", matmul_assembly(target, "bfloat16"))
-    loops = [block.partition("\tj")[0] for block in blocks]
-    full = [loop for loop in loops if loop.count(instruction) == target.tile_rows * target.tile_vectors]
-    assert any("%rsp" not in loop for loop in full)
+def test_a_full_tile_stays_in_registers(target, dtype, instruction, unrolled):
+    unit = target.unit(dtype)
+    blocks = re.split(r"\n\.LBB|\tj", matmul_assembly(target, dtype))
+    full = [x for x in blocks if x.count(instruction) == unrolled * unit.height * unit.width // target.lanes]
+    assert any(not re.search(r"mm.*%rsp|%rsp.*mm", loop) for loop in full)
+
+
+@on_x86
+@pytest.mark.parametrize(("dtype", "product"), [("bfloat16", "tdpbf16ps"), ("int8", "tdpbsud"), ("int4", "tdpbsud")])
+def test_amx_loads_one_tile_for_each_product_and_brings_its_own_configuration(dtype, product):
+    assembly = matmul_assembly(Amx(Amx.needs), dtype)
+    full = [block for block in re.split(r"\n\.LBB|\tj", assembly) if block.count(product) == 4]
+    assert full and all(block.count("tileloadd") == 4 for block in full)
+    assert assembly.count("ldtilecfg") == assembly.count("tilerelease") == 1
+
+
+@on_x86
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_amx_rounds_no_wider_type(dtype):
+    assert not re.search("tile(load|cfg)|bf16ps", matmul_assembly(Amx(Amx.needs), dtype))
+
+
+def test_an_argument_of_the_wrong_type_is_named():
+    emit = MatmulKernel(Target().panels("float32", 3), 3).emit
+    with pytest.raises(TypeError, match="as `y`, not Int"):
+        Module(Target()).kernel("matmul", emit, dict(tokens=Int, y=Int, weights=Pointer, staged=Pointer))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux's nodes are read")
+def test_a_team_stays_within_one_numa_node_that_can_hold_it(tmp_path, monkeypatch):
+    for cpu in range(12):  # Six cores of two threads: four on the second node, and two on the first.
+        (tmp_path / f"node/node{int(cpu >= 4)}/cpu{cpu}").mkdir(parents=True)
+        (topology := tmp_path / f"cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu & ~1}-{cpu | 1}")
+    monkeypatch.setattr(system, "_SYSTEM", tmp_path)
+    monkeypatch.setattr(system, "_quotas", lambda *_: [64])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)))
+    assert (system.usable_cores(), system.default_threads()) == (6, 4)
+    assert (system.team_cpus(4), system.team_cpus(5)) == (set(range(4, 12)), None)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    assert (system.default_threads(), system.team_cpus(2)) == (2, None)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import numpy as np
 from tensorlift.backends.cpu import jit
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES, SCRATCH_STRIDE_SLOT
+from tensorlift.backends.cpu.team import Header
 from tensorlift.backends.cpu.values import I32, I64, PTR, VOID, Int
 
 # A buffer that does not fill its pages touches only one of its guards, so kernels run once against each.
@@ -110,8 +110,8 @@ class _Trap:
         self._memory = np.zeros((4, 128), np.int64)
         self._fault, self._jump, self._ours, self._theirs = map(address_of, self._memory)
         # Of scratch memory, a kernel that was compiled to be movable touches only the headers.
-        self._headers = np.zeros((MOST_THREADS, SCRATCH_HEADER_BYTES // 8), np.int64)
-        self._headers[:, SCRATCH_STRIDE_SLOT] = SCRATCH_HEADER_BYTES
+        self._headers = np.zeros((MOST_THREADS, Header.SLOTS), np.int64)
+        self._headers[:, Header.STRIDE] = self._headers.strides[0]
         module = Module(Target())
         self._emit_handler(module.function("on_fault", [I32, PTR, PTR]))
         self._emit_call(module.function("trapped", [I64, PTR, I64], I64))

@@ -6,7 +6,8 @@ from unittest.mock import patch
 import numpy as np
 
 from tensorlift.backends.cpu import compile
-from tensorlift.backends.cpu.kernels.attention import partial_floats
+from tensorlift.backends.cpu.arguments import flattened
+from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.launches import Launcher
 from tensorlift.backends.cpu.team import NativeCall
 from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Segment
@@ -17,15 +18,13 @@ from tests.backends.guards.fence import SIDES, Fence, address_of, view
 from tests.backends.guards.pieces import Pieces
 from tests.backends.guards.standalone import guarded_quantiser
 
-# The places of the pool and of the layer's offset in its pages, among the arguments of attention's first kernel.
-_POOL, _OFFSET = 2, 3
-
 
 class Layout:
     """What a compilation put where. An image keeps only the offsets."""
 
     def __init__(self):
         self.pieces, self.plan = Pieces(), None
+        self.target = None
         self.launches = []  # with their steps
         self.buffers = {}  # by an argument's identity: itself, its buffer and its column
         self.state_bytes = {}  # by the identity of an argument
@@ -37,7 +36,7 @@ class Layout:
 
         class RecordingLauncher(Launcher):
             def launches(self, step, rows):
-                launches, layout.plan = super().launches(step, rows), self._plan
+                launches, layout.plan, layout.target = super().launches(step, rows), self._plan, self._target
                 layout.launches += [(step, launch) for launch in launches]
                 return launches
 
@@ -107,15 +106,14 @@ class _Pass:
 
     def run(self, threads):
         layout, fence = self._layout, self._fence
-        calls = zip(self._image.calls, self._executable._calls.tolist(), layout.launches, strict=True)
+        calls = zip(self._image.calls, self._executable._schedule.calls.tolist(), layout.launches, strict=True)
         with layout.pieces.moved_into(fence):
             for call, native, (step, launch) in calls:
                 output, rows = step.output.buffer, self._values["wanted_count" if call.in_head else "rows"]
                 self._once(output, fence.place, f"the output of {call.kernel}", 4 * rows * output.width)
                 for segments in self._segment_tables(step, launch):
-                    arguments = fence.integers(
-                        "the arguments", [self._slot(step, x, segments) for x in launch.arguments]
-                    )
+                    slots = [self._slot(step, launch, rows, x, segments) for x in flattened(launch.arguments)]
+                    arguments = fence.integers("the arguments", slots)
                     name = f"{type(launch.kernel).__name__} ({call.kernel})"
                     fence.run(name, NativeCall(*native).function, arguments, threads)
         count = self._values["wanted_count"] * self._image.vocabulary
@@ -130,14 +128,15 @@ class _Pass:
         """A ring and a matrix lie the same distance apart in every sequence, so their kernels take one at a time."""
         if isinstance(step, AttentionStep):
             return [self._once(step, self._with_pages, launch)]
-        if any(id(x) in self._layout.state_bytes for x in launch.arguments):
+        if "ring_offset" in launch.arguments:
             return self._segments[:, None]
         return [self._segments]
 
     def _with_pages(self, launch):
         """Tables that lead to this layer's part of the pages that the pass can see, and to nothing else."""
         fence, segments = self._fence, self._segments.copy()
-        pool, offset, size = launch.arguments[_POOL].value, launch.arguments[_OFFSET].value, launch.kernel.layout.bytes
+        pool, offset = launch.arguments["pool"].value, launch.arguments["page_offset"].value
+        size = launch.kernel.layout.bytes
         for segment in segments:
             position, rows, pools = segment[[Segment.POSITION, Segment.ROWS, Segment.POOLS]].tolist()
             pools = view(pools, len(self._image.pools), np.int64).tolist()
@@ -148,7 +147,15 @@ class _Pass:
             segment[Segment.POOLS] = fence.integers("the pools", [table * (n == pool) for n in range(len(pools))])
         return segments
 
-    def _slot(self, step, argument, segments):
+    def _workspace(self, launch, rows):
+        """By the launch that writes it."""
+        kernel = launch.kernel
+        if "partials" in launch.arguments:
+            return self._fence.place("attention's partial results", kernel.splitting.bytes)
+        tile = tile_for(self._layout.target, kernel.panels)
+        return self._fence.place("the staged rows", tile.staged_bytes(rows * len(kernel.source)))
+
+    def _slot(self, step, launch, rows, argument, segments):
         layout, fence, values = self._layout, self._fence, self._values
         if id(argument) in layout.buffers:
             _, buffer, column = layout.buffers[id(argument)]
@@ -164,9 +171,7 @@ class _Pass:
                 source = address_of(self._executable._weights) + argument.value
                 return self._once(source, fence.copy, "a weight", source, layout.weight_bytes[argument.value])
             case "arena":
-                heads, value_size = len(step.inputs[0].columns), step.inputs[2].columns.shape[1]
-                size = 4 * partial_floats(heads, value_size, self._image.context)
-                return self._once((step, "partials"), fence.place, "attention's partial results", size)
+                return self._once((step, "workspace"), self._workspace, launch, rows)
             case "wanted":
                 return fence.copy("the wanted rows", values["wanted"], 8 * values["wanted_count"])
             case "segments":

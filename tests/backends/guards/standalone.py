@@ -15,24 +15,25 @@ from tests.backends.guards.pieces import Pieces
 class GuardedStandalone(Standalone):
     """Each call first runs on guarded copies of its arrays, and must leave the same bytes in them."""
 
-    def __init__(self, target, threads, emit, is_pointer):
+    def __init__(self, target, threads, emit):
+        super().__init__(target, threads, emit)
         self._name, self._pieces = emit.__qualname__.removesuffix(".emit"), Pieces()
-        with self._pieces.movable():
-            super().__init__(target, threads, emit, is_pointer)
 
-    def __call__(self, *arguments):
-        spans = {n: byte_bounds(x) for n, x in enumerate(arguments) if isinstance(x, np.ndarray)}
-        results = [self._run_guarded(Fence(side), list(arguments), spans) for side in SIDES]
-        super().__call__(*arguments)
+    def __call__(self, **arguments):
+        with self._pieces.movable():
+            self.compile(**arguments)
+        spans = {name: byte_bounds(x) for name, x in arguments.items() if isinstance(x, np.ndarray)}
+        results = [self._run_guarded(Fence(side), dict(arguments), spans) for side in SIDES]
+        super().__call__(**arguments)
         assert results[0] == results[1] == [view(low, high - low, np.uint8).tobytes() for low, high in spans.values()]
 
     def _run_guarded(self, fence, slots, spans):
-        for n, (low, high) in spans.items():
-            slots[n] = fence.copy(f"argument {n}", low, high - low)
+        for name, (low, high) in spans.items():
+            slots[name] = fence.copy(f"argument {name}", low, high - low)
         with self._pieces.moved_into(fence):
-            function = NativeCall(*self._calls[0].tolist()).function
-            fence.run(self._name, function, fence.integers("the arguments", slots), self._team.threads)
-        return [view(slots[n], high - low, np.uint8).tobytes() for n, (low, high) in spans.items()]
+            function = NativeCall(*self._schedule.calls[0].tolist()).function
+            fence.run(self._name, function, fence.integers("the arguments", list(slots.values())), self._threads)
+        return [view(slots[name], high - low, np.uint8).tobytes() for name, (low, high) in spans.items()]
 
 
 def guarded_quantiser():

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from itertools import count
+from typing import Any, Protocol
 
 import numpy as np
 from llvmlite import ir
 
+from tensorlift.arithmetic import round_up
+from tensorlift.backends.cpu.arguments import Named, check_types, mapped
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES, SCRATCH_STRIDE_SLOT
+from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES, Header
 from tensorlift.backends.cpu.values import (
     CACHE_LINE,
+    ELEMENTS,
     F32,
     I32,
     I64,
@@ -30,6 +34,14 @@ from tensorlift.backends.cpu.values import (
 
 # Looking at every other thread would cost a large team more than it saves.
 NEIGHBOURS_HELPED = 3
+
+
+class Setup(Hashable, Protocol):
+    """A state of the CPU that some instructions need, for the length of a kernel."""
+
+    def enter(self, k: Kernel) -> None: ...
+
+    def leave(self, k: Kernel) -> None: ...
 
 
 class Module:
@@ -53,12 +65,13 @@ class Module:
         table, k.thread, k.threads, k.scratch_memory = k.parameters("int64", None, None, "byte")
         return k, table
 
-    def kernel(self, name: str, emit: Callable[..., None], is_pointer: Sequence[bool]) -> str:
-        """Adds a team function whose arguments are integers and float32 pointers, and returns its unique name."""
+    def kernel(self, name: str, emit: Callable[..., None], types: Named[type]) -> str:
+        """Adds a team function whose arguments are each an `Int` or a float32 `Pointer`, and returns its name."""
+        check_types(emit, types)
         k, table = self.team_function(name)
-        arguments = [table[n].as_pointer("float32") if pointer else table[n] for n, pointer in enumerate(is_pointer)]
-        emit(k, *arguments)
-        k.ir.ret_void()
+        slots = (table[slot] for slot in count())
+        emit(k, **mapped(types, lambda kind: next(slots).as_pointer("float32") if kind is Pointer else next(slots)))
+        k.finish()
         return k.ir.function.name
 
 
@@ -75,10 +88,23 @@ class Kernel:
         self.lanes = module.target.lanes
         self.ir = ir.IRBuilder(function.append_basic_block("entry"))
         self._scratch_used = SCRATCH_HEADER_BYTES
-        # The entry block holds variables' slots and nothing else.
+        self.setups: set[Setup] = set()
+        # The entry block holds the stack's slots and the setups, and nothing else.
         body = function.append_basic_block("body")
         self.ir.branch(body)
         self.ir.position_at_end(body)
+
+    def finish(self) -> None:
+        """Returns from a function that is no subroutine. It has the setups of all the subroutines that it calls."""
+        for setup in self.setups:
+            with self.ir.goto_entry_block():
+                setup.enter(self)
+            setup.leave(self)
+        self.ir.ret_void()
+
+    def leave_subroutine(self) -> None:
+        """Must end the body of a `when`."""
+        self.ir.ret_void()
 
     def parameters(self, *dtypes: str | None) -> list[Any]:
         """The function's parameters: a pointer for each type, and an integer for each None."""
@@ -141,7 +167,7 @@ class Kernel:
         header.store_atomic(loop << 32 | self.thread * total // self.threads)
         for distance in self.range(self.threads.min(1 + NEIGHBOURS_HELPED)):
             owner = (self.thread + distance) % self.threads
-            word = (self.scratch_memory + (owner - self.thread) * header[SCRATCH_STRIDE_SLOT]).cast("int64")
+            word = (self.scratch_memory + (owner - self.thread) * header[Header.STRIDE]).cast("int64")
             end, seen = loop << 32 | (owner + 1) * total // self.threads, Variable(self.index(0))
 
             def unclaimed(word: Pointer = word, end: Int = end, seen: Variable[Int] = seen) -> Bool:
@@ -173,9 +199,16 @@ class Kernel:
     def scratch(self, dtype: str, count: int) -> Pointer:
         """Memory of this thread's own, with no defined contents."""
         start = self._scratch_used
-        self._scratch_used += -(-count * SIZES[dtype] // CACHE_LINE) * CACHE_LINE
+        self._scratch_used += round_up(count * SIZES[dtype], CACHE_LINE)
         self.module.scratch_bytes = max(self.module.scratch_bytes, self._scratch_used)
         return (self.scratch_memory + start).cast(dtype)
+
+    def stack(self, dtype: str, count: int) -> Pointer:
+        """A little memory of this function's own, which stays out of the registers. Subroutines have no scratch."""
+        with self.ir.goto_entry_block():
+            slot = self.ir.alloca(ELEMENTS[dtype], count)
+            slot.align = CACHE_LINE
+        return Pointer(self, self.ir.inttoptr(self.ir.ptrtoint(slot, I64), PTR), dtype).opaque()
 
     def table(self, values: Sequence[int]) -> Pointer:
         key = ("table", tuple(values))
@@ -212,5 +245,7 @@ class Kernel:
             k.ir.function.attributes.add("noinline")
             emit(k, *k.parameters(*(x.dtype if isinstance(x, Pointer) else None for x in values)))
             k.ir.ret_void()
-            self.module.shared[key] = k.ir.function
-        self.ir.call(self.module.shared[key], [x.raw for x in values])
+            self.module.shared[key] = k
+        subroutine = self.module.shared[key]
+        self.setups |= subroutine.setups
+        self.ir.call(subroutine.ir.function, [x.raw for x in values])

@@ -1,12 +1,14 @@
 """Turns a plan into an image and the LLVM IR of its kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
+from tensorlift.backends.cpu.arguments import flattened, mapped
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.dispatch import add_team_functions
 from tensorlift.backends.cpu.launches import KernelDescription, Launcher
 from tensorlift.backends.cpu.targets import Target
+from tensorlift.backends.cpu.values import Int, Pointer
 from tensorlift.backends.image import MAX_ROWS, Argument, Call, Image
 from tensorlift.plan import Plan
 from tensorlift.weights.store import WeightStore
@@ -22,18 +24,19 @@ def compile_plan(
 ) -> Compiled:
     module, launcher, ordered = Module(target), Launcher(plan, target, store, weights), plan.body + plan.head
     # A kernel's code also depends on its optional arguments, such as attention's sinks.
-    names: dict[tuple[KernelDescription, int], str] = {}
+    names: dict[tuple[KernelDescription, Hashable], str] = {}
     calls = []
     for position, step in enumerate(ordered):
-        in_head, waits = position >= len(plan.body), step in plan.schedule.waits
-        for kernel, arguments, cost, stream in launcher.launches(step, Argument("wanted_count" if in_head else "rows")):
-            if (key := (kernel, len(arguments))) not in names:
-                names[key] = module.kernel(kernel.name, kernel.emit, [x.is_pointer for x in arguments])
-            calls.append(Call(names[key], tuple(arguments), waits, tuple(step.specs), cost, in_head, stream))
-            waits = True
+        in_head = position >= len(plan.body)
+        for launch in launcher.launches(step, Argument("wanted_count" if in_head else "rows")):
+            kernel, types = launch.kernel, mapped(launch.arguments, lambda x: Pointer if x.is_pointer else Int)
+            if (key := (kernel, tuple(types.items()))) not in names:
+                names[key] = module.kernel(kernel.name, kernel.emit, types)
+            arguments, waits = tuple(flattened(launch.arguments)), launch.waits or step in plan.schedule.waits
+            calls.append(Call(names[key], arguments, waits, tuple(step.specs), launch.cost, in_head, launch.stream))
         progress(position + 1, len(ordered))
     add_team_functions(module)
-    body = [(call.cost, target.operations_per_cycle(call.cost.dtype)) for call in calls if not call.in_head]
+    body = [(call.cost, target.unit(call.cost.dtype).operations_per_cycle) for call in calls if not call.in_head]
     image = Image(
         target=str(target),
         calls=tuple(calls),

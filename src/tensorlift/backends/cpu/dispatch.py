@@ -1,78 +1,98 @@
-"""The generated half of the thread team: the loop over a pass's calls, its barrier, and the workers' wait."""
+"""The generated half of the thread team: claiming the shares of each phase, and waiting for the next."""
 
 from tensorlift.backends.cpu.builder import Kernel, Module
-from tensorlift.backends.cpu.team import CALL_SLOTS, Job
-from tensorlift.backends.cpu.values import I64, PTR, VOID, Bool, Index, Int, Pointer, Variable
+from tensorlift.backends.cpu.team import CALL_SLOTS, Header, Job, Phase
+from tensorlift.backends.cpu.values import I64, PTR, VOID, Bool, Int, Pointer, Variable
 
 # A spinning thread offers its core this often, in case the thread it waits for has none.
 SPINS_PER_YIELD = 256
 # A millisecond or a few: longer than Python takes between two tokens, and too short to notice when idle.
 SPINS_BEFORE_PARKING = 1 << 16
+# Looking for unclaimed shares takes cache lines from their owners, so a thread first gives those a few microseconds.
+SPINS_BEFORE_CLAIMING = 128
 FETCH_STEP_BYTES = 2048
 # Half of the smallest second-level caches.
 MOST_FETCHED_BYTES = 128 << 10
 
 
 def add_team_functions(module: Module) -> None:
-    """`lead(job)` runs a pass as thread 0. `follow(job, thread, seen)` joins passes until none comes for a while."""
+    """`lead(job)` runs a pass as thread 0. `follow(job, thread)` joins passes until none comes for a while."""
     k = module.function("lead", [PTR])
     (job,) = k.parameters("int64")
-    job[Job.ARRIVED_BEFORE] = (job + Job.ARRIVED).load_atomic()
-    (job + Job.GENERATION).increment()
-    k.call(("run_calls",), _run_calls, job, 0)
-    k.ir.ret_void()
+    job[Job.FIRST_PHASE] = first = job[Job.END_PHASE]
+    _stamp(k, job, k.index(0))
+    (job + Job.END_PHASE).store_atomic(first + job[Job.PHASE_COUNT])
+    k.call(("join_pass",), _join_pass, job, 0)
+    k.finish()
 
-    k = module.function("follow", [PTR, I64, I64], I64)
-    job, thread, last_seen = k.parameters("int64", None, None)
-    seen, idle = Variable(last_seen), Variable(k.index(0))
+    k = module.function("follow", [PTR, I64])
+    job, thread = k.parameters("int64", None)
+    idle = Variable(k.index(0))
     for _ in k.loop_while(lambda: idle.value < SPINS_BEFORE_PARKING):
         _spin(k, job, idle)
-        with k.when((job + Job.GENERATION).load_atomic() > seen.value):
-            k.call(("run_calls",), _run_calls, job, thread)
-            seen.value += 1
+        with k.when(_open_phase(job) < (job + Job.END_PHASE).load_atomic()):
+            k.call(("join_pass",), _join_pass, job, thread)
             idle.value = k.index(0)
-    k.ir.ret(seen.value.raw)
+    k.finish()
 
 
-def _run_calls(k: Kernel, job: Pointer, thread: Int) -> None:
-    threads, calls, profile = job[Job.THREADS], job[Job.CALLS].as_pointer("int64"), job[Job.PROFILE]
-    scratch = job[Job.SCRATCH].as_pointer("byte") + thread * job[Job.SCRATCH_BYTES]
-    expected = Variable(job[Job.ARRIVED_BEFORE])
-    stream, fetched, fetch_end = (Variable(k.index(0)) for _ in range(3))
+def _open_phase(job: Pointer) -> Int:
+    return (job + Job.FINISHED).load_atomic() // job[Job.THREADS]
 
-    def barrier() -> None:
-        # The count only grows, so a thread that is slow to leave one barrier cannot be confused by the next.
-        expected.value += threads
-        (job + Job.ARRIVED).increment()
 
-        def waiting() -> Bool:
-            return (job + Job.ARRIVED).load_atomic() < expected.value
+def _join_pass(k: Kernel, job: Pointer, thread: Int) -> None:
+    """Until it has claimed a share, a thread cannot know that the pass is still on, and reads nothing of it."""
+    threads, end = job[Job.THREADS], (job + Job.END_PHASE).load_atomic()
+    phase, patience = Variable(_open_phase(job)), Variable(k.index(SPINS_BEFORE_CLAIMING))
+    fetched, fetch_end = Variable(k.index(0)), Variable(k.index(0))
 
-        # Memory would stand idle during a wait, so the thread starts on its share of the next weights.
-        for _ in k.loop_while(lambda: waiting() & (fetched.value < fetch_end.value)):
-            fetched.value.as_pointer("byte").prefetch_all(FETCH_STEP_BYTES, level=2)
-            fetched.value += FETCH_STEP_BYTES
+    def is_open() -> Bool:
+        return (job + Job.FINISHED).load_atomic() < (phase.value + 1) * threads
+
+    def run_if_unclaimed(share: Int) -> Bool:
+        scratch = job[Job.SCRATCH].as_pointer("byte") + share * job[Job.SCRATCH_BYTES]
+        started, claimed = scratch.cast("int64") + Header.STARTED, Variable(k.index(0) > 0)
+        with k.when(started.load_atomic().equals(phase.value)):
+            claimed.value = started.exchange(phase.value, phase.value + 1)
+        with k.when(claimed.value):
+            number = phase.value - job[Job.FIRST_PHASE]
+            slots = job[Job.PHASES].as_pointer("int64") + number * Phase.SLOTS
+            stream, items, size = slots[Phase.STREAM], slots[Phase.STREAM_ITEMS], slots[Phase.STREAM_ITEM_BYTES]
+            start = stream + thread * items // threads * size
+            limit = (start + MOST_FETCHED_BYTES).min(stream + items * size)
+            fetched.value, fetch_end.value = limit.equals(fetch_end.value).select(fetched.value, start), limit
+            _run_calls(k, slots, share, threads, scratch)
+            _stamp(k, job, number + 1)
+            (job + Job.FINISHED).increment()
+        return claimed.value
+
+    for _ in k.loop_while(lambda: phase.value < end):
+        run_if_unclaimed(thread)
         spins = Variable(k.index(0))
-        for _ in k.loop_while(waiting):
+        for _ in k.loop_while(is_open):
+            with k.when(spins.value.equals(patience.value)):
+                # A thread that was away in this phase is likely to miss the next one too.
+                patience.value = k.index(SPINS_BEFORE_CLAIMING)
+                for distance in k.range(1, threads):
+                    patience.value = run_if_unclaimed((thread + distance) % threads).select(0, patience.value)
+            # Memory would stand idle during a wait, so the thread starts on its share of the next weights.
+            with k.when(fetched.value < fetch_end.value):
+                fetched.value.as_pointer("byte").prefetch_all(FETCH_STEP_BYTES, level=2)
+                fetched.value += FETCH_STEP_BYTES
             _spin(k, job, spins)
+        phase.value = _open_phase(job)
 
-    def stamp(slot: Index) -> None:
-        with k.when(profile.differs(0)):
-            barrier()
-            with k.when(thread.equals(0)):
-                profile.as_pointer("int64")[slot] = Int(k, k.intrinsic("llvm.readcyclecounter", I64))
 
-    stamp(0)
-    for number in k.range(job[Job.CALL_COUNT]):
-        function, arguments, waits, start, items, size = (calls[number * CALL_SLOTS + n] for n in range(CALL_SLOTS))
-        with k.when(start.differs(stream.value)):
-            stream.value, fetched.value = start, start + thread * items // threads * size
-            fetch_end.value = (fetched.value + MOST_FETCHED_BYTES).min(start + items * size)
-        with k.when(waits.differs(0)):
-            barrier()
-        function.call(VOID, arguments.as_pointer("int64").raw, thread.raw, threads.raw, scratch.raw)
-        stamp(number + 1)
-    barrier()
+def _run_calls(k: Kernel, phase: Pointer, share: Int, threads: Int, scratch: Pointer) -> None:
+    for address in k.range(phase[Phase.CALLS], phase[Phase.CALLS_END], 8 * CALL_SLOTS):
+        function, arguments = (address.as_pointer("int64")[slot] for slot in range(2))
+        function.call(VOID, arguments.as_pointer("int64").raw, share.raw, threads.raw, scratch.raw)
+
+
+def _stamp(k: Kernel, job: Pointer, slot: Int) -> None:
+    """Every share writes the time, so the one that finishes last leaves its own."""
+    with k.when(job[Job.PROFILE].differs(0)):
+        (job[Job.PROFILE].as_pointer("int64") + slot).store_atomic(Int(k, k.intrinsic("llvm.readcyclecounter", I64)))
 
 
 def _spin(k: Kernel, job: Pointer, spins: Variable[Int]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.jit import Library
-from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, NativeCall, Team, call_table
+from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, NativeCall, Schedule, Team
 from tensorlift.backends.image import Image, PassValue
 
 
@@ -31,17 +31,16 @@ class Executable:
         self._slots = defaultdict(lambda: np.arange(0), {kind: np.array(found) for kind, found in slots.items()})
         self._values: dict[PassValue, int] = {}
 
-        calls, address, coming = [], self._arguments.ctypes.data + self._arguments.nbytes, (0, 0, 0)
-        for call in reversed(image.calls):
-            address -= 8 * len(call.arguments)
-            if call.stream.items:
-                coming = bases["weights"] + call.stream.offset, call.stream.items, call.stream.item_bytes
-            calls.append(NativeCall(library[call.kernel], address, call.waits, *coming))
-        self._calls = call_table(calls[::-1])
+        calls, address = [], self._arguments.ctypes.data
+        for call in image.calls:
+            stream = bases["weights"] + call.stream.offset, call.stream.items, call.stream.item_bytes
+            calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
+            address += 8 * len(call.arguments)
+        self._schedule = Schedule(calls)
 
     def run(self, values: dict[PassValue, int], profile: np.ndarray | None = None) -> None:
         for kind, value in values.items():
             if value != self._values.pop(kind, None):
                 self._arguments[self._slots[kind]] = value
             self._values[kind] = value
-        self.team.run(self._calls, profile)
+        self.team.run(self._schedule, profile)

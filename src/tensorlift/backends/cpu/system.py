@@ -6,12 +6,14 @@ import math
 import mmap
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 _HUGE_PAGE = 2 << 20
+_SYSTEM = Path("/sys/devices/system")
 # GNU's interface, which LLVM's and Intel's runtimes offer too.
 _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
@@ -20,9 +22,58 @@ def usable_cores() -> int:
     """The cores in this process's affinity, counting hyperthreads once, and no more than its container's quota."""
     if sys.platform != "linux":
         return os.cpu_count() or 1
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_read(topology.format(cpu)) or cpu for cpu in os.sched_getaffinity(0)})
+    cores = _count_cores(os.sched_getaffinity(0))
     return max(1, min(cores, *_quotas(Path("/sys/fs/cgroup"), _read("/proc/self/cgroup"))))
+
+
+def default_threads() -> int:
+    """The usable cores of one NUMA node. Weights lie on a single node, and other nodes read them slowly."""
+    return min(usable_cores(), max(map(_count_cores, _nodes()), default=sys.maxsize))
+
+
+def team_cpus(threads: int) -> set[int] | None:
+    """The NUMA node to keep a team on, if there are several and one has enough cores. The caller's own comes first."""
+    nodes = _nodes()
+    if len(nodes) < 2:
+        return None
+    here = ctypes.CDLL(None).sched_getcpu()
+    large_enough = [cpus for cpus in nodes if _count_cores(cpus) >= threads]
+    return max(large_enough, key=lambda cpus: here in cpus, default=None)
+
+
+@contextlib.contextmanager
+def thread_kept_on(cpus: set[int] | None) -> Iterator[None]:
+    if cpus is None:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    try:
+        with contextlib.suppress(OSError):  # The container's CPUs may have changed since.
+            os.sched_setaffinity(0, cpus)
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, before)
+
+
+def _nodes() -> list[set[int]]:
+    """The CPUs that this thread may use on each NUMA node that has some."""
+    folders = sorted((_SYSTEM / "node").glob("node[0-9]*"))
+    nodes = ({int(cpu.name[3:]) for cpu in folder.glob("cpu[0-9]*")} for folder in folders)
+    return [allowed for cpus in nodes if (allowed := cpus & os.sched_getaffinity(0))]
+
+
+def _count_cores(cpus: set[int]) -> int:
+    return len({_read(_SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def request_amx() -> int:
+    """Asks Linux to save the tiles' registers for this process, which it must before their first use. 0 or an errno."""
+    if sys.platform != "linux":
+        return 0
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    failed = ctypes.CDLL(None, use_errno=True).syscall(arch_prctl, request_permission, tile_data)
+    return ctypes.get_errno() if failed else 0
 
 
 def memory_bytes() -> int:

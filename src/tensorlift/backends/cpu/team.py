@@ -1,4 +1,9 @@
-"""A persistent team of threads. Workers spin in native code between passes, and park in Python when idle."""
+"""A persistent team of threads. Workers spin in native code between passes, and park in Python when idle.
+
+A pass is a series of phases: the calls between two barriers. Each phase is cut into one share for each thread. A thread
+runs its own share, and then any share that nobody has started. So a barrier waits for work and never for a thread, and
+a thread that the system is not running holds nothing up unless it is in the middle of a share.
+"""
 
 import ctypes
 import os
@@ -14,22 +19,39 @@ from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.jit import Library
 
 TEAM_FUNCTIONS = ("lead", "follow")
-# Each thread's scratch memory starts with int64 slots: its claims on work, and the distance to the next thread's.
-SCRATCH_HEADER_BYTES = 128
-SCRATCH_STRIDE_SLOT = 8
+
+
+class Header(IntEnum):
+    """The int64 slots at the start of each share's scratch memory.
+
+    NEXT_ITEM belongs to `Kernel.balance`, STRIDE is the distance to the next share's header, and STARTED counts the
+    phases in which this share has been claimed.
+    """
+
+    NEXT_ITEM = 0
+    STRIDE = 8
+    STARTED = 16
+    SLOTS = 32
+
+
+SCRATCH_HEADER_BYTES = 8 * Header.SLOTS
 
 
 class Job(IntEnum):
-    """The int64 slots that the team shares. The two counters have a pair of cache lines each."""
+    """The int64 slots that the team shares. Phases are numbered on from pass to pass.
 
-    THREADS, CALLS, CALL_COUNT, SCRATCH, SCRATCH_BYTES, YIELD, PROFILE, ARRIVED_BEFORE = range(8)
-    GENERATION = 16
-    ARRIVED = 32
+    The present pass has those from FIRST_PHASE up to END_PHASE, and FINISHED counts the shares of all phases so far.
+    Those two have a pair of cache lines each.
+    """
+
+    THREADS, PHASES, PHASE_COUNT, SCRATCH, SCRATCH_BYTES, YIELD, PROFILE, FIRST_PHASE = range(8)
+    END_PHASE = 16
+    FINISHED = 32
     SLOTS = 48
 
 
 class NativeCall(NamedTuple):
-    """The last three are the `Stream` of this call or of the next that has one, with its address for an offset."""
+    """The last three are the `Stream` of this call, with its address for an offset."""
 
     function: int
     arguments: int
@@ -39,11 +61,34 @@ class NativeCall(NamedTuple):
     stream_item_bytes: int = 0
 
 
+class Phase(IntEnum):
+    """The int64 slots of a phase: where its calls start and end, and the first `Stream` of a later phase."""
+
+    CALLS, CALLS_END, STREAM, STREAM_ITEMS, STREAM_ITEM_BYTES, SLOTS = range(6)
+
+
 CALL_SLOTS = len(NativeCall._fields)
 
 
-def call_table(calls: Sequence[NativeCall]) -> np.ndarray:
-    return np.array(calls, np.int64).reshape(-1, CALL_SLOTS)
+class Schedule:
+    """A pass's calls, and their phases, as native code reads them."""
+
+    def __init__(self, calls: Sequence[NativeCall]) -> None:
+        self.calls = np.array(calls, np.int64).reshape(-1, CALL_SLOTS)
+        self.phases = self._phases(calls, [call.waits for call in calls])
+        self.profiled_phases = self._phases(calls, [True] * len(calls))
+
+    def _phases(self, calls: Sequence[NativeCall], waits: list[bool]) -> np.ndarray:
+        address, stride = self.calls.ctypes.data, self.calls.strides[0]
+        phases, end = [], len(calls)
+        later_stream = next_stream = (0, 0, 0)
+        for number, call in reversed(list(enumerate(calls))):
+            if call.stream_items:
+                next_stream = call.stream, call.stream_items, call.stream_item_bytes
+            if waits[number] or not number:
+                phases.append((address + number * stride, address + end * stride, *later_stream))
+                end, later_stream = number, next_stream
+        return np.array(phases[::-1], np.int64)
 
 
 class Team:
@@ -59,11 +104,11 @@ class Team:
         self._crew = _Crew(self._library, self.threads, self._scratch_bytes)
         weakref.finalize(self, self._crew.dismiss)
 
-    def run(self, calls: np.ndarray, profile: np.ndarray | None = None) -> None:
+    def run(self, schedule: Schedule, profile: np.ndarray | None = None) -> None:
         """`profile` receives the cycle counter at the start and after each call, at the price of a barrier each."""
         if self._crew.process != os.getpid():  # Threads do not survive a fork.
             self._start()
-        self._crew.run(calls, profile)
+        self._crew.run(schedule.phases if profile is None else schedule.profiled_phases, profile)
 
 
 class _Crew:
@@ -73,47 +118,50 @@ class _Crew:
         self.process = os.getpid()
         self._library = library
         self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(library["lead"])
-        self._follow = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)(
-            library["follow"]
-        )
+        self._follow = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["follow"])
         self._scratch = system.zeroed_memory(threads * scratch_bytes)
-        self._scratch.view(np.int64).reshape(threads, -1)[:, SCRATCH_STRIDE_SLOT] = scratch_bytes
+        self._scratch.view(np.int64).reshape(threads, -1)[:, Header.STRIDE] = scratch_bytes
         self._job = system.zeroed_memory(8 * Job.SLOTS).view(np.int64)
         self._address = self._job.ctypes.data
         settings = threads, self._scratch.ctypes.data, scratch_bytes, system.yield_function()
         self._job[[Job.THREADS, Job.SCRATCH, Job.SCRATCH_BYTES, Job.YIELD]] = settings
         self._changed = threading.Condition()
-        self._running = self._dismissed = False
-        self._parked = 0
-        self._calls: np.ndarray | None = None
+        self._dismissed = False
+        self._passes = self._parked = 0
+        self._phases: np.ndarray | None = None
+        # A team of one has nobody to stay near.
+        self._cpus = system.team_cpus(threads) if threads > 1 else None
         self._workers = [threading.Thread(target=self._work, args=(n,), daemon=True) for n in range(1, threads)]
-        for worker in self._workers:
-            worker.start()
+        with system.thread_kept_on(self._cpus):  # New threads inherit this.
+            for worker in self._workers:
+                worker.start()
 
-    def run(self, calls: np.ndarray, profile: np.ndarray | None) -> None:
+    def run(self, phases: np.ndarray, profile: np.ndarray | None) -> None:
         job = self._job
-        if calls is not self._calls:
-            job[Job.CALLS], job[Job.CALL_COUNT], self._calls = calls.ctypes.data, len(calls), calls
+        if phases is not self._phases:
+            self._phases = None  # An interrupt must not leave it naming a table that the job no longer has.
+            job[Job.PHASES], job[Job.PHASE_COUNT] = phases.ctypes.data, len(phases)
+            self._phases = phases
         job[Job.PROFILE] = 0 if profile is None else profile.ctypes.data
-        try:
-            self._running = True
-            if self._parked:
-                with self._changed:
-                    self._changed.notify_all()
+        self._passes += 1
+        if self._parked:
+            with self._changed:
+                self._changed.notify_all()
+        with system.thread_kept_on(self._cpus):
             self._lead(self._address)
-        finally:
-            self._running = False
 
     def _work(self, thread: int) -> None:
         seen = 0
         while True:
             with self._changed:
                 self._parked += 1
-                self._changed.wait_for(lambda: self._running or self._dismissed)
+                while self._passes == seen and not self._dismissed:
+                    self._changed.wait()
                 self._parked -= 1
-                if not self._running:
-                    return
-            seen = self._follow(self._address, thread, seen)
+            if self._dismissed:
+                return
+            seen = self._passes
+            self._follow(self._address, thread)
 
     def dismiss(self) -> None:
         """Waits for the workers, since the code that they spin in is about to be freed."""

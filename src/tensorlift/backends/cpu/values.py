@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from llvmlite import ir
 
+from tensorlift.arithmetic import ceil_div
+
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
 
@@ -53,6 +55,9 @@ class Value:
         return type(self)(
             self.k, self.k.ir.shuffle_vector(self.raw, (self if following is None else following).raw, mask)
         )
+
+    def joined(self, following: Self) -> Self:
+        return self.shuffled(list(range(2 * self.raw.type.count)), following)
 
     def lane(self, number: int) -> Self:
         return type(self)(self.k, self.k.ir.extract_element(self.raw, I32(number)))
@@ -125,7 +130,7 @@ class Int(Value):
         return (self > other).select(self, other)
 
     def ceil_div(self, divisor: Int | int) -> Int:
-        return (self + divisor - 1) // divisor
+        return ceil_div(self, divisor)
 
     def resized(self, element: ir.IntType) -> Int:
         """Truncated, or extended with zeros."""
@@ -137,6 +142,16 @@ class Int(Value):
         """The same bits, as a vector with lanes of another size."""
         bits = self.raw.type.count * self.raw.type.element.width
         return Int(self.k, self.k.ir.bitcast(self.raw, ir.VectorType(element, bits // element.width)))
+
+    def sign_extended(self, element: ir.IntType) -> Int:
+        return Int(self.k, self.k.ir.sext(self.raw, retyped(self.raw.type, element)))
+
+    def opaque(self) -> Int:
+        """The same vector, with its origin hidden: LLVM would regroup a chain of sums, and run out of registers."""
+        if not (constraint := self.k.target.vector_constraint):
+            return self
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        return Int(self.k, self.k.ir.asm(signature, "", f"={constraint},0", [self.raw], side_effect=False))
 
     def to_float(self) -> Float:
         return Float(self.k, self.k.ir.sitofp(self.raw, retyped(self.raw.type, F32)))
@@ -178,7 +193,7 @@ class Float(Value):
     def with_sign_of(self, other: Float) -> Float:
         return self._intrinsic("copysign", other)
 
-    def times_plus(self, factor: Float | float, addend: Float | float) -> Float:
+    def fma(self, factor: Float | float, addend: Float | float) -> Float:
         return self._intrinsic("fma", factor, addend) if self.k.target.has_fma else self * factor + addend
 
     def max(self, other: Float | float) -> Float:
@@ -222,6 +237,9 @@ class Pointer:
     def __init__(self, k: Kernel, raw: ir.Value, dtype: str = "float32") -> None:
         self.k, self.raw, self.dtype = k, raw, dtype
 
+    def address(self) -> Int:
+        return Int(self.k, self.k.ir.ptrtoint(self.raw, I64))
+
     def cast(self, dtype: str) -> Pointer:
         return Pointer(self.k, self.raw, dtype)
 
@@ -238,6 +256,10 @@ class Pointer:
             return wrap(self.k, self.k.ir.load(address, typ=kind, align=size))
         name, zeros = f"llvm.masked.load.{mangled(kind)}.p0", constant(kind, 0)
         return wrap(self.k, self.k.intrinsic(name, kind, address, at.mask.raw, zeros))
+
+    def load(self, count: int) -> Float:
+        """A vector of any length."""
+        return Float(self.k, self.k.ir.load(self.raw, typ=ir.VectorType(F32, count), align=4))
 
     def __setitem__(self, at: Lanes | Int | int, value: Value | float) -> None:
         if not isinstance(value, Value):

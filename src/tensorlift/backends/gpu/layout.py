@@ -1,7 +1,7 @@
 """A plan's matrices as the GPU reads them: row after row, as [experts, products, outputs].
 
-A quantised row holds its codes and then its groups' scales. They are the CPU's, from the same quantiser, but 6 bits
-become 8. A 4-bit code shares its byte with the one four places on, which `rotation` makes up for.
+A quantised row holds its codes and then its groups' scales. They come from the CPU's quantiser, but a group is a single
+block, and 6 bits become 8. A 4-bit code shares its byte with the one four places on, which `rotation` makes up for.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ import numpy as np
 from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import Matrix
 from tensorlift.weights.packing import float_type
-from tensorlift.weights.quantised import GROUP, QuantisedPanels, column_factors
+from tensorlift.weights.quantised import BLOCK, QuantisedPanels, column_factors
 from tensorlift.weights.store import Quantise, WeightFile, read_cubes
 
 # Rows start on the widest load.
@@ -37,11 +37,11 @@ class Layout(msgspec.Struct, frozen=True):
 
     @property
     def padded_depth(self) -> int:
-        return self.groups * GROUP if self.bits else self.depth
+        return self.groups * BLOCK if self.bits else self.depth
 
     @property
     def groups(self) -> int:
-        return -(-self.depth // GROUP)
+        return -(-self.depth // BLOCK)
 
     @property
     def zero(self) -> int:
@@ -58,8 +58,8 @@ class Layout(msgspec.Struct, frozen=True):
 
 def rotation(bits: int) -> np.ndarray:
     """The Hadamard matrix, with its columns in the order in which a group's codes are unpacked."""
-    matrix = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (GROUP.bit_length() - 1))
-    return matrix if bits == 8 else matrix[:, np.arange(GROUP).reshape(-1, 2, 4).mT.ravel()]
+    matrix = reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (BLOCK.bit_length() - 1))
+    return matrix if bits == 8 else matrix[:, np.arange(BLOCK).reshape(-1, 2, 4).mT.ravel()]
 
 
 class Stored(NamedTuple):
@@ -88,7 +88,7 @@ class RowStore(WeightFile):
         return self._stored[key]
 
     def _quantised(self, rows: np.ndarray, layout: Layout, bits: int, factors: np.ndarray) -> np.ndarray:
-        panels = np.concatenate(list(self._quantise([rows], QuantisedPanels(bits, 1, layout.depth), factors)))
+        panels = np.concatenate(list(self._quantise([rows], QuantisedPanels(bits, 1, layout.depth, blocks=1), factors)))
         scales, codes = np.split(panels.reshape(len(rows), layout.groups, -1), [2], 2)
         joined = np.hstack([codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)])
         return np.pad(joined, [(0, 0), (0, layout.row_bytes - joined.shape[1])])

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
+from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import exp
 from tensorlift.backends.cpu.kernels.preview import BlockMixer, Token
@@ -36,49 +37,50 @@ class DeltaKernel:
     def _sizes(self) -> tuple[int, int, int, int]:
         """Value heads, the key size, the value size and a slab's width."""
         (_, key_size), (values, value_size) = self.ring.parts[:2]
-        return len(values), key_size, value_size, min(self.SLAB_VECTORS, -(-value_size // self.lanes)) * self.lanes
+        return len(values), key_size, value_size, min(self.SLAB_VECTORS, ceil_div(value_size, self.lanes)) * self.lanes
 
     @property
     def matrix_floats(self) -> int:
         heads, key_size, value_size, width = self._sizes
-        return heads * key_size * -(-value_size // width) * width
+        return heads * key_size * round_up(value_size, width)
 
     def emit(
         self,
         k: Kernel,
-        count: Int,
+        segment_count: Int,
         segments: Pointer,
-        ring_at: Int,
-        matrices_at: Int,
+        ring_offset: Int,
+        matrices_offset: Int,
         y: Pointer,
         q: Pointer,
-        *others: Pointer,
+        sources: tuple[Pointer, ...],
+        preview_weights: Pointer | None,
     ) -> None:
-        """`others` are the ring's sources, and then a preview's weights."""
+        """`sources` hold the ring's parts for the rows of this pass."""
         heads, key_size, value_size, width = self._sizes
-        slabs, sources = -(-value_size // width), others[:4]
+        slabs = ceil_div(value_size, width)
         unsettled = k.scratch("float32", key_size * width)
-        mixer = BlockMixer(k, key_size, self.scale, self.decay_history) if others[4:] else None
-        for span in spans(k, count, segments):
+        mixer = BlockMixer(k, key_size, width, self.scale, self.decay_history) if preview_weights else None
+        for span in spans(k, segment_count, segments):
             weighed = Variable(k.index(-1))
             for item in k.balance(heads * slabs):
                 head, left = item // slabs, item % slabs * width
-                kept = span.recurrent + (matrices_at + item * (key_size * width))
+                kept = span.recurrent + (matrices_offset + item * (key_size * width))
                 columns = [
                     k.first_lanes(left + start, value_size - left - start)
                     if value_size % width
                     else Lanes(left + start)
                     for start in range(0, width, k.lanes)
                 ]
-                inputs = partial(self._inputs, span, span.recurrent + ring_at, q, sources, head)
+                inputs = partial(self._inputs, span, span.recurrent + ring_offset, q, sources, head)
                 outputs = partial(self._outputs, span, y, head)
                 self._advance(k, span, inputs, kept, unsettled, columns, outputs)
-                if mixer:
+                if mixer and preview_weights:
                     with k.when(span.previews):
                         token = partial(self._of_row, span, q, sources, head)
                         with k.when(head.differs(weighed.value)):
                             weighed.value = head
-                            mixer.weigh(span.rows, token, others[4] + 3 * head)
+                            mixer.weigh(span.rows, token, preview_weights + 3 * head)
                         slab = span.settled.equals(span.position).select(kept, unsettled)
                         mixer.mix(span.rows, token, slab, columns, outputs)
 
@@ -111,9 +113,9 @@ class DeltaKernel:
                 key, query, next_key = token.key[row], token.query[row], following.key[row]
                 for vector, error in enumerate(errors):
                     lanes = Lanes(row * width + vector * k.lanes)
-                    after[lanes] = element = error.times_plus(key, before[lanes] * decay)
-                    outputs[vector].value = element.times_plus(query, outputs[vector].value)
-                    recalled[vector].value = element.times_plus(next_key, recalled[vector].value)
+                    after[lanes] = element = error.fma(key, before[lanes] * decay)
+                    outputs[vector].value = element.fma(query, outputs[vector].value)
+                    recalled[vector].value = element.fma(next_key, recalled[vector].value)
             with k.when(position >= span.position):
                 for lanes, output in zip(columns, outputs, strict=True):
                     y(position - span.position)[lanes] = output.value * self.scale
@@ -144,5 +146,5 @@ class DeltaKernel:
             elements = slab + row * (vectors * k.lanes)
             (elements + STREAM_AHEAD_BYTES // 4).prefetch_all(vectors * k.lanes)
             for total, lanes in zip(totals, k.whole_vectors(vectors * k.lanes), strict=True):
-                total.value = elements[lanes].times_plus(key[row], total.value)
+                total.value = elements[lanes].fma(key[row], total.value)
         return totals

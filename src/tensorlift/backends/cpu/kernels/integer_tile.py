@@ -1,148 +1,229 @@
-"""The register tile for quantised panels: exact integer sums within a group, and float32 sums across groups."""
+"""The tile for quantised panels: exact integer sums within a group, and float32 sums across groups."""
 
-from dataclasses import dataclass
-from itertools import product
-from typing import NamedTuple
+from collections.abc import Iterator
+from functools import partial
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.maths import ROUNDER, widened
-from tensorlift.backends.cpu.kernels.quantise import rotate_row, round_row, row_scale
-from tensorlift.backends.cpu.kernels.tile import NextPanel, stream
-from tensorlift.backends.cpu.targets.sums import BIAS
-from tensorlift.backends.cpu.values import Int, Lanes, Pointer
-from tensorlift.weights.quantised import GROUP, QuantisedPanels
+from tensorlift.backends.cpu.kernels.integer_rows import RowGroup, quantise_group
+from tensorlift.backends.cpu.kernels.maths import widened
+from tensorlift.backends.cpu.kernels.tile import Prefetcher, Tile, TileCall, each_height
+from tensorlift.backends.cpu.matrix import Matrix, odd_lines
+from tensorlift.backends.cpu.targets import Target
+from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums
+from tensorlift.backends.cpu.values import I16, I32, Float, Index, Int, Lanes, Pointer
+from tensorlift.weights.quantised import BLOCK_STEPS, EACH_BYTE, QuantisedPanels
 
-# A tile's rows take turns group by group, so that one pointer reaches them all.
-_ROW_GROUP_BYTES = GROUP + 12
-
-
-class _RowGroup(NamedTuple):
-    codes: Pointer
-    scale: Pointer
-    unbias: Pointer  # −scale · the float that BIAS spells
-    start: Pointer  # BIAS − zero · Σ codes, which makes up for the weights' codes being unsigned
+# Tile registers load only bytes. Below this many rows, the vector unit is done before narrow codes are unpacked.
+_FEWEST_FOR_TILE_REGISTERS = 4
 
 
-def _codes(panels: QuantisedPanels, group: Pointer, bundle: Int) -> list[list[Int]]:
-    """For each vector of outputs, its codes for each of the bundle's steps."""
-    words = [(group + panels.word_offset(bundle, n)).cast("int32") for n in range(panels.bundle_words)]
-    return [panels.unbundled([word[lanes] for word in words]) for lanes in group.k.whole_vectors(panels.width)]
-
-
-def widen_codes(k: Kernel, panels: QuantisedPanels, panel: Pointer, wide: Pointer) -> None:
-    """Rewrites a panel with a byte for each code. The codes keep their values, and so their zero."""
-    layout, vectors = panels._replace(bits=8), k.whole_vectors(panels.width)
-    for group in k.range(panels.groups):
-        source, target = panel + group * panels.group_bytes, wide + group * layout.group_bytes
-        for lanes in vectors:
-            target.cast("bfloat16")[lanes] = source.cast("bfloat16")[lanes]
-        for bundle in k.range(panels.bundles):
-            for lanes, steps in zip(vectors, _codes(panels, source, bundle), strict=True):
-                for step, codes in enumerate(steps):
-                    (target + layout.word_offset(0, bundle * panels.bundle_steps + step)).cast("int32")[lanes] = codes
-
-
-@dataclass(frozen=True)
-class IntegerTile:
-    """out [height, panel width] = rows [height, depth] · panel, for up to `most_rows` rows."""
+class IntegerTile(Tile):
+    """Integer sums are exact, so every unit and every form of a piece gives the same bits."""
 
     panels: QuantisedPanels
-    most_rows: int
-    out_stride: int
 
-    @property
-    def rows_bytes(self) -> int:
-        return self.panels.groups * self.most_rows * _ROW_GROUP_BYTES
+    def __init__(self, target: Target, panels: QuantisedPanels) -> None:
+        self.unit, self.panels = target.unit(panels.dtype), panels
+        self._vector_unit = target.vector_unit(panels.dtype)
+        # Where sums are 16 bits wide, narrow codes are the faster ones, and keep their values.
+        self._unpacked = panels._replace(is_unpacked=True) if self.unit.short_steps else panels._replace(bits=8)
+        most_groups = max(1, self.unit.piece_bytes // (panels.width * panels.group_depth))
+        self._slice_groups = ceil_div(panels.groups, ceil_div(panels.groups, most_groups))
+        self.steps, self.slice_steps = panels.groups * panels.group_steps, self._slice_groups * panels.group_steps
+        self.piece_bytes = self._slice_groups * panels.group_bytes
+        self.row_bytes = odd_lines(self._slice_groups * RowGroup.bytes(panels))
+        self.unpacked_bytes = 0 if panels.bits == 8 else self._slice_groups * self._unpacked.group_bytes
+        if self.unit.has_tile_registers:
+            self.fewest_unpacking = _FEWEST_FOR_TILE_REGISTERS
 
-    @property
-    def room_floats(self) -> int:
-        return self.panels.groups * (GROUP + 2)
+    def _key(self, name: str) -> tuple[str, int, int]:
+        return f"{name}_{self.panels.dtype}", self.panels.blocks, self._slice_groups
 
-    def _row_group(self, rows: Pointer, row: Int | int, group: Int) -> _RowGroup:
-        start = rows + (group * self.most_rows + row) * _ROW_GROUP_BYTES
-        tail = (start + GROUP).cast("float32")
-        return _RowGroup(start, tail, tail + 1, (tail + 2).cast("int32"))
+    def stage(self, k: Kernel, staged: Matrix, row: Int, x: Pointer, factors: Pointer) -> None:
+        """x is padded to whole groups."""
+        first = staged.at(0, row)
+        k.call(self._key("quantise_row"), self._emit_stage, first, staged.stride, x, factors, self.panels.groups)
 
-    def stage(
-        self, k: Kernel, rows: Pointer, row: Int, x: Pointer, factors: Pointer, coming: Pointer, room: Pointer
-    ) -> None:
-        """Makes x, which is padded to whole groups, one of a tile's rows, and fetches the row that comes next.
-
-        `room` holds `room_floats`, and may start with x.
-        """
-        key = "quantise_row", self.panels.zero
-        k.call(key, self._emit_stage, rows, row, x, factors, coming, room, self.panels.groups)
-
-    def _emit_stage(
-        self,
-        k: Kernel,
-        rows: Pointer,
-        row: Int,
-        x: Pointer,
-        factors: Pointer,
-        coming: Pointer,
-        rotated: Pointer,
-        groups: Int,
-    ) -> None:
-        """In one loop, a group's chain of dependent steps would be too long for the CPU to overlap with the next."""
-        scales, inverses = rotated + groups * GROUP, rotated + groups * (GROUP + 1)
+    def _emit_stage(self, k: Kernel, first: Pointer, stride: Int, x: Pointer, factors: Pointer, groups: Int) -> None:
+        panels = self.panels
         for group in k.range(groups):
-            (coming + group * GROUP).prefetch_all(GROUP)
-            scales[group] = rotate_row(rotated + group * GROUP, x + group * GROUP, factors + group * GROUP)
-        for lanes in k.vectors(groups):
-            scales[lanes] = scale = row_scale(scales[lanes])
-            inverses[lanes] = 1.0 / scale
-        for group in k.range(groups):
-            staged, scale = self._row_group(rows, row, group), scales[group]
-            total = round_row(staged.codes, rotated + group * GROUP, inverses[group])
-            staged.scale[0], staged.unbias[0] = scale, scale * -ROUNDER
-            staged.start[0] = total * -self.panels.zero + BIAS
+            memory = first + (
+                group // self._slice_groups * stride + group % self._slice_groups * RowGroup.bytes(panels)
+            )
+            start = group * panels.group_depth
+            quantise_group(k, panels, self._vector_unit, RowGroup.at(memory, panels), x + start, factors + start)
 
-    def multiply(self, k: Kernel, height: Int, rows: Pointer, panel: Pointer, out: Pointer, ahead: NextPanel) -> None:
-        """A step of the next panel's fetching is a bundle."""
-        key = f"tile_{self.panels.dtype}", self.panels.width, self.out_stride
-        k.call(key, self._emit, height, self.panels.groups, rows, panel, out, *ahead)
+    def unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
+        k.call(self._key("unpack"), self._emit_unpack, unpacked, piece, steps, ahead, pace)
 
-    def _emit(
-        self,
-        k: Kernel,
-        height: Int,
-        groups: Int,
-        rows: Pointer,
-        panel: Pointer,
-        out: Pointer,
-        ahead: Pointer,
-        pace: Int,
-    ) -> None:
-        for fixed_height in range(1, self.most_rows + 1):
-            with k.when(height.equals(fixed_height)):
-                for row, start in product(range(fixed_height), range(0, self.panels.width, k.lanes)):
-                    out[Lanes(row * self.out_stride + start)] = 0.0
-                for group in k.range(groups):
-                    staged = [self._row_group(rows, row, group) for row in range(fixed_height)]
-                    share = NextPanel(ahead + group * self.panels.bundles * pace, pace)
-                    self._add_group(k, out.opaque(), staged, panel + group * self.panels.group_bytes, share)
+    def _emit_unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
+        panels, form, columns = self.panels, self._unpacked, k.whole_vectors(self.panels.width)
+        prefetcher = Prefetcher(ahead, pace)
+        for group in k.range(steps // panels.group_steps):
+            prefetcher.keep_pace(panels.codes_offset)
+            source, target = piece + group * panels.group_bytes, unpacked + group * form.group_bytes
+            for lanes in k.whole_vectors(form.codes_offset // 2):
+                target.cast("bfloat16")[lanes] = source.cast("bfloat16")[lanes]
+            for block in k.range(panels.blocks):
+                multipliers = _multipliers(panels, source, block)
+                for first in k.range(block * BLOCK_STEPS, (block + 1) * BLOCK_STEPS, 4):
+                    prefetcher.keep_pace(4 * panels.step_bytes)
+                    vectors = (x for n in range(0, 4, panels.bundle_steps) for x in _codes(panels, source, first + n))
+                    for step, codes in enumerate(vectors):
+                        if form.bits == 8:
+                            codes = list(map(partial(_as_8_bits, panels), codes, multipliers or [None] * len(codes)))
+                        for lanes, vector in zip(columns, codes, strict=True):
+                            (target + form.word_offset(first + step)).cast("int32")[lanes] = vector
 
-    def _add_group(self, k: Kernel, out: Pointer, rows: list[_RowGroup], weights: Pointer, ahead: NextPanel) -> None:
-        """The float32 totals stay in memory, which leaves the registers to the integer sums."""
-        panels, vectors = self.panels, k.whole_vectors(self.panels.width)
-        sums = k.target.byte_sums(k, [row.start for row in rows], len(vectors), panels.bits)
-        streams, bundle_bytes = len(rows) < self.most_rows, 4 * panels.width * panels.bundle_words
-        if streams:
-            stream(weights, panels.word_offset(0, 0))
-        for bundle in k.range(panels.bundles):
-            if streams:
-                stream(weights + panels.word_offset(bundle, 0), bundle_bytes)
+    def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
+        k.call(self._key("tile" + "_unpacked" * is_unpacked), partial(self._emit, is_unpacked), *call)
+
+    def _emit(self, is_unpacked: bool, k: Kernel, *arguments: Pointer | Int) -> None:
+        call, form = TileCall._make(arguments), self._unpacked if is_unpacked else self.panels
+        decodes = form.stored_bits < 8
+        unit = self._vector_unit if decodes else self.unit
+        with k.when(call.resumes.equals(0)):
+            for row in k.range(call.height):
+                for lanes in k.whole_vectors(form.width):
+                    call.sums.row(row)[lanes] = 0.0
+        for height in each_height(k, unit, call.height, self.fewest_unpacking - 1 if decodes else None):
+            prefetcher = call.prefetcher(streams=height < self.unit.height and not is_unpacked)
+            groups = _Groups(k, form, call, self.row_bytes, prefetcher, self.panels.step_bytes)
+            if unit.has_tile_registers:
+                groups.on_tile_registers(partial(unit.sums, k, height), height)
             else:
-                ahead.fetch(bundle, bundle_bytes)
-            codes = _codes(panels, weights, bundle)
-            sums.add(codes, [row.codes.cast("int32") + bundle * panels.bundle_steps for row in rows])
-        scales = [widened(weights.cast("bfloat16")[lanes], "bfloat16") for lanes in vectors]
-        for number, (row, row_sums) in enumerate(zip(rows, sums.results(), strict=True)):
-            total, row_scale, unbias = out + number * self.out_stride, row.scale[0], row.unbias[0]
-            for lanes, scale, biased in zip(vectors, scales, row_sums, strict=True):
-                if k.target.has_fma:
-                    scaled = biased.as_float().times_plus(row_scale, unbias)
-                else:
-                    scaled = (biased.as_float() - ROUNDER) * row_scale
-                total[lanes] = scaled.times_plus(scale, total[lanes])
+                groups.on_vectors(partial(unit.sums, k, height, form.width), height, unit.short_steps)
+
+
+def _codes(panels: QuantisedPanels, group: Pointer, step: Index) -> list[list[Int]]:
+    """The vectors of each step in the bundle that starts with this one."""
+    words = [(group + panels.word_offset(step, n)).cast("int32") for n in range(panels.bundle_words)]
+    by_vector = [panels.unbundled([word[lanes] for word in words]) for lanes in group.k.whole_vectors(panels.width)]
+    return [list(vectors) for vectors in zip(*by_vector, strict=True)]
+
+
+def _multipliers(panels: QuantisedPanels, group: Pointer, block: Int) -> list[Int] | None:
+    if not panels.has_multipliers:
+        return None
+    stored = group + panels.multipliers_offset(block)
+    return [stored[lanes].sign_extended(I32) for lanes in group.k.whole_vectors(panels.width)]
+
+
+def _as_8_bits(panels: QuantisedPanels, codes: Int, multiplier: Int | None) -> Int:
+    """multiplier · (code − zero) + 128 in each byte. That fits, so what one byte borrows from the next is repaid."""
+    if multiplier is None:
+        return codes + (128 - panels.zero) * EACH_BYTE
+    in_both_halves = ((multiplier << 16) | (multiplier & 0xFFFF)).split(I16)
+    offsets = (128 - in_both_halves * panels.zero) * 0x0101
+    return (codes.split(I16) * in_both_halves + offsets).split(I32)
+
+
+class _Groups:
+    """One call's loop over its groups. The float32 totals stay in memory, and leave the registers to the integers."""
+
+    def __init__(
+        self, k: Kernel, form: QuantisedPanels, call: TileCall, row_bytes: int, prefetcher: Prefetcher, step_bytes: int
+    ) -> None:
+        """`step_bytes` is the size of a step as it is stored, whatever the form."""
+        self._k, self._form, self._call, self._row_bytes = k, form, call, row_bytes
+        self._prefetcher, self._step_bytes = prefetcher, step_bytes
+        self._count = call.steps // form.group_steps
+
+    def on_vectors(self, new_sums: partial, height: int, short_steps: int | None) -> None:
+        k, form = self._k, self._form
+        # Sums are taken over a run of steps, and if a group has several, they are then added up in memory.
+        run = short_steps or (BLOCK_STEPS if form.has_multipliers else None)
+        totals = Matrix(k.stack("int32", height * form.width), form.width) if run else None
+        for group in k.range(self._count):
+            self._prefetcher.keep_pace(form.codes_offset)
+            rows = [self._row(row, group) for row in range(height)]
+            starts = [row.start[0].shifted_keeping_sign(8 - form.bits) for row in rows]
+            if run and totals:
+                self._add_runs(new_sums, group, rows, run, totals, starts)
+                results = _read(totals._replace(base=totals.base.opaque()), height, form.width)
+            else:
+                sums: IntegerSums = new_sums()
+                sums.start_from(starts)
+                self._add(sums, group, 0, form.group_steps)
+                results = sums.results()
+            out, scales = self._call.sums._replace(base=self._call.out.opaque()), self._scales(group)
+            row_scales = [row.scale[0] for row in rows]
+            for row, lanes, total in results:
+                _rescale(out.row(row), lanes, total, row_scales[row], scales)
+
+    def _add_runs(
+        self, new_sums: partial, group: Int, rows: list[RowGroup], run: int, totals: Matrix, starts: list[Int]
+    ) -> None:
+        k, form = self._k, self._form
+        for row, start in enumerate(starts):
+            for lanes in k.whole_vectors(form.width):
+                totals.row(row)[lanes] = 0 if form.has_multipliers else start
+        for first in k.range(0, form.group_steps, run):
+            sums: IntegerSums = new_sums()
+            if form.has_multipliers:
+                sums.start_from([row.block_starts[first // BLOCK_STEPS] for row in rows])
+            self._add(sums, group, first, run)
+            multipliers = _multipliers(form, self._weights(group), first // BLOCK_STEPS)
+            memory = totals._replace(base=totals.base.opaque())
+            for row, lanes, total in sums.multiplied_results(multipliers) if multipliers else sums.results():
+                memory.row(row)[lanes] += total
+
+    def _add(self, sums: IntegerSums, group: Int, first: Index, count: int) -> None:
+        for _, steps in sums.adding(*self._factors(group, first), count, unroll=4):
+            self._prefetcher.keep_pace(steps * self._step_bytes)
+
+    def on_tile_registers(self, new_sums: partial, height: int) -> None:
+        """While the tiles multiply a group, the vector unit rescales the one before it, a few rows after each step."""
+        k, form, present = self._k, self._form, self._call.height
+        buffers, share = k.stack("int32", 2 * height * form.width), present.ceil_div(form.blocks)
+
+        def totals(group: Int) -> Matrix:
+            return Matrix(buffers + (group & 1) * (height * form.width), form.width)
+
+        def rescale_rows(group: Int, start: Index, stop: Int) -> None:
+            scales = self._scales(group)
+            for row in k.range(start, stop):
+                staged = self._row(row, group)
+                for lanes in k.whole_vectors(form.width):
+                    total = totals(group).row(row)[lanes] + staged.start[0]
+                    _rescale(self._call.sums.row(row), lanes, total, staged.scale[0], scales)
+
+        for group in k.range(self._count):
+            self._prefetcher.keep_pace(form.codes_offset)
+            sums = new_sums()
+            for step, steps in sums.adding(*self._factors(group), form.group_steps):
+                self._prefetcher.keep_pace_in_a_loop(steps * self._step_bytes)
+                with k.when(group > 0):
+                    first = step // BLOCK_STEPS * share
+                    rescale_rows(group - 1, first, (first + share).min(present))
+            sums.store(totals(group))
+        rescale_rows(self._count - 1, 0, present)
+
+    def _row(self, row: Index, group: Int) -> RowGroup:
+        return RowGroup.at(self._call.rows + (row * self._row_bytes + group * RowGroup.bytes(self._form)), self._form)
+
+    def _weights(self, group: Int) -> Pointer:
+        return self._call.piece + group * self._form.group_bytes
+
+    def _factors(self, group: Int, first: Index = 0) -> tuple[Matrix, Matrix | Decoded]:
+        """From this step of the group on."""
+        form, weights = self._form, self._weights(group) + first * self._form.step_bytes
+        left = Matrix(self._row(0, group).codes.cast("int32") + first, self._row_bytes // 4)
+        if form.stored_bits == 8:
+            return left, Matrix((weights + form.codes_offset).cast("int32"), form.width)
+        return left, Decoded(form.bundle_steps, partial(_codes, form, weights))
+
+    def _scales(self, group: Int) -> list[Float]:
+        stored = self._weights(group).cast("bfloat16")
+        return [widened(stored[lanes], "bfloat16") for lanes in self._k.whole_vectors(self._form.width)]
+
+
+def _read(totals: Matrix, height: int, width: int) -> Iterator[tuple[Index, Lanes, Int]]:
+    for row in range(height):
+        for lanes in totals.base.k.whole_vectors(width):
+            yield row, lanes, totals.row(row)[lanes]
+
+
+def _rescale(out: Pointer, lanes: Lanes, total: Int, row_scale: Float, scales: list[Float]) -> None:
+    out[lanes] = (total.to_float() * row_scale).fma(scales[lanes.start // out.k.lanes], out[lanes])

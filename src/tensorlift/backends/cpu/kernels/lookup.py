@@ -8,7 +8,7 @@ from tensorlift.backends.cpu.kernels.maths import widened
 from tensorlift.backends.cpu.kernels.quantise import dequantise
 from tensorlift.backends.cpu.values import Int, Pointer
 from tensorlift.weights.packing import AnyPanels, Panels
-from tensorlift.weights.quantised import GROUP, QuantisedPanels
+from tensorlift.weights.quantised import QuantisedPanels
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,10 @@ def _copy_row(k: Kernel, panels: Panels, y: Pointer, panel: Pointer, column: Int
 def _dequantise_row(
     k: Kernel, panels: QuantisedPanels, y: Pointer, factors: Pointer, panel: Pointer, column: Int
 ) -> None:
-    padded = k.scratch("float32", panels.groups * GROUP)
+    padded = k.scratch("float32", panels.groups * panels.group_depth)
     for group in k.range(panels.groups):
-        values = dequantise(k, panels, panel + group * panels.group_bytes, factors + group * GROUP, column)
-        for lanes, value in zip(k.whole_vectors(GROUP), values, strict=True):
-            (padded + group * GROUP)[lanes] = value
+        start = group * panels.group_depth
+        dequantise(k, panels, padded + start, panel + group * panels.group_bytes, factors + start, column)
     for lanes in k.vectors(panels.depth):
         y[lanes] = padded[lanes]
 

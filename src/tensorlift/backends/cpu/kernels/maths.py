@@ -19,27 +19,27 @@ _EXP_FLOOR = -86.0
 
 def polynomial(x: Float, coefficients: Sequence[float]) -> Float:
     """Σ coefficients[n]·xⁿ."""
-    total = x.times_plus(coefficients[-1], coefficients[-2])
+    total = x.fma(coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
-        total = total.times_plus(x, coefficient)
+        total = total.fma(x, coefficient)
     return total
 
 
 def _exp_parts(x: Float) -> tuple[Float, Float]:
     """(2ⁿ⁻¹, eʳ − 1) for x = n·ln 2 + r. Halving the power keeps it finite until eˣ itself overflows."""
     x = x.max(_EXP_FLOOR).min(89.0)
-    rounded = x.times_plus(1 / math.log(2), ROUNDER)
+    rounded = x.fma(1 / math.log(2), ROUNDER)
     n = rounded - ROUNDER
-    r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
     return ((rounded.bits() + 126) << 23).as_float(), r * polynomial(r, [1 / math.factorial(n) for n in range(1, 8)])
 
 
 def exp(x: Float) -> Float:
     half_power, rest = _exp_parts(x)
-    return (x < _EXP_FLOOR).select(0.0, rest.times_plus(2.0, 2.0) * half_power)
+    return (x < _EXP_FLOOR).select(0.0, rest.fma(2.0, 2.0) * half_power)
 
 
-def fraction_of_peak(x: Float, dtype: str = "float32") -> Float:
+def exp2(x: Float, dtype: str = "float32") -> Float:
     """2ˣ for x ≤ 0, only as accurate as a value of this type needs. It is exactly 0 from −127 down."""
     x = x.max(-127.0)
     rounded = x + (ROUNDER + 127)
@@ -49,7 +49,7 @@ def fraction_of_peak(x: Float, dtype: str = "float32") -> Float:
 
 def expm1(x: Float) -> Float:
     half_power, rest = _exp_parts(x)
-    return half_power.times_plus(rest, half_power - 0.5) * 2.0
+    return half_power.fma(rest, half_power - 0.5) * 2.0
 
 
 def log(x: Float) -> Float:
@@ -60,7 +60,7 @@ def log(x: Float) -> Float:
     m = (bits - ((biased - 127) << 23)).as_float()
     n = (biased - 127).to_float() - subnormal.to_float() * 24.0
     s = (m - 1.0) / (m + 1.0)
-    result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, s * polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)])))
+    result = n.fma(_LN2_HIGH, n.fma(_LN2_LOW, s * polynomial(s * s, [2 / n for n in (1, 3, 5, 7, 9)])))
     # The square root is NaN below zero, and infinite at infinity.
     return ((x > 0.0) & (x < math.inf)).select(result, x.equals(0.0).select(-math.inf, x.sqrt()))
 
@@ -82,7 +82,7 @@ def tanh(x: Float) -> Float:
 def erf(x: Float) -> Float:
     series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10)]
     # Abramowitz and Stegun, formula 7.1.26.
-    t = 1.0 / abs(x).times_plus(0.3275911, 1.0)
+    t = 1.0 / abs(x).fma(0.3275911, 1.0)
     tail = t * polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(-(x * x))
     return (abs(x) < 1.0).select(x * polynomial(x * x, series), (1.0 - tail).with_sign_of(x))
 

@@ -1,94 +1,88 @@
-"""Matmul over packed weights, with a norm before it and any formula after it."""
+"""Matmul of staged rows and packed weights, with any formula after it."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
+from tensorlift.backends.cpu.kernels.blocks import ITEMS_PER_THREAD, PlainRows, Routing, SortedRows
 from tensorlift.backends.cpu.kernels.maths import compute
-from tensorlift.backends.cpu.kernels.products import block_product
-from tensorlift.backends.cpu.kernels.rows import normalise
-from tensorlift.backends.cpu.kernels.runs import Runs
-from tensorlift.backends.cpu.values import Int, Pointer, Variable
-from tensorlift.backends.image import MAX_ROWS
+from tensorlift.backends.cpu.kernels.products import BlockProduct, tile_for
+from tensorlift.backends.cpu.kernels.tile import MANY_ROWS, Tile
+from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.plan.formula import COPY, Formula
-from tensorlift.plan.steps import RowOp
 from tensorlift.weights.packing import AnyPanels
+
+# The most outputs that a block's rows meet at a time. A row's piece of y is then a few cache lines long...
+_COLUMNS = 64
+# ...but rows of several slices are fetched anew for each item, which pays only over more.
+_COLUMNS_OF_DEEP_ROWS = 256
 
 
 @dataclass(frozen=True)
 class MatmulKernel:
-    """y = epilogue(x·W₀ᵀ … , operands), for `products` matrices whose panels take turns.
+    """y = epilogue(x·W₀ᵀ … , operands), for `matrices` matrices whose panels take turns.
 
-    A token has a row for each of `source`'s runs. With `routing`, each row has its expert's matrices, and only the
-    experts that have rows are read.
+    A token has `repeat` rows. With `routing`, each row has its expert's matrices, and only the experts that have rows
+    are read.
     """
 
     panels: AnyPanels
     outputs: int
-    source: Runs
-    products: int = 1
-    norm: RowOp | None = None
+    repeat: int = 1
+    matrices: int = 1
     epilogue: Formula = COPY
     operand_strides: tuple[int, ...] = ()
     routing: Routing | None = None
 
     @property
     def name(self) -> str:
-        before = f"{self.norm.kind}_norm_" if self.norm else "expert_" if self.routing else ""
-        return f"{before}matmul_{self.panels.dtype}{'' if self.epilogue == COPY else '_map'}"
+        return f"{'expert_' if self.routing else ''}matmul_{self.panels.dtype}{'' if self.epilogue == COPY else '_map'}"
 
-    def emit(self, k: Kernel, tokens: Int, y: Pointer, weights: Pointer, x: Pointer, *others: Pointer) -> None:
-        """`others` are the norm's weight and bias or the experts' ids, then the epilogue's operands."""
-        split = len(others) - len(self.operand_strides)
-        vectors, operands = others[:split], others[split:]
-        panels, repeat = self.panels, len(self.source)
-        product = block_product(k, panels, self.products, weights)
+    def emit(
+        self,
+        k: Kernel,
+        tokens: Int,
+        y: Pointer,
+        weights: Pointer,
+        staged: Pointer,
+        expert_ids: Pointer | None = None,
+        operands: tuple[Pointer, ...] = (),
+    ) -> None:
+        """An item of work is a block of rows times a strip: a few neighbouring panels of each matrix."""
+        tile, width, panels = tile_for(k.target, self.panels), self.panels.width, self.panels.count(self.outputs)
         blocks: PlainRows | SortedRows
-        if self.routing:
-            blocks = SortedRows(k, self.routing, others[0], tokens * repeat, MAX_ROWS * repeat, product)
+        if self.routing and expert_ids:
+            blocks = SortedRows(k, tile, staged, tokens, self.routing, expert_ids)
         else:
-            blocks = PlainRows(k, tokens * repeat, product, panels.count(self.outputs))
-
-        # Work is a block of rows times a panel. Threads stage their own rows, and so never wait for each other.
-        count, current = panels.count(self.outputs), Variable(k.index(-1))
-        for item in k.balance(blocks.count * count):
-            block, column = item // count, item % count
-            matrix, first, present = blocks.block(block)
-            with k.when(block.differs(current.value)):
-                current.value = block
-                for place in k.range(present):
-                    rows = blocks.row(first + place), blocks.row(first + (place + 1).min(present - 1))
-                    source, coming = (self.source.at(x, row // repeat, row % repeat) for row in rows)
-                    if self.norm:
-                        product.stage(place, partial(self._normalise, k, source, vectors), coming)
-                    else:
-                        product.copy(place, source, coming)
-            panel = weights.cast("byte") + panels.header_bytes
-            panel += (matrix * count + column) * (self.products * panels.bytes)
-            for top, height in product.tiles(present, panel):
+            blocks = PlainRows(k, tile, staged, tokens * self.repeat, panels)
+        widest = self._widest_strip(tile)
+        product = BlockProduct(k, tile, blocks.most_rows, widest, self.matrices)
+        fair = (blocks.count * panels // (ITEMS_PER_THREAD * k.threads)).max(1).min(widest)
+        strips = k.index(panels).ceil_div((tokens >= MANY_ROWS).select(fair, 1))
+        for item in k.balance(blocks.count * strips):
+            block, strip = blocks.block(item // strips), item % strips
+            first, end = strip * panels // strips, (strip + 1) * panels // strips
+            left, columns = first * width, (end * width).min(self.outputs) - first * width
+            skipped = (block.matrix * panels + first) * (self.matrices * self.panels.bytes)
+            strip_weights = weights.cast("byte") + self.panels.header_bytes + skipped
+            for top, height in product.tiles(block.staged, block.rows, strip_weights, end - first):
                 for place in k.range(top, top + height):
-                    left = column * panels.width
-                    self._finish(
-                        k, product.sums(place), left, *self._places(y, operands, blocks.row(first + place), left)
-                    )
-                    # A panel's piece of each row is too short for the CPU to see the next one coming.
-                    with k.when(place + product.height < present):
-                        for coming in self._places(y, operands, blocks.row(first + place + product.height), left):
-                            coming.prefetch_all(panels.width)
+                    target, *beside = self._places(y, operands, blocks.row(block.first + place), left)
+                    for lanes in k.vectors(columns):
+                        sums = [product.sums(place, matrix)[lanes] for matrix in range(self.matrices)]
+                        target[lanes] = compute(k, self.epilogue, sums + [x[lanes] for x in beside])
+                    # A strip's piece of each row is too short for the CPU to see the next one coming.
+                    with k.when(place + tile.unit.height < block.rows):
+                        coming = self._places(y, operands, blocks.row(block.first + place + tile.unit.height), left)
+                        for column in k.range(0, columns, CACHE_LINE // 4):
+                            for pointer in coming:
+                                (pointer + column).prefetch()
 
-    def _normalise(self, k: Kernel, x: Pointer, vectors: tuple[Pointer, ...], staged: Pointer) -> None:
-        assert self.norm
-        normalise(k, self.norm, staged, x, *vectors)
+    def _widest_strip(self, tile: Tile) -> int:
+        columns = _COLUMNS if tile.slices == 1 else _COLUMNS_OF_DEEP_ROWS // self.matrices
+        return max(1, min(columns // self.panels.width, self.panels.count(self.outputs)))
 
     def _places(self, y: Pointer, operands: tuple[Pointer, ...], row: Int, left: Int) -> list[Pointer]:
         """Where this row's outputs from `left` on go, and then where their operands lie."""
-        token, column = row // len(self.source), row % len(self.source) * self.outputs + left
+        token, column = row // self.repeat, row % self.repeat * self.outputs + left
         beside = [x + (token * stride + column) for x, stride in zip(operands, self.operand_strides, strict=True)]
         return [y + (row * self.outputs + left), *beside]
-
-    def _finish(self, k: Kernel, sums: Pointer, left: Int, y: Pointer, *beside: Pointer) -> None:
-        width = self.panels.width
-        for lanes in k.vectors((self.outputs - left).min(width) if self.outputs % width else width):
-            values = [(sums + product * width)[lanes] for product in range(self.products)] + [x[lanes] for x in beside]
-            y[lanes] = compute(k, self.epilogue, values)

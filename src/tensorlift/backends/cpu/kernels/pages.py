@@ -1,16 +1,17 @@
 """The cache of keys and values.
 
-A page holds PAGE_TOKENS positions, with keys and values both as panels, so that both of attention's products are
-register tiles.
+A page holds PAGE_TOKENS positions, with keys and values both as panels, so that both of attention's products run on
+the matrix unit.
 """
 
 from dataclasses import dataclass
 from typing import cast
 
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import narrowed
 from tensorlift.backends.cpu.kernels.runs import Runs
-from tensorlift.backends.cpu.kernels.spans import Span, spans
+from tensorlift.backends.cpu.kernels.spans import Span, span_items
 from tensorlift.backends.cpu.values import I32, Int, Lanes, Pointer
 from tensorlift.backends.image import PAGE_TOKENS
 from tensorlift.weights.packing import FloatType, Panels
@@ -20,19 +21,14 @@ from tensorlift.weights.packing import FloatType, Panels
 class PageLayout:
     """One layer's part of a page: for each head, its key panels and then its value panels."""
 
-    dtype: FloatType
-    panel_width: int
+    keys: Panels
+    values: Panels
     heads: int
-    key_size: int
     value_size: int
 
     @property
-    def keys(self) -> Panels:
-        return Panels(self.dtype, self.panel_width, self.key_size)
-
-    @property
-    def values(self) -> Panels:
-        return Panels(self.dtype, self.panel_width, PAGE_TOKENS)
+    def dtype(self) -> FloatType:
+        return self.keys.dtype
 
     @property
     def key_bytes(self) -> int:
@@ -64,37 +60,59 @@ class StoreKernel:
         return f"store_keys_{self.layout.dtype}"
 
     def emit(
-        self, k: Kernel, count: Int, segments: Pointer, pool: Int, offset: Int, keys: Pointer, values: Pointer
+        self,
+        k: Kernel,
+        segment_count: Int,
+        segments: Pointer,
+        pool: Int,
+        page_offset: Int,
+        keys: Pointer,
+        values: Pointer,
     ) -> None:
-        layout, per_step = self.layout, self.layout.keys.per_step
+        """An item of work is one head at the positions whose values share a word."""
+        layout, per_step = self.layout, self.layout.values.per_step
         narrow_key = k.scratch(layout.dtype, layout.keys.steps * per_step)
-        for span in spans(k, count, segments):
-            # Positions whose values share a lane go to one thread.
-            first, end = span.position // per_step, span.position + span.rows
-            steps = end.ceil_div(per_step) - first
-            for item in k.share(layout.heads * steps):
-                head, start = item // steps, (first + item % steps) * per_step
-                page = head_in_page(layout, span, pool, offset, start // PAGE_TOKENS, head)
-                for position in k.range(start.max(span.position), (start + per_step).min(end)):
-                    row, slot = span.first_row + position - span.position, position % PAGE_TOKENS
-                    self._store_key(k, page, slot, self.keys.at(keys, row, head), narrow_key)
-                    self._store_value(k, page + layout.key_bytes, slot, self.values.at(values, row, head))
+        for lanes in k.vectors(layout.keys.steps * per_step - layout.keys.depth):
+            (narrow_key + layout.keys.depth)[lanes] = 0
+
+        def steps(span: Span) -> Int:
+            return (span.position + span.rows).ceil_div(per_step) - span.position // per_step
+
+        for span, item in span_items(k, segment_count, segments, lambda span: layout.heads * steps(span), k.share):
+            head, start = item // steps(span), (span.position // per_step + item % steps(span)) * per_step
+            page, end = (
+                head_in_page(layout, span, pool, page_offset, start // PAGE_TOKENS, head),
+                span.position + span.rows,
+            )
+            for position in k.range(start.max(span.position), (start + per_step).min(end)):
+                row, slot = span.first_row + position - span.position, position % PAGE_TOKENS
+                self._store_key(k, page, slot, self.keys.at(keys, row, head), narrow_key)
+                self._store_value(k, page + layout.key_bytes, slot, self.values.at(values, row, head))
+            if layout.values.step_multiple > 1:
+                with k.when(start + per_step >= end):
+                    self._clear_values_after(k, page + layout.key_bytes, start % PAGE_TOKENS // per_step)
 
     def _store_key(self, k: Kernel, panels: Pointer, slot: Int, key: Pointer, narrow: Pointer) -> None:
         """A key is one output of its panel, so it has one lane of each step."""
-        layout, width = self.layout.keys, self.layout.panel_width
+        layout, width = self.layout.keys, self.layout.keys.width
         for lanes in k.vectors(layout.depth):
             narrow[lanes] = narrowed(key[lanes], layout.dtype)
-        if layout.depth % layout.per_step:
-            narrow[layout.depth] = 0
         lane = "float16" if layout.dtype == "float16" else "int32"
         target = (panels + slot // width * layout.bytes).cast(lane) + slot % width
         for step in k.range(layout.steps):
             target[step * width] = narrow.cast(lane)[step]
 
+    def _clear_values_after(self, k: Kernel, panels: Pointer, last: Int) -> None:
+        """One instruction reads on past the last step. Weights of zero would not cancel a NaN that was left there."""
+        layout = self.layout.values
+        for panel in k.range(layout.count(self.layout.value_size)):
+            for step in k.range(last + 1, round_up(last + 1, layout.step_multiple)):
+                for lanes in k.whole_vectors(layout.width):
+                    (panels + (panel * layout.bytes + step * layout.step_bytes)).cast("int32")[lanes] = 0
+
     def _store_value(self, k: Kernel, panels: Pointer, slot: Int, value: Pointer) -> None:
         """A value is one step of its panels, or in bfloat16 half of one."""
-        layout, width = self.layout.values, self.layout.panel_width
+        layout, width = self.layout.values, self.layout.values.width
         for lanes in k.vectors(self.layout.value_size):
             step = panels + (lanes.start // width * layout.bytes + slot // layout.per_step * layout.step_bytes)
             place, bits = Lanes(lanes.start % width), narrowed(value[lanes], layout.dtype)

@@ -1,139 +1,137 @@
-"""To and from the quantised form, one group at a time. A group is a list of vectors."""
+"""Weights to and from the quantised form, one group at a time."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import ROUNDER, narrowed, widened
-from tensorlift.backends.cpu.values import I8, I32, Float, Int, Pointer, V, Variable
+from tensorlift.backends.cpu.kernels.rotation import LEAST_PEAK, fold, mix_blocks, rotate_blocks
+from tensorlift.backends.cpu.values import I8, I32, Float, Int, Pointer, Variable
 from tensorlift.weights.packing import FloatType
-from tensorlift.weights.quantised import GROUP, STEPS, QuantisedPanels
-
-# Keeps the scale of an all-zero group invertible.
-_LEAST_PEAK = 1e-30
-
-Group = list[Float]
+from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels
 
 
-def _hadamard(group: Group) -> Group:
-    k = group[0].k
-    for span in (1 << stage for stage in range(GROUP.bit_length() - 1)):
-        if span < k.lanes:
-            signs = k.floats([-1.0 if lane & span else 1.0 for lane in range(k.lanes)])
-            group = [x.times_plus(signs, _partners(x, span)) for x in group]
-        else:
-            apart = span // k.lanes
-            group = [group[n ^ apart] - x if n & apart else x + group[n ^ apart] for n, x in enumerate(group)]
-    return group
-
-
-def _partners(x: Float, span: int) -> Float:
-    return x.shuffled([lane ^ span for lane in range(x.k.lanes)])
-
-
-def _times(group: Group, factors: Pointer) -> Group:
-    return [x * factors[lanes] for x, lanes in zip(group, factors.k.whole_vectors(GROUP), strict=True)]
-
-
-def _fold(combine: Callable[[V, V], V], group: list[V]) -> V:
-    return reduce(combine, group).across(combine)
-
-
-def rotate_row(rotated: Pointer, x: Pointer, factors: Pointer) -> Float:
-    """Rotates a group of a row, and returns the peak that its codes must reach. A NaN makes that NaN.
-
-    The sum of two neighbours must fit in a byte too. Their products with two codes then add up within 16 bits, which
-    is what CPUs without a byte dot product offer.
-    """
-    places = x.k.whole_vectors(GROUP)
-    group = _hadamard(_times([x[lanes] for lanes in places], factors))
-    for lanes, value in zip(places, group, strict=True):
-        rotated[lanes] = value
-    return _fold(Float.max, [abs(v).max(abs(v + _partners(v, 1))) for v in group])
-
-
-def row_scale(peak: Float) -> Float:
-    """Without its last two bits, a scale has an exact product with the rounder."""
-    return ((peak.max(_LEAST_PEAK) * (1 / 127)).bits() & -4).as_float()
-
-
-def round_row(codes: Pointer, rotated: Pointer, factor: Float) -> Int:
-    """Writes a group as signed bytes, and returns their sum."""
-    places = codes.k.whole_vectors(GROUP)
-    rounded = [rotated[lanes].times_plus(factor, ROUNDER).bits() for lanes in places]
-    for lanes, bits in zip(places, rounded, strict=True):
-        codes[lanes] = bits.resized(I8)
-    # The rounder's own bits, 64 times over, end in 28 zeros.
-    return (_fold(Int.__add__, rounded) << 4).shifted_keeping_sign(4)
-
-
-def dequantise(k: Kernel, panels: QuantisedPanels, stored: Pointer, factors: Pointer, column: Int) -> Group:
+def dequantise(k: Kernel, panels: QuantisedPanels, y: Pointer, stored: Pointer, factors: Pointer, column: Int) -> None:
     """One output's weights in the group that starts at `stored`."""
-    steps = k.scratch("int32", STEPS)
-    for bundle in k.range(panels.bundles):
-        words = [(stored + panels.word_offset(bundle, n)).cast("int32")[column] for n in range(panels.bundle_words)]
+    steps = k.scratch("int32", panels.group_steps)
+    for first in k.range(0, panels.group_steps, panels.bundle_steps):
+        words = [(stored + panels.word_offset(first, n)).cast("int32")[column] for n in range(panels.bundle_words)]
         for number, step in enumerate(panels.unbundled(words)):
-            steps[bundle * panels.bundle_steps + number] = step
-    scale = widened(stored.cast("bfloat16")[column], "bfloat16")
-    codes = [steps.cast("byte")[lanes].resized(I32) for lanes in k.whole_vectors(GROUP)]
-    return _times([x * scale for x in _hadamard([(code - panels.zero).to_float() for code in codes])], factors)
+            steps[first + number] = step
+    for block in k.range(panels.blocks):
+        scale = widened(stored.cast("bfloat16")[column], "bfloat16")
+        if panels.has_multipliers:
+            scale *= (stored + panels.multipliers_offset(block))[column].to_float()
+        for lanes in k.whole_vectors(BLOCK):
+            codes = (steps.cast("byte") + block * BLOCK)[lanes].resized(I32)
+            (y + block * BLOCK)[lanes] = (codes - panels.zero).to_float() * scale
+    rotate_blocks(k, panels.blocks, y, y)
+    mix_blocks(k, panels.blocks, y)
+    for lanes in k.vectors(panels.group_depth):
+        y[lanes] *= factors[lanes]
 
 
 @dataclass(frozen=True)
 class QuantiseKernel:
-    """Packs `rows` rows of a matrix into panels that lie `stride` bytes apart. `inverses` are 1/(GROUP · factors)."""
+    """Packs `rows` rows of a matrix into panels that lie `stride` bytes apart.
+
+    `inverses` undo the factors, and the rotation's gain.
+    """
 
     source: FloatType
-    bits: int
-    width: int
+    layout: QuantisedPanels  # of any depth
 
     def emit(
         self, k: Kernel, packed: Pointer, stride: Int, inverses: Pointer, matrix: Pointer, rows: Int, depth: Int
     ) -> None:
-        layout = QuantisedPanels(self.bits, self.width, GROUP)
-        steps = k.scratch("int32", STEPS)
+        layout = self.layout
+        group = k.scratch("float32", layout.group_depth)
         for row in k.share(rows):
-            column, stored = row % self.width, Variable(row // self.width * stride)
-            for start in k.range(0, depth, GROUP):
-                group = self._read(k, matrix.cast(self.source) + (row * depth + start), depth - start)
-                group = _hadamard(_times(group, inverses + start))
-                scale, target = self._best_scale(k, group, layout.zero), packed.cast("byte") + stored.value
-                target.cast("bfloat16")[column] = narrowed(scale, "bfloat16")
-                for lanes, x in zip(k.whole_vectors(GROUP), group, strict=True):
-                    code = _nearest(x * (1.0 / scale), layout.zero).to_int() + layout.zero
-                    steps.cast("byte")[lanes] = code.resized(I8)
-                for bundle in k.range(layout.bundles):
-                    loose = [steps[bundle * layout.bundle_steps + n] for n in range(layout.bundle_steps)]
-                    for number, word in enumerate(layout.bundled(loose)):
-                        (target + layout.word_offset(bundle, number)).cast("int32")[column] = word
-                stored.value += layout.group_bytes
+            for number in k.range(depth.ceil_div(layout.group_depth)):
+                start = number * layout.group_depth
+                self._read(k, group, matrix.cast(self.source) + (row * depth + start), depth - start)
+                rotate_blocks(k, layout.blocks, group, group, inverses + start)
+                mix_blocks(k, layout.blocks, group)
+                target = packed.cast("byte") + (row // layout.width * stride + number * layout.group_bytes)
+                self._write(k, target, row % layout.width, group)
 
-    def _read(self, k: Kernel, source: Pointer, remaining: Int) -> Group:
-        padded = k.scratch("float32", GROUP)
-        for lanes in k.whole_vectors(GROUP):
-            padded[lanes] = 0.0
-        for lanes in k.vectors(remaining.min(GROUP)):
-            padded[lanes] = widened(source[lanes], source.dtype)
-        return [padded[lanes] for lanes in k.whole_vectors(GROUP)]
+    def _read(self, k: Kernel, group: Pointer, source: Pointer, remaining: Int) -> None:
+        for lanes in k.vectors(self.layout.group_depth):
+            group[lanes] = 0.0
+        for lanes in k.vectors(remaining.min(self.layout.group_depth)):
+            group[lanes] = widened(source[lanes], source.dtype)
 
-    def _best_scale(self, k: Kernel, group: Group, zero: int) -> Float:
-        """Of the scales that put the extreme weight near the lowest code, the one with the least squared error."""
-        highest, lowest = _fold(Float.max, group), _fold(Float.min, group)
-        extreme = (highest > -lowest).select(highest, lowest.min(-_LEAST_PEAK))
-        # Beside 128 levels, more candidates would round to the same bfloat16.
-        candidates = min(16, 512 // zero)
-        best, least = Variable(extreme), Variable(k.scalar(np.inf))
-        for candidate in k.range(candidates):
-            levels = candidate.to_float() * (3 / (candidates - 1)) + (zero - 1.5)
-            scale = widened(narrowed(-extreme / levels, "bfloat16"), "bfloat16")
-            misses = [_nearest(x, zero) - x for x in (x * (1.0 / scale) for x in group)]
-            relative = scale / extreme  # Squaring the scale itself could overflow.
-            error = _fold(Float.__add__, [x * x for x in misses]) * relative * relative
-            best.value, least.value = (error < least.value).select(scale, best.value), least.value.min(error)
+    def _write(self, k: Kernel, target: Pointer, column: Int, group: Pointer) -> None:
+        layout, search = self.layout, _Search(k, self.layout, group)
+        steps, scale = k.scratch("int32", layout.group_steps), search.best_scale()
+        target.cast("bfloat16")[column] = narrowed(scale, "bfloat16")
+        for block in k.range(layout.blocks):
+            multiplier, _ = search.best_multiplier(block, scale)
+            if layout.has_multipliers:
+                (target + layout.multipliers_offset(block))[column] = multiplier.to_int().resized(I8)
+            for lanes, x in zip(k.whole_vectors(BLOCK), search.block(block), strict=True):
+                code = _nearest(x * (1.0 / (scale * multiplier)), layout.zero).to_int() + layout.zero
+                (steps.cast("byte") + block * BLOCK)[lanes] = code.resized(I8)
+        for first in k.range(0, layout.group_steps, layout.bundle_steps):
+            for number, word in enumerate(layout.bundled([steps[first + n] for n in range(layout.bundle_steps)])):
+                (target + layout.word_offset(first, number)).cast("int32")[column] = word
+
+
+class _Search:
+    """Of the steps that put an extreme weight near the lowest code, it finds the one with the least squared error."""
+
+    def __init__(self, k: Kernel, layout: QuantisedPanels, group: Pointer) -> None:
+        self._k, self._layout, self._group = k, layout, group
+        self._extremes = k.scratch("float32", layout.blocks)
+        extreme = Variable(k.scalar(-LEAST_PEAK))
+        for block in k.range(layout.blocks):
+            highest, lowest = fold(Float.max, self.block(block)), fold(Float.min, self.block(block))
+            self._extremes[block] = own = (highest > -lowest).select(highest, lowest)
+            extreme.value = (abs(own) > abs(extreme.value)).select(own, extreme.value)
+        self._extreme = extreme.value
+
+    def block(self, number: Int) -> list[Float]:
+        return [(self._group + number * BLOCK)[lanes] for lanes in self._k.whole_vectors(BLOCK)]
+
+    def best_scale(self) -> Float:
+        k, zero = self._k, self._layout.zero
+        if self._layout.has_multipliers:
+            levels = np.linspace(7.6, 9.0, 4) * MOST_MULTIPLIER
+        else:
+            # Beside 128 levels, more candidates would round to the same bfloat16.
+            levels = np.linspace(zero - 1.5, zero + 1.5, min(16, 512 // zero))
+        best, least = Variable(self._extreme), Variable(k.scalar(np.inf))
+        for candidate in k.range(len(levels)):
+            level = candidate.to_float() * (levels[1] - levels[0]) + levels[0]
+            scale, error = widened(narrowed(-self._extreme / level, "bfloat16"), "bfloat16"), Variable(k.scalar(0.0))
+            for block in k.range(self._layout.blocks):
+                error.value += self.best_multiplier(block, scale)[1]
+            best.value, least.value = (
+                (error.value < least.value).select(scale, best.value),
+                least.value.min(error.value),
+            )
         return best.value
+
+    def best_multiplier(self, block: Int, scale: Float) -> tuple[Float, Float]:
+        """With its error."""
+        k = self._k
+        if not self._layout.has_multipliers:
+            return k.scalar(1.0), self._error(block, scale)
+        ideal = self._extremes[block] / (scale * -self._layout.zero)
+        nearest = (abs(ideal) + ROUNDER) - ROUNDER
+        best, least = Variable(k.scalar(1.0)), Variable(k.scalar(np.inf))
+        for offset in k.range(-2, 2):
+            multiplier = (nearest + offset.to_float()).max(1.0).min(MOST_MULTIPLIER).with_sign_of(ideal)
+            error = self._error(block, scale * multiplier)
+            best.value, least.value = (error < least.value).select(multiplier, best.value), least.value.min(error)
+        return best.value, least.value
+
+    def _error(self, block: Int, step: Float) -> Float:
+        in_steps = [x * (1.0 / step) for x in self.block(block)]
+        misses = [_nearest(x, self._layout.zero) - x for x in in_steps]
+        relative = step / self._extreme  # Squaring the step itself could overflow.
+        return fold(Float.__add__, [x * x for x in misses]) * relative * relative
 
 
 def _nearest(x: Float, zero: int) -> Float:

@@ -51,8 +51,10 @@ class RememberKernel:
 
     ring: Ring
 
-    def emit(self, k: Kernel, count: Int, segments: Pointer, offset: Int, *sources: Pointer) -> None:
-        for span in spans(k, count, segments):
+    def emit(
+        self, k: Kernel, segment_count: Int, segments: Pointer, ring_offset: Int, sources: tuple[Pointer, ...]
+    ) -> None:
+        for span in spans(k, segment_count, segments):
             end = span.position + span.previews.select(0, span.rows)
             first = (span.settles - self.ring.history).max(span.position)
             for part, ((runs, size), source) in enumerate(zip(self.ring.parts, sources, strict=True)):
@@ -60,4 +62,4 @@ class RememberKernel:
                     position, group = first + item // len(runs), item % len(runs)
                     row = runs.at(source, span.first_row + position - span.position, group)
                     for lanes in k.vectors(size):
-                        self.ring.at(span.recurrent + offset, part, position, group)[lanes] = row[lanes]
+                        self.ring.at(span.recurrent + ring_offset, part, position, group)[lanes] = row[lanes]

@@ -56,9 +56,9 @@ class CoresetKernel:
     count: int
     top_p: float
 
-    def emit(self, k: Kernel, count: Int, segments: Pointer, y: Pointer, x: Pointer) -> None:
+    def emit(self, k: Kernel, segment_count: Int, segments: Pointer, y: Pointer, x: Pointer) -> None:
         left_out = k.scratch("float32", self.experts)
-        for span in spans(k, count, segments):
+        for span in spans(k, segment_count, segments):
             for lanes in k.vectors(self.experts):
                 left_out[lanes] = 0.0
             with k.when(span.previews):

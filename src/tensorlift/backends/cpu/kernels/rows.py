@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.maths import exp, maximum, narrowed
+from tensorlift.backends.cpu.kernels.maths import exp, maximum
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.plan.steps import RowOp
@@ -35,8 +35,10 @@ def row_max(k: Kernel, cols: Index, x: Pointer) -> Float:
     return peak.value.across(maximum)
 
 
-def normalise(k: Kernel, op: RowOp, y: Pointer, x: Pointer, *vectors: Pointer) -> None:
-    """Writes one normalised row, in y's type. `vectors` are the weight and the bias that the op has."""
+def normalised(
+    k: Kernel, op: RowOp, x: Pointer, weight: Pointer | None, bias: Pointer | None
+) -> Callable[[Lanes], Float]:
+    """Takes a row's moments, and returns what gives its normalised values."""
     mean = row_sum(k, op.cols, x.__getitem__) / op.cols if op.kind == "layer" else None
 
     def centred(lanes: Lanes) -> Float:
@@ -44,10 +46,13 @@ def normalise(k: Kernel, op: RowOp, y: Pointer, x: Pointer, *vectors: Pointer) -
 
     squares = row_sum(k, op.cols, lambda lanes: centred(lanes) * centred(lanes))
     scale = 1.0 / ((squares if op.kind == "l2" else squares / op.cols) + op.eps).sqrt()
-    for lanes in k.vectors(op.cols):
+
+    def values(lanes: Lanes) -> Float:
         value = centred(lanes) * scale
-        value = value * vectors[0][lanes] if op.weighted else value
-        y[lanes] = narrowed(value + vectors[-1][lanes] if op.biased else value, y.dtype)
+        value = value * weight[lanes] if weight else value
+        return value + bias[lanes] if bias else value
+
+    return values
 
 
 def softmax(k: Kernel, cols: Index, y: Pointer, x: Pointer) -> None:
@@ -75,7 +80,9 @@ class RowKernel:
         kind = self.op.kind
         return f"{kind}_norm" if kind in ("l2", "rms", "layer") else kind if kind == "softmax" else f"row_{kind}"
 
-    def emit(self, k: Kernel, rows: Int, y: Pointer, x: Pointer, *vectors: Pointer) -> None:
+    def emit(
+        self, k: Kernel, rows: Int, y: Pointer, x: Pointer, norm_weight: Pointer | None, norm_bias: Pointer | None
+    ) -> None:
         cols, groups = self.op.cols, len(self.source)
         for item in k.share(rows * groups):
             group = self.source.at(x, item // groups, item % groups)
@@ -87,4 +94,6 @@ class RowKernel:
                 case "softmax":
                     softmax(k, cols, y + item * cols, group)
                 case _:
-                    normalise(k, self.op, y + item * cols, group, *vectors)
+                    values = normalised(k, self.op, group, norm_weight, norm_bias)
+                    for lanes in k.vectors(cols):
+                        (y + item * cols)[lanes] = values(lanes)

@@ -1,16 +1,17 @@
 """How kernels find each sequence's rows and state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.values import Bool, Int, Pointer
-from tensorlift.backends.image import Segment
+from tensorlift.backends.cpu.values import Bool, Int, Pointer, Variable
+from tensorlift.backends.image import MAX_ROWS, Segment
 
 
 class Span(NamedTuple):
-    """One sequence's rows in a pass. The fields are those of `Segment`."""
+    """One sequence's rows in a pass. After its `number` in the pass, the fields are those of `Segment`."""
 
+    number: Int
     first_row: Int
     rows: Int
     position: Int
@@ -21,10 +22,37 @@ class Span(NamedTuple):
     previews: Bool
 
 
+def _span(segments: Pointer, number: Int) -> Span:
+    slots = segments.cast("int64") + number * Segment.SLOTS
+    return Span(
+        number=number,
+        first_row=slots[Segment.FIRST_ROW],
+        rows=slots[Segment.ROWS],
+        position=slots[Segment.POSITION],
+        settled=slots[Segment.SETTLED],
+        settles=slots[Segment.SETTLES],
+        recurrent=slots[Segment.RECURRENT].as_pointer("float32"),
+        pools=slots[Segment.POOLS].as_pointer("int64"),
+        previews=slots[Segment.PREVIEWS].differs(0),
+    )
+
+
 def spans(k: Kernel, count: Int, segments: Pointer) -> Iterator[Span]:
     for number in k.range(count):
-        first_row, rows, position, settled, settles, recurrent, pools, previews = (
-            segments.cast("int64")[number * Segment.SLOTS + slot] for slot in range(Segment.SLOTS)
-        )
-        memory = recurrent.as_pointer("float32"), pools.as_pointer("int64")
-        yield Span(first_row, rows, position, settled, settles, *memory, previews.differs(0))
+        yield _span(segments, number)
+
+
+def span_items(
+    k: Kernel, count: Int, segments: Pointer, items: Callable[[Span], Int], take: Callable[[Int], Iterator[Int]]
+) -> Iterator[tuple[Span, Int]]:
+    """Makes one list of all sequences' items, and yields those that this thread takes: by `k.share` or `k.balance`."""
+    starts, current = k.scratch("int64", MAX_ROWS + 1), Variable(k.index(0))
+    starts[0] = 0
+    for span in spans(k, count, segments):
+        starts[span.number + 1] = starts[span.number] + items(span)
+    with k.when(starts[count] > 0):
+        for item in take(starts[count]):
+            current.value = (item < starts[current.value]).select(0, current.value)
+            for _ in k.loop_while(lambda item=item: starts[current.value + 1] <= item):  # type: ignore[misc]
+                current.value += 1
+            yield _span(segments, current.value), item - starts[current.value]

@@ -1,108 +1,193 @@
-"""The register tile at the heart of matmuls and attention: a few rows times one panel."""
+"""A few staged rows times a piece of a panel, on the target's matrix unit.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+The depth is cut into slices, so that one slice of a panel, a piece, stays in the cache while a block's rows pass it.
+Slices are the same for any number of rows, and so are the sums.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
+from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.maths import widened
+from tensorlift.backends.cpu.kernels.maths import narrowed, widened
+from tensorlift.backends.cpu.matrix import Matrix, odd_lines
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.values import CACHE_LINE, Float, Index, Int, Lanes, Pointer, Variable
-from tensorlift.weights.packing import Panels
+from tensorlift.backends.cpu.targets.units import Decoded, MatrixUnit
+from tensorlift.backends.cpu.values import CACHE_LINE, SIZES, Float, Index, Int, Lanes, Pointer, Variable
+from tensorlift.weights.packing import AnyPanels, Panels
 
 # Enough to cover the latency of memory at full bandwidth.
 STREAM_AHEAD_BYTES = 8192
+# From this many rows on, unpacking a piece once costs less than unpacking it in each tile.
+MANY_ROWS = 16
+
+# A row's values, a vector at a time.
+Row = Callable[[Lanes], Float]
 
 
-def row_type(target: Target, dtype: str) -> str:
-    """The type in which a tile wants its rows, given the type of its panel."""
-    return "bfloat16" if dtype == "bfloat16" and target.has_bfloat16_dot else "float32"
+class Prefetcher:
+    """Asks for coming weights, from `start` on: `pace` bytes of them for each cache line that its kernel reads."""
+
+    def __init__(self, start: Pointer, pace: Index, level: int = 2) -> None:
+        self._k, self._pace, self._level = start.k, start.k.index(pace), level
+        self._next = Variable(start.address())
+
+    def keep_pace(self, read_bytes: int) -> None:
+        """Without a branch, across which LLVM would move a tile's sums out of their registers."""
+        first = self._next.value.as_pointer("byte")
+        for line in range(ceil_div(read_bytes, CACHE_LINE)):
+            (first + line * self._pace).prefetch(self._level)
+        self._next.value += read_bytes * self._pace // CACHE_LINE
+
+    def keep_pace_in_a_loop(self, read_bytes: int) -> None:
+        """For long steps, in which the above would ask for each line many times."""
+        first = self._next.value
+        self._next.value += read_bytes * self._pace // CACHE_LINE
+        for address in self._k.range(first, self._next.value, CACHE_LINE):
+            address.as_pointer("byte").prefetch(self._level)
 
 
-def row_stride(depth: int) -> int:
-    """Whole cache lines, and an odd number of them, so that a tile's rows do not compete for the same sets."""
-    return (-(-(depth + 1) // 32) * 32) | 32
+class TileCall(NamedTuple):
+    """out [height, width] = rows · piece over so many steps. If it `resumes` earlier slices, it adds to out."""
+
+    height: Int
+    steps: Int
+    rows: Pointer
+    piece: Pointer
+    out: Pointer
+    out_stride: Int
+    resumes: Int
+    fetch_start: Pointer
+    fetch_pace: Int
+
+    @property
+    def sums(self) -> Matrix:
+        return Matrix(self.out, self.out_stride)
+
+    def prefetcher(self, streams: bool) -> Prefetcher:
+        """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly."""
+        if streams:
+            return Prefetcher(self.piece + STREAM_AHEAD_BYTES, CACHE_LINE, level=1)
+        return Prefetcher(self.fetch_start, self.fetch_pace)
 
 
-class NextPanel(NamedTuple):
-    """A full tile's share of the next panel: `pace` bytes for each of its steps, from `start` on."""
+class Tile(ABC):
+    """How rows are staged for panels of one form, and multiplied by them.
 
-    start: Pointer
-    pace: Int
+    Staged rows are a matrix of bytes [slices, rows], each of whose elements is `row_bytes` long.
+    """
 
-    def fetch(self, step: Int, step_bytes: int) -> None:
-        first = self.start + step * self.pace
-        first.prefetch(level=2)
-        with first.k.when(self.pace > CACHE_LINE):
-            (first + CACHE_LINE).prefetch_all(step_bytes - CACHE_LINE, level=2)
+    unit: MatrixUnit
+    panels: AnyPanels
+    steps: int  # of the whole depth
+    slice_steps: int
+    piece_bytes: int
+    row_bytes: int
+    # The size of a piece in the form that many rows multiply fastest, or 0 if it is stored so.
+    unpacked_bytes: int
+    fewest_unpacking: int = MANY_ROWS
 
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.steps, self.slice_steps)
 
-def stream(weights: Pointer, size: int) -> None:
-    """A tile with few rows is bound by memory, and asks for what it will read shortly."""
-    (weights.cast("byte") + STREAM_AHEAD_BYTES).prefetch_all(size)
+    def staged_bytes(self, rows: int) -> int:
+        return (self.slices * rows + self.unit.rows - 1) * self.row_bytes
 
+    def staged(self, memory: Pointer, rows: Index) -> Matrix:
+        return Matrix(memory.cast("byte"), rows * self.row_bytes, self.row_bytes)
 
-def widen_panel(k: Kernel, panels: Panels, steps: Int, panel: Pointer, wide: Pointer) -> None:
-    """Rewrites a 16-bit panel as a float32 one."""
-    for step in k.range(steps):
-        first = step * (panels.width * panels.per_step)
-        for offset, columns in enumerate(_columns(k, panel.cast(panels.dtype) + first, panels.width)):
-            for vector, column in enumerate(columns):
-                wide[Lanes(first + (offset * panels.width + vector * k.lanes))] = column
+    @abstractmethod
+    def unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None: ...
 
-
-def _columns(k: Kernel, weights: Pointer, width: int) -> Iterator[list[Float]]:
-    """One step of a panel in float32: a tile's width of vectors for each depth that the step holds."""
-    vectors = k.whole_vectors(width)
-    if weights.dtype == "bfloat16":
-        yield [(weights.cast("int32")[lanes] << 16).as_float() for lanes in vectors]
-        yield [(weights.cast("int32")[lanes] & -65536).as_float() for lanes in vectors]
-    else:
-        yield [widened(weights[lanes], weights.dtype) for lanes in vectors]
+    @abstractmethod
+    def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None: ...
 
 
-@dataclass(frozen=True)
-class Tile:
-    """out [height, panel width] = rows [height, depth] · panel, summed in the order of the depth."""
+def each_height(k: Kernel, unit: MatrixUnit, height: Int, most: int | None = None) -> Iterator[int]:
+    """Emits a tile for each height up to `most`, and runs the one that holds this many rows."""
+    for fixed in unit.heights:
+        if fixed - unit.rows < (most or unit.height):
+            with k.when(round_up(height, unit.rows).equals(fixed)):
+                yield fixed
+                k.leave_subroutine()
+
+
+class FloatTile(Tile):
+    """Where the unit takes float32, 16-bit weights are unpacked to that."""
 
     panels: Panels
-    row_stride: int
-    out_stride: int
 
-    def multiply(
-        self, k: Kernel, height: Int, steps: Index, rows: Pointer, panel: Pointer, out: Pointer, ahead: NextPanel
-    ) -> None:
-        key = f"tile_{self.panels.dtype}", self.panels.width, self.row_stride, self.out_stride
-        k.call(key, self._emit, height, steps, rows, panel.cast(self.panels.dtype), out, *ahead)
+    def __init__(self, target: Target, panels: Panels) -> None:
+        self.unit, self.panels, self.steps = target.unit(panels.dtype), panels, panels.steps
+        # The unit's steps in one of the panel's.
+        self._spread = panels.per_step // self.unit.depth_per_step
+        slices = ceil_div(4 * panels.width * panels.steps * self._spread, self.unit.piece_bytes)
+        # A slice ends with a whole vector and a whole instruction, on any unit.
+        self.slice_steps = min(panels.steps, round_up(ceil_div(panels.steps, slices), 16))
+        self.piece_bytes = self.slice_steps * panels.step_bytes
+        self.row_bytes = odd_lines(4 * self.slice_steps * self._spread)
+        is_native = self.unit.dtype == panels.dtype
+        self.unpacked_bytes = 0 if is_native else 4 * panels.width * self.slice_steps * self._spread
 
-    def _emit(
-        self, k: Kernel, height: Int, steps: Int, rows: Pointer, panel: Pointer, out: Pointer, ahead: Pointer, pace: Int
-    ) -> None:
-        per_step, width, step_bytes = self.panels.per_step, self.panels.width, self.panels.step_bytes
-        for fixed_height in range(1, k.target.tile_rows + 1):
-            with k.when(height.equals(fixed_height)):
-                totals = [[Variable(k.vector(0.0)) for _ in range(width // k.lanes)] for _ in range(fixed_height)]
-                for step in k.range(steps):
-                    weights = panel + step * (width * per_step)
-                    if fixed_height < k.target.tile_rows:
-                        stream(weights, step_bytes)
-                    else:
-                        NextPanel(ahead, pace).fetch(step, step_bytes)
-                    self._accumulate(k, totals, rows + step * per_step, weights)
-                for row, row_totals in enumerate(totals):
-                    for vector, total in enumerate(row_totals):
-                        out[Lanes(row * self.out_stride + vector * k.lanes)] = total.value
+    def steps_for(self, depth: Int) -> Int:
+        return round_up(depth.ceil_div(self.panels.per_step), self.unit.steps)
 
-    def _accumulate(self, k: Kernel, totals: list[list[Variable[Float]]], rows: Pointer, weights: Pointer) -> None:
-        if rows.dtype == "bfloat16":
-            pairs = [weights.cast("int32")[lanes] for lanes in k.whole_vectors(self.panels.width)]
-            for row, row_totals in enumerate(totals):
-                pair = (rows + row * self.row_stride).cast("int32")[0].splat()
-                for total, column in zip(row_totals, pairs, strict=True):
-                    total.value = k.target.bfloat16_dot(total.value, column, pair)
-            return
-        for offset, columns in enumerate(_columns(k, weights, self.panels.width)):
-            for row, row_totals in enumerate(totals):
-                x = rows[row * self.row_stride + offset].splat()
-                for total, column in zip(row_totals, columns, strict=True):
-                    total.value = x.times_plus(column, total.value)
+    def stage(self, k: Kernel, staged: Matrix, row: Int, values: Row, depth: Index | None = None) -> None:
+        """Of the depth, only the first so many whole vectors may be wanted. Zeros pad them to whole instructions."""
+        depth = self.panels.depth if depth is None else depth
+        dtype, slice_depth = self.unit.dtype, self.slice_steps * self.panels.per_step
+
+        def place(start: Index) -> Pointer:
+            number, offset = (0, start) if self.slices == 1 else (start // slice_depth, start % slice_depth)
+            return staged.at(number, row).cast(dtype) + offset
+
+        vectors = map(Lanes, k.range(0, depth, k.lanes)) if isinstance(depth, Int) else k.vectors(depth)
+        for lanes in vectors:
+            place(lanes.start)[Lanes(0)] = narrowed(lanes.only(values(lanes), 0.0), dtype)
+        if (instruction := 4 * self.unit.steps // SIZES[dtype]) > k.lanes:
+            for start in k.range(round_up(depth, k.lanes), round_up(depth, instruction), k.lanes):
+                place(start)[Lanes(0)] = 0
+
+    def unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
+        k.call((f"unpack_{self.panels.dtype}",), self._emit_unpack, unpacked, piece, steps, ahead, pace)
+
+    def _emit_unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
+        floats = Matrix(unpacked.cast("float32"), self.panels.width)
+        prefetcher = Prefetcher(ahead, pace)
+        for step in k.range(steps):
+            prefetcher.keep_pace(self.panels.step_bytes)
+            for offset, vectors in enumerate(self._widened(piece, step)):
+                for lanes, vector in zip(k.whole_vectors(self.panels.width), vectors, strict=True):
+                    floats.row(step * self._spread + offset)[lanes] = vector
+
+    def _widened(self, piece: Pointer, step: Index) -> list[list[Float]]:
+        """One step of a 16-bit piece in float32: the vectors for each depth that the step holds."""
+        weights, columns = piece + step * self.panels.step_bytes, piece.k.whole_vectors(self.panels.width)
+        if self.panels.dtype == "float16":
+            return [[widened(weights.cast("float16")[lanes], "float16") for lanes in columns]]
+        pairs = [weights.cast("int32")[lanes] for lanes in columns]
+        return [[(x << 16).as_float() for x in pairs], [(x & -65536).as_float() for x in pairs]]
+
+    def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
+        key = f"tile_{self.panels.dtype}{'_unpacked' * is_unpacked}", self.row_bytes
+        k.call(key, partial(self._emit, is_unpacked), *call)
+
+    def _emit(self, is_unpacked: bool, k: Kernel, *arguments: Pointer | Int) -> None:
+        call, spread, step_bytes = TileCall._make(arguments), self._spread, self.panels.step_bytes
+        left = Matrix(call.rows.cast("float32"), self.row_bytes // 4)
+        right: Matrix | Decoded = Matrix(call.piece.cast("float32"), self.panels.width)
+        decodes = bool(self.unpacked_bytes) and not is_unpacked
+        if decodes:
+            right = Decoded(spread, lambda step: self._widened(call.piece, step // spread))
+        for height in each_height(k, self.unit, call.height, self.fewest_unpacking - 1 if decodes else None):
+            sums = self.unit.sums(k, height)
+            with k.when(call.resumes.differs(0)):
+                sums.load(call.sums)
+            prefetcher = call.prefetcher(streams=height < self.unit.height and not is_unpacked)
+            keep_pace = prefetcher.keep_pace_in_a_loop if self.unit.has_tile_registers else prefetcher.keep_pace
+            for _, steps in sums.adding(left, right, call.steps * spread, unroll=spread):
+                keep_pace(steps // spread * step_bytes)
+            sums.store(call.sums)

@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.attention import BITS_PER_NAT
-from tensorlift.backends.cpu.kernels.maths import fraction_of_peak
+from tensorlift.backends.cpu.kernels.maths import exp2
+from tensorlift.backends.cpu.kernels.page_softmax import BITS_PER_NAT
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.attention_blocks import Held, Tokens, held_blocks, streamed_blocks
 from tensorlift.backends.cpu.ops.attention_masks import Masking
-from tensorlift.backends.cpu.ops.matrices import Matrix
 from tensorlift.backends.cpu.ops.rows import dot
 from tensorlift.backends.cpu.values import Float, Variable
 
@@ -137,7 +137,7 @@ def attention_key_backward(
 
 
 def _exp(x: Float, dtype: str = "float32") -> Float:
-    return fraction_of_peak(x * BITS_PER_NAT, dtype)
+    return exp2(x * BITS_PER_NAT, dtype)
 
 
 class _Scores:

@@ -7,11 +7,13 @@ rows past a block's tokens hold leftovers, which reach no result.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.attention import from_both_ends
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.factors import Factor, Span, multiply_tile
-from tensorlift.backends.cpu.ops.matrices import Matrix, padded, transpose
+from tensorlift.backends.cpu.ops.factors import Depths, factor, unit_for
+from tensorlift.backends.cpu.ops.matrices import transpose
 from tensorlift.backends.cpu.values import I32, Float, Index, Int, Lanes, Pointer
 
 # Whole panels and whole tiles on every target.
@@ -29,8 +31,8 @@ class Tokens(NamedTuple):
     def of(self, array: Array) -> Pointer:
         return array.at(self.batch, self.head, self.first)
 
-    def factor(self, array: Array, along_depth: bool) -> Factor:
-        return Factor(self.of(array), array.strides[2], along_depth)
+    def factor(self, array: Array, along_depth: bool) -> Matrix:
+        return factor(self.of(array), array.strides[2], along_depth)
 
 
 def held_blocks(k: Kernel, like: Array) -> Iterator[Tokens]:
@@ -52,14 +54,16 @@ class Held:
 
     def __init__(self, k: Kernel, tokens: Tokens, size: int, dtype: str) -> None:
         self._k, self._tokens, self._size = k, tokens, size
-        self._paired = k.target.has_bfloat16_dot and dtype == "bfloat16"
-        self._head = Span(k.index(0), k.index(size), self._paired)
-        self._strip = Matrix.scratch(k, max(HELD, STREAMED), padded(size, k.target.tile_rows))
+        self._unit = unit_for(k, dtype)
+        self._head = Depths(k.index(0), k.index(size), self._unit)
+        # Whole tiles, vectors and instructions, whether the head's size is a product's rows or its depth.
+        self._padded_size = round_up(round_up(size, self._unit.height), max(k.lanes, self._unit.steps))
+        self._strip = Matrix.scratch(k, max(HELD, STREAMED), self._padded_size)
 
     def panels(self) -> Iterator[list[Lanes]]:
         k = self._k
-        for left in k.range(0, self._tokens.length, k.target.panel_width):
-            yield [Lanes(left + start) for start in range(0, k.target.panel_width, k.lanes)]
+        for left in k.range(0, self._tokens.length, self._unit.width):
+            yield [Lanes(left + start) for start in range(0, self._unit.width, k.lanes)]
 
     def vectors(self) -> Iterator[Lanes]:
         for panel in self.panels():
@@ -80,40 +84,42 @@ class Held:
 
     def load(self, array: Array) -> Matrix:
         """[steps, held]"""
-        held = Matrix.scratch(self._k, padded(self._size, self._k.lanes), HELD)
+        held = Matrix.scratch(self._k, self._padded_size, HELD)
         self._stage(array, self._tokens)
         transpose(self._k, held, self._strip, self._tokens.length, self._head.steps)
-        return held
+        return self._head.as_right(self._k, held, self._tokens.length)
 
     def dots(self, held: Matrix, array: Array, streamed: Tokens, scale: Float | float = 1.0) -> Matrix:
         """[streamed, held]"""
         dots = Matrix.scratch(self._k, STREAMED, HELD)
         self._stage(array, streamed)
-        for row, lanes, total in self._product(self._head, Factor(*self._strip, True), streamed.length, held):
+        left = self._head.as_left(self._k, self._strip, streamed.length, STREAMED, self._padded_size)
+        for row, lanes, total in self._product(self._head, left, streamed.length, held):
             dots.row(row)[lanes] = total * scale
         return dots
 
     def sums(self) -> Matrix:
         """Zeros [size, held]."""
         k = self._k
-        rows = padded(padded(self._size, k.target.tile_rows), k.lanes)
-        sums = Matrix.scratch(k, rows, HELD)
-        for row in k.range(rows):
+        sums = Matrix.scratch(k, self._padded_size, HELD)
+        for row in k.range(self._padded_size):
             for lanes in self.vectors():
                 sums.row(row)[lanes] = 0.0
         return sums
 
     def add(self, sums: Matrix, weights: Matrix, array: Array, streamed: Tokens, kept: Pointer | None = None) -> None:
         """sums = kept·sums + the streamed tokens of the array, weighted. This uses up `weights` [streamed, held]."""
-        k, span = self._k, Span(self._k.index(0), streamed.length, self._paired)
-        for step in k.range(span.steps):
+        k, depths = self._k, Depths(self._k.index(0), streamed.length, self._unit)
+        for step in k.range(depths.steps):
             for lanes in k.vectors(self._size):
-                self._strip.row(step)[Lanes(lanes.start)] = span.across(streamed.factor(array, False), 0, lanes, step)
-            if self._paired:
-                self._pair(weights, step, span)
-        for row, lanes, total in self._product(span, Factor(*self._strip, False), self._size, weights):
+                self._strip.row(step)[Lanes(lanes.start)] = depths.across(streamed.factor(array, False), 0, lanes, step)
+            if depths.paired:
+                self._pair(weights, step, depths)
+        left = depths.as_left(k, self._strip.T, self._size, self._padded_size, STREAMED)
+        right = depths.as_right(k, weights, self._tokens.length)
+        for row, lanes, total in self._product(depths, left, self._size, right):
             before = sums.row(row)[lanes]
-            sums.row(row)[lanes] = before + total if kept is None else before.times_plus(kept[lanes], total)
+            sums.row(row)[lanes] = before + total if kept is None else before.fma(kept[lanes], total)
 
     def store(self, array: Array, sums: Matrix, factors: Pointer | Float) -> None:
         """The sums, times a number for each token or one for all."""
@@ -129,20 +135,19 @@ class Held:
             for steps in self._head.vectors(self._k):
                 self._strip.row(row)[Lanes(steps.start)] = self._head.along(tokens.factor(array, True), row, steps)
 
-    def _pair(self, weights: Matrix, step: Int, span: Span) -> None:
-        """Rounds two rows into one, as `Span.across` pairs the tokens."""
-        k, partner = self._k, step + span.steps
+    def _pair(self, weights: Matrix, step: Int, depths: Depths) -> None:
+        """Rounds two rows into one, as `Depths.across` pairs the tokens."""
+        k, partner = self._k, step + depths.steps
         order = [lane // 2 + lane % 2 * k.lanes for lane in range(2 * k.lanes)]
         for lanes in self.vectors():
-            rows = weights.row(step)[lanes], (partner < span.depth).select(weights.row(partner)[lanes], 0.0)
+            rows = weights.row(step)[lanes], (partner < depths.count).select(weights.row(partner)[lanes], 0.0)
             low, high = map(k.target.to_bfloat16, rows)
             weights.row(step)[lanes] = low.shuffled(order, high).split(I32).as_float()
 
-    def _product(self, span: Span, strip: Factor, rows: Index, right: Matrix) -> Iterator[tuple[Int, Lanes, Float]]:
+    def _product(self, depths: Depths, left: Matrix, rows: Index, right: Matrix) -> Iterator[tuple[Int, Lanes, Float]]:
         k = self._k
-        for panel in self.panels():
-            for top in k.range(0, rows, k.target.tile_rows):
-                lines = strip._replace(base=strip.at(top, 0))
-                for row, totals in enumerate(multiply_tile(k, span, lines, right.base + panel[0].start, right.stride)):
-                    for lanes, total in zip(panel, totals, strict=True):
-                        yield top + row, lanes, total
+        for column in k.range(0, self._tokens.length, self._unit.width):
+            for top in k.range(0, rows, self._unit.height):
+                sums = depths.multiply(k, left.starting_at(top), right.starting_at(0, column))
+                for row, lanes, total in sums.results():
+                    yield top + row, Lanes(column + lanes.start), total

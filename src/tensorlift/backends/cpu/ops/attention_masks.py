@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.attention_blocks import HELD, STREAMED, Held, Tokens
-from tensorlift.backends.cpu.ops.matrices import Matrix, transpose
+from tensorlift.backends.cpu.ops.matrices import transpose
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Variable
 
 

@@ -6,9 +6,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.matrices import Matrix, padded, transpose
+from tensorlift.backends.cpu.ops.matrices import transpose
 from tensorlift.backends.cpu.ops.rows import silu, silu_and_slope
 from tensorlift.backends.cpu.values import Bool, Float, Index, Int, Lanes, Pointer, Variable
 
@@ -90,7 +92,7 @@ def _accumulate(
             gradient = strip.row(dy, token)[lanes]
             totals[bias_row].value += gradient
             for tap in taps:
-                totals[tap].value = gradient.times_plus(strip.tapped(x, token, tap, lanes), totals[tap].value)
+                totals[tap].value = gradient.fma(strip.tapped(x, token, tap, lanes), totals[tap].value)
         for row, total in totals.items():
             sums.row(row)[lanes] += total.value
 
@@ -106,7 +108,7 @@ class _Strip:
     def __init__(self, op: ConvShape, k: Kernel, like: Array, seq_idx: Array | None) -> None:
         self._op, self._k, self._shape, self._seq_idx, self.history = op, k, like.shape, seq_idx, op.taps - 1
         # A transpose may start at any row, and runs on to the end of a vector.
-        self._rows = padded(BLOCK_TOKENS + 2 * self.history, k.lanes) + k.lanes
+        self._rows = round_up(BLOCK_TOKENS + 2 * self.history, k.lanes) + k.lanes
         self._by_channel = Matrix.scratch(k, 0 if op.channels_last else STRIP_CHANNELS, self._rows)
         self._weights = Matrix.scratch(k, op.taps + 1, STRIP_CHANNELS)
 
@@ -154,7 +156,7 @@ class _Strip:
     def convolved(self, x: Matrix, token: Int, lanes: Lanes) -> Float:
         total = self._weights.row(self._op.taps)[lanes]
         for tap in range(self._op.taps):
-            total = self.tapped(x, token, tap, lanes).times_plus(self._weights.row(tap)[lanes], total)
+            total = self.tapped(x, token, tap, lanes).fma(self._weights.row(tap)[lanes], total)
         return total
 
     def passed_back(self, dy: Matrix, token: Int, lanes: Lanes) -> Float:
@@ -163,7 +165,7 @@ class _Strip:
             reader = token + distance
             reads = (reader <= last) & self._reaches(reader.min(last), distance)
             gradient = reads.select(self.row(dy, reader)[lanes], 0.0)
-            total = gradient.times_plus(self._weights.row(self.history - distance)[lanes], total)
+            total = gradient.fma(self._weights.row(self.history - distance)[lanes], total)
         return total
 
     def load(self, block: Matrix, source: Array, first: Int, end: Int) -> None:

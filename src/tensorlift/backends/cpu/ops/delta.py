@@ -13,10 +13,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import exp
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.matrices import TILE_ROWS, Matrix, Term, padded, products, row_product, transpose
+from tensorlift.backends.cpu.ops.matrices import TILE_ROWS, Term, products, row_product, transpose
 from tensorlift.backends.cpu.ops.rows import dot
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Pointer, Variable
 
@@ -83,7 +85,7 @@ class Chunk:
 
     def __init__(self, k: Kernel, shape: DeltaShape, operands: Operands) -> None:
         self._k, self.shape, self.operands = k, shape, operands
-        self.keys_wide, self.values_wide = padded(shape.key_size, k.lanes), padded(shape.value_size, k.lanes)
+        self.keys_wide, self.values_wide = round_up(shape.key_size, k.lanes), round_up(shape.value_size, k.lanes)
         self.state = Matrix.scratch(k, self.keys_wide, self.values_wide)
         self.queries, self.keys = (Matrix.scratch(k, CHUNK, self.keys_wide) for _ in range(2))
         self.errors, self.updates = (Matrix.scratch(k, CHUNK, self.values_wide) for _ in range(2))
@@ -177,7 +179,7 @@ class Chunk:
             self.at(source, row + self._coming, head).prefetch_all(size, level=2)
             for lanes in k.vectors(size):
                 target.row(row)[Lanes(lanes.start)] = self.at(source, row, head)[lanes]
-        self._clear(target, self.tokens, CHUNK, padded(size, k.lanes))
+        self._clear(target, self.tokens, CHUNK, round_up(size, k.lanes))
 
     def store(self, target: Array, source: Matrix, size: int) -> None:
         for row in self._k.range(self.tokens):
@@ -213,7 +215,7 @@ class Chunk:
     def decay_and_add(self, state: Matrix, *terms: Term) -> None:
         decay = self.whole_decay
         for row, lanes, total in products(self._k, self.keys_wide, self.values_wide, *terms):
-            state.row(row)[lanes] = state.row(row)[lanes].times_plus(decay, total)
+            state.row(row)[lanes] = state.row(row)[lanes].fma(decay, total)
 
     def load_state(self, target: Matrix, source: Array | None) -> None:
         if source:

@@ -11,10 +11,12 @@ reverse. With D the gradient of the state at a chunk's end, and dY already scale
 
 from typing import NamedTuple
 
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.delta import CHUNK, Chunk, DeltaShape, Operands
-from tensorlift.backends.cpu.ops.matrices import Matrix, Term, padded, products, row_product, transpose
+from tensorlift.backends.cpu.ops.matrices import Term, products, row_product, transpose
 from tensorlift.backends.cpu.ops.rows import dot
 from tensorlift.backends.cpu.values import Float, Int, Pointer, Variable
 
@@ -32,7 +34,7 @@ class Gradients(NamedTuple):
 
 def replay_floats(shape: DeltaShape, lanes: int) -> int:
     """The room that a thread needs for each chunk of the longest sequence."""
-    return (padded(shape.key_size, lanes) + CHUNK) * padded(shape.value_size, lanes)
+    return (round_up(shape.key_size, lanes) + CHUNK) * round_up(shape.value_size, lanes)
 
 
 def gated_delta_backward(
@@ -162,7 +164,7 @@ class _Backward:
         for row in k.range(chunk.shape.value_size):
             for total, lanes in zip(overlap, k.whole_vectors(wide), strict=True):
                 dstate = self._dstate_by_column.row(row)[lanes]
-                total.value = checkpoint.row(row)[lanes].times_plus(dstate, total.value)
+                total.value = checkpoint.row(row)[lanes].fma(dstate, total.value)
         to_end = Variable(sum((x.value for x in overlap), k.vector(0.0)).across(Float.__add__) * chunk.whole_decay)
         for row in k.range(chunk.tokens):
             self._dgates[row] = to_end.value

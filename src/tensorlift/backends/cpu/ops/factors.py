@@ -1,79 +1,95 @@
-"""The factors of a matrix product: where they lie, how they are packed, and the tile that multiplies them."""
+"""The factors of a matrix product: where they lie, and how they are packed into the words of a matrix unit."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.ops.matrices import transpose
+from tensorlift.backends.cpu.targets.units import MatrixUnit, Sums
+from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
 
 
-class Factor(NamedTuple):
-    """Lines, which are the result's rows or columns, by depth."""
-
-    base: Pointer
-    stride: Index
-    along_depth: bool
-
-    @staticmethod
-    def of(array: Array, first_line: Index, along_depth: bool) -> "Factor":
-        return Factor(array.at(first_line), array.strides[0 if along_depth else 1], along_depth)
-
-    def at(self, line: Index, depth: Index) -> Pointer:
-        return self.base + (line * self.stride + depth if self.along_depth else depth * self.stride + line)
+def factor(base: Pointer, stride: Index, along_depth: bool) -> Matrix:
+    """Lines, which are the result's rows or columns, by depth. `stride` is that of the axis which is not contiguous."""
+    return Matrix(base, stride) if along_depth else Matrix(base, stride).T
 
 
-class Span(NamedTuple):
-    """The depths that are packed at once. With bfloat16 dot products, a step pairs one from each half."""
+def factor_of(array: Array, first_line: Index, along_depth: bool) -> Matrix:
+    return factor(array.at(first_line), array.strides[0 if along_depth else 1], along_depth)
+
+
+def unit_for(k: Kernel, *dtypes: str) -> MatrixUnit:
+    """Factors are rounded to bfloat16 only if that is what they all are."""
+    return k.target.unit("bfloat16" if set(dtypes) == {"bfloat16"} else "float32")
+
+
+class Depths(NamedTuple):
+    """The depths that are packed at once. Where a unit takes bfloat16, a step pairs one from each half."""
 
     start: Int
-    depth: Int
-    paired: bool
+    count: Int  # type: ignore[assignment]
+    unit: MatrixUnit
+
+    @property
+    def paired(self) -> bool:
+        return self.unit.depth_per_step == 2
 
     @property
     def steps(self) -> Int:
-        return self.depth.ceil_div(2) if self.paired else self.depth
+        return self.count.ceil_div(self.unit.depth_per_step)
 
-    def along(self, factor: Factor, line: Int, steps: Lanes) -> Float:
-        low = factor.at(line, self.start)[steps]
+    def along(self, source: Matrix, line: Int, steps: Lanes) -> Float:
+        low = source.at(line, self.start)[steps]
         if not self.paired:
             return low
         # An odd depth leaves the last step without a partner, and that step is always among the masked ones.
-        rest = self.depth - self.steps - steps.start
+        rest = self.count - self.steps - steps.start
         lanes = steps if steps.mask is None else low.k.first_lanes(steps.start, rest)
-        return _paired(low, factor.at(line, self.start + self.steps)[lanes])
+        return _paired(low, source.at(line, self.start + self.steps)[lanes])
 
     def vectors(self, k: Kernel) -> Iterator[Lanes]:
-        whole = (self.depth // 2 if self.paired else self.depth) // k.lanes * k.lanes
+        whole = self.count // self.unit.depth_per_step // k.lanes * k.lanes
         yield from map(Lanes, k.range(0, whole, k.lanes))
         with k.when(self.steps > whole):
             yield k.first_lanes(whole, self.steps - whole)
 
-    def across(self, factor: Factor, first_line: Index, lines: Lanes, step: Int) -> Float:
-        low = factor.at(first_line, self.start + step)[lines]
+    def across(self, source: Matrix, first_line: Index, lines: Lanes, step: Int) -> Float:
+        low = source.at(first_line, self.start + step)[lines]
         if not self.paired:
             return low
         partner = step + self.steps
-        high = factor.at(first_line, self.start + partner.min(self.depth - 1))[lines]
-        return _paired(low, (partner < self.depth).select(high, 0.0))
+        high = source.at(first_line, self.start + partner.min(self.count - 1))[lines]
+        return _paired(low, (partner < self.count).select(high, 0.0))
+
+    def as_right(self, k: Kernel, packed: Matrix, lines: Index) -> Matrix:
+        """Pads packed words [steps, lines] to whole instructions."""
+        for step in k.range(self.steps, round_up(self.steps, self.unit.steps)) if self.unit.steps > 1 else ():
+            for start in k.range(0, lines, k.lanes):
+                packed.row(step)[Lanes(start)] = 0.0
+        return packed
+
+    def as_left(self, k: Kernel, packed: Matrix, lines: Index, most_lines: int, most_steps: int) -> Matrix:
+        """The same for words [lines, steps], which tile registers also need to lie row by row."""
+        if not self.unit.has_tile_registers:
+            return packed
+        if not packed.has_contiguous_rows:
+            by_rows = Matrix.scratch(k, most_lines, most_steps)
+            transpose(k, by_rows, packed.T, self.steps, lines)
+            packed = by_rows
+        for line in k.range(lines):
+            for lanes in k.vectors(round_up(self.steps, self.unit.steps) - self.steps):
+                packed.at(line, self.steps)[lanes] = 0.0
+        return packed
+
+    def multiply(self, k: Kernel, left: Matrix, right: Matrix) -> Sums:
+        """One tile."""
+        sums = self.unit.sums(k)
+        sums.add(left, right, self.steps)
+        return sums
 
 
 def _paired(low: Float, high: Float) -> Float:
-    return (high.bits() | low.bits() >> 16).as_float()
-
-
-def multiply_tile(k: Kernel, span: Span, strip: Factor, panel: Pointer, stride: Index) -> list[list[Float]]:
-    """A tile's lines of a packed strip, times a panel whose steps are `stride` apart."""
-    columns = k.whole_vectors(k.target.panel_width)
-    totals = [[Variable(k.vector(0.0)) for _ in columns] for _ in range(k.target.tile_rows)]
-    for step in k.range(span.steps):
-        right = [(panel + step * stride)[lanes] for lanes in columns]
-        for row, row_totals in enumerate(totals):
-            factor = strip.at(row, step)[0].splat()
-            for total, vector in zip(row_totals, right, strict=True):
-                total.value = (
-                    k.target.bfloat16_dot(total.value, factor.bits(), vector.bits())
-                    if span.paired
-                    else factor.times_plus(vector, total.value)
-                )
-    return [[total.value for total in row_totals] for row_totals in totals]
+    return (high.bits() | (low.bits() >> 16)).as_float()

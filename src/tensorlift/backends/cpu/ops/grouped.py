@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array, Floats
-from tensorlift.backends.cpu.ops.factors import Factor
+from tensorlift.backends.cpu.ops.factors import factor
 from tensorlift.backends.cpu.ops.matmul import BLOCK_COLS, BLOCK_ROWS, Block, Layouts
 from tensorlift.backends.cpu.values import Int, Pointer
 
@@ -40,14 +41,13 @@ class Types:
 def product_sums(
     k: Kernel, layouts: Layouts, types: Types, sums: Array, products: Array, most_rows: Int, most_cols: Int
 ) -> None:
-    block, down, across = Block(k), most_rows.ceil_div(BLOCK_ROWS), most_cols.ceil_div(BLOCK_COLS)
+    block, down, across = Block(k, types.factors), most_rows.ceil_div(BLOCK_ROWS), most_cols.ceil_div(BLOCK_COLS)
 
     def floats(address: Int, dtype: str) -> Floats:
         return Floats(k, address.as_pointer(dtype).raw, dtype)
 
-    def factor(address: Int, stride: Int, along_depth: bool, first_line: Int) -> Factor:
-        whole = Factor(floats(address, types.factors), stride, along_depth)
-        return whole._replace(base=whole.at(first_line, 0))
+    def lines(address: Int, stride: Int, along_depth: bool, first_line: Int) -> Matrix:
+        return factor(floats(address, types.factors), stride, along_depth).starting_at(first_line)
 
     for item in k.balance(sums.shape[0] * down * across):
         job = Sum(*_fields(sums.at(item // (down * across)), Sum))
@@ -57,8 +57,8 @@ def product_sums(
             for number in k.range(job.first, job.end):
                 term = Product(*_fields(products.at(number), Product))
                 block.add(
-                    factor(term.left, term.left_stride, layouts.left, top),
-                    factor(term.right, term.right_stride, layouts.right, left),
+                    lines(term.left, term.left_stride, layouts.left, top),
+                    lines(term.right, term.right_stride, layouts.right, left),
                     term.depth,
                 )
             for row, lanes, total in block.results():

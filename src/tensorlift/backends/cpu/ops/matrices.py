@@ -4,28 +4,12 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.matrix import Matrix
+from tensorlift.backends.cpu.targets.units import Sums
+from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
 
 # Divides every size that is padded to whole vectors, so that no product has a ragged tile.
 TILE_ROWS = 4
-
-
-def padded(size: int, lanes: int) -> int:
-    return -(-size // lanes) * lanes
-
-
-class Matrix(NamedTuple):
-    base: Pointer
-    stride: Index
-
-    @staticmethod
-    def scratch(k: Kernel, rows: int, cols: int) -> "Matrix":
-        """Rows take an odd number of cache lines, so that a column spreads over the cache's sets."""
-        stride = padded(cols, 16) | 16
-        return Matrix(k.scratch("float32", rows * stride), stride)
-
-    def row(self, number: Index) -> Pointer:
-        return self.base + number * self.stride
 
 
 class Term(NamedTuple):
@@ -37,57 +21,53 @@ class Term(NamedTuple):
     transposed: bool = False
     triangle: Literal["lower", "upper"] | None = None
 
-    def steps(self, k: Kernel, top: Int, height: int) -> Iterator[Int]:
+    def add_to(self, sums: Sums, top: Int, first_column: Index) -> None:
         """The diagonal is left out for a single row, which may then solve for that row of `right`."""
-        skipped = int(height == 1)
-        first = top + skipped if self.triangle == "upper" else 0
-        return k.range(first, top + (height - skipped) if self.triangle == "lower" else self.depth)
-
-    def factor(self, row: Int, step: Int) -> Float:
-        return self.left.row(step)[row] if self.transposed else self.left.row(row)[step]
+        skipped = int(sums.height == 1)
+        start = top + skipped if self.triangle == "upper" else 0
+        stop = top + (sums.height - skipped) if self.triangle == "lower" else self.depth
+        left = self.left.T if self.transposed else self.left
+        sums.add(left.starting_at(top), self.right.starting_at(0, first_column), stop, start)
 
 
 def products(k: Kernel, rows: Index, cols: int, *terms: Term) -> Iterator[tuple[Int, Lanes, Float]]:
     """Yields each vector of the terms' sum, with its place. `rows` is a multiple of TILE_ROWS, and `cols` of lanes."""
-    for columns in _strips(k, cols, k.target.tile_vectors):
+    unit = k.target.unit("float32")
+    # A tile of fewer rows than the unit's may be wider, but needs more registers for the right factor.
+    width = max(unit.width, unit.height * unit.width // 6 // k.lanes * k.lanes)
+    for left, columns in _strips(k, cols, width):
         for top in k.range(0, rows, TILE_ROWS):
-            yield from _tile(k, top, TILE_ROWS, columns, terms)
+            yield from _tile(k, top, left, TILE_ROWS, columns, terms)
 
 
 def row_product(k: Kernel, row: Int, cols: int, term: Term) -> Iterator[tuple[Int, Lanes, Float]]:
     """One row of a product. It takes eight sums to hide the latency of a multiplication."""
-    for columns in _strips(k, cols, 8):
-        yield from _tile(k, row, 1, columns, (term,))
+    for left, columns in _strips(k, cols, 8 * k.lanes):
+        yield from _tile(k, row, left, 1, columns, (term,))
 
 
-def _strips(k: Kernel, cols: int, vectors: int) -> Iterator[list[Lanes]]:
-    width = vectors * k.lanes
+def _strips(k: Kernel, cols: int, width: int) -> Iterator[tuple[Index, int]]:
+    """The first column and the width of each."""
     whole = cols // width * width
     for left in k.range(0, whole, width) if whole else ():
-        yield [Lanes(left + start) for start in range(0, width, k.lanes)]
+        yield left, width
     if cols > whole:
-        yield [Lanes(start) for start in range(whole, cols, k.lanes)]
+        yield whole, cols - whole
 
 
 def _tile(
-    k: Kernel, top: Int, height: int, columns: list[Lanes], terms: tuple[Term, ...]
+    k: Kernel, top: Int, left: Index, height: int, width: int, terms: tuple[Term, ...]
 ) -> Iterator[tuple[Int, Lanes, Float]]:
-    totals = [[Variable(k.vector(0.0)) for _ in columns] for _ in range(height)]
+    sums = k.target.unit("float32").sums(k, height, width)
     for term in terms:
-        for step in term.steps(k, top, height):
-            right = [term.right.row(step)[lanes] for lanes in columns]
-            for row, row_totals in enumerate(totals):
-                factor = term.factor(top + row, step).splat()
-                for total, vector in zip(row_totals, right, strict=True):
-                    total.value = factor.times_plus(vector, total.value)
-    for row, row_totals in enumerate(totals):
-        for lanes, total in zip(columns, row_totals, strict=True):
-            yield top + row, lanes, total.value
+        term.add_to(sums, top, left)
+    for row, lanes, total in sums.results():
+        yield top + row, Lanes(left + lanes.start), total
 
 
 def transpose(k: Kernel, target: Matrix, source: Matrix, rows: Index, cols: Index) -> None:
     """Of the source's rows and columns, whole vectors' worth are moved."""
-    k.call(("transpose",), _transpose, *target, *source, rows, cols)
+    k.call(("transpose",), _transpose, target.base, target.stride, source.base, source.stride, rows, cols)
 
 
 def _transpose(k: Kernel, target: Pointer, down: Int, source: Pointer, across: Int, rows: Int, cols: Int) -> None:

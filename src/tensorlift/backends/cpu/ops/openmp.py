@@ -17,7 +17,7 @@ from tensorlift.backends.cpu import jit, system
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.ops.arrays import Array, Floats
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.team import SCRATCH_STRIDE_SLOT
+from tensorlift.backends.cpu.team import Header
 from tensorlift.backends.cpu.values import I32, I64, PTR, VOID, Int
 
 # The slots before a kernel's own arguments.
@@ -41,7 +41,7 @@ def compile_kernel(target: Target, emit: Callable[..., None], forms: Sequence[Fo
     body.ir.function.attributes.add("noinline")
     slots = (table[slot] for slot in count(_HEADER_SLOTS))
     emit(body, *(_argument(form, slots) for form in forms))
-    body.ir.ret_void()
+    body.finish()
     _add_entries(module, body.ir.function)
     return jit.object_code(str(module.ir), target)
 
@@ -77,7 +77,7 @@ def _add_entries(module: Module, body: ir.Function) -> None:
     threads, scratch = table[_THREADS], table[_SCRATCH].as_pointer("byte")
     for thread in k.range(threads):
         header = (scratch + thread * module.scratch_bytes).cast("int64")
-        header[0], header[SCRATCH_STRIDE_SLOT] = 0, module.scratch_bytes
+        header[Header.NEXT_ITEM], header[Header.STRIDE] = 0, module.scratch_bytes
     with k.when(threads > 1):
         table[_PARALLEL].call(VOID, member, table.raw, threads.resized(I32).raw, I32(0))
     with k.when(threads <= 1):

@@ -19,7 +19,7 @@ def silu(x: Float) -> Float:
 
 def silu_and_slope(x: Float) -> tuple[Float, Float]:
     share = sigmoid(x)
-    return x * share, share * x.times_plus(1.0 - share, 1.0)
+    return x * share, share * x.fma(1.0 - share, 1.0)
 
 
 def _elements(k: Kernel, like: Array) -> Iterator[tuple[Int, Lanes]]:
@@ -62,7 +62,7 @@ class Norm:
 
     def scale(self, row: Int) -> Float:
         x = self.x.at(row)
-        return 1.0 / dot(self.k, self.x.shape[1], x, x).times_plus(self.per_col, self.eps).sqrt()
+        return 1.0 / dot(self.k, self.x.shape[1], x, x).fma(self.per_col, self.eps).sqrt()
 
     def weighted(self, value: Float, lanes: Lanes) -> Float:
         return value * (self.weight.base[lanes] + self.offset) if self.weight else value
@@ -93,7 +93,7 @@ def norm_backward(
             unit, dunit = x.at(row)[lanes] * scale, op.weighted(gradient[lanes], lanes)
             if dweights:
                 own = dweights.at(k.thread)
-                own[lanes] = gradient[lanes].times_plus(unit, own[lanes])
+                own[lanes] = gradient[lanes].fma(unit, own[lanes])
             if dx:
                 dx.at(row)[lanes] = (dunit - unit * along) * scale
 

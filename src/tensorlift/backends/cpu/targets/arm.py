@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
+from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import TargetWithHalves
-from tensorlift.backends.cpu.targets.sums import BIAS, ByteSums
-from tensorlift.backends.cpu.values import I8, Int, Pointer
+from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, MatrixUnit, Sums
+from tensorlift.backends.cpu.values import I8, Index, Int, Lanes
 
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
@@ -22,12 +25,20 @@ class Neon(TargetWithHalves):
     tile_rows: ClassVar = 6
     tile_vectors: ClassVar = 4
 
-    def byte_sums(self, k: Kernel, starts: list[Pointer], vectors: int, bits: int) -> ByteSums:
-        if "i8mm" in self.features and len(starts) > 1:
-            return _MatrixSums(starts, vectors)
-        if "dotprod" in self.features:
-            return _DotSums(starts, vectors, bits)
-        return super().byte_sums(k, starts, vectors, bits)
+    def integer_unit(self, bits: int) -> MatrixUnit:
+        unit = super().integer_unit(bits)
+        if "dotprod" not in self.features:
+            return unit
+        has_matrices = "i8mm" in self.features
+
+        def accumulator(k: Kernel, unit: MatrixUnit, height: int, width: int) -> Sums:
+            if has_matrices and height > 1:
+                return _MatrixSums(partial(_multiply, "usmmla"), k, unit, height, width)
+            # Narrow codes mean the same as signed bytes.
+            return (_CentredSums if bits == 8 else IntegerSums)(partial(_multiply, "sdot"), k, unit, height, width)
+
+        rate = 128 if has_matrices else 64
+        return replace(unit, accumulator=accumulator, operations_per_cycle=rate, adds_pairs=False, short_steps=None)
 
 
 def _multiply(instruction: str, total: Int, left: Int, right: Int) -> Int:
@@ -35,39 +46,46 @@ def _multiply(instruction: str, total: Int, left: Int, right: Int) -> Int:
     return Int(total.k, total.k.intrinsic(f"llvm.aarch64.neon.{instruction}.v4i32.v16i8", total.raw.type, *operands))
 
 
-class _DotSums(ByteSums):
-    """The instruction takes two signed operands, so the codes lose their zero and need no correction."""
+class _CentredSums(IntegerSums):
+    """The instruction takes two signed operands, so 8-bit codes lose their zero and need no correction."""
 
-    def __init__(self, starts: list[Pointer], vectors: int, bits: int) -> None:
-        zero = -(1 << bits - 1)
-        super().__init__(starts, vectors, lambda total, codes, x: _multiply("sdot", total, codes.split(I8) + zero, x))
+    def _vectors(self, right: Matrix | Decoded, step: Int, steps: int) -> Iterator[list[Int]]:
+        for vectors in super()._vectors(right, step, steps):
+            yield [codes.split(I8) - 128 for codes in vectors]
 
-    def _first(self, start: Pointer) -> Int:
-        return start.k.lane_numbers() * 0 + BIAS
+    def start_from(self, words: list[Int]) -> None:
+        pass
 
 
-class _MatrixSums(ByteSums):
-    """A register holds two outputs times two rows, and takes two steps at once. A last odd row is its own partner."""
+class _MatrixSums(IntegerSums):
+    """A register holds two outputs times two rows, and takes two steps at once. A last odd row is its own partner.
 
-    def __init__(self, starts: list[Pointer], vectors: int) -> None:
-        super().__init__(starts[::2], 2 * vectors, partial(_multiply, "usmmla"))
-        self._starts = starts
+    So the registers of a pair of rows are two for each vector of columns: of its first two outputs, and of its last.
+    """
 
-    def add(self, codes: list[list[Int]], rows: list[Pointer]) -> None:
-        for step in range(0, len(codes[0]), 2):
-            outputs = [x[step].shuffled([n, 4 + n, n + 1, 5 + n], x[step + 1]) for x in codes for n in (0, 2)]
-            for pair, totals in enumerate(self._totals):
-                upper, lower = (rows[min(2 * pair + n, len(rows) - 1)] + step for n in (0, 1))
-                x = upper.cast("int64")[0].splat(2).shuffled([0, 2], lower.cast("int64")[0].splat(2))
-                for total, output in zip(totals, outputs, strict=True):
-                    total.value = self._dot(total.value, output, x)
+    def __init__(self, dot: partial[Int], k: Kernel, unit: MatrixUnit, height: int, width: int) -> None:
+        super().__init__(dot, k, unit, height + height % 2, width)
+        self._pairs = [(row, min(row + 1, height - 1)) for row in range(0, height, 2)]
+        self.height = height
 
-    def results(self) -> list[list[Int]]:
-        def of_row(row: int) -> list[Int]:
-            totals, lanes = [total.value for total in self._totals[row // 2]], list(range(row % 2, 8, 2))
-            return [left.shuffled(lanes, right) for left, right in zip(totals[::2], totals[1::2], strict=True)]
+    def start_from(self, words: list[Int]) -> None:
+        for top, bottom in self._pairs:
+            for total in (*self._totals[top], *self._totals[top + 1]):
+                total.value = words[top].splat().shuffled([0, 4, 0, 4], words[bottom].splat())
 
-        return [[total + start[0] for total in of_row(row)] for row, start in enumerate(self._starts)]
+    def _multiply(self, left: Matrix, right: Matrix | Decoded, step: Int, steps: int) -> None:
+        vectors = list(self._vectors(right, step, steps))
+        for offset in range(0, steps, 2):
+            both_steps = list(zip(vectors[offset], vectors[offset + 1], strict=True))
+            for top, bottom in self._pairs:
+                upper, lower = (left.at(row, step + offset).cast("int64")[0].splat(2) for row in (top, bottom))
+                x = upper.shuffled([0, 2], lower)
+                for half, lanes in enumerate([[0, 4, 1, 5], [2, 6, 3, 7]]):
+                    for total, (first, second) in zip(self._totals[top + half], both_steps, strict=True):
+                        total.value = self._dot(total.value, first.shuffled(lanes, second), x)
 
-    def _first(self, start: Pointer) -> Int:
-        return start.k.lane_numbers() * 0
+    def results(self) -> Iterator[tuple[Index, Lanes, Int]]:
+        for row in range(self.height):
+            top, lanes_of_row = row - row % 2, list(range(row % 2, 8, 2))
+            for lanes, first, last in zip(self._columns, self._totals[top], self._totals[top + 1], strict=True):
+                yield row, lanes, first.value.shuffled(lanes_of_row, last.value)

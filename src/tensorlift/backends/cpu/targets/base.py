@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from llvmlite import binding as llvm
 from llvmlite import ir
 
-from tensorlift.backends.cpu.targets.sums import ByteSums, ShortSums
-from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, Pointer, retyped
+from tensorlift.backends.cpu.targets.units import IntegerSums, MatrixUnit, ShortSums, VectorSums
+from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, retyped
+from tensorlift.weights.packing import FloatType, Panels
+from tensorlift.weights.quantised import QuantisedPanels, blocks_per_group
 
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
+
+# For how many steps products with codes of so many bits add up in 16 bits: 16 · 15 · 128 and 4 · 63 · 128 are < 2¹⁵.
+_SHORT_STEPS = {4: 16, 6: 4}
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,12 @@ class Target:
     may_use: ClassVar[frozenset[str]] = frozenset()
     lanes: ClassVar[int] = 4
     has_fma: ClassVar[bool] = False
+    vector_constraint: ClassVar[str | None] = None  # what inline assembly calls a vector register
     # The accumulators, a tile's width of weights, a broadcast and a product must fit in 16 registers.
     tile_rows: ClassVar[int] = 4
     tile_vectors: ClassVar[int] = 2
+    # Without a byte dot product, products need registers of their own before they are added.
+    integer_tile_rows: ClassVar[int] = 4
 
     features: frozenset[str] = frozenset()
 
@@ -41,27 +50,44 @@ class Target:
     def triple(self) -> str:
         return llvm.get_process_triple()
 
-    @property
-    def panel_width(self) -> int:
-        return self.lanes * self.tile_vectors
+    def unit(self, dtype: str) -> MatrixUnit:
+        """The unit for weights of a floating type, or of "int4", "int6" or "int8"."""
+        return self.vector_unit(dtype)
 
-    def panel_width_for(self, outputs: int) -> int:
-        """A router's few outputs would otherwise be padded, and all be left to one thread."""
-        return self.lanes if 2 * outputs <= self.panel_width else self.panel_width
+    def vector_unit(self, dtype: str) -> MatrixUnit:
+        if dtype.startswith("int"):
+            return self.integer_unit(int(dtype.removeprefix("int")))
+        shape, rate = (self.tile_rows, self.lanes * self.tile_vectors), self.lanes * (4 if self.has_fma else 2)
+        if dtype == "bfloat16" and self.has_bfloat16_dot:
+            return MatrixUnit("bfloat16", *shape, partial(VectorSums, self.bfloat16_dot), 2 * rate)
+        return MatrixUnit("float32", *shape, partial(VectorSums, lambda total, w, x: x.fma(w, total)), rate)
+
+    def integer_unit(self, bits: int) -> MatrixUnit:
+        width, rate = self.lanes * self.tile_vectors, self.lanes * 8
+        if self.has_byte_dot:
+            return MatrixUnit("byte", self.tile_rows, width, partial(IntegerSums, self.byte_dot), 2 * rate)
+        height = self.integer_tile_rows
+        if steps := _SHORT_STEPS.get(bits):
+            return MatrixUnit("byte", height, width, ShortSums, rate * 3 // 2, adds_pairs=True, short_steps=steps)
+        return MatrixUnit("byte", height, width, partial(IntegerSums, self.byte_dot), rate, adds_pairs=True)
+
+    def panels(self, dtype: FloatType, depth: int) -> Panels:
+        """The packed form that this target's unit reads."""
+        unit = self.unit(dtype)
+        return Panels(dtype, unit.width, depth, unit.steps)
+
+    def quantised_panels(self, bits: int, depth: int) -> QuantisedPanels:
+        blocks = blocks_per_group(depth, bits, rows_are_coarse=self.integer_unit(bits).adds_pairs)
+        return QuantisedPanels(bits, self.unit(f"int{bits}").width, depth, blocks)
 
     @property
     def has_bfloat16_dot(self) -> bool:
         return False
 
-    def operations_per_cycle(self, dtype: str) -> int:
-        """Roughly, on weights of this type."""
-        packed = {"bfloat16": 1 + self.has_bfloat16_dot, "int8": 2 + 2 * self.has_byte_dot}
-        return self.lanes * (4 if self.has_fma else 2) * packed.get(dtype, 1)
-
-    def bfloat16_dot(self, total: Float, left: Int, right: Int) -> Float:
+    def bfloat16_dot(self, total: Float, left: Float, right: Float) -> Float:
         """total + the dot product of the two bfloat16 pairs in each lane, the upper halves first."""
-        total = (left & -65536).as_float().times_plus((right & -65536).as_float(), total)
-        return (left << 16).as_float().times_plus((right << 16).as_float(), total)
+        total = (left.bits() & -65536).as_float().fma((right.bits() & -65536).as_float(), total)
+        return (left.bits() << 16).as_float().fma((right.bits() << 16).as_float(), total)
 
     def to_bfloat16(self, x: Float) -> Int:
         """Rounds to nearest, with ties to even. A CPU's own instruction may flush subnormal numbers to zero."""
@@ -69,32 +95,23 @@ class Target:
         return x.differs(x).select(0x7FC0, rounded).resized(I16)
 
     @property
-    def integer_tile_rows(self) -> int:
-        return 4
-
-    @property
     def has_byte_dot(self) -> bool:
-        """One that takes unsigned codes as they are, so that narrow ones may be widened without a new zero."""
         return False
-
-    def byte_sums(self, k: Kernel, starts: list[Pointer], vectors: int, bits: int) -> ByteSums:
-        if bits == 4 and not self.has_byte_dot:
-            return ShortSums(k, starts, vectors)
-        return ByteSums(starts, vectors, self.byte_dot)
 
     def byte_dot(self, total: Int, codes: Int, x: Int) -> Int:
         """total + the dot product of each lane's four unsigned codes and four signed bytes."""
-        return total + self.pair_sums(self.pair_products(codes, x))
+        pairs = self.pair_products(codes, x)
+        return (total + self.pair_sums(pairs, pairs * 0 + 1)).opaque()
 
     def pair_products(self, codes: Int, x: Int) -> Int:
         """The same for each half of a lane, in 16 bits. The caller rules out an overflow."""
         codes, x = codes.split(I16), x.split(I16)
         return (codes & 0xFF) * (x << 8).shifted_keeping_sign(8) + (codes >> 8) * x.shifted_keeping_sign(8)
 
-    def pair_sums(self, pairs: Int) -> Int:
-        """Adds neighbouring 16-bit lanes, in 32 bits."""
-        pairs = pairs.split(I32)
-        return (pairs << 16).shifted_keeping_sign(16) + pairs.shifted_keeping_sign(16)
+    def pair_sums(self, pairs: Int, factors: Int) -> Int:
+        """Multiplies 16-bit lanes, and adds the products of neighbours in 32 bits."""
+        low, high = ([(x.split(I32) << n).shifted_keeping_sign(16) for x in (pairs, factors)] for n in (16, 0))
+        return low[0] * low[1] + high[0] * high[1]
 
     def from_float16(self, bits: Int) -> Float:
         bits = bits.resized(I32)

@@ -25,17 +25,19 @@ class Avx2(TargetWithHalves):
     may_use: ClassVar = frozenset({"avxvnni"})
     lanes: ClassVar = 8
     has_fma: ClassVar = True
+    vector_constraint: ClassVar[str | None] = "v"
     # 12 accumulators hide the latency of two FMA units, and leave 4 registers for weights and a broadcast.
     tile_rows: ClassVar = 6
     tile_vectors: ClassVar = 2
+    integer_tile_rows: ClassVar = 5
 
     def pair_products(self, codes: Int, x: Int) -> Int:
         operands, shorts = (codes.split(I8).raw, x.split(I8).raw), x.split(I16).raw.type
         return Int(x.k, x.k.intrinsic(self._for_width("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), shorts, *operands))
 
-    def pair_sums(self, pairs: Int) -> Int:
+    def pair_sums(self, pairs: Int, factors: Int) -> Int:
         name = self._for_width("avx2.pmadd.wd", "avx512.pmaddw.d.512")
-        return Int(pairs.k, pairs.k.intrinsic(name, pairs.split(I32).raw.type, *pairs.aligned(1)))
+        return Int(pairs.k, pairs.k.intrinsic(name, pairs.split(I32).raw.type, pairs.raw, factors.raw))
 
     @property
     def has_byte_dot(self) -> bool:
@@ -47,11 +49,6 @@ class Avx2(TargetWithHalves):
         name = self._for_width("avx512.vpdpbusd.256", "avx512.vpdpbusd.512")
         return Int(x.k, x.k.intrinsic(name, total.raw.type, total.raw, codes.split(I8).raw, x.split(I8).raw))
 
-    @property
-    def integer_tile_rows(self) -> int:
-        """A dot product needs no registers beside its operands, but takes more accumulators to hide its latency."""
-        return 4 + self.has_byte_dot + (self.lanes == 16)
-
     def _for_width(self, narrow: str, wide: str) -> str:
         return f"llvm.x86.{wide if self.lanes == 16 else narrow}"
 
@@ -61,8 +58,9 @@ class Avx512(Avx2):
     needs: ClassVar = Avx2.needs | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     may_use: ClassVar = frozenset({"avx512bf16", "avx512vnni"})
     lanes: ClassVar = 16
-    # 24 accumulators, 4 vectors of weights and a broadcast, of 32 registers.
-    tile_vectors: ClassVar = 4
+    # 24 accumulators of 32 registers. Wider panels would be too few to go round a large team.
+    tile_rows: ClassVar = 12
+    integer_tile_rows: ClassVar = 12
 
     @property
     def has_bfloat16_dot(self) -> bool:
@@ -74,7 +72,7 @@ class Avx512(Avx2):
         halves = x.k.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(_BFloat(), self.lanes), x.raw)
         return Int(x.k, x.k.ir.bitcast(halves, ir.VectorType(I16, self.lanes)))
 
-    def bfloat16_dot(self, total: Float, left: Int, right: Int) -> Float:
+    def bfloat16_dot(self, total: Float, left: Float, right: Float) -> Float:
         k, pairs = total.k, ir.VectorType(_BFloat(), 2 * self.lanes)
-        operands = (k.ir.bitcast(x.splat().raw, pairs) for x in (left, right))
+        operands = (k.ir.bitcast(x.raw, pairs) for x in (left, right))
         return Float(k, k.intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", total.raw.type, total.raw, *operands))

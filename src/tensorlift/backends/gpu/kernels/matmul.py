@@ -26,9 +26,9 @@ from tensorlift.backends.gpu.maths import (
     typed,
 )
 from tensorlift.plan.formula import COPY, Formula
-from tensorlift.weights.quantised import GROUP
+from tensorlift.weights.quantised import BLOCK
 
-_GROUP = tl.constexpr(GROUP)
+_BLOCK = tl.constexpr(BLOCK)
 # With fewer outputs than this, only the narrowest tiles give every multiprocessor work.
 _MANY_OUTPUTS = 8192
 
@@ -46,9 +46,9 @@ def _weights(W: tl.constexpr, matrices: Pointer, row: Block, live: Block, start:
         codes = tl.load(stored + byte, live & (byte < W.code_bytes), 0)
         if W.bits == 4:
             codes = tl.interleave(codes & 15, codes >> 4)
-        group = start // _GROUP + tl.arange(0, depth // _GROUP)[None, :]
+        group = start // _BLOCK + tl.arange(0, depth // _BLOCK)[None, :]
         scales = load(typed(stored + W.code_bytes, "bfloat16") + group, live & (group < W.groups))
-        levels = tl.reshape(codes.to(tl.float32) - W.zero, (row.shape[0], depth // _GROUP, _GROUP))
+        levels = tl.reshape(codes.to(tl.float32) - W.zero, (row.shape[0], depth // _BLOCK, _BLOCK))
         return tl.reshape(levels * scales[:, :, None], (row.shape[0], depth))
 
 
@@ -165,7 +165,7 @@ class LookupKernel(Kernel, frozen=True):
 
     @property
     def tile_cols(self) -> int:
-        return GROUP if self.table.bits else tile_for(self.table.depth, 256)
+        return BLOCK if self.table.bits else tile_for(self.table.depth, 256)
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
         return tiles(counts.rows * self.ids.size, self.tile_rows), tiles(self.table.depth, self.tile_cols)

@@ -20,10 +20,10 @@ from tensorlift.backends.gpu.maths import (
     tiles,
     typed,
 )
-from tensorlift.weights.quantised import GROUP
+from tensorlift.weights.quantised import BLOCK
 
 _TILE_ELEMENTS = 4096
-_GROUP = tl.constexpr(GROUP)
+_BLOCK = tl.constexpr(BLOCK)
 
 
 class RowKernel(Kernel, frozen=True):
@@ -97,8 +97,8 @@ def _moments(K: tl.constexpr, x: Pointer, live: Block) -> tuple[Block, Block]:
 
 @triton.jit
 def rotation_at(rotation: Pointer) -> Block:
-    index = tl.arange(0, _GROUP)
-    return tl.load(typed(rotation, "float32") + index[:, None] * _GROUP + index[None, :])
+    index = tl.arange(0, _BLOCK)
+    return tl.load(typed(rotation, "float32") + index[:, None] * _BLOCK + index[None, :])
 
 
 @kernel
@@ -122,6 +122,6 @@ def _rows(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, others: Many) -> N
             value = tl.where(exists, value, 0)
             if K.rotates:
                 value *= load(typed(others[-2], "float32") + col, exists)
-                groups = tl.reshape(value, (K.tile_rows * K.tile_cols // _GROUP, _GROUP))
+                groups = tl.reshape(value, (K.tile_rows * K.tile_cols // _BLOCK, _BLOCK))
                 value = tl.reshape(dot(groups, rotation_at(others[-1])), value.shape)
             store(target + col, value, live & (col < K.width))
