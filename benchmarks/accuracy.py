@@ -1,18 +1,21 @@
-"""Mean KL divergence from transformers in float32, beside llama.cpp on the same tokens. Needs llama-cpp-python.
+"""Mean KL divergence from transformers in float32, beside llama.cpp on the same tokens.
 
-python benchmarks/accuracy.py MODEL ... --llama-bench PATH
+python benchmarks/accuracy.py MODEL ... [--llama-bench PATH]
+
+Without --llama-bench it measures tensorlift alone. With it, it needs the llama-cpp-python package.
 """
 
 import argparse
 import inspect
 import textwrap
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from llama_cpp import Llama
 from llama_cpp_peer import TYPES, LlamaCpp
+from tables import header, row
 
 import tensorlift
 from tensorlift.frontend.eager import eager_logits
@@ -33,34 +36,45 @@ def sample_texts(model: tensorlift.Model) -> list[list[int]]:
     return np.reshape([model.encode(source)[:tokens] for source in sources], (-1, TEXT_TOKENS)).tolist()
 
 
-def llama_logits(peer: Llama, ids: list[int]) -> np.ndarray:
-    peer.reset()
-    peer.eval(ids)
-    return peer.scores[: len(ids)]
+def mean_kl(logits: Iterable[np.ndarray], exact: list[np.ndarray]) -> float:
+    return np.mean([kl_divergences(actual, expected) for actual, expected in zip(logits, exact, strict=True)])
+
+
+def llama_logits(gguf: Path, threads: int, texts: list[list[int]]) -> Iterator[np.ndarray]:
+    # Imported here, so that tensorlift can be measured without the binding.
+    from llama_cpp import Llama
+
+    peer = Llama(
+        str(gguf), n_ctx=TEXT_TOKENS, logits_all=True, verbose=False, n_threads=threads, n_threads_batch=threads
+    )
+    for ids in texts:
+        peer.reset()
+        peer.eval(ids)
+        yield peer.scores[: len(ids)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="+")
-    parser.add_argument("--llama-bench", type=Path, required=True, help="as in throughput.py, to make the GGUF files")
+    parser.add_argument("--weights", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--llama-bench", type=Path, help="as in throughput.py, to make the GGUF files")
     options = parser.parse_args()
-    print("| Model | Weights | KL | MB | llama.cpp | Its KL | Its MB |\n|---|---|---|---|---|---|---|")
+    columns = ["Model", "Weights", "KL", "MB"]
+    if options.llama_bench:
+        columns += ["llama.cpp", "Its KL", "Its MB"]
+    print(header(columns))
     for name in options.models:
-        texts = sample_texts(load(name))
+        texts = sample_texts(load(name, options.weights[0]))
         exact = list(eager_logits(locate(name).folder, "float32", texts))
-        for weights in TYPES:
-            model, gguf = load(name, weights), LlamaCpp(options.llama_bench).gguf(name, weights)
-            threads = dict.fromkeys(("n_threads", "n_threads_batch"), model.engine.threads)
-            peer = Llama(str(gguf), n_ctx=TEXT_TOKENS, logits_all=True, verbose=False, **threads)
-            ours, theirs = (
-                np.mean([kl_divergences(actual, expected) for actual, expected in zip(logits, exact, strict=True)])
-                for logits in (
-                    (model.sequence().commit(ids, all_logits=True) for ids in texts),
-                    (llama_logits(peer, ids) for ids in texts),
-                )
-            )
-            print(f"| {Path(name).name} | {weights} | {ours:.3g} | {model.engine.weight_bytes / 1e6:.0f} ", end="")
-            print(f"| {TYPES[weights]} | {theirs:.3g} | {gguf.stat().st_size / 1e6:.0f} |", flush=True)
+        for weights in options.weights:
+            model = load(name, weights)
+            ours = mean_kl((model.sequence().commit(ids, all_logits=True) for ids in texts), exact)
+            entries = [Path(name).name, weights, f"{ours:.3g}", f"{model.engine.weight_bytes / 1e6:.0f}"]
+            if options.llama_bench:
+                gguf = LlamaCpp(options.llama_bench).gguf(name, weights)
+                theirs = mean_kl(llama_logits(gguf, model.engine.threads, texts), exact)
+                entries += [TYPES[weights], f"{theirs:.3g}", f"{gguf.stat().st_size / 1e6:.0f}"]
+            print(row(entries), flush=True)
 
 
 if __name__ == "__main__":
