@@ -9,6 +9,8 @@ from pathlib import Path
 from tensorlift.runtime.source import locate
 
 TYPES = {"auto": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+WARM_UP_TOKENS = 16
+SHORT_CONTEXT = 512
 
 
 def _run(*command: object) -> bytes:
@@ -39,9 +41,19 @@ class LlamaCpp:
             print(f"llama.cpp made {path.name} in {time.perf_counter() - started:.1f} s", file=sys.stderr)
         return path
 
-    def rates(self, gguf: Path, threads: int, depth: int, prefill: int, decode: int) -> dict[str, float]:
-        """Tokens per second. At depth, the better of flash attention on and off."""
-        sizes = "-p", prefill, "-n", decode, "-d", depth, *(("-fa", "0,1") if depth else ())
-        runs = json.loads(_run(self._bench, "-m", gguf, "-t", threads, "-r", 1, "-o", "json", *sizes))
-        phases = {"prefill": "n_prompt", "decode": "n_gen"}
-        return {phase: max(run["avg_ts"] for run in runs if run[field]) for phase, field in phases.items()}
+    def rates(self, gguf: Path, threads: int, depth: int, tokens: dict[str, int]) -> dict[str, float]:
+        """Tokens per second, by phase. In a long context, the better of flash attention on and off."""
+        # llama-bench skips a test of no tokens.
+        prefill = tokens.get("prefill", 0)
+        decode = tokens.get("decode", 0)
+        # Its own warm-up is the whole prompt once more. A short test ahead of the timed ones reads the weights too.
+        prompts = f"{WARM_UP_TOKENS},{prefill}"
+        command = [self._bench, "-m", gguf, "-t", threads, "-r", 1, "-o", "json", "--no-warmup"]
+        command += ["-p", prompts, "-n", decode, "-d", depth]
+        if depth or prefill > SHORT_CONTEXT:
+            command += ["-fa", "0,1"]
+        runs = json.loads(_run(*command))
+        fields = {"prefill": "n_prompt", "decode": "n_gen"}
+        return {
+            phase: max(run["avg_ts"] for run in runs if run[fields[phase]] == count) for phase, count in tokens.items()
+        }

@@ -1,132 +1,187 @@
-"""Prefill and decode speed beside transformers and llama.cpp, in alternation, on the same models and threads.
+"""Prefill and decode speed beside OpenVINO, llama.cpp and transformers, in turns, on the same models and threads.
 
-python benchmarks/throughput.py MODEL ... --llama-bench PATH --chart docs/speed.svg
+python benchmarks/throughput.py MODEL ... --llama-bench PATH --openvino-python PATH --chart docs/speed.svg
+python benchmarks/throughput.py MODEL ... --llama-bench PATH --openvino-python PATH --phase prefill --prompt-tokens 4096
+
+transformers is a peer of the bf16 weights only. With --depth, llama.cpp is the only peer.
 """
 
 import argparse
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import median
 
-import torch
-import transformers
+import chart
 from llama_cpp_peer import TYPES, LlamaCpp
+from openvino_peer import OpenVino, OpenVinoError
+from tables import header, row, summary
+from transformers_peer import Transformers
 
 import tensorlift
 from tensorlift.runtime import speed
 
-TOKENS = {"prefill": 512, "decode": 64}
-OURS, SHARE = "tensorlift", "share of the limit"
-ENGINES = {OURS: "#d9480f", "llama.cpp": "#495057", "transformers": "#adb5bd"}
+PHASES = ("prefill", "decode")
+OURS = "tensorlift"
+SHARE = "% of the limit"
+PEERS = ("OpenVINO", "llama.cpp", "transformers")
+COLUMNS = ["Weights", OURS, SHARE, *PEERS, "Ratio to the fastest peer"]
+WARM_UP_TOKENS = {"prefill": 64, "decode": 4}
+# Enough to read the weights back in, if they were paged out during another engine's turn.
+PAGE_IN_TOKENS = 16
 # Long enough for any engine's threads to stop spinning.
 SPIN_SECONDS = 0.3
 
-Rates = dict[str, float]
-# By phase and engine, a figure for each round.
+# From the tokens of each phase to their tokens per second.
+Peer = Callable[[dict[str, int]], dict[str, float]]
+# By phase and column, a figure for each round.
 Cell = dict[tuple[str, str], list[float]]
+# By model and weight type.
+Cells = dict[tuple[str, str], Cell]
 
 
-@torch.inference_mode()
-def transformers_rates(peer: torch.nn.Module, model: tensorlift.Model, tokens: dict[str, int] = TOKENS) -> Rates:
-    rates = {}
-    for phase, count in tokens.items():
-        ids, cache, started = torch.tensor([speed.random_ids(model.engine, count)]), None, time.perf_counter()
-        for piece in ids.split(1, dim=1) if phase == "decode" else [ids]:
-            cache = peer(piece, cache=cache, use_cache=True, logits_to_keep=1).cache
-        rates[phase] = count / (time.perf_counter() - started)
-    return rates
+def note(text: str) -> None:
+    print(f"<!-- {text} -->", flush=True)
+
+
+def start_peers(
+    name: str, weights: str, threads: int, options: argparse.Namespace, stack: ExitStack
+) -> dict[str, Peer]:
+    """Loads and warms up each peer that can run this cell. `stack` stops their processes."""
+    peers: dict[str, Peer] = {}
+    if options.openvino_python and not options.depth:
+        openvino = OpenVino(options.openvino_python)
+        try:
+            rates = stack.enter_context(openvino.loaded(openvino.export(name, weights), threads))
+            rates(WARM_UP_TOKENS)
+            peers["OpenVINO"] = rates
+        except OpenVinoError as error:
+            note(f"OpenVINO is left out: {error}")
+    if options.llama_bench:
+        llama = LlamaCpp(options.llama_bench)
+        peers["llama.cpp"] = partial(llama.rates, llama.gguf(name, weights), threads, options.depth)
+    if weights == "auto" and not options.depth:
+        eager = Transformers(name, threads, options.phases)
+        note("transformers runs " + " and ".join(f"{phase} in {dtype}" for phase, dtype in eager.dtypes.items()))
+        peers["transformers"] = eager.rates
+    return peers
+
+
+def run_peers(peers: dict[str, Peer], tokens: dict[str, int], cell: Cell) -> None:
+    """Adds a round of each peer to the cell, and drops one that fails."""
+    for name, rates in list(peers.items()):
+        try:
+            for phase, rate in rates(tokens).items():
+                cell[phase, name].append(rate)
+        except OpenVinoError as error:
+            note(f"{name} is left out from here on: {error}")
+            del peers[name]
+        time.sleep(SPIN_SECONDS)
 
 
 def measure(name: str, weights: str, options: argparse.Namespace) -> Cell:
+    counts = {"prefill": options.prompt_tokens, "decode": options.decode_tokens}
+    tokens = {phase: counts[phase] for phase in options.phases}
     model = tensorlift.load(name, weights, threads=options.threads)
-    engine, start, depth = model.engine, model.sequence(), options.depth
-    # Also brings the weights into memory.
-    (start if depth else model.sequence()).commit(speed.random_ids(engine, depth or 64))
-    peers: dict[str, Callable[[], Rates]] = {}
-    if options.llama_bench:
-        llama = LlamaCpp(options.llama_bench)
-        peers["llama.cpp"] = partial(llama.rates, llama.gguf(name, weights), engine.threads, depth, **TOKENS)
-    if weights == "auto" and not depth:
-        torch.set_num_threads(engine.threads)
-        peer = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="bfloat16")
-        transformers_rates(peer, model, {"prefill": 16, "decode": 4})
-        peers["transformers"] = partial(transformers_rates, peer, model)
+    engine = model.engine
+    start = model.sequence()
+    if options.depth:
+        start.commit(speed.random_ids(engine, options.depth))
+    for phase in tokens:
+        speed.seconds(phase, start, speed.random_ids(engine, WARM_UP_TOKENS[phase]))
+
     cell: Cell = defaultdict(list)
-    gauge, readings = speed.Gauge(engine), []
-    for _ in range(options.repeats):
-        for phase, count in TOKENS.items():
-            before = gauge.read()
-            seconds = speed.seconds(phase, start, speed.random_ids(engine, count))
-            time.sleep(SPIN_SECONDS)
-            readings.append(limits := speed.Limits.median([before, gauge.read()]))
-            cell[phase, OURS].append(count / seconds)
-            cell[phase, SHARE].append(100 * sum(limits.least_seconds(engine, phase, depth, count).values()) / seconds)
-        for peer_name, rates in peers.items():
-            for phase, rate in rates().items():
-                cell[phase, peer_name].append(rate)
-            time.sleep(SPIN_SECONDS)
-    print(f"<!-- {engine.image.target}, {engine.threads} threads: {speed.Limits.median(readings)} -->", flush=True)
+    gauge = speed.Gauge(engine)
+    readings = []
+    with ExitStack() as stack:
+        peers = start_peers(name, weights, engine.threads, options, stack)
+        for _ in range(options.repeats):
+            model.sequence().commit(speed.random_ids(engine, PAGE_IN_TOKENS))
+            for phase, count in tokens.items():
+                before = gauge.read()
+                seconds = speed.seconds(phase, start, speed.random_ids(engine, count))
+                time.sleep(SPIN_SECONDS)
+                limits = speed.Limits.median([before, gauge.read()])
+                readings.append(limits)
+                least_seconds = sum(limits.least_seconds(engine, phase, options.depth, count).values())
+                cell[phase, OURS].append(count / seconds)
+                cell[phase, SHARE].append(100 * least_seconds / seconds)
+            run_peers(peers, tokens, cell)
+    note(f"{engine.image.target}, {engine.threads} threads: {speed.Limits.median(readings)}")
     return cell
 
 
-def summary(runs: list[float]) -> str:
-    digits = int(max(runs, default=0) < 100)
-    return "{:.{n}f} ({:.{n}f}–{:.{n}f})".format(median(runs), min(runs), max(runs), n=digits) if runs else ""
+def medians(cell: Cell, phase: str) -> dict[str, float]:
+    """Tokens per second of each engine that ran."""
+    return {engine: median(cell[phase, engine]) for engine in (OURS, *PEERS) if cell[phase, engine]}
 
 
-def draw(cells: dict[tuple[str, str], Cell], path: Path) -> None:
-    from matplotlib import pyplot
-
-    models = list(dict.fromkeys(model for model, _ in cells))
-    pyplot.rcParams.update(
-        {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
-    )
-    figure, grid = pyplot.subplots(2, len(models), figsize=(3.3 * len(models), 5), squeeze=False, layout="constrained")
-    for phase, row in zip(TOKENS, grid, strict=True):
-        row[0].set_ylabel(f"{phase}, tokens/s")
-        for model, axes in zip(models, row, strict=True):
-            by_type = {weights: cell for (name, weights), cell in cells.items() if name == model}
-            for offset, (engine, colour) in enumerate(ENGINES.items()):
-                bars = {
-                    n + 0.3 * offset: median(x[phase, engine])
-                    for n, x in enumerate(by_type.values())
-                    if x[phase, engine]
-                }
-                axes.bar_label(
-                    axes.bar(list(bars), list(bars.values()), 0.28, color=colour, label=engine), fmt="%.0f", size=7
-                )
-            axes.set_xticks([n + 0.15 for n in range(len(by_type))], list(by_type))
-            axes.set_title(model if phase == "prefill" else "")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(ENGINES), frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+def figures(cell: Cell, phase: str) -> list[str]:
+    rates = medians(cell, phase)
+    ours = rates.pop(OURS)
+    ratio = f"{ours / max(rates.values()):.2f}" if rates else ""
+    return [*(summary(cell[phase, column]) for column in (OURS, SHARE, *PEERS)), ratio]
 
 
-def main() -> None:
+def report(cells: Cells, options: argparse.Namespace) -> None:
+    panels = defaultdict(lambda: defaultdict(dict))
+    for phase in options.phases:
+        print(f"\n{header([phase.title(), *COLUMNS])}")
+        for (model, weights), cell in cells.items():
+            print(row([model, weights, *figures(cell, phase)]), flush=True)
+            panels[model][phase][weights] = medians(cell, phase)
+    if options.chart:
+        chart.draw(panels, options.chart)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", nargs="+", help="bfloat16 checkpoints")
     parser.add_argument("--weights", nargs="+", choices=TYPES, default=list(TYPES))
     parser.add_argument("--llama-bench", type=Path, help="build/bin/llama-bench, within llama.cpp's source")
+    parser.add_argument("--openvino-python", type=Path, help="VENV/bin/python, set up as openvino_peer.py says")
+    parser.add_argument("--phase", choices=PHASES, help="run only this one")
+    parser.add_argument("--prompt-tokens", type=positive, default=512)
+    parser.add_argument("--decode-tokens", type=positive, default=64)
     parser.add_argument("--depth", type=int, default=0, help="tokens in the sequence before each phase")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--threads", type=positive)
+    parser.add_argument("--repeats", type=positive, default=5)
     parser.add_argument("--chart", type=Path, help="needs matplotlib")
     options = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-    cells = {
-        (Path(name).name, weights.replace("auto", "bf16")): measure(name, weights, options)
-        for name in options.models
-        for weights in options.weights
-    }
-    columns = [OURS, SHARE, *list(ENGINES)[1:]]
-    for phase in TOKENS:
-        print(f"\n| {phase.title()} | Weights | {' | '.join(columns)} |\n{'|---' * (2 + len(columns))}|")
-        for key, cell in cells.items():
-            print(f"| {' | '.join([*key, *(summary(cell[phase, column]) for column in columns)])} |")
-    if options.chart:
-        draw(cells, options.chart)
+    for program in (options.llama_bench, options.openvino_python):
+        if program and not program.is_file():
+            parser.error(f"{program} is not a file")
+    options.phases = [options.phase] if options.phase else list(PHASES)
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    cells: Cells = {}
+    print(header(["Phase", "Model", *COLUMNS]), flush=True)
+    try:
+        for name in options.models:
+            for weights in options.weights:
+                key = Path(name).name, weights.replace("auto", "bf16")
+                cells[key] = measure(name, weights, options)
+                for phase in options.phases:
+                    print(row([phase, *key, *figures(cells[key], phase)]), flush=True)
+                # One cell's models must leave memory before the next cell's come.
+                gc.collect()
+    finally:
+        # An interrupted run still reports the cells that it finished.
+        if cells:
+            report(cells, options)
 
 
 if __name__ == "__main__":
