@@ -13,6 +13,7 @@ from tensorlift.pytorch.ops.attention import attention
 from tensorlift.pytorch.ops.launch import launch
 from tensorlift.pytorch.ops.linear import linear
 from tensorlift.pytorch.ops.loss import cross_entropy
+from tensorlift.pytorch.ops.low_rank import low_rank
 from tensorlift.pytorch.ops.routing import combine_rows
 from tests.backends.guards.census import assert_guarded, members
 from tests.backends.guards.fence import GuardFault
@@ -55,6 +56,13 @@ def routing(randn):
 def matmuls(randn):
     for count, inputs, outputs in [(2, 3, 2), (5, 31, 3), (7, 33, 65), (528, 512, 256), (531, 515, 259), (4, 0, 4)]:
         check(linear, {"x": randn(count, inputs), "weight": randn(outputs, inputs), "bias": randn(outputs)})
+
+
+@runs("low_rank", "low_rank_factor_backward")
+def adapters(randn):
+    for count, inputs, rank, outputs in [(1, 3, 1, 5), (24, 48, 8, 96), (77, 131, 5, 107)]:
+        factors = {"a": torch.randn(rank, inputs), "b": torch.randn(outputs, rank)}
+        check(low_rank, {"base": randn(count, outputs), "x": randn(count, inputs), **factors}, scale=0.3)
 
 
 ATTENTION = "attention", "attention_means", "attention_query_backward", "attention_key_backward"

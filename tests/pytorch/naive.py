@@ -31,6 +31,10 @@ def linear(x, weight, bias=None):
     return F.linear(x, weight, bias)
 
 
+def low_rank(base, x, a, b, scale=1.0):
+    return base + scale * x @ a.T @ b.T
+
+
 def attention(query, key, value, mask=None, is_causal=False, scale=None):
     key, value = (x.repeat_interleave(query.shape[1] // key.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (query.shape[3] ** -0.5 if scale is None else scale)

@@ -9,7 +9,7 @@ from tensorlift.errors import BadTypeError
 from tensorlift.pytorch import attention, findings, linear
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.ops import devices
-from tensorlift.pytorch.optimize import experts, fusing, loss, mixers, probing, slow_calls
+from tensorlift.pytorch.optimize import experts, fusing, lora, loss, mixers, probing, slow_calls
 from tensorlift.pytorch.optimize.forwards import replace_forward
 from tensorlift.pytorch.optimize.stand_ins import is_projection
 
@@ -23,13 +23,15 @@ def optimize_module(model: Any) -> None:
         raise BadTypeError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
     found = Report.empty()
     with probing.own_modes():
-        for part in (fusing, mixers, experts, loss):
+        for part in (fusing, mixers, experts, lora, loss):
             part.install(model, found)
     # A recurrent layer's small weights go to the ops that it now calls.
     taken = {x for layer in model.modules() if mixers.is_taken_over(layer) for x in (layer, *layer.children())}
+    factors = set(lora.fused_factors(model))
     for module in model.modules():
         if "forward" not in vars(module) and (module not in taken or is_projection(module)):
-            _sort_the_rest(module, found)
+            # A fused adapter's factors are reported with it, though PEFT may yet call them.
+            _sort_the_rest(module, Report.empty() if module in factors else found)
     findings.record(found)
 
 

@@ -1,0 +1,118 @@
+"""A low-rank update (LoRA) of N rows, with float32 factors `down` [R, I] and `up` [R, O].
+
+    narrow = scale·x·downᵀ        y = base + narrow·up
+
+The backward pass is the same product with the factors exchanged, and one sum over the rows for each factor.
+
+The rank R is too small to repay packing, so tiles read x and write y where they lie, in their own types. A tile that
+reaches past the last row or rank repeats that one, and so stores the same values twice.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.ops.arrays import Array
+from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Variable
+
+# A tile's 12 sums and their operands fill AVX2's 16 registers. It is 3 rows by 4 ranks, or 4 rows by 3 vectors.
+_DOT_ROWS, _DOT_RANKS = 3, 4
+_TILE_ROWS, _TILE_VECTORS = 4, 3
+# These rows stay in the cache while the factors pass. Tiles divide them, so no two threads write one row.
+_BLOCK_ROWS = 24
+
+
+def low_rank(
+    k: Kernel, y: Array | None, narrow: Array, base: Array | None, x: Array, down: Array, up: Array | None, scale: Float
+) -> None:
+    """Without y, only `narrow` [N, R] is computed."""
+    count = x.shape[0]
+    for block in k.balance(count.ceil_div(_BLOCK_ROWS)):
+        top = block * _BLOCK_ROWS
+        bottom = count.min(top + _BLOCK_ROWS)
+        for ranks in _groups(k, 0, down.shape[0], _DOT_RANKS):
+            for rows in _groups(k, top, bottom, _DOT_ROWS):
+                _project_down(k, narrow, x, down, scale, rows, ranks)
+        if y and up:
+            for rows in _groups(k, top, bottom, _TILE_ROWS):
+                _project_up(k, y, base, narrow, up, rows)
+
+
+def low_rank_factor_backward(k: Kernel, dfactor: Array, narrow: Array, wide: Array) -> None:
+    """dfactor [R, C] = narrow [N, R]ᵀ·wide [N, C]. Threads share the columns, so no sum depends on their number."""
+    count, cols = wide.shape
+    width = _TILE_VECTORS * k.lanes
+    strips = cols.ceil_div(width)
+    left = cols.min(k.thread * strips // k.threads * width)
+    right = cols.min((k.thread + 1) * strips // k.threads * width)
+    for rank in k.range(dfactor.shape[0]):
+        for lanes in k.vectors(right - left):
+            (dfactor.at(rank) + left)[lanes] = 0.0
+    for top in k.range(0, count, _BLOCK_ROWS):
+        bottom = count.min(top + _BLOCK_ROWS)
+        for ranks in _groups(k, 0, dfactor.shape[0], _TILE_ROWS):
+            for columns in _strips(k, left, right):
+                sums = _tile(k, ranks, columns, k.range(top, bottom), lambda rank, row: narrow.at(row)[rank], wide)
+                # All loads come before the stores, or a repeated rank would be added twice.
+                totals = [(rank, lanes, dfactor.at(rank)[lanes] + value) for rank, lanes, value in sums]
+                for rank, lanes, total in totals:
+                    dfactor.at(rank)[lanes] = total
+
+
+def _project_down(
+    k: Kernel, narrow: Array, x: Array, down: Array, scale: Float, rows: list[Int], ranks: list[Int]
+) -> None:
+    """The lanes run along the inputs, since there may be fewer ranks than lanes."""
+    sums = [[Variable(k.vector(0.0)) for _ in rows] for _ in ranks]
+    for lanes in k.vectors(x.shape[1]):
+        inputs = [x.at(row)[lanes] for row in rows]
+        for rank, totals in zip(ranks, sums, strict=True):
+            weights = down.at(rank)[lanes]
+            for total, vector in zip(totals, inputs, strict=True):
+                total.value = vector.fma(weights, total.value)
+    for rank, totals in zip(ranks, sums, strict=True):
+        for row, total in zip(rows, totals, strict=True):
+            narrow.at(row)[rank] = total.value.across(Float.__add__) * scale
+
+
+def _project_up(k: Kernel, y: Array, base: Array | None, narrow: Array, up: Array, rows: list[Int]) -> None:
+    for columns in _strips(k, 0, y.shape[1]):
+        sums = _tile(k, rows, columns, k.range(up.shape[0]), lambda row, rank: narrow.at(row)[rank], up)
+        for row, lanes, value in sums:
+            y.at(row)[lanes] = base.at(row)[lanes] + value if base else value
+
+
+def _tile(
+    k: Kernel,
+    rows: list[Int],
+    columns: list[Lanes],
+    steps: Iterable[Int],
+    left: Callable[[Int, Int], Float],
+    right: Array,
+) -> Iterator[tuple[Int, Lanes, Float]]:
+    """Yields each vector of Σ left(row, step)·right[step] over the steps, with its place."""
+    sums = [[Variable(k.vector(0.0)) for _ in columns] for _ in rows]
+    for step in steps:
+        vectors = [right.at(step)[lanes] for lanes in columns]
+        for row, totals in zip(rows, sums, strict=True):
+            factor = left(row, step).splat()
+            for total, vector in zip(totals, vectors, strict=True):
+                total.value = factor.fma(vector, total.value)
+    for row, totals in zip(rows, sums, strict=True):
+        for lanes, total in zip(columns, totals, strict=True):
+            yield row, lanes, total.value
+
+
+def _groups(k: Kernel, start: Index, stop: Int, size: int) -> Iterator[list[Int]]:
+    """Covers range(start, stop), `size` indices at a time. The last index is repeated to fill its group."""
+    for first in k.range(start, stop, size):
+        yield [(first + offset).min(stop - 1) for offset in range(size)]
+
+
+def _strips(k: Kernel, start: Index, stop: Int) -> Iterator[list[Lanes]]:
+    """Covers these columns by a tile's width, and then the rest by single vectors."""
+    width = _TILE_VECTORS * k.lanes
+    rest = stop - (stop - start) % width
+    for left in k.range(start, rest, width):
+        yield [Lanes(left + offset) for offset in range(0, width, k.lanes)]
+    for lanes in k.vectors(stop - rest):
+        yield [Lanes(rest + lanes.start, lanes.mask)]
