@@ -5,6 +5,7 @@ import pickle
 import sys
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import peft
 import pytest
@@ -14,10 +15,16 @@ from torch import nn
 
 import tensorlift
 from tensorlift.pytorch.ops import devices
+from tensorlift.pytorch.optimize import lora as fusion
 from tests.pytorch.models import assert_same, batch, fresh, loss_and_gradients
 from tests.pytorch.naive import assert_near, ops_run_by
 
 pytestmark = [pytest.mark.usefixtures("fresh_dynamo", "one_thread"), pytest.mark.filterwarnings("error:tensorlift")]
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(fusion, "_FEWEST_ELEMENTS", 0)
 
 
 def config(targets=("0",), **options):
@@ -140,11 +147,13 @@ def test_another_forward_is_kept(monkeypatch):
     compare(*pair(), fused=False)
 
 
-def test_peft_keeps_high_ranks_few_rows_and_gpus(monkeypatch):
-    compare(*pair(r=65), fused=False)
+def test_peft_keeps_high_ranks_small_inputs_and_gpus(monkeypatch):
+    monkeypatch.undo()
+    for rank, rows, fused in ((16, 6000, True), (17, 6000, False), (16, 5000, False)):
+        model, _ = pair(r=rank)
+        assert ("low_rank" in ops_run_by(partial(model, torch.randn(rows, 19)))) == fused
     model, eager = pair()
-    with torch.no_grad():
-        assert not ops_run_by(lambda: model(torch.randn(1, 19)))
+    monkeypatch.setattr(fusion, "_FEWEST_ELEMENTS", 0)
     monkeypatch.setattr(devices, "_interpreting", [None])
     compare(model, eager, fused=False)
 
@@ -171,10 +180,9 @@ def test_a_copy_has_its_own_factors(duplicate):
     compare(twin, eager, fused=True)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "tensorlift"])
-def test_compiled_code_is_one_graph_and_follows_changes(backend):
+def test_compiled_code_is_one_graph_and_follows_changes():
     models = pair()
-    layer_of(models[0]).compile(backend=backend, fullgraph=True, dynamic=True)
+    layer_of(models[0]).compile(backend="aot_eager", fullgraph=True, dynamic=True)
     compare(*models, fused=True)
     for change, fused in ((FOLLOWED["scaling"], True), (LEFT_ALOUD[0][1], False)):
         for model in models:

@@ -3,6 +3,7 @@
 Nothing about an adapter is built in. Each call reads the layer's state, and leaves to PEFT what the op cannot compute.
 """
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,10 +20,11 @@ from tensorlift.pytorch.ops.devices import uses_gpu
 from tensorlift.pytorch.ops.low_rank import low_rank
 from tensorlift.pytorch.optimize.forwards import replace_forward, runs
 
-# Above this rank, PyTorch's packed matmuls gain more than its casts and sums cost.
-_MOST_RANK = 64
-# Without gradients and with fewer rows, as in decoding, PyTorch's ops are the quicker to call.
-_FEWEST_ROWS = 16
+# At higher ranks PyTorch's packed matmuls catch up, and sooner where there is no cast of x to save.
+_MOST_RANK = 16
+_MOST_RANK_WITH_CAST = 32
+# With fewer elements in x and the result together, as in decoding, PyTorch's ops are the quicker to call.
+_FEWEST_ELEMENTS = 1 << 18
 
 
 def install(model: nn.Module, found: Report) -> None:
@@ -39,16 +41,24 @@ def install(model: nn.Module, found: Report) -> None:
             found.refused[Finding(location, f"not low_rank: {reason}.")] += 1
             continue
         replace_forward(layer, forward, original)
-        if any(_suits(layer.lora_A[name].weight) for name in _active(layer)):
+        if _fused_name(layer) is not None:
             found.replaced[Finding(location, "low_rank")] += 1
 
 
 def fused_factors(model: Any) -> Iterator[nn.Module]:
     """The linear layers whose weights go to the op."""
     for layer in model.modules():
-        for name in _active(layer) if runs(layer, forward) else ():
-            if _suits(layer.lora_A[name].weight):
-                yield from (layer.lora_A[name], layer.lora_B[name])
+        if runs(layer, forward) and (name := _fused_name(layer)) is not None:
+            yield from (layer.lora_A[name], layer.lora_B[name])
+
+
+def is_faster(x: Tensor, rank: int, outputs: int, factor_dtype: torch.dtype) -> bool:
+    """Whether the op beats PyTorch's own on this input."""
+    if not _suits(x, rank, factor_dtype):
+        return False
+    if torch.compiler.is_compiling() and torch.is_grad_enabled():
+        return True  # A test of the size would compile a training step again when the length changes.
+    return x.numel() + math.prod(x.shape[:-1]) * outputs >= _FEWEST_ELEMENTS
 
 
 def forward(layer: Any, original: Callable[..., Tensor], /, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -84,19 +94,29 @@ def _active(layer: Any) -> list[str]:
     return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
-def _suits(a: Tensor) -> bool:
-    return a.is_cpu and not uses_gpu(a) and a.shape[0] <= _MOST_RANK
+def _suits(x: Tensor, rank: int, factor_dtype: torch.dtype) -> bool:
+    most_rank = _MOST_RANK if x.dtype == factor_dtype else _MOST_RANK_WITH_CAST
+    return x.is_cpu and not uses_gpu(x) and rank <= most_rank
+
+
+def _fused_name(layer: Any) -> str | None:
+    """The adapter that the op takes if the input is large, and is of the base weight's type and device."""
+    names = _active(layer)
+    if not names or _refusal(layer):
+        return None
+    (name,) = names
+    a = layer.lora_A[name].weight
+    return name if _suits(next(layer.base_layer.parameters(), a), layer.r[name], a.dtype) else None
 
 
 def _may_gain(layer: Any, x: Any) -> bool:
     """Where it cannot, PEFT's code runs without a warning."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or not isinstance(x, Tensor):
         return False  # A recorded graph keeps PyTorch's own ops.
-    if layer.disable_adapters or layer.merged or not x.is_cpu or uses_gpu(x):
+    if layer.disable_adapters or layer.merged or x.is_nested or not (names := _active(layer)):
         return False
-    if not torch.is_grad_enabled() and x.numel() < _FEWEST_ROWS * layer.in_features:
-        return False
-    return any(layer.r[name] <= _MOST_RANK for name in _active(layer))
+    a = layer.lora_A[names[0]]._parameters.get("weight")  # A replaced factor may have none.
+    return is_faster(x, layer.r[names[0]], layer.out_features, x.dtype if a is None else a.dtype)
 
 
 def _refusal(layer: Any) -> str | None:
@@ -124,7 +144,7 @@ def _obstacle(layer: Any, x: Tensor) -> str | None:
     if kind := unsupported(x, a, b):
         return f"it is given {kind}"
     if not is_plain(x, a, b):
-        return "it is given a subclass of Tensor, or a tensor that is not dense"
+        return "it is given a subclass of Tensor, or a sparse tensor"
     if a.dtype != b.dtype or not (layer.cast_input_dtype_enabled or x.dtype == a.dtype):
         return "its input and factors have an unexpected mix of types"
     if (
