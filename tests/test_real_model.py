@@ -12,8 +12,10 @@ import pytest
 import tensorlift
 from tensorlift.frontend.eager import eager_logits
 from tensorlift.reference.contract import kl_divergences
+from tensorlift.runtime.engine import Work
 from tensorlift.runtime.source import locate
 from tests.support import SMOLLM, logits_in_chunks
+from tests.targets import TARGETS
 
 QUESTION = [{"role": "user", "content": "Why is the sky blue?"}]
 
@@ -39,6 +41,22 @@ def test_the_numerics_contract(model, comparison):
     assert kl_divergences(ours, exact).mean() <= limit
     chunked = logits_in_chunks(tensorlift.load(SMOLLM, threads=3), np.array(texts[0][:140]), [63, 2, 1, 65])
     np.testing.assert_array_equal(chunked, ours[:140])
+
+
+@pytest.mark.skipif("amx-emulated" not in TARGETS, reason="on the hardware, the test above runs on AMX")
+def test_the_numerics_contract_on_emulated_amx(monkeypatch, comparison):
+    monkeypatch.setattr(tensorlift.model, "select_target", lambda: TARGETS["amx-emulated"])
+    (texts, exact, limit), model = comparison, tensorlift.load(SMOLLM, threads=2)
+    ours = np.vstack([model.sequence().commit(ids, all_logits=True) for ids in texts])
+    divergence = kl_divergences(ours, exact).mean()
+    print(f"{model.engine.image.target}: KL {divergence:.3g}, limit {limit:.3g}")
+    assert divergence <= limit
+    engine = tensorlift.load(SMOLLM, threads=3).engine
+    first, second = engine.new_state(), engine.new_state()
+    np.testing.assert_array_equal(engine.run([Work(first, texts[0][:127], 127)]), ours[:127])
+    together = engine.run([Work(second, texts[1][:5], 5), Work(first, texts[0][127:130], 3)])
+    np.testing.assert_array_equal(together, ours[[*range(512, 517), 127, 128, 129]])
+    np.testing.assert_array_equal(engine.run([Work(first, texts[0][130:131], 1)]), ours[130:131])
 
 
 def test_an_answer(model):

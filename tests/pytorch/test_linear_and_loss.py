@@ -22,6 +22,16 @@ def test_linear_at_odd_and_empty_sizes(on_target, dtype):
         check(linear, operands(*sizes, dtype))
 
 
+def test_our_kernels_and_pytorchs_take_turns_on_the_same_threads(on_target, threads):
+    """With AMX, each side loads its own configuration of the tiles, and ours releases them."""
+    threads(2)
+    x, weight, bias = operands(70, 130, 300, torch.bfloat16).values()
+    exact = torch.nn.functional.linear(x.double(), weight.double(), bias.double())
+    for _ in range(2):
+        for multiply in linear, torch.nn.functional.linear:
+            torch.testing.assert_close(multiply(x, weight, bias).double(), exact, rtol=2**-7, atol=1e-3)
+
+
 @settings(max_examples=25)
 @given(st.integers(1, 600), st.integers(1, 600), st.integers(1, 600))
 def test_linear_at_any_size(rows, inputs, outputs):

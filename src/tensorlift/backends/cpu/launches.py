@@ -158,9 +158,11 @@ class Launcher:
         taps, channels = len(weights.columns) - step.right_taps, weights.columns.shape[1]
         size = _CONV_GROUP if channels % _CONV_GROUP == 0 else channels
         ring = Ring(((_runs(x, size), size),), history=taps - 1)
-        state = dict(_SEGMENTS, ring_offset=self.state.reserve_recurrent(ring.floats))
+        state: Named[Argument] = dict(_SEGMENTS, ring_offset=self.state.reserve_recurrent(ring.floats))
         kernel = ConvKernel(ring, step.epilogue, steps.row_strides(operands), step.right_taps)
-        inputs = dict(x=self._buffer(x), weights=self._start(weights), operands=tuple(map(self._start, operands)))
+        inputs: Named[Argument] = dict(
+            x=self._buffer(x), weights=self._start(weights), operands=tuple(map(self._start, operands))
+        )
         return [
             Launch(kernel, dict(state, y=y, **inputs), costs.conv(step)),
             Launch(RememberKernel(ring), dict(state, sources=(self._buffer(x),)), waits=True),
@@ -171,8 +173,8 @@ class Launcher:
         ring = Ring(tuple((_runs(view), view.columns.shape[1]) for view in (k, v, g, beta)), history=0)
         kernel = DeltaKernel(ring, _runs(q), step.scale, self._target.lanes, step.decay_history)
         sources = tuple(map(self._buffer, (k, v, g, beta)))
-        state = dict(_SEGMENTS, ring_offset=self.state.reserve_recurrent(ring.floats), sources=sources)
-        arguments = dict(
+        state: Named[Argument] = dict(_SEGMENTS, ring_offset=self.state.reserve_recurrent(ring.floats), sources=sources)
+        arguments: Named[Argument] = dict(
             state,
             matrices_offset=self.state.reserve_recurrent(kernel.matrix_floats),
             y=y,

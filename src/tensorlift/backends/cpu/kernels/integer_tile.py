@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import zip_longest
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.cpu.builder import Kernel
@@ -71,9 +72,8 @@ class IntegerTile(Tile):
                     prefetcher.keep_pace(4 * panels.step_bytes)
                     vectors = (x for n in range(0, 4, panels.bundle_steps) for x in _codes(panels, source, first + n))
                     for step, codes in enumerate(vectors):
-                        if form.bits == 8:
-                            codes = list(map(partial(_as_8_bits, panels), codes, multipliers or [None] * len(codes)))
-                        for lanes, vector in zip(columns, codes, strict=True):
+                        for lanes, vector, multiplier in zip_longest(columns, codes, multipliers):
+                            vector = _as_8_bits(panels, vector, multiplier) if form.bits == 8 else vector
                             (target + form.word_offset(first + step)).cast("int32")[lanes] = vector
 
     def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
@@ -103,9 +103,9 @@ def _codes(panels: QuantisedPanels, group: Pointer, step: Index) -> list[list[In
     return [list(vectors) for vectors in zip(*by_vector, strict=True)]
 
 
-def _multipliers(panels: QuantisedPanels, group: Pointer, block: Int) -> list[Int] | None:
+def _multipliers(panels: QuantisedPanels, group: Pointer, block: Int) -> list[Int]:
     if not panels.has_multipliers:
-        return None
+        return []
     stored = group + panels.multipliers_offset(block)
     return [stored[lanes].sign_extended(I32) for lanes in group.k.whole_vectors(panels.width)]
 
@@ -148,7 +148,7 @@ class _Groups:
                 self._add(sums, group, 0, form.group_steps)
                 results = sums.results()
             out, scales = self._call.sums._replace(base=self._call.out.opaque()), self._scales(group)
-            row_scales = [row.scale[0] for row in rows]
+            row_scales: dict[Index, Float] = {number: row.scale[0] for number, row in enumerate(rows)}
             for row, lanes, total in results:
                 _rescale(out.row(row), lanes, total, row_scales[row], scales)
 
@@ -156,9 +156,9 @@ class _Groups:
         self, new_sums: partial, group: Int, rows: list[RowGroup], run: int, totals: Matrix, starts: list[Int]
     ) -> None:
         k, form = self._k, self._form
-        for row, start in enumerate(starts):
+        for number, start in enumerate(starts):
             for lanes in k.whole_vectors(form.width):
-                totals.row(row)[lanes] = 0 if form.has_multipliers else start
+                totals.row(number)[lanes] = 0 if form.has_multipliers else start
         for first in k.range(0, form.group_steps, run):
             sums: IntegerSums = new_sums()
             if form.has_multipliers:

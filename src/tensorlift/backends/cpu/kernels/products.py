@@ -1,13 +1,14 @@
 """Multiplies a block of staged rows by a few neighbouring panels, a tile at a time."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile
 from tensorlift.backends.cpu.kernels.tile import MANY_ROWS, FloatTile, Tile, TileCall
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.values import CACHE_LINE, Index, Int, Pointer
+from tensorlift.backends.cpu.values import CACHE_LINE, Bool, Index, Int, Pointer, Variable
 from tensorlift.weights.packing import AnyPanels, Panels
 
 
@@ -61,10 +62,12 @@ class BlockProduct:
             if self._unpacked:
                 with k.when(unpacks):
                     tile.unpack(k, self._unpacked, stored, own_steps, following, pace)
-            for down in k.range(tiles):
-                top = down * height
+            done = Variable(k.index(0))
+            for _ in k.loop_while(partial(_is_below, done, rows)):
+                top, down = done.value, done.value // height
+                done.value += (rows - top >= height).select(height, (rows - top).min(tile.unit.tallest_partial))
                 call = TileCall(
-                    height=(rows - top).min(height),
+                    height=done.value - top,
                     steps=own_steps,
                     rows=staged.at(number, top),
                     piece=stored,
@@ -81,3 +84,7 @@ class BlockProduct:
                     tile.multiply(k, call, is_unpacked=False)
                 with k.when(piece.equals(pieces - 1)):
                     yield top, call.height
+
+
+def _is_below(counter: Variable[Int], stop: Int) -> Bool:
+    return counter.value < stop

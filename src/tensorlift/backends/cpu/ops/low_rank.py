@@ -8,11 +8,14 @@ The rank R is too small to repay packing, so tiles read x and write y where they
 reaches past the last row or rank repeats that one, and so stores the same values twice.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from itertools import product
+from typing import Any, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Variable
+from tensorlift.backends.cpu.targets.units import Decoded
+from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 
 # A tile's 12 sums and their operands fill AVX2's 16 registers. It is 3 rows by 4 ranks, or 4 rows by 3 vectors.
 _DOT_ROWS, _DOT_RANKS = 3, 4
@@ -51,7 +54,7 @@ def low_rank_factor_backward(k: Kernel, dfactor: Array, narrow: Array, wide: Arr
         bottom = count.min(top + _BLOCK_ROWS)
         for ranks in _groups(k, 0, dfactor.shape[0], _TILE_ROWS):
             for columns in _strips(k, left, right):
-                sums = _tile(k, ranks, columns, k.range(top, bottom), lambda rank, row: narrow.at(row)[rank], wide)
+                sums = _tile(k, _Lines(ranks, lambda rank, row: narrow.at(row, rank)), wide, columns, top, bottom)
                 # All loads come before the stores, or a repeated rank would be added twice.
                 totals = [(rank, lanes, dfactor.at(rank)[lanes] + value) for rank, lanes, value in sums]
                 for rank, lanes, total in totals:
@@ -76,30 +79,29 @@ def _project_down(
 
 def _project_up(k: Kernel, y: Array, base: Array | None, narrow: Array, up: Array, rows: list[Int]) -> None:
     for columns in _strips(k, 0, y.shape[1]):
-        sums = _tile(k, rows, columns, k.range(up.shape[0]), lambda row, rank: narrow.at(row)[rank], up)
+        sums = _tile(k, _Lines(rows, narrow.at), up, columns, 0, up.shape[0])
         for row, lanes, value in sums:
             y.at(row)[lanes] = base.at(row)[lanes] + value if base else value
 
 
+class _Lines(NamedTuple):
+    """A tile's rows of the left factor, some of which may be the same."""
+
+    numbers: list[Int]
+    element: Callable[[Int, Index], Pointer]
+
+    def at(self, row: Any, column: Index) -> Pointer:
+        return self.element(self.numbers[row], column)
+
+
 def _tile(
-    k: Kernel,
-    rows: list[Int],
-    columns: list[Lanes],
-    steps: Iterable[Int],
-    left: Callable[[Int, Int], Float],
-    right: Array,
+    k: Kernel, left: _Lines, right: Array, columns: list[Lanes], start: Index, stop: Int
 ) -> Iterator[tuple[Int, Lanes, Float]]:
-    """Yields each vector of Σ left(row, step)·right[step] over the steps, with its place."""
-    sums = [[Variable(k.vector(0.0)) for _ in columns] for _ in rows]
-    for step in steps:
-        vectors = [right.at(step)[lanes] for lanes in columns]
-        for row, totals in zip(rows, sums, strict=True):
-            factor = left(row, step).splat()
-            for total, vector in zip(totals, vectors, strict=True):
-                total.value = factor.fma(vector, total.value)
-    for row, totals in zip(rows, sums, strict=True):
-        for lanes, total in zip(columns, totals, strict=True):
-            yield row, lanes, total.value
+    """Yields each vector of left·right over these steps, with its place."""
+    sums = k.target.unit("float32").sums(k, len(left.numbers), len(columns) * k.lanes)
+    sums.add(left, Decoded(1, lambda step: [[right.at(step)[lanes] for lanes in columns]]), stop, start)
+    for (row, lanes), (*_, total) in zip(product(left.numbers, columns), sums.results(), strict=True):
+        yield row, lanes, total
 
 
 def _groups(k: Kernel, start: Index, stop: Int, size: int) -> Iterator[list[Int]]:

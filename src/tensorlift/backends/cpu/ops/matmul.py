@@ -114,7 +114,7 @@ class Block:
     def _tile(self, depths: Depths, strip: Matrix, top: Int, left: Int) -> None:
         """Rows and columns past the block's hold leftovers, and their sums are never read."""
         sums = self._sums.starting_at(top, left)
-        for row in range(self._unit.height):
-            sums.row(row).prefetch_all(self._unit.width)
+        for number in range(self._unit.height):
+            sums.row(number).prefetch_all(self._unit.width)
         for row, lanes, total in depths.multiply(self._k, strip, self._panel(left)).results():
             sums.row(row)[lanes] = total + (self._added.value > 0).select(sums.row(row)[lanes], 0.0)

@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import Target
-from tensorlift.backends.cpu.targets.units import Decoded, MatrixUnit, Sums
+from tensorlift.backends.cpu.targets.units import Decoded, Left, MatrixUnit, Sums
 from tensorlift.backends.cpu.targets.x86 import Avx512
 from tensorlift.backends.cpu.values import I8, VOID, Index, Int, Lanes, Pointer
 
@@ -84,8 +84,8 @@ class TileSums(Sums):
         for down, across in self._places:
             self._tiles.zero(_SUMS + 2 * down + across)
 
-    def _multiply(self, left: Matrix, right: Matrix | Decoded, step: Int, steps: int) -> None:
-        assert isinstance(right, Matrix) and steps == SIDE
+    def _multiply(self, left: Left, right: Matrix | Decoded, step: Int, steps: int) -> None:
+        assert isinstance(left, Matrix) and isinstance(right, Matrix) and steps == SIDE
         for down, across in self._places:
             if not across:
                 # A block of rows is far larger than the first-level cache, and would push the weights out of it.

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import TargetWithHalves
-from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, MatrixUnit, Sums
+from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, Left, MatrixUnit, Sums
 from tensorlift.backends.cpu.values import I8, Index, Int, Lanes
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ class _MatrixSums(IntegerSums):
             for total in (*self._totals[top], *self._totals[top + 1]):
                 total.value = words[top].splat().shuffled([0, 4, 0, 4], words[bottom].splat())
 
-    def _multiply(self, left: Matrix, right: Matrix | Decoded, step: Int, steps: int) -> None:
+    def _multiply(self, left: Left, right: Matrix | Decoded, step: Int, steps: int) -> None:
         vectors = list(self._vectors(right, step, steps))
         for offset in range(0, steps, 2):
             both_steps = list(zip(vectors[offset], vectors[offset + 1], strict=True))

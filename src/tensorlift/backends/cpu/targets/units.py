@@ -12,7 +12,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.values import I16, I32, SIZES, Index, Int, Lanes, Pointer, Variable
@@ -51,13 +51,24 @@ class MatrixUnit:
         return self.rows > 1
 
     @property
-    def heights(self) -> range:
+    def tallest_partial(self) -> int:
+        """Of the tiles for the rows that are left over. Each height is more code to compile."""
+        return self.height if self.has_tile_registers else min(self.height, 6)
+
+    @property
+    def heights(self) -> list[int]:
         """Of all its tiles, the fastest first."""
-        return range(self.height, 0, -self.rows)
+        return sorted({self.height, *range(self.tallest_partial, 0, -self.rows)}, reverse=True)
 
     def sums(self, k: Kernel, height: int | None = None, width: int | None = None) -> Sums:
         """A tile of zeros."""
         return self.accumulator(k, self, height or self.height, width or self.width)
+
+
+class Left(Protocol):
+    """A left factor. Tile registers need it to be a `Matrix`."""
+
+    def at(self, row: Index, column: Index) -> Pointer: ...
 
 
 class Decoded(NamedTuple):
@@ -74,7 +85,7 @@ class Sums(ABC):
         self.k, self.unit, self.height, self.width = k, unit, height, width
 
     def adding(
-        self, left: Matrix, right: Matrix | Decoded, stop: Index, start: Index = 0, unroll: int = 1
+        self, left: Left, right: Matrix | Decoded, stop: Index, start: Index = 0, unroll: int = 1
     ) -> Iterator[tuple[Int, int]]:
         """The microkernel. After each turn of its loop, it yields that turn's first step and its number of steps."""
         steps = max(unroll, self.unit.steps, right.steps if isinstance(right, Decoded) else 1)
@@ -82,12 +93,12 @@ class Sums(ABC):
             self._multiply(left, right, step, steps)
             yield step, steps
 
-    def add(self, left: Matrix, right: Matrix | Decoded, stop: Index, start: Index = 0, unroll: int = 1) -> None:
+    def add(self, left: Left, right: Matrix | Decoded, stop: Index, start: Index = 0, unroll: int = 1) -> None:
         for _ in self.adding(left, right, stop, start, unroll):
             pass
 
     @abstractmethod
-    def _multiply(self, left: Matrix, right: Matrix | Decoded, step: Int, steps: int) -> None: ...
+    def _multiply(self, left: Left, right: Matrix | Decoded, step: Int, steps: int) -> None: ...
 
     @abstractmethod
     def load(self, source: Matrix) -> None: ...
@@ -125,7 +136,7 @@ class VectorSums(Sums):
             for offset in range(steps):
                 yield [right.starting_at(step).row(offset)[lanes] for lanes in self._columns]
 
-    def _multiply(self, left: Matrix, right: Matrix | Decoded, step: Int, steps: int) -> None:
+    def _multiply(self, left: Left, right: Matrix | Decoded, step: Int, steps: int) -> None:
         for offset, vectors in enumerate(self._vectors(right, step, steps)):
             for row, totals in enumerate(self._totals):
                 word = left.at(row, step + offset)[0].splat()
