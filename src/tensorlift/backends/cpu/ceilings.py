@@ -8,7 +8,6 @@ import numpy as np
 
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.tile import STREAM_AHEAD_BYTES
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import Target, host_targets
@@ -36,7 +35,7 @@ def _reader(ahead: bool) -> Callable[..., None]:
         for line in k.share(STREAM_BYTES // CACHE_LINE):
             start = memory.cast("byte") + line * CACHE_LINE
             if ahead:
-                (start + STREAM_AHEAD_BYTES).prefetch()
+                (start + k.target.stream_ahead_bytes).prefetch()
             for offset in range(0, CACHE_LINE // 4, k.lanes):
                 seen.value ^= start.cast("int32")[Lanes(offset)]
         k.scratch("int32", k.lanes)[Lanes(0)] = seen.value

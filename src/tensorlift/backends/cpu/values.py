@@ -146,12 +146,15 @@ class Int(Value):
     def sign_extended(self, element: ir.IntType) -> Int:
         return Int(self.k, self.k.ir.sext(self.raw, retyped(self.raw.type, element)))
 
-    def opaque(self) -> Int:
-        """The same vector, with its origin hidden: LLVM would regroup a chain of sums, and run out of registers."""
+    def opaque(self, anew: bool = False) -> Int:
+        """The same vector, with its origin hidden: LLVM would regroup a chain of sums, and run out of registers.
+
+        With `anew`, it seems to be another one each time.
+        """
         if not (constraint := self.k.target.vector_constraint):
             return self
         signature = ir.FunctionType(self.raw.type, [self.raw.type])
-        return Int(self.k, self.k.ir.asm(signature, "", f"={constraint},0", [self.raw], side_effect=False))
+        return Int(self.k, self.k.ir.asm(signature, "", f"={constraint},0", [self.raw], side_effect=anew))
 
     def to_float(self) -> Float:
         return Float(self.k, self.k.ir.sitofp(self.raw, retyped(self.raw.type, F32)))

@@ -12,7 +12,6 @@ from tensorlift.backends.cpu.kernels.preview import BlockMixer, Token
 from tensorlift.backends.cpu.kernels.ring import Ring
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
-from tensorlift.backends.cpu.kernels.tile import STREAM_AHEAD_BYTES
 from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer, Variable
 
 
@@ -144,7 +143,7 @@ class DeltaKernel:
         totals = [Variable(k.vector(0.0)) for _ in range(vectors)]
         for row in k.range(self._sizes[1]):
             elements = slab + row * (vectors * k.lanes)
-            (elements + STREAM_AHEAD_BYTES // 4).prefetch_all(vectors * k.lanes)
+            (elements + k.target.stream_ahead_bytes // 4).prefetch_all(vectors * k.lanes)
             for total, lanes in zip(totals, k.whole_vectors(vectors * k.lanes), strict=True):
                 total.value = elements[lanes].fma(key[row], total.value)
         return totals

@@ -20,7 +20,7 @@ class RowGroup(NamedTuple):
     codes: Pointer
     scale: Pointer
     start: Pointer  # −128 · Σ codes
-    block_starts: Pointer  # −8 · Σ codes of each block, for weights with multipliers
+    block_starts: Pointer  # −8 · Σ codes of each block, for 4-bit weights
 
     @staticmethod
     def bytes(panels: QuantisedPanels) -> int:
@@ -52,7 +52,7 @@ def quantise_group(
     for block in k.range(panels.blocks):
         lane_sums = _round_block(k, staged.codes + block * BLOCK, rotated + block * BLOCK, inverse)
         totals.value += lane_sums
-        if panels.has_multipliers:
+        if panels.bits == 4:
             staged.block_starts[block] = _start(lane_sums * -panels.zero, unit)
     staged.start[0] = totals.value.across(operator.add) * -128
 
@@ -69,7 +69,7 @@ def _round_block(k: Kernel, codes: Pointer, rotated: Pointer, inverse: Float) ->
 
 def _start(lane_sums: Int, unit: MatrixUnit) -> Int:
     """As a word of the unit's sums."""
-    if not unit.short_steps:
+    if not unit.has_short_sums:
         return lane_sums.across(operator.add)
     lanes = range(lane_sums.k.lanes)
     low, high = (lane_sums.shuffled([n for n in lanes if n % 4 // 2 == half]).across(operator.add) for half in (0, 1))

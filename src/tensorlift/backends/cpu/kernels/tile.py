@@ -18,8 +18,6 @@ from tensorlift.backends.cpu.targets.units import Decoded, MatrixUnit
 from tensorlift.backends.cpu.values import CACHE_LINE, SIZES, Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.weights.packing import AnyPanels, Panels
 
-# Enough to cover the latency of memory at full bandwidth.
-STREAM_AHEAD_BYTES = 8192
 # From this many rows on, unpacking a piece once costs less than unpacking it in each tile.
 MANY_ROWS = 16
 
@@ -69,7 +67,7 @@ class TileCall(NamedTuple):
     def prefetcher(self, streams: bool) -> Prefetcher:
         """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly."""
         if streams:
-            return Prefetcher(self.piece + STREAM_AHEAD_BYTES, CACHE_LINE, level=1)
+            return Prefetcher(self.piece + self.piece.k.target.stream_ahead_bytes, CACHE_LINE, level=1)
         return Prefetcher(self.fetch_start, self.fetch_pace)
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import TargetWithHalves
 from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, Left, MatrixUnit, Sums
-from tensorlift.backends.cpu.values import I8, Index, Int, Lanes
+from tensorlift.backends.cpu.values import I8, Index, Int, Lanes, Pointer
 
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
@@ -38,7 +38,7 @@ class Neon(TargetWithHalves):
             return (_CentredSums if bits == 8 else IntegerSums)(partial(_multiply, "sdot"), k, unit, height, width)
 
         rate = 128 if has_matrices else 64
-        return replace(unit, accumulator=accumulator, operations_per_cycle=rate, adds_pairs=False, short_steps=None)
+        return replace(unit, accumulator=accumulator, operations_per_cycle=rate, adds_pairs=False, has_short_sums=False)
 
 
 def _multiply(instruction: str, total: Int, left: Int, right: Int) -> Int:
@@ -83,6 +83,9 @@ class _MatrixSums(IntegerSums):
                 for half, lanes in enumerate([[0, 4, 1, 5], [2, 6, 3, 7]]):
                     for total, (first, second) in zip(self._totals[top + half], both_steps, strict=True):
                         total.value = self._dot(total.value, first.shuffled(lanes, second), x)
+
+    def exercise(self, memory: Pointer, steps: int) -> None:
+        super().exercise(memory, steps // 2)
 
     def results(self) -> Iterator[tuple[Index, Lanes, Int]]:
         for row in range(self.height):

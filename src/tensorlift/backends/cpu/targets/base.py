@@ -17,9 +17,6 @@ from tensorlift.weights.quantised import QuantisedPanels, blocks_per_group
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
 
-# For how many steps products with codes of so many bits add up in 16 bits: 16 · 15 · 128 and 4 · 63 · 128 are < 2¹⁵.
-_SHORT_STEPS = {4: 16, 6: 4}
-
 
 @dataclass(frozen=True)
 class Target:
@@ -36,6 +33,8 @@ class Target:
     tile_vectors: ClassVar[int] = 2
     # Without a byte dot product, products need registers of their own before they are added.
     integer_tile_rows: ClassVar[int] = 4
+    # How far ahead weights are prefetched: enough to cover the latency of memory at full bandwidth.
+    stream_ahead_bytes: ClassVar[int] = 8192
 
     features: frozenset[str] = frozenset()
 
@@ -67,8 +66,8 @@ class Target:
         if self.has_byte_dot:
             return MatrixUnit("byte", self.tile_rows, width, partial(IntegerSums, self.byte_dot), 2 * rate)
         height = self.integer_tile_rows
-        if steps := _SHORT_STEPS.get(bits):
-            return MatrixUnit("byte", height, width, ShortSums, rate * 3 // 2, adds_pairs=True, short_steps=steps)
+        if bits == 4:
+            return MatrixUnit("byte", height, width, ShortSums, rate * 3 // 2, adds_pairs=True, has_short_sums=True)
         return MatrixUnit("byte", height, width, partial(IntegerSums, self.byte_dot), rate, adds_pairs=True)
 
     def panels(self, dtype: FloatType, depth: int) -> Panels:

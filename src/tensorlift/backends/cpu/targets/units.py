@@ -12,6 +12,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from tensorlift.backends.cpu.matrix import Matrix
@@ -34,9 +35,9 @@ class MatrixUnit:
     # One instruction takes this many steps and rows. Zeros must pad the steps, and the rows need only be readable.
     steps: int = 1
     rows: int = 1
-    # For integers: whether two neighbouring products are added in 16 bits, and for how many steps the sums stay so.
+    # For integers: whether two neighbouring products are added in 16 bits, and whether the sums stay so.
     adds_pairs: bool = False
-    short_steps: int | None = None
+    has_short_sums: bool = False
     # A piece of a panel of at most this size meets all the rows of a block of at most that size.
     piece_bytes: int = 16 << 10
     block_bytes: int = 256 << 10
@@ -172,14 +173,21 @@ class IntegerSums(VectorSums):
             yield row, lanes, total * multipliers[lanes.start // self.k.lanes]
 
     def exercise(self, memory: Pointer, steps: int) -> None:
-        """The factors change, or LLVM would multiply them only once."""
+        """A factor seems to change at each use, or LLVM would multiply only once."""
         words = memory.cast("int32")
-        for _ in self.k.range(steps // 64):
-            self.add(Matrix(words.opaque(), 64), Matrix(words, self.width), 64, unroll=2)
+        self.load(Matrix(words, self.width))
+        codes, x = words[Lanes(0)], Variable(words[Lanes(1)])
+        for _ in self.k.range(steps):
+            for total in chain.from_iterable(self._totals):
+                x.value = x.value.opaque(anew=True) if self.k.target.vector_constraint else total.value
+                total.value = self._dot(total.value, codes, x.value)
 
 
 class ShortSums(IntegerSums):
-    """Each lane holds two 16-bit sums: of the first two bytes of every step, and of the last two."""
+    """Each lane holds two 16-bit sums: of the first two bytes of every step, and of the last two.
+
+    They hold a block of 4-bit codes less their zero: 32 · 8 · 127 < 2¹⁵. On the way there, they may wrap around.
+    """
 
     def __init__(self, k: Kernel, unit: MatrixUnit, height: int, width: int) -> None:
         super().__init__(self._add_pairs, k, unit, height, width)
