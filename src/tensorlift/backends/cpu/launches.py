@@ -126,12 +126,11 @@ class Launcher:
         )
         matrices, strides = len(step.matrices), steps.row_strides(step.epilogue_inputs)
         operands = tuple(map(self._start, step.epilogue_inputs))
-        dtype = "int8" if panels.dtype == "int6" else panels.dtype  # No unit multiplies 6 bits faster than 8.
         known_panels = 0 if step.routed else panels.count(outputs)
         multiply = Launch(
             MatmulKernel(panels, outputs, step.repeat, matrices, step.epilogue, strides, routing),
             dict(tokens=tokens, y=y, weights=weights, staged=staged, expert_ids=expert_ids, operands=operands),
-            costs.matmul(step, experts, outputs, panels.depth, panels.bytes / panels.width, dtype),
+            costs.matmul(step, experts, outputs, panels.depth, panels.bytes / panels.width, panels.dtype),
             Stream(offset + panels.header_bytes, known_panels, matrices * panels.bytes),
             waits=True,
         )

@@ -69,7 +69,7 @@ def _round_block(k: Kernel, codes: Pointer, rotated: Pointer, inverse: Float) ->
 
 def _start(lane_sums: Int, unit: MatrixUnit) -> Int:
     """As a word of the unit's sums."""
-    if not unit.has_short_sums:
+    if not unit.short_steps:
         return lane_sums.across(operator.add)
     lanes = range(lane_sums.k.lanes)
     low, high = (lane_sums.shuffled([n for n in lanes if n % 4 // 2 == half]).across(operator.add) for half in (0, 1))

@@ -28,7 +28,7 @@ class IntegerTile(Tile):
         self.unit, self.panels = target.unit(panels.dtype), panels
         self._vector_unit = target.vector_unit(panels.dtype)
         # Where sums are 16 bits wide, narrow codes are the faster ones, and keep their values.
-        self._unpacked = panels._replace(is_unpacked=True) if self.unit.has_short_sums else panels._replace(bits=8)
+        self._unpacked = panels._replace(is_unpacked=True) if self.unit.short_steps else panels._replace(bits=8)
         most_groups = max(1, self.unit.piece_bytes // (panels.width * panels.group_depth))
         self._slice_groups = ceil_div(panels.groups, ceil_div(panels.groups, most_groups))
         self.steps, self.slice_steps = panels.groups * panels.group_steps, self._slice_groups * panels.group_steps
@@ -93,7 +93,7 @@ class IntegerTile(Tile):
             if unit.has_tile_registers:
                 groups.on_tile_registers(partial(unit.sums, k, height), height)
             else:
-                groups.on_vectors(partial(unit.sums, k, height, form.width), height)
+                groups.on_vectors(partial(unit.sums, k, height, form.width), height, unit.short_steps)
 
 
 def _codes(panels: QuantisedPanels, group: Pointer, step: Index) -> list[list[Int]]:
@@ -130,36 +130,41 @@ class _Groups:
         self._prefetcher, self._step_bytes = prefetcher, step_bytes
         self._count = call.steps // form.group_steps
 
-    def on_vectors(self, new_sums: partial, height: int) -> None:
+    def on_vectors(self, new_sums: partial, height: int, short_steps: int | None) -> None:
         k, form = self._k, self._form
+        run = BLOCK_STEPS if form.bits == 4 else short_steps
         for group in k.range(self._count):
             self._prefetcher.keep_pace(form.codes_offset)
             rows = [self._row(row, group) for row in range(height)]
-            results = (self._sums_by_blocks if form.bits == 4 else self._sums)(new_sums, group, rows)
+            starts = [row.start[0].shifted_keeping_sign(8 - form.bits) for row in rows]
+            if run:
+                results = self._sums_by_runs(new_sums, group, rows, starts, run)
+            else:
+                sums: IntegerSums = new_sums()
+                sums.start_from(starts)
+                self._add(sums, group, 0, form.group_steps)
+                results = sums.results()
             out, scales = self._call.sums._replace(base=self._call.out.opaque()), self._scales(group)
             row_scales: dict[Index, Float] = {number: row.scale[0] for number, row in enumerate(rows)}
             for row, lanes, total in results:
                 _rescale(out.row(row), lanes, total, row_scales[row], scales)
 
-    def _sums(self, new_sums: partial, group: Int, rows: list[RowGroup]) -> Iterator[tuple[Index, Lanes, Int]]:
-        sums: IntegerSums = new_sums()
-        sums.start_from([row.start[0].shifted_keeping_sign(8 - self._form.bits) for row in rows])
-        self._add(sums, group, 0, self._form.group_steps)
-        return sums.results()
-
-    def _sums_by_blocks(
-        self, new_sums: partial, group: Int, rows: list[RowGroup]
+    def _sums_by_runs(
+        self, new_sums: partial, group: Int, rows: list[RowGroup], starts: list[Int], run: int
     ) -> Iterator[tuple[Index, Lanes, Int]]:
-        """Each block's sums meet its multipliers, and are added up in memory."""
-        k, form = self._k, self._form
+        """The sums of each run of steps are widened, or meet their block's multipliers, and are added up in memory."""
+        k, form, by_blocks = self._k, self._form, self._form.bits == 4
         totals = k.stack("int32", len(rows) * form.width)
-        for lanes in k.whole_vectors(len(rows) * form.width):
-            totals[lanes] = 0
-        for block in k.range(form.blocks):
+        for number, start in enumerate(starts):
+            for lanes in k.whole_vectors(form.width):
+                (totals + number * form.width)[lanes] = 0 if by_blocks else start
+        for first in k.range(0, form.group_steps, run):
             sums: IntegerSums = new_sums()
-            sums.start_from([row.block_starts[block] for row in rows])
-            self._add(sums, group, block * BLOCK_STEPS, BLOCK_STEPS)
-            multipliers, memory = _multipliers(form, self._weights(group), block), Matrix(totals.opaque(), form.width)
+            if by_blocks:
+                sums.start_from([row.block_starts[first // BLOCK_STEPS] for row in rows])
+            self._add(sums, group, first, run)
+            multipliers = _multipliers(form, self._weights(group), first // BLOCK_STEPS)
+            memory = Matrix(totals.opaque(), form.width)
             for row, lanes, total in sums.multiplied_results(multipliers) if multipliers else sums.results():
                 memory.row(row)[lanes] += total
         return _read(Matrix(totals.opaque(), form.width), len(rows), form.width)

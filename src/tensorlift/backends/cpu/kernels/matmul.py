@@ -56,7 +56,8 @@ class MatmulKernel:
             blocks = PlainRows(k, tile, staged, tokens * self.repeat, panels)
         widest = self._widest_strip(tile)
         product = BlockProduct(k, tile, blocks.most_rows, widest, self.matrices)
-        fair = (blocks.count * panels // (ITEMS_PER_THREAD * k.threads)).max(1).min(widest)
+        # Blocks and strips both vary in size, so it takes more items to even them out.
+        fair = (blocks.count * panels // (2 * ITEMS_PER_THREAD * k.threads)).max(1).min(widest)
         strips = k.index(panels).ceil_div((tokens >= MANY_ROWS).select(fair, 1))
         for item in k.balance(blocks.count * strips):
             block, strip = blocks.block(item // strips), item % strips

@@ -38,7 +38,7 @@ class Neon(TargetWithHalves):
             return (_CentredSums if bits == 8 else IntegerSums)(partial(_multiply, "sdot"), k, unit, height, width)
 
         rate = 128 if has_matrices else 64
-        return replace(unit, accumulator=accumulator, operations_per_cycle=rate, adds_pairs=False, has_short_sums=False)
+        return replace(unit, accumulator=accumulator, operations_per_cycle=rate, adds_pairs=False, short_steps=None)
 
 
 def _multiply(instruction: str, total: Int, left: Int, right: Int) -> Int:

@@ -17,6 +17,10 @@ from tensorlift.weights.quantised import QuantisedPanels, blocks_per_group
 if TYPE_CHECKING:
     from tensorlift.backends.cpu.builder import Kernel
 
+# For how many steps products with codes of so many bits add up in 16 bits. 4-bit ones lose their zero on the way:
+# 32 · 8 · 127 < 2¹⁵. 6-bit ones meet pairs whose sum fits a byte: 4 · 63 · 128 < 2¹⁵.
+_SHORT_STEPS = {4: 16, 6: 4}
+
 
 @dataclass(frozen=True)
 class Target:
@@ -66,8 +70,8 @@ class Target:
         if self.has_byte_dot:
             return MatrixUnit("byte", self.tile_rows, width, partial(IntegerSums, self.byte_dot), 2 * rate)
         height = self.integer_tile_rows
-        if bits == 4:
-            return MatrixUnit("byte", height, width, ShortSums, rate * 3 // 2, adds_pairs=True, has_short_sums=True)
+        if steps := _SHORT_STEPS.get(bits):
+            return MatrixUnit("byte", height, width, ShortSums, rate * 3 // 2, adds_pairs=True, short_steps=steps)
         return MatrixUnit("byte", height, width, partial(IntegerSums, self.byte_dot), rate, adds_pairs=True)
 
     def panels(self, dtype: FloatType, depth: int) -> Panels:

@@ -35,9 +35,9 @@ class MatrixUnit:
     # One instruction takes this many steps and rows. Zeros must pad the steps, and the rows need only be readable.
     steps: int = 1
     rows: int = 1
-    # For integers: whether two neighbouring products are added in 16 bits, and whether the sums stay so.
+    # For integers: whether two neighbouring products are added in 16 bits, and for how many steps the sums stay so.
     adds_pairs: bool = False
-    has_short_sums: bool = False
+    short_steps: int | None = None
     # A piece of a panel of at most this size meets all the rows of a block of at most that size.
     piece_bytes: int = 16 << 10
     block_bytes: int = 256 << 10
@@ -177,17 +177,17 @@ class IntegerSums(VectorSums):
         words = memory.cast("int32")
         self.load(Matrix(words, self.width))
         codes, x = words[Lanes(0)], Variable(words[Lanes(1)])
-        for _ in self.k.range(steps):
-            for total in chain.from_iterable(self._totals):
+        totals, run = list(chain.from_iterable(self._totals)), self.unit.short_steps or 1
+        for _ in self.k.range(steps // run):
+            for total in totals * run:
                 x.value = x.value.opaque(anew=True) if self.k.target.vector_constraint else total.value
                 total.value = self._dot(total.value, codes, x.value)
+            for total in totals if self.unit.short_steps else ():
+                total.value = self.k.target.pair_sums(total.value.split(I16), codes.split(I16))
 
 
 class ShortSums(IntegerSums):
-    """Each lane holds two 16-bit sums: of the first two bytes of every step, and of the last two.
-
-    They hold a block of 4-bit codes less their zero: 32 · 8 · 127 < 2¹⁵. On the way there, they may wrap around.
-    """
+    """Each lane holds two 16-bit sums: of the first two bytes of every step, and of the last two."""
 
     def __init__(self, k: Kernel, unit: MatrixUnit, height: int, width: int) -> None:
         super().__init__(self._add_pairs, k, unit, height, width)
