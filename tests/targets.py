@@ -2,6 +2,7 @@
 
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.targets import Amx, Avx2, Avx512, Neon, Target, host_features
+from tensorlift.backends.cpu.values import I32
 from tests import tiles
 
 
@@ -16,6 +17,35 @@ class EmulatedAvx512(Avx512):
         for shift in range(0, 32, 8):
             total += ((codes >> shift) & 0xFF) * (x << (24 - shift)).shifted_keeping_sign(24)
         return total
+
+
+class EmulatedNeon(Neon):
+    """The kernels for dotprod and i8mm on another CPU's vectors, with those instructions spelled out."""
+
+    has_fma = False
+    from_float16, to_float16 = Target.from_float16, Target.to_float16
+
+    @staticmethod
+    def multiply_bytes(instruction, total, left, right):
+        def byte(x, number, signed):
+            moved = x.split(I32) << (24 - 8 * number)
+            return moved.shifted_keeping_sign(24) if signed else moved >> 24
+
+        if instruction == "sdot":
+            return sum((byte(left, n, True) * byte(right, n, True) for n in range(4)), total)
+        for half in 0, 1:
+            rows = left.split(I32).shuffled([half, half, 2 + half, 2 + half])
+            columns = right.split(I32).shuffled([half, 2 + half] * 2)
+            total = sum((byte(rows, n, False) * byte(columns, n, True) for n in range(4)), total)
+        return total
+
+
+class EmulatedDotprod(EmulatedNeon):
+    name, has_dot, has_matrices = "emulated-dotprod", True, False
+
+
+class EmulatedI8mm(EmulatedNeon):
+    name, has_dot, has_matrices = "emulated-i8mm", True, True
 
 
 def _targets():
@@ -48,6 +78,8 @@ def _without_extras(targets):
 
 TARGETS = _targets()
 INTEGER_TARGETS = [*TARGETS.values(), *_without_extras(TARGETS.values())]
+if "neon" not in TARGETS:
+    INTEGER_TARGETS += [EmulatedDotprod(), EmulatedI8mm()]
 # The relative size of one rounding to each type.
 ROUNDING = {"float32": 2e-5, "bfloat16": 2**-7, "float16": 2**-10}
 

@@ -56,6 +56,6 @@ def test_a_rule_that_loses_eps_is_caught_once_no_probe_backs_it_up(norms, monkey
 
 @pytest.mark.parametrize(("change", "outcome"), [(lambda eps: 1.01 * eps, WRONG), (lambda eps: None, CRASHED)])
 def test_a_broken_kernel_is_caught(norms, monkeypatch, change, outcome):
-    normalise = rows.normalise
-    monkeypatch.setattr(rows, "normalise", lambda k, op, *rest: normalise(k, op._replace(eps=change(op.eps)), *rest))
+    normalise = rows.normalised
+    monkeypatch.setattr(rows, "normalised", lambda k, op, *rest: normalise(k, op._replace(eps=change(op.eps)), *rest))
     assert outcome in outcomes(norms)

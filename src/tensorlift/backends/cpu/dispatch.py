@@ -8,7 +8,8 @@ from tensorlift.backends.cpu.values import I64, PTR, VOID, Bool, Int, Pointer, V
 SPINS_PER_YIELD = 256
 # A millisecond or a few: longer than Python takes between two tokens, and too short to notice when idle.
 SPINS_BEFORE_PARKING = 1 << 16
-# Looking for unclaimed shares takes cache lines from their owners, so a thread first gives those a few microseconds.
+# Looking for unclaimed shares takes cache lines from their owners, so a thread first gives those a few microseconds:
+# this many spins for every eight threads.
 SPINS_BEFORE_CLAIMING = 128
 FETCH_STEP_BYTES = 2048
 # Half of the smallest second-level caches.
@@ -43,7 +44,8 @@ def _open_phase(job: Pointer) -> Int:
 def _join_pass(k: Kernel, job: Pointer, thread: Int) -> None:
     """Until it has claimed a share, a thread cannot know that the pass is still on, and reads nothing of it."""
     threads, end = job[Job.THREADS], (job + Job.END_PHASE).load_atomic()
-    phase, patience = Variable(_open_phase(job)), Variable(k.index(SPINS_BEFORE_CLAIMING))
+    usual_patience = threads.ceil_div(8) * SPINS_BEFORE_CLAIMING
+    phase, patience = Variable(_open_phase(job)), Variable(usual_patience)
     fetched, fetch_end = Variable(k.index(0)), Variable(k.index(0))
 
     def is_open() -> Bool:
@@ -72,7 +74,7 @@ def _join_pass(k: Kernel, job: Pointer, thread: Int) -> None:
         for _ in k.loop_while(is_open):
             with k.when(spins.value.equals(patience.value)):
                 # A thread that was away in this phase is likely to miss the next one too.
-                patience.value = k.index(SPINS_BEFORE_CLAIMING)
+                patience.value = usual_patience
                 for distance in k.range(1, threads):
                     patience.value = run_if_unclaimed((thread + distance) % threads).select(0, patience.value)
             # Memory would stand idle during a wait, so the thread starts on its share of the next weights.

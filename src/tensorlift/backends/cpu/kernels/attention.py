@@ -116,7 +116,8 @@ class _Block:
 
     def __init__(self, kernel: AttentionKernel, k: Kernel) -> None:
         self._kernel, self._k, self._layout = kernel, k, kernel.layout
-        self._keys, self._values = FloatTile(k.target, kernel.layout.keys), FloatTile(k.target, kernel.layout.values)
+        self._keys = FloatTile(k.target, kernel.layout.keys, streams_rows=False)
+        self._values = FloatTile(k.target, kernel.layout.values, streams_rows=False)
         self._value_panels = kernel.layout.values.count(kernel.layout.value_size)
         self._queries, self._weights = (
             tile.staged(k.scratch("byte", tile.staged_bytes(BLOCK_ROWS)), BLOCK_ROWS)

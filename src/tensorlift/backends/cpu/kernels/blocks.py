@@ -6,7 +6,7 @@ from typing import NamedTuple
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.runs import Runs
-from tensorlift.backends.cpu.kernels.tile import Tile
+from tensorlift.backends.cpu.kernels.tile import MANY_ROWS, Tile
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
 from tensorlift.backends.image import MAX_ROWS
@@ -45,7 +45,8 @@ class PlainRows:
         self._staged = tile.staged(staged, rows)
         self.most_rows = most_block_rows(tile)
         spread = (k.threads * ITEMS_PER_THREAD).ceil_div(panels)
-        self.count = rows.ceil_div(self.most_rows).max(spread.min(rows // (2 * self._height)))
+        fewest = max(2 * self._height, round_up(MANY_ROWS, self._height))
+        self.count = rows.ceil_div(self.most_rows).max(spread.min(rows // fewest))
 
     def block(self, number: Int) -> Block:
         first, rows = _even_block(self._height, self._rows, self.count, number)

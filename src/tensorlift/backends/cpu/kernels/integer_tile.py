@@ -11,7 +11,7 @@ from tensorlift.backends.cpu.kernels.maths import widened
 from tensorlift.backends.cpu.kernels.tile import Prefetcher, Tile, TileCall, each_height
 from tensorlift.backends.cpu.matrix import Matrix, odd_lines
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums
+from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, Streamed
 from tensorlift.backends.cpu.values import I16, I32, Float, Index, Int, Lanes, Pointer
 from tensorlift.weights.quantised import BLOCK_STEPS, EACH_BYTE, QuantisedPanels
 
@@ -82,7 +82,7 @@ class IntegerTile(Tile):
     def _emit(self, is_unpacked: bool, k: Kernel, *arguments: Pointer | Int) -> None:
         call, form = TileCall._make(arguments), self._unpacked if is_unpacked else self.panels
         decodes = form.stored_bits < 8
-        unit = self._vector_unit if decodes else self.unit
+        unit = self._vector_unit if decodes else k.target.unit(form.dtype)
         with k.when(call.resumes.equals(0)):
             for row in k.range(call.height):
                 for lanes in k.whole_vectors(form.width):
@@ -209,7 +209,7 @@ class _Groups:
     def _factors(self, group: Int, first: Index = 0) -> tuple[Matrix, Matrix | Decoded]:
         """From this step of the group on."""
         form, weights = self._form, self._weights(group) + first * self._form.step_bytes
-        left = Matrix(self._row(0, group).codes.cast("int32") + first, self._row_bytes // 4)
+        left = Streamed(self._row(0, group).codes.cast("int32") + first, self._row_bytes // 4)
         if form.stored_bits == 8:
             return left, Matrix((weights + form.codes_offset).cast("int32"), form.width)
         return left, Decoded(form.bundle_steps, partial(_codes, form, weights))

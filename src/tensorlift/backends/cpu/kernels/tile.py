@@ -14,7 +14,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import narrowed, widened
 from tensorlift.backends.cpu.matrix import Matrix, odd_lines
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.targets.units import Decoded, MatrixUnit
+from tensorlift.backends.cpu.targets.units import Decoded, MatrixUnit, Streamed
 from tensorlift.backends.cpu.values import CACHE_LINE, SIZES, Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.weights.packing import AnyPanels, Panels
 
@@ -118,7 +118,8 @@ class FloatTile(Tile):
 
     panels: Panels
 
-    def __init__(self, target: Target, panels: Panels) -> None:
+    def __init__(self, target: Target, panels: Panels, streams_rows: bool = True) -> None:
+        self._left = Streamed if streams_rows else Matrix
         self.unit, self.panels, self.steps = target.unit(panels.dtype), panels, panels.steps
         # The unit's steps in one of the panel's.
         self._spread = panels.per_step // self.unit.depth_per_step
@@ -170,12 +171,12 @@ class FloatTile(Tile):
         return [[(x << 16).as_float() for x in pairs], [(x & -65536).as_float() for x in pairs]]
 
     def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
-        key = f"tile_{self.panels.dtype}{'_unpacked' * is_unpacked}", self.row_bytes
+        key = f"tile_{self.panels.dtype}{'_unpacked' * is_unpacked}", self.row_bytes, self._left
         k.call(key, partial(self._emit, is_unpacked), *call)
 
     def _emit(self, is_unpacked: bool, k: Kernel, *arguments: Pointer | Int) -> None:
         call, spread, step_bytes = TileCall._make(arguments), self._spread, self.panels.step_bytes
-        left = Matrix(call.rows.cast("float32"), self.row_bytes // 4)
+        left = self._left(call.rows.cast("float32"), self.row_bytes // 4)
         right: Matrix | Decoded = Matrix(call.piece.cast("float32"), self.panels.width)
         decodes = bool(self.unpacked_bytes) and not is_unpacked
         if decodes:

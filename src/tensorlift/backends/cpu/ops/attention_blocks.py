@@ -148,6 +148,7 @@ class Held:
         k = self._k
         for column in k.range(0, self._tokens.length, self._unit.width):
             for top in k.range(0, rows, self._unit.height):
-                sums = depths.multiply(k, left.starting_at(top), right.starting_at(0, column))
+                sums = self._unit.sums(k)
+                sums.add(left.starting_at(top), right.starting_at(0, column), depths.steps)
                 for row, lanes, total in sums.results():
                     yield top + row, Lanes(column + lanes.start), total

@@ -8,7 +8,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.matrices import transpose
-from tensorlift.backends.cpu.targets.units import MatrixUnit, Sums
+from tensorlift.backends.cpu.targets.units import MatrixUnit
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
 
 
@@ -83,12 +83,6 @@ class Depths(NamedTuple):
             for lanes in k.vectors(round_up(self.steps, self.unit.steps) - self.steps):
                 packed.at(line, self.steps)[lanes] = 0.0
         return packed
-
-    def multiply(self, k: Kernel, left: Matrix, right: Matrix) -> Sums:
-        """One tile."""
-        sums = self.unit.sums(k)
-        sums.add(left, right, self.steps)
-        return sums
 
 
 def _paired(low: Float, high: Float) -> Float:

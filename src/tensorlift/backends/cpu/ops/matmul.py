@@ -113,8 +113,17 @@ class Block:
 
     def _tile(self, depths: Depths, strip: Matrix, top: Int, left: Int) -> None:
         """Rows and columns past the block's hold leftovers, and their sums are never read."""
-        sums = self._sums.starting_at(top, left)
+        k, totals, resumes = self._k, self._sums.starting_at(top, left), self._added.value > 0
+        sums = self._unit.sums(k)
+        if self._unit.has_tile_registers:
+            with k.when(resumes):
+                sums.load(totals)
+            sums.add(strip, self._panel(left), depths.steps)
+            sums.store(totals)
+            return
+        # Vector units sum each part of the depth on its own, which is the more accurate.
         for number in range(self._unit.height):
-            sums.row(number).prefetch_all(self._unit.width)
-        for row, lanes, total in depths.multiply(self._k, strip, self._panel(left)).results():
-            sums.row(row)[lanes] = total + (self._added.value > 0).select(sums.row(row)[lanes], 0.0)
+            totals.row(number).prefetch_all(self._unit.width)
+        sums.add(strip, self._panel(left), depths.steps)
+        for row, lanes, total in sums.results():
+            totals.row(row)[lanes] = total + resumes.select(totals.row(row)[lanes], 0.0)

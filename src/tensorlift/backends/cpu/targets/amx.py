@@ -16,7 +16,7 @@ import numpy as np
 
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import Target
-from tensorlift.backends.cpu.targets.units import Decoded, Left, MatrixUnit, Sums
+from tensorlift.backends.cpu.targets.units import Decoded, Left, MatrixUnit, Streamed, Sums
 from tensorlift.backends.cpu.targets.x86 import Avx512
 from tensorlift.backends.cpu.values import I8, VOID, Index, Int, Lanes, Pointer
 
@@ -88,8 +88,9 @@ class TileSums(Sums):
         assert isinstance(left, Matrix) and isinstance(right, Matrix) and steps == SIDE
         for down, across in self._places:
             if not across:
-                # A block of rows is far larger than the first-level cache, and would push the weights out of it.
-                self._tiles.load(_LEFT + down, left.starting_at(SIDE * down, step), used_once=True)
+                self._tiles.load(
+                    _LEFT + down, left.starting_at(SIDE * down, step), used_once=isinstance(left, Streamed)
+                )
             if not down:
                 self._tiles.load(_RIGHT + across, right.starting_at(step, SIDE * across))
             self._multiply_loaded(down, across)

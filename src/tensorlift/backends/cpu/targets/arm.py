@@ -25,25 +25,33 @@ class Neon(TargetWithHalves):
     tile_rows: ClassVar = 6
     tile_vectors: ClassVar = 4
 
+    @property
+    def has_dot(self) -> bool:
+        return "dotprod" in self.features
+
+    @property
+    def has_matrices(self) -> bool:
+        return "i8mm" in self.features
+
     def integer_unit(self, bits: int) -> MatrixUnit:
         unit = super().integer_unit(bits)
-        if "dotprod" not in self.features:
+        if not self.has_dot:
             return unit
-        has_matrices = "i8mm" in self.features
 
         def accumulator(k: Kernel, unit: MatrixUnit, height: int, width: int) -> Sums:
-            if has_matrices and height > 1:
-                return _MatrixSums(partial(_multiply, "usmmla"), k, unit, height, width)
+            if self.has_matrices and height > 1:
+                return _MatrixSums(partial(self.multiply_bytes, "usmmla"), k, unit, height, width)
             # Narrow codes mean the same as signed bytes.
-            return (_CentredSums if bits == 8 else IntegerSums)(partial(_multiply, "sdot"), k, unit, height, width)
+            kind = _CentredSums if bits == 8 else IntegerSums
+            return kind(partial(self.multiply_bytes, "sdot"), k, unit, height, width)
 
-        rate = 128 if has_matrices else 64
+        rate = 128 if self.has_matrices else 64
         return replace(unit, accumulator=accumulator, operations_per_cycle=rate, adds_pairs=False, short_steps=None)
 
-
-def _multiply(instruction: str, total: Int, left: Int, right: Int) -> Int:
-    operands = total.raw, left.split(I8).raw, right.split(I8).raw
-    return Int(total.k, total.k.intrinsic(f"llvm.aarch64.neon.{instruction}.v4i32.v16i8", total.raw.type, *operands))
+    @staticmethod
+    def multiply_bytes(instruction: str, total: Int, left: Int, right: Int) -> Int:
+        name, operands = f"llvm.aarch64.neon.{instruction}.v4i32.v16i8", (left.split(I8).raw, right.split(I8).raw)
+        return Int(total.k, total.k.intrinsic(name, total.raw.type, total.raw, *operands))
 
 
 class _CentredSums(IntegerSums):

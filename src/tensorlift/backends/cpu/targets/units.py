@@ -72,6 +72,10 @@ class Left(Protocol):
     def at(self, row: Index, column: Index) -> Pointer: ...
 
 
+class Streamed(Matrix):
+    """A left factor that is far larger than the first-level cache, and should not push the right one out of it."""
+
+
 class Decoded(NamedTuple):
     """A right factor that is unpacked in registers. `load(step)` gives the vectors of so many steps from there on."""
 
