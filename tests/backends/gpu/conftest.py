@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 
@@ -35,3 +36,15 @@ def quicker_interpreter(monkeypatch):
         return not interpreter.tl.core.is_builtin(interpreter.tl.core.reshape)
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+
+@pytest.fixture(autouse=True)
+def dot_in_one_order(monkeypatch):
+    """The interpreter multiplies through BLAS, whose AVX2 kernels sum a row differently by its place in the tile."""
+    interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+    def dot(builder, a, b, total, *options):
+        left, right = (x.data.astype(total.data.dtype) for x in (a, b))
+        return interpreter.TensorHandle(np.einsum("...ij,...jk", left, right) + total.data, total.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
