@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.blocks import ITEMS_PER_THREAD, PlainRows, Routing, SortedRows
+from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
 from tensorlift.backends.cpu.kernels.maths import compute
 from tensorlift.backends.cpu.kernels.products import BlockProduct, tile_for
-from tensorlift.backends.cpu.kernels.tile import MANY_ROWS, Tile
+from tensorlift.backends.cpu.kernels.tile import Tile
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.plan.formula import COPY, Formula
 from tensorlift.weights.packing import AnyPanels
@@ -15,6 +15,8 @@ from tensorlift.weights.packing import AnyPanels
 _COLUMNS = 64
 # ...but rows of several slices are fetched anew for each item, which pays only over more.
 _COLUMNS_OF_DEEP_ROWS = 256
+# Blocks and strips both vary in size, and this many even them out.
+_STRIPS_PER_THREAD = 8
 
 
 @dataclass(frozen=True)
@@ -56,9 +58,8 @@ class MatmulKernel:
             blocks = PlainRows(k, tile, staged, tokens * self.repeat, panels)
         widest = self._widest_strip(tile)
         product = BlockProduct(k, tile, blocks.most_rows, widest, self.matrices)
-        # Blocks and strips both vary in size, so it takes more items to even them out.
-        fair = (blocks.count * panels // (2 * ITEMS_PER_THREAD * k.threads)).max(1).min(widest)
-        strips = k.index(panels).ceil_div((tokens >= MANY_ROWS).select(fair, 1))
+        fair = blocks.count * panels // (_STRIPS_PER_THREAD * k.threads)
+        strips = k.index(panels).ceil_div(fair.max(1).min(widest))
         for item in k.balance(blocks.count * strips):
             block, strip = blocks.block(item // strips), item % strips
             first, end = strip * panels // strips, (strip + 1) * panels // strips
