@@ -23,23 +23,30 @@ class Sequence:
 
     The state may lag behind the tokens after a long rewind. The next commit then replays what is missing. It may also
     be ahead of them, by accepted drafts that a stream has not yet given out.
+
+    Ctrl-C may come at any line. So at every line, the state and each snapshot hold a start of `_tokens`, or the state
+    is marked as lost. A single assignment to `_length` changes what the caller sees.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._tokens: list[int] = []
-        self._withheld: list[int] = []
+        self._length = 0  # the tokens beyond it are withheld
         self._state = engine.new_state()
         self._snapshots: list[State] = []
         self._lock = threading.RLock()
         self.computed_tokens = 0
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return self._length
 
     @property
     def token_ids(self) -> tuple[int, ...]:
-        return tuple(self._tokens)
+        return tuple(self._tokens[: self._length])
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
 
     @property
     def context(self) -> int:
@@ -75,6 +82,7 @@ class Sequence:
             self._check_room(len(new))
             try:
                 self._tokens += new
+                self._length = len(self._tokens)
                 return self._catch_up(len(new) if all_logits else 1, progress, rewindable)
             except BaseException:
                 self.rewind(before)
@@ -91,11 +99,7 @@ class Sequence:
         with self._lock:
             self._drop_withheld()
             self._check_room(len(block))
-            try:
-                self._catch_up(0)
-            except BaseException:
-                self.rewind(len(self))
-                raise
+            self._catch_up(0)
             return self._engine.run([Work(self._state, block, len(block), previews=True)])
 
     def rewind(self, length: int) -> None:
@@ -103,38 +107,38 @@ class Sequence:
         with self._lock:
             if not hasattr(length, "__index__") or not 0 <= length <= len(self):
                 raise BadValueError(f"cannot rewind a sequence of {len(self)} tokens to {length!r}")
-            length = operator.index(length)
-            del self._tokens[length:], self._withheld[:]
+            self._length = length = operator.index(length)
             usable = [state for state in (self._state, *self._snapshots) if state.can_rewind(min(length, state.length))]
             best = max(usable, key=lambda state: min(length, state.length), default=self._engine.new_state())
             self._state = best if best is self._state else best.fork()
             self._state.rewind(min(length, best.length))
             self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
+            del self._tokens[length:]
 
     def fork(self) -> "Sequence":
         """An independent copy, which shares memory with this sequence until either changes."""
         twin = Sequence(self._engine)
         with self._lock:
             twin._tokens, twin._state, twin._snapshots = list(self._tokens), self._state.fork(), list(self._snapshots)
-            twin._withheld = list(self._withheld)
+            twin._length = self._length
         return twin
 
     def withhold(self, length: int) -> None:
         """Like `rewind`, but the state stays until something else needs it, so that `release` has nothing to do."""
         with self._lock:
-            self._withheld[:0] = self._tokens[length:]
-            del self._tokens[length:]
+            self._length = min(length, self._length)
 
     def release(self, token_id: int) -> None:
         """Appends a token without its logits."""
         with self._lock:
-            if self._withheld[:1] != [token_id]:
+            if self._tokens[self._length : self._length + 1] != [token_id]:
                 self._drop_withheld()
-            del self._withheld[:1]
-            self._tokens.append(token_id)
+                self._tokens.append(token_id)
+            self._length += 1
 
     def _drop_withheld(self) -> None:
-        if self._withheld:
+        """Also repairs what an interrupted call left."""
+        if len(self._tokens) > self._length or self._state.is_lost:
             self.rewind(len(self))
 
     def _check_room(self, tokens: int) -> None:

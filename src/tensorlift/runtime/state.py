@@ -31,6 +31,10 @@ class State:
         return bool(self.image.recurrent_bytes) or any(pages.pool.reach is not None for pages in self._pools)
 
     @property
+    def is_lost(self) -> bool:
+        return self._settled is None and bool(self.image.recurrent_bytes)
+
+    @property
     def bytes(self) -> int:
         return self.image.recurrent_bytes + sum(len(pages.memory) * pages.pool.page_bytes for pages in self._pools)
 
@@ -71,7 +75,7 @@ class State:
         return self.length, settled, settled, *self._addresses(), 1
 
     def _checked_settled(self) -> int:
-        if self._settled is None and self.image.recurrent_bytes:
+        if self.is_lost:
             raise TensorliftError("this state was lost in a pass that did not finish")
         return self._settled or 0
 
@@ -155,7 +159,9 @@ class _Pages:
 
     def _drop(self, pages: list[int]) -> None:
         for page in pages:
-            dropped = self.memory.pop(page)
-            if page in self._owned and len(self._spare) < MOST_SLAB_PAGES:
-                self._spare.append(dropped)
+            # Disowned first: after an interrupt, a page that is owned but gone would be written to.
+            was_owned = page in self._owned
             self._owned.discard(page)
+            dropped = self.memory.pop(page)
+            if was_owned and len(self._spare) < MOST_SLAB_PAGES:
+                self._spare.append(dropped)
