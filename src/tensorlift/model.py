@@ -1,10 +1,13 @@
 """`load`, and the Model that it returns."""
 
+import operator
 import os
 import tempfile
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Items
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -18,6 +21,7 @@ from tensorlift.decoding.denoising import Block
 from tensorlift.decoding.generation import Generation
 from tensorlift.decoding.modes import Modes, check_options
 from tensorlift.decoding.sampling import Sampling
+from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Message, Tokenizer, load_settings
 from tensorlift.errors import BadValueError
 from tensorlift.plan import MAX_INDEX
@@ -46,10 +50,15 @@ class Model:
         tokenizer: Tokenizer | None = None,
         stop_ids: Iterable[int] = (),
         blocks: BlockSettings | None = None,
+        *,
+        stop_strings: Iterable[str] = (),
+        suppress_tokens: Iterable[int] = (),
     ) -> None:
         self.engine = engine
         self.tokenizer = tokenizer
         self.stop_ids = frozenset(stop_ids)
+        self.stop_strings = tuple(stop_strings)
+        self.suppress_tokens = tuple(x for x in suppress_tokens if x < engine.image.vocabulary)
         self._modes = Modes(engine, blocks or BlockSettings())
 
     @property
@@ -97,6 +106,8 @@ class Model:
     ) -> Generation:
         """Yields the reply's text. Given the `sequence` of an earlier call, only the new tokens are computed."""
         check_options(decode, draft is not None, draft_width, lossy)
+        if sequence is not None and not (isinstance(sequence, Sequence) and sequence.engine is self.engine):
+            raise BadValueError("sequence must come from this model's own sequence(), and not from another model's")
         decoder: Callable[[Request], Decoder] = Decoder
         if decode == "denoise":
             decoder = self._modes.denoising(on_block)
@@ -114,11 +125,12 @@ class Model:
             tokenizer=self.tokenizer,
             sampling=Sampling(temperature, top_k, top_p, min_p, *penalties, seed),
             max_tokens=max_tokens,
-            stop=stop,
+            stop=(*StopStrings(stop).strings, *self.stop_strings),
             stop_ids=self.stop_ids,
             progress=progress,
             decoder=decoder,
             draw_rows=self.engine.draw_rows,
+            suppressed=self.suppress_tokens,
         )
 
     def generate(
@@ -152,10 +164,14 @@ def load(
     context: int | None = None,
     progress: Progress = silent,
     adapter: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    tokenizer: Any = None,
+    stop_ids: Iterable[int] | None = None,
 ) -> Model:
     """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached.
 
     `adapter` is the folder of a LoRA adapter, which is merged into the checkpoint's weights.
+    `revision` is a branch, tag or commit on the hub. `tokenizer` and `stop_ids` go with a module.
     """
     _check_choice("weights", weights, *WEIGHT_TYPES)
     _check_choice("device", device, *DEVICES)
@@ -163,38 +179,51 @@ def load(
     _check_count("context", context, MAX_INDEX)
     threads, target = threads or system.default_threads(), select_target()
     settings = Settings(target, threads, weights, context, progress, device)
-    engine_class = _engine_class(device)
+    _engine_class(device)
     if not isinstance(hub_id_or_folder, str | os.PathLike):
         if adapter is not None:
             raise BadValueError("an adapter goes with a checkpoint. Merge it into a module with PEFT")
-        return load_module(hub_id_or_folder, settings)
+        if revision is not None:
+            raise BadValueError("a revision goes with a hub id, and not with a module")
+        return load_module(hub_id_or_folder, settings, tokenizer, _checked_stop_ids(stop_ids))
+    if tokenizer is not None or stop_ids is not None:
+        raise BadValueError("tokenizer and stop_ids go with a module. A checkpoint has its own")
 
-    source = locate(hub_id_or_folder, adapter)
-
-    def build(directory: Path) -> None:
+    def builder() -> ModuleType:
         progress("Importing PyTorch", 0, None)
         with collector_paused():
-            from tensorlift.runtime.build import build_checkpoint
+            return import_module("tensorlift.runtime.build")
 
-        build_checkpoint(source, directory, settings)
-
+    source = locate(hub_id_or_folder, adapter, revision, lambda folder: builder().vet_checkpoint(folder, settings))
     options = {"weights": weights, "target": str(target) if device == "cpu" else device}
     options |= {"context": str(context)} if context else {}
     options |= {"adapter": str(source.adapter)} if source.adapter else {}
-    entry = cache.entry(source, options | {"machine": target.triple.partition("-")[0]}, build)
-    text = load_settings(entry)
-    tokenizer = Tokenizer.load(entry) if text.has_tokenizer else None
-    return Model(engine_class(entry, threads), tokenizer, text.stop_ids, _block_settings(entry))
+    options |= {"revision": revision} if revision not in (None, "main") else {}
+    options |= {"machine": target.triple.partition("-")[0]}
+    return _open(cache.entry(source, options, lambda to: builder().build_checkpoint(source, to, settings)), settings)
 
 
-def load_module(module: Any, settings: Settings) -> Model:
+def load_module(module: Any, settings: Settings, tokenizer: Any = None, stop_ids: list[int] | None = None) -> Model:
     """A module has no files to tell whether it changed, so it is never cached."""
+    from tensorlift.frontend.text import export_module_text
     from tensorlift.runtime.build import build_module
 
     with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as directory:
+        export_module_text(module, tokenizer, stop_ids, Path(directory))
         build_module(module, Path(directory), settings)
-        engine = _engine_class(settings.device)(Path(directory), settings.threads)
-        return Model(engine, blocks=_block_settings(Path(directory)))
+        return _open(Path(directory), settings)
+
+
+def _open(directory: Path, settings: Settings) -> Model:
+    text = load_settings(directory)
+    return Model(
+        _engine_class(settings.device)(directory, settings.threads),
+        Tokenizer.load(directory) if text.has_tokenizer else None,
+        text.stop_ids,
+        _block_settings(directory),
+        stop_strings=text.stop_strings,
+        suppress_tokens=text.suppress_tokens,
+    )
 
 
 def _engine_class(device: str) -> type[Engine]:
@@ -212,6 +241,13 @@ def _engine_class(device: str) -> type[Engine]:
 def _block_settings(directory: Path) -> BlockSettings | None:
     path = directory / BLOCKS_FILE
     return msgspec.json.decode(path.read_bytes(), type=BlockSettings) if path.is_file() else None
+
+
+def _checked_stop_ids(stop_ids: Iterable[int] | None) -> list[int] | None:
+    try:
+        return None if stop_ids is None else list(map(operator.index, stop_ids))
+    except TypeError as error:
+        raise BadValueError(f"stop_ids must be a list of token ids: {error}") from error
 
 
 def _check_choice(name: str, value: object, *choices: str) -> None:

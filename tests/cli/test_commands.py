@@ -171,3 +171,28 @@ def test_ctrl_c_stops_a_long_prefill_without_a_traceback(command, folder):
         process.send_signal(signal.SIGINT)
         out, err = process.communicate()
     assert (process.returncode, out) == (130, "") and "Traceback" not in err
+
+
+def test_files_follow_the_prompt(command, folder, tmp_path):
+    def reply(*arguments, **options):
+        return command("run", folder, *arguments, "--max-tokens", 5, **options)[:2]
+
+    (notes := tmp_path / "notes.txt").write_bytes(b"\xef\xbb\xbfone\r\ntwo\r\n")
+    expected = reply("Summarise\n\none\ntwo")
+    assert reply("Summarise", "--file", notes) == reply("Summarise", "--file", "-", stdin=b"one\ntwo") == expected
+    assert reply("--file", notes) == reply("one\ntwo") != expected
+    for saved, message in [
+        ("one".encode("utf-16"), "not UTF-8"),
+        ("one".encode("utf-16-le"), "UTF-16"),
+        (b"", "empty"),
+    ]:
+        notes.write_bytes(saved)
+        assert message in reply("Summarise", "--file", notes)[0]
+    assert "absent.txt" in reply("--file", tmp_path / "absent.txt")[0]
+
+
+def test_an_ignored_pipe_is_reported_and_left_unread_and_stdout_may_be_closed(command, folder):
+    command("run", folder, "hi", "--max-tokens", 1)
+    script = '"$0" -m tensorlift run "$1" hi --max-tokens 1 >&- && cat'
+    result = subprocess.run(["sh", "-c", script, sys.executable, folder], input="rest", capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "rest") and "Add --file -" in result.stderr

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import decoders, models, normalizers
 
 from tensorlift.decoding.tokenizer import Tokenizer
-from tensorlift.frontend.tokenizer import export_text
+from tensorlift.frontend.text import export_text
 from tensorlift.specs.text import TextSettings
 
 REPOSITORIES = {

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import TensorliftError
-from tensorlift.frontend.tokenizer import export_text
+from tensorlift.frontend.text import export_text
 from tensorlift.specs.text import TextSettings
 
 AWKWARD = [

@@ -1,5 +1,8 @@
+import copy
 import gc
+import itertools
 import multiprocessing
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -190,3 +193,58 @@ def test_workers_park_when_idle_and_end_with_their_model():
     del model
     gc.collect()
     assert not any(worker.is_alive() for worker in workers)
+
+
+def interrupted(call, line):
+    """Raises KeyboardInterrupt at the call's nth line in a sequence or its state. False if it has fewer lines."""
+    lines = itertools.count()
+
+    def trace(frame, event, _):
+        if not frame.f_code.co_filename.endswith(("sequence.py", "state.py")):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(None)
+    return False
+
+
+CALLS = {
+    "short rewind": lambda x: x.rewind(190),
+    "long rewind": lambda x: x.rewind(131),
+    "commit": lambda x: x.commit([4, 5, 6]),
+    "fork": lambda x: x.fork(),
+    "withhold and release": lambda x: (x.withhold(192), x.release(int(random_ids(195)[192])), x.release(9)),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_an_interrupt_at_any_line_leaves_the_logits_of_the_tokens(model, call):
+    ids, start = random_ids(195), model.sequence()
+    start.commit(ids[:130])
+    start.commit(ids[130:185])
+    fresh = {}
+    for line in itertools.count():
+        sequence = start.fork()
+        sequence.commit(ids[185:])
+        if not interrupted(lambda: CALLS[call](sequence), line):  # noqa: B023
+            break
+        tokens = (*sequence.token_ids, 7, 8, 9)
+        if tokens not in fresh:
+            fresh[tokens] = model.sequence().commit(tokens)
+        np.testing.assert_array_equal(sequence.commit([7, 8, 9]), fresh[tokens], f"line {line}")
+    assert line > 10
+
+
+def test_another_models_sequence_is_an_error(model):
+    other = tensorlift.Model(copy.copy(model.engine))
+    for wrong in other.sequence(), [1, 2]:
+        with pytest.raises(TensorliftError, match="this model's own"):
+            model.generate([1, 2], sequence=wrong)

@@ -8,10 +8,12 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote
 
 import pytest
 from huggingface_hub import close_session, constants
 
+import tensorlift
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime.source import locate
 
@@ -42,25 +44,33 @@ def write(folder, files):
     return folder
 
 
+def commit_of(files):
+    return hashlib.sha1(repr(files).encode()).hexdigest()
+
+
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
         hub.answering.wait()
-        sha = hashlib.sha1(repr(hub.files).encode()).hexdigest()
+        named = unquote((path.split("/")[4:] or [""])[0] if "/resolve/" in path else path.rpartition("/")[2])
+        files = next((x for tag, x in hub.tags.items() if named in (tag, commit_of(x))), hub.files)
+        sha = commit_of(files)
         name = path.split("/", 5)[-1]
         if hub.status != 200:
             self.reply(hub.status)
         elif REPO not in path or (hub.private and self.headers["Authorization"] != "Bearer made-up"):
             self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        elif "/revision/" in path and unquote(path.rpartition("/")[2]) not in ("main", sha, *hub.tags):
+            self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
         elif path.startswith("/api/"):
-            self.reply(200, json.dumps({"id": REPO, "sha": sha, "siblings": [{"rfilename": n} for n in hub.files]}))
+            self.reply(200, json.dumps({"id": REPO, "sha": sha, "siblings": [{"rfilename": n} for n in files]}))
         elif name in hub.gated:
             self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         else:
-            etag = hashlib.sha1(hub.files[name].encode()).hexdigest()
+            etag = hashlib.sha1(files[name].encode()).hexdigest()
             commit = hub.later_main if hub.later_main and "/resolve/main/" in path else sha
-            self.reply(200, hub.files[name], {"X-Repo-Commit": commit, "ETag": etag})
+            self.reply(200, files[name], {"X-Repo-Commit": commit, "ETag": etag})
 
     do_HEAD = do_GET
 
@@ -87,7 +97,7 @@ def hub(tmp_path_factory, monkeypatch):
     """A hub on loopback. Every test uses it, so none can reach the real one."""
     server = ThreadingHTTPServer(("127.0.0.1", 0), HubHandler)
     server.files, server.requests, server.gated, server.status, server.private = NEEDED | UNNEEDED, [], [], 200, False
-    server.answering, server.later_main = threading.Event(), None
+    server.answering, server.later_main, server.tags = threading.Event(), None, {}
     server.answering.set()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     endpoint = f"http://127.0.0.1:{server.server_port}"
@@ -256,3 +266,57 @@ assert not {{"torch", "transformers", "huggingface_hub.hf_api"}} & set(sys.modul
 """
     paths = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "TENSORLIFT_CACHE": tmp_path}
     subprocess.run([sys.executable, "-c", script], env=os.environ | paths, check=True)
+
+
+@pytest.mark.parametrize("revision", ["v1.0", "refs/pr/3", commit_of(NEEDED | {"tokenizer.json": "old"})])
+def test_a_revision_is_pinned_online_and_offline(hub, monkeypatch, revision):
+    hub.tags = dict.fromkeys(["v1.0", "refs/pr/3"], NEEDED | {"tokenizer.json": "old"})
+    main, pinned = locate(REPO), locate(REPO, revision=revision)
+    assert [(x.folder / "tokenizer.json").read_text() for x in (main, pinned)] == ["tokens", "old"]
+    hub.requests.clear()
+    assert locate(REPO, revision=revision) == pinned and len(hub.requests) == 1
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (locate(REPO), locate(REPO, revision=revision)) == (main, pinned)
+    with pytest.raises(TensorliftError, match="at the revision v2"):
+        locate(REPO, revision="v2")
+
+
+def test_a_wrong_revision_never_gives_another(hub, tmp_path):
+    locate(REPO)
+    for model, revision, message in [
+        (REPO, "v9", "no branch, tag or commit named v9"),
+        (REPO, "../main", "must be a branch"),
+        (REPO, 3, "must be a branch"),
+        (write(tmp_path, NEEDED), "main", "is a folder"),
+    ]:
+        with pytest.raises(TensorliftError, match=message):
+            tensorlift.load(model, revision=revision)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "unheard_of"}, "does not know"),
+        ({"model_type": "bert"}, "not a causal language model"),
+        ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
+        ({"model_type": "mamba", "num_hidden_layers": 1, "vocab_size": 700_000}, "modeling_mamba.py"),
+    ],
+)
+def test_an_unsupported_model_is_refused_before_its_weights_download(hub, config, message):
+    hub.files = NEEDED | {"config.json": json.dumps(config)}
+    with pytest.raises(TensorliftError, match=message):
+        tensorlift.load(REPO)
+    assert not any(path.endswith(".safetensors") for path in hub.requests)
+
+
+def test_a_supported_model_passes_the_check_of_its_config(hub):
+    config = {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 128_000, "max_position_embeddings": 64}
+    hub.files = NEEDED | {"config.json": json.dumps(config)}
+    with pytest.raises(TensorliftError, match=f"{SHARDS[0]} is truncated"):
+        tensorlift.load(REPO)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_folder_whose_name_is_not_utf8(tmp_path):
+    with pytest.raises(TensorliftError, match=r"caf\\xe9 is not UTF-8"):
+        locate(write(tmp_path / os.fsdecode(b"caf\xe9"), NEEDED))

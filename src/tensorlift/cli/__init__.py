@@ -1,5 +1,6 @@
 """The `tensorlift` command. Results go to stdout; progress, timings and errors go to stderr."""
 
+import os
 import sys
 
 import typer
@@ -18,6 +19,10 @@ for command in (run.run, serve.serve, explain.explain, verify.verify, bench.benc
 
 
 def main() -> None:
+    # Python has None for a closed stream. Its descriptor must be taken too, or the next file opened would get it.
+    for stream in "stdout", "stderr":
+        if getattr(sys, stream) is None:
+            setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
     try:
         app(prog_name="tensorlift")
     except (TensorliftError, OSError, UnicodeEncodeError) as error:

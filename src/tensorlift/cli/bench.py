@@ -26,9 +26,10 @@ def bench(
     context: options.Context = None,
     json: options.Json = False,
     adapter: options.Adapter = None,
+    revision: options.Revision = None,
 ) -> None:
     """Measure prefill and decode speed, and their share of this machine's limits."""
-    loaded = load_showing_progress(model, weights, device, threads, context, adapter)
+    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
     engine, start = loaded.engine, loaded.sequence()
     if (needed := depth + max(prompt_tokens, max_tokens)) > loaded.context:
         raise BadValueError(f"the benchmark needs {needed} tokens, but the model's context is {loaded.context}")

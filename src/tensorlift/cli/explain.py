@@ -26,10 +26,11 @@ def explain(
     context: options.Context = None,
     json: options.Json = False,
     adapter: options.Adapter = None,
+    revision: options.Revision = None,
 ) -> None:
     """Show which source lines became which spec and kernel, and what was refused."""
     try:
-        engine = load_showing_progress(model, weights, device, 1, context, adapter).engine
+        engine = load_showing_progress(model, weights, device, 1, context, adapter, revision).engine
     except RefusedError as error:
         if json:
             print_json({"specs": [], "refusals": error.refusals})

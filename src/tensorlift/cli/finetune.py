@@ -52,6 +52,7 @@ def finetune(
     device: options.Device = "cpu",
     threads: options.Threads = None,
     json: options.Json = False,
+    revision: options.Revision = None,
 ) -> None:
     """Fine-tune a model. Under `torchrun -m tensorlift`, the ranks share its experts and the examples."""
     given = {name: x for name, x in context.params.items() if context.get_parameter_source(name).name != "DEFAULT"}  # type: ignore[union-attr]
@@ -65,13 +66,14 @@ def finetune(
         raise BadValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
     if not (find_spec("datasets") and find_spec("peft")):
         raise TensorliftError('finetune needs the train extra: in a clone, pip install -c constraints.txt ".[train]"')
+    from tensorlift.frontend.checkpoint.vetting import vet_config
     from tensorlift.training.finetune import Listener
     from tensorlift.training.finetune import finetune as run
     from tensorlift.training.ranks import joined
 
     with joined(timeout, threads, device) as ranks:
         tell = Listener(_note, _StepLines()) if ranks.rank == 0 else Listener(lambda _: None, lambda *_: None)
-        recipe, result = run(locate(model), data, out, given, resume, ranks, tell)
+        recipe, result = run(locate(model, revision=revision, vet=vet_config), data, out, given, resume, ranks, tell)
     if ranks.rank == 0 and json:
         print_json({"out": out} | result)
     elif ranks.rank == 0:

@@ -13,3 +13,4 @@ Context = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Adapter = Annotated[str | None, typer.Option(help="The folder of a LoRA adapter to merge into the weights.")]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]

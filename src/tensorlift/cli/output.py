@@ -50,10 +50,18 @@ class ProgressBar:
 
 
 def load_showing_progress(
-    name: str, weights: str, device: str, threads: int | None, context: int | None, adapter: str | None
+    name: str,
+    weights: str,
+    device: str,
+    threads: int | None,
+    context: int | None = None,
+    adapter: str | None = None,
+    revision: str | None = None,
 ) -> Model:
     with ProgressBar() as progress:
-        return load(name, weights, device, threads, context=context, progress=progress, adapter=adapter)
+        return load(
+            name, weights, device, threads, context=context, progress=progress, adapter=adapter, revision=revision
+        )
 
 
 def print_json(value: object) -> None:

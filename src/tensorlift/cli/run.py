@@ -10,6 +10,7 @@ import typer
 
 from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
+from tensorlift.cli.prompts import whole_prompt
 from tensorlift.cli.reply_view import ReplyView
 from tensorlift.decoding.completion import Completion
 from tensorlift.decoding.modes import check_options
@@ -17,14 +18,14 @@ from tensorlift.decoding.sampling import Sampling
 from tensorlift.decoding.tokenizer import Message
 from tensorlift.errors import BadValueError, TensorliftError
 
-# Many times what the longest context holds.
-MAX_PROMPT_BYTES = 16 << 20
-
 
 def run(
     model: options.ModelName,
     prompt: Annotated[
         str | None, typer.Argument(help="Read from stdin if absent. In a terminal, starts a chat.")
+    ] = None,
+    file: Annotated[
+        list[str] | None, typer.Option(help="Text to put after the prompt; - is stdin. May be repeated.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[
@@ -46,6 +47,7 @@ def run(
     context: options.Context = None,
     json: options.Json = False,
     adapter: options.Adapter = None,
+    revision: options.Revision = None,
     decode: Annotated[str, typer.Option(help="auto, causal or draft, which give the same reply, or denoise.")] = "auto",
     draft: Annotated[str | None, typer.Option(metavar="MODEL", help="A smaller model to draft with.")] = None,
     draft_width: Annotated[int | None, typer.Option(help="Rows per pass. Defaults to what measures fastest.")] = None,
@@ -64,14 +66,9 @@ def run(
     # Checked before the model is loaded, which may take a while.
     Sampling(**sampling)
     check_options(decode, draft is not None, draft_width, lossy)
-    if prompt is None and sys.stdin is None:
-        raise BadValueError("there is no prompt, and stdin is closed")
-    if prompt is None and not sys.stdin.isatty():
-        prompt = _read_stdin()
-    if prompt is not None and not prompt.strip():
-        raise BadValueError("the prompt is empty")
-    loaded = load_showing_progress(model, weights, device, threads, context, adapter)
-    drafter = None if draft is None else load_showing_progress(draft, weights, device, threads, None, None)
+    prompt = whole_prompt(prompt, file or [])
+    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
+    drafter = None if draft is None else load_showing_progress(draft, weights, device, threads)
     loaded.stream([0], decode=decode, draft=drafter)  # Runs nothing, but fails now if it would in each turn of a chat.
     if not raw and not (loaded.tokenizer and loaded.tokenizer.has_chat_template):
         raw = True
@@ -111,16 +108,6 @@ def run(
         _chat(reply)
     else:
         reply(prompt)
-
-
-def _read_stdin() -> str:
-    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
-    if len(data) > MAX_PROMPT_BYTES:
-        raise BadValueError(f"the prompt is longer than {MAX_PROMPT_BYTES >> 20} MiB")
-    try:
-        return data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
-    except UnicodeDecodeError as error:
-        raise BadValueError(f"the prompt is not UTF-8: {error}") from error
 
 
 def _print_timings(completion: Completion) -> None:

@@ -35,6 +35,7 @@ def serve(
     threads: options.Threads = None,
     context: options.Context = None,
     adapter: options.Adapter = None,
+    revision: options.Revision = None,
 ) -> None:
     """Serve a model through OpenAI's API."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
@@ -44,5 +45,5 @@ def serve(
     from tensorlift.server import listener
 
     with listener.bind(host, port) as bound:
-        loaded = load_showing_progress(model, weights, device, threads, context, adapter)
+        loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
         listener.serve(loaded, Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key), bound)

@@ -33,15 +33,16 @@ def verify(
     context: options.Context = None,
     json: options.Json = False,
     adapter: options.Adapter = None,
+    revision: options.Revision = None,
 ) -> None:
     """Compare logits with transformers. Exits with 1 if they are outside the numerics contract."""
-    loaded = load_showing_progress(model, weights, device, threads, context, adapter)
+    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
     ids, length = _sample_ids(loaded, tokens), min(TEXT_TOKENS, loaded.context)
     texts = [ids[start : start + length] for start in range(0, len(ids), length)]
     used = {call.cost.dtype for call in loaded.engine.image.calls}
     dtype = weights if weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
     with ProgressBar() as progress:
-        errors = list(_errors(loaded, locate(model, adapter), dtype, texts, progress))
+        errors = list(_errors(loaded, locate(model, adapter, revision), dtype, texts, progress))
     error, limit = np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
     limit *= QUANTISED_MARGIN if dtype in BITS else 1
     measure = "relative RMS error" if dtype == "float32" else "mean KL divergence from float32"

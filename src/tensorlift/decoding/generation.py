@@ -34,6 +34,7 @@ class Generation:
         progress: Callable[[int, int], None] | None = None,
         decoder: Callable[[Request], Decoder] = Decoder,
         draw_rows: DrawRows | None = None,
+        suppressed: Sequence[int] = (),
     ) -> None:
         self._prompt = _checked_prompt(prompt_ids, sequence.context)
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
@@ -41,7 +42,8 @@ class Generation:
         budget, ends = min(max_tokens, sequence.context - len(self._prompt)), frozenset(stop_ids)
         self._sequence = sequence
         self._transcript = Transcript(tokenizer, self._prompt[-1], budget, stop, ends)
-        self._decoder = decoder(Request(sequence, self._prompt, Sampler(sampling, draw_rows), budget, ends, progress))
+        sampler = Sampler(sampling, draw_rows, suppressed)
+        self._decoder = decoder(Request(sequence, self._prompt, sampler, budget, ends, progress))
         self._round_seconds: list[float] = []
         self._decoded = 0
         self._completion: Completion | None = None

@@ -51,8 +51,8 @@ class Sampling(msgspec.Struct, frozen=True):
 class Sampler:
     """Draws the tokens of one reply. `pick` changes no state, so it can be asked about a draft that is then dropped."""
 
-    def __init__(self, sampling: Sampling, draw_rows: DrawRows | None = None) -> None:
-        self._sampling, self._draw_rows = sampling, draw_rows
+    def __init__(self, sampling: Sampling, draw_rows: DrawRows | None = None, suppressed: Sequence[int] = ()) -> None:
+        self._sampling, self._draw_rows, self._suppressed = sampling, draw_rows, list(suppressed)
         self._recorded: list[int] = []
         self.seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else int(sampling.seed)
         self._penalties = Penalties(
@@ -76,6 +76,9 @@ class Sampler:
             yield from (self.pick(row, at) for at, row in enumerate(rows, position))
             return
         uniforms = [_uniforms(self.seed, position + row)[0] for row in range(len(rows))]
+        if self._suppressed:
+            rows = rows.clone()
+            rows[:, self._suppressed] = -math.inf
         tokens = self._draw_rows(rows, self._sampling, self._recorded, drafts, uniforms).tolist()
         for at, token_id in enumerate(tokens, position):
             if token_id < 0:
@@ -83,6 +86,9 @@ class Sampler:
             yield token_id
 
     def penalised(self, logits: np.ndarray) -> np.ndarray:
+        if self._suppressed:
+            logits = logits.copy()
+            logits[self._suppressed] = -math.inf
         return self._penalties.apply(logits)
 
     @np.errstate(all="ignore")  # overflow to -inf is a weight of 0, and anything worse is reported below

@@ -1,15 +1,17 @@
-"""Export a checkpoint's tokenizer, so that later starts need no transformers."""
+"""Reads a checkpoint's tokenizer and chat template."""
 
+import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from transformers import AutoTokenizer, TokenizersBackend
 
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.frontend.checkpoint.config import read_config
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import read_json
-from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
+from tensorlift.frontend.checkpoint.tensors import read_json, reading
 
 # Any one of these groups holds a whole vocabulary.
 _VOCABULARIES = (
@@ -21,56 +23,67 @@ _VOCABULARIES = (
     ("vocab.txt",),
 )
 _COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_TEMPLATES = "additional_chat_templates"
 _TOKENIZER_FILES = (*(name for group in _VOCABULARIES for name in group), *_COMPANIONS)
 
 
-def export_text(folder: Path, entry: Path) -> None:
-    """Write the tokenizer, chat template and stop ids of the checkpoint in `folder` into the directory `entry`."""
-    if (tokenizer := read_tokenizer(folder)) is not None:
-        (entry / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
-        template = tokenizer.chat_template
-        settings = TextSettings(
-            stop_ids=stop_ids(folder, tokenizer),
-            has_tokenizer=True,
-            chat_template=template.get("default") if isinstance(template, dict) else template,
-            special_tokens=tokenizer.special_tokens_map,
-            split_special_tokens=tokenizer.split_special_tokens,
-        )
-    else:
-        settings = TextSettings(stop_ids(folder, None))
-    (entry / SETTINGS_FILE).write_bytes(msgspec.json.encode(settings, order="deterministic"))
-
-
-def read_tokenizer(folder: Path) -> Any:
-    """None if the checkpoint has no tokenizer."""
-    if not (present := [name for name in _TOKENIZER_FILES if (folder / name).is_file()]):
+def read_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
+    """None if there is none. Trainer saves a tokenizer beside an adapter, and that is the one it was trained with."""
+    has_own = adapter is not None and any((adapter / name).is_file() for group in _VOCABULARIES for name in group)
+    home = adapter if adapter and has_own else folder
+    if not (present := [name for name in _TOKENIZER_FILES if (home / name).is_file()]):
         return None
-    _check_files(folder, present)
-    tokenizer = _build_tokenizer(folder, present)
-    # transformers turns these off on each call, whatever the checkpoint saved.
+    _check_files(home, present)
+    tokenizer = _build_tokenizer(home, present, folder)
+    if adapter and not has_own:
+        _take_special_tokens(tokenizer, adapter / "tokenizer_config.json")
+        tokenizer.chat_template = _saved_template(adapter) or tokenizer.chat_template
+    tokenizer.chat_template = tokenizer.chat_template or _saved_template(home) or _saved_template(folder)
+    return _unbounded(tokenizer)
+
+
+def given_tokenizer(tokenizer: object) -> Any:
+    """A copy, so that the caller's stays as it is."""
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise BadValueError(f"tokenizer must be one from transformers' AutoTokenizer, not {type(tokenizer).__name__}")
+    return _unbounded(copy.deepcopy(tokenizer))
+
+
+def chat_template(tokenizer: Any) -> str | None:
+    templates = tokenizer.chat_template
+    return templates.get("default") if isinstance(templates, dict) else templates
+
+
+def _unbounded(tokenizer: Any) -> Any:
+    """transformers turns these off on each call, whatever the checkpoint saved."""
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 
-class _StopConfig(msgspec.Struct):
-    eos_token_id: int | list[int] | None = None
-    text_config: "_StopConfig | None" = None
+def _saved_template(folder: Path) -> Any:
+    """In the order of transformers' tokenizers, and then of its processors. Several come as a dict, by name."""
+    for name in "chat_template.jinja", f"{_TEMPLATES}/default.jinja":
+        if (path := folder / name).is_file():
+            with reading(path):
+                return path.read_text(encoding="utf-8-sig")
+    for name in "tokenizer_config.json", "processor_config.json", "chat_template.json":
+        with reading(path := folder / name):
+            if path.is_file() and (found := read_json(path).get("chat_template")):
+                found = {x["name"]: x["template"] for x in found} if isinstance(found, list) else found
+                return msgspec.convert(found, str | dict[str, str])
+    return None
 
-    def stop_ids(self) -> set[int]:
-        own = {self.eos_token_id} if isinstance(self.eos_token_id, int) else set(self.eos_token_id or ())
-        return own | self.text_config.stop_ids() if self.text_config else own
 
-
-def stop_ids(folder: Path, tokenizer: Any) -> frozenset[int]:
-    found: set[int] = set() if tokenizer is None else {tokenizer.eos_token_id} - {None}
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        if path.is_file():
-            try:
-                found |= msgspec.convert(read_json(path), _StopConfig).stop_ids()
-            except msgspec.ValidationError as error:
-                raise TensorliftError(f"{path} is invalid: {error}") from error
-    return frozenset(found)
+def _take_special_tokens(tokenizer: Any, path: Path) -> None:
+    """From an adapter that was published with its tokenizer's config, but without the vocabulary."""
+    with reading(path):
+        saved = read_json(path) if path.is_file() else {}
+        for name in filter(saved.get, ("bos_token", "eos_token")):
+            token = saved[name]["content"] if isinstance(saved[name], dict) else saved[name]
+            if tokenizer.backend_tokenizer.token_to_id(token) is None:
+                raise TensorliftError(f"{path} names the {name} {token!r}, but the vocabulary with it is missing")
+            setattr(tokenizer, name, token)
 
 
 def _check_files(folder: Path, present: list[str]) -> None:
@@ -97,10 +110,17 @@ def _check_merges(path: Path, vocabulary: dict[str, int]) -> None:
         raise TensorliftError(f"{path} is truncated: no merge produces {unreachable} of the tokens in vocab.json")
 
 
-def _build_tokenizer(folder: Path, present: list[str]) -> TokenizersBackend:
+def _build_tokenizer(folder: Path, present: list[str], checkpoint: Path) -> TokenizersBackend:
     described = f"the tokenizer in {folder} ({', '.join(present)})"
+    # The model's type has a say in the tokenizer's class, and an adapter has no config of its own.
+    config = read_config(checkpoint) if (checkpoint / "config.json").is_file() else None
+    build = partial(
+        AutoTokenizer.from_pretrained, folder, config=config, trust_remote_code=False, local_files_only=True
+    )
     with quietly(f"cannot load {described}"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = build()
+        if _needs_regex_fix(tokenizer):
+            tokenizer = build(fix_mistral_regex=True)
     if not isinstance(tokenizer, TokenizersBackend):
         raise TensorliftError(f"{described} is a {type(tokenizer).__name__}, which the tokenizers library cannot run")
     # A class that finds none of the files it reads starts from its special tokens and at most a word marker.
@@ -108,3 +128,11 @@ def _build_tokenizer(folder: Path, present: list[str]) -> TokenizersBackend:
         expected = " or ".join(tokenizer.vocab_files_names.values())
         raise TensorliftError(f"{described} has an empty vocabulary: {type(tokenizer).__name__} reads {expected}")
     return tokenizer
+
+
+def _needs_regex_fix(tokenizer: Any) -> bool:
+    """transformers marks any large tokenizer of an older Mistral-shaped model, but only Mistral's own is wrong."""
+    backend: Any = getattr(tokenizer, "backend_tokenizer", None)
+    is_marked = getattr(backend, "fix_mistral_regex", None) is False
+    # Other large vocabularies have no byte-level pieces, or do not begin a text with <s>.
+    return is_marked and "<s>" in tokenizer.get_added_vocab() and backend.token_to_id("Ġ") is not None

@@ -13,7 +13,7 @@ _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 TEMPLATES = "additional_chat_templates"
 _CONFIG_OR_TOKENIZER = re.compile(
-    rf"""(generation_)?config\.json
+    rf"""(generation_|processor_)?config\.json
     | (tokenizer[^/]*|special_tokens_map|added_tokens|tekken|emoji)\.json
     | [^/]*vocab[^/]*\.(json|txt) | merges\.txt | [^/]+\.(model(\.v\d+)?|spm|tiktoken)
     | chat_template\.(jinja|json) | {TEMPLATES}/[^/]+\.jinja""",
@@ -26,11 +26,15 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
+def text_files(present: Collection[str]) -> list[str]:
+    return sorted(filter(_CONFIG_OR_TOKENIZER.fullmatch, present))
+
+
 def small_files(model: str, present: Collection[str]) -> list[str]:
     """The config, tokenizer, template and index among a checkpoint's files. Raises unless it is one we can read."""
     if CONFIG not in present:
         raise TensorliftError(f"{model} has no {CONFIG}, so it is not a transformers checkpoint.")
-    names = sorted(filter(_CONFIG_OR_TOKENIZER.fullmatch, present))
+    names = text_files(present)
     if _WEIGHTS in present:
         return names
     if _INDEX in present:

@@ -1,8 +1,9 @@
-"""A hub id's current revision on disk. This runs on every start, so it imports the hub's client only to download."""
+"""A revision of a hub id on disk. This runs on every start, so it imports the hub's client only to download."""
 
 import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -13,6 +14,10 @@ from tensorlift.runtime.checkpoint_files import CONFIG, small_files, weight_file
 # With a snapshot in hand, a silent hub may delay the start only this long. Without one, waiting is all there is.
 _CHECK_SECONDS = 2.0
 _LISTING_SECONDS = 20.0
+_COMMIT = re.compile("[0-9a-f]{40}")
+
+# Sees a snapshot that has no weights yet, and raises if they are not worth downloading.
+Vet = Callable[[Path], object]
 
 
 class _HubFile(msgspec.Struct):
@@ -24,40 +29,41 @@ class _Revision(msgspec.Struct):
     siblings: list[_HubFile]
 
 
-def hub_snapshot(repo: str) -> Path:
+def hub_snapshot(repo: str, revision: str, vet: Vet | None) -> Path:
     from huggingface_hub import constants
 
     # The hub cache's documented layout, read directly: the client's own lookup costs 0.2 s of imports.
     storage = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
-    main = storage / "refs" / "main"
-    snapshot = storage / "snapshots" / main.read_text().strip() if os.access(main, os.R_OK) else None
-    if snapshot is not None and not snapshot.is_dir():
-        snapshot = None
+    ref = storage / "refs" / revision
+    commit = ref.read_text().strip() if ref.is_file() and os.access(ref, os.R_OK) else revision
+    snapshot = path if (path := storage / "snapshots" / commit).is_dir() else None
     if constants.is_offline_mode():
         if snapshot is None:
-            raise TensorliftError(f"{repo} is neither a folder nor a downloaded model, and HF_HUB_OFFLINE is set.")
+            named = repo if revision == "main" else f"{repo} at the revision {revision}"
+            raise TensorliftError(f"{named} is neither a folder nor a downloaded model, and HF_HUB_OFFLINE is set.")
         return snapshot
-    if snapshot is not None and not _may_be_outdated(repo, snapshot, constants.ENDPOINT):
+    if snapshot is not None and not _may_be_outdated(repo, revision, snapshot, constants.ENDPOINT):
         return snapshot
-    return _download(repo, snapshot)
+    return _download(repo, revision, snapshot, vet)
 
 
-def _may_be_outdated(repo: str, snapshot: Path, endpoint: str) -> bool:
+def _may_be_outdated(repo: str, revision: str, snapshot: Path, endpoint: str) -> bool:
     """Ask the hub once, anonymously. Silence means no; an answer that needs the hub's client to follow up means yes."""
     import ssl
     import threading
     import urllib.error
     import urllib.request
     from http.client import HTTPException
+    from urllib.parse import quote
 
     outdated = threading.Event()
 
     def ask() -> None:
-        url = f"{endpoint}/api/models/{repo}/revision/main?expand=sha&expand=siblings"
+        url = f"{endpoint}/api/models/{repo}/revision/{quote(revision, safe='')}?expand=sha&expand=siblings"
         try:
             with urllib.request.urlopen(url, timeout=_CHECK_SECONDS) as response:
-                revision = msgspec.json.decode(response.read(), type=_Revision)
-            if revision.sha != snapshot.name or _lacks_files(repo, snapshot, revision):
+                current = msgspec.json.decode(response.read(), type=_Revision)
+            if current.sha != snapshot.name or _lacks_files(repo, snapshot, current):
                 outdated.set()
         except urllib.error.HTTPError as error:
             if error.code in (401, 403, 404):  # A private model: the client has the user's token.
@@ -88,16 +94,18 @@ def _absent(folder: Path, names: Iterable[str]) -> list[str]:
     return [name for name in names if not (folder / name).exists()]
 
 
-def _download(repo: str, previous: Path | None) -> Path:
-    """Fetch the current revision. `previous` is served only if the hub does not say what that is."""
+def _download(repo: str, revision: str, previous: Path | None, vet: Vet | None) -> Path:
+    """Fetch the revision's commit. `previous` is served only if the hub does not say what that is."""
     from huggingface_hub import HfApi, errors
 
     hub = HfApi()
     try:
-        info = hub.model_info(repo, revision="main", timeout=_LISTING_SECONDS)
+        info = hub.model_info(repo, revision=revision, timeout=_LISTING_SECONDS)
     except Exception as error:  # The client passes on the errors of its HTTP library, which share no base with its own.
         if previous is not None:
             return previous
+        if isinstance(error, errors.RevisionNotFoundError):
+            raise TensorliftError(f"{repo} has no branch, tag or commit named {revision}.") from error
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             raise TensorliftError(
                 f"Unknown model {repo}: it is neither a folder nor on the hub. If it is private, run `hf auth login`."
@@ -110,13 +118,15 @@ def _download(repo: str, previous: Path | None) -> Path:
         snapshot = Path(hub.hf_hub_download(repo, CONFIG, revision=info.sha)).parent
         for name in _absent(snapshot, small):
             hub.hf_hub_download(repo, name, revision=info.sha)
-        for name in _absent(snapshot, weight_files(snapshot, listed)):
+        if (weights := _absent(snapshot, weight_files(snapshot, listed))) and vet:
+            vet(snapshot)
+        for name in weights:
             print(f"Downloading {repo}: {name}", file=sys.stderr)
             hub.hf_hub_download(repo, name, revision=info.sha)
-        if snapshot != previous:
-            # Last, so that an interrupted update leaves offline use intact. The hub's main may have moved on by now.
-            (refs := snapshot.parents[1] / "refs").mkdir(exist_ok=True)
-            (refs / "main").write_text(snapshot.name)
+        if snapshot != previous and not _COMMIT.fullmatch(revision):
+            # Last, so that an interrupted update leaves offline use intact. The branch may have moved on by now.
+            (ref := snapshot.parents[1] / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
+            ref.write_text(snapshot.name)
     except TensorliftError:
         raise
     except errors.GatedRepoError as error:

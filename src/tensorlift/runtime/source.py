@@ -9,12 +9,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from tensorlift.errors import TensorliftError
-from tensorlift.runtime.checkpoint_files import CONFIG, TEMPLATES, small_files, weight_files
-from tensorlift.runtime.hub import hub_snapshot
+from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.runtime.checkpoint_files import CONFIG, TEMPLATES, small_files, text_files, weight_files
+from tensorlift.runtime.hub import Vet, hub_snapshot
 from tensorlift.specs.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# A revision becomes part of a path in the hub's cache, so no part of it may be "..".
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 
 @dataclass(frozen=True)
@@ -25,28 +27,48 @@ class Source:
     folder: Path
     fingerprint: str
     adapter: Path | None = None
+    revision: str | None = None
 
 
-def locate(model: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None) -> Source:
-    """Find a folder, or else a hub id, downloading whatever its current revision lacks on disk."""
+def locate(
+    model: str | os.PathLike[str],
+    adapter: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
+    vet: Vet | None = None,
+) -> Source:
+    """Find a folder, or else a hub id, downloading whatever its revision lacks on disk."""
+    if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
+        raise BadValueError(f"revision must be a branch, a tag or a commit, not {revision!r:.200}")
     adapter = None if adapter is None else _adapter_folder(adapter)
     given = os.fspath(model)
     path = os.path.expanduser(given)
     if os.path.isdir(path):
-        folder = Path(path).resolve()
+        if revision is not None:
+            raise BadValueError(f"a revision goes with a hub id, and {given} is a folder")
+        folder = _resolved(path)
         return Source(str(folder), folder, fingerprint(folder, adapter), adapter)
     if os.path.exists(path):
         raise TensorliftError(f"{given} is a file. Pass the folder that holds {CONFIG} and the safetensors weights.")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise TensorliftError(f"The folder {given!r} does not exist.")
-    folder = hub_snapshot(model)
-    return Source(model, folder, fingerprint(folder, adapter), adapter)
+    folder = hub_snapshot(model, revision or "main", vet)
+    return Source(model, folder, fingerprint(folder, adapter), adapter, revision)
+
+
+def _resolved(path: str | os.PathLike[str]) -> Path:
+    folder = Path(path).expanduser().resolve()
+    try:
+        str(folder).encode()
+    except UnicodeEncodeError:
+        name = os.fsencode(folder).decode(errors="backslashreplace")
+        raise TensorliftError(f"The path {name} is not UTF-8, which safetensors needs. Rename the folder.") from None
+    return folder
 
 
 def _adapter_folder(adapter: object) -> Path:
     if not isinstance(adapter, str | os.PathLike) or not os.path.isdir(os.path.expanduser(adapter)):
         raise TensorliftError(f"The adapter {str(adapter)!r:.200} is not a folder.")
-    folder = Path(adapter).expanduser().resolve()
+    folder = _resolved(adapter)
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / name).is_file():
             raise TensorliftError(f"{folder} has no {name}. An adapter must be PEFT's, in safetensors and not pickled.")
@@ -56,10 +78,12 @@ def _adapter_folder(adapter: object) -> Path:
 def fingerprint(folder: Path, adapter: Path | None = None) -> str:
     """A digest of the identity of every file that defines the model. Raises if one of them is missing."""
     try:
-        present = [*os.listdir(folder), *(f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*"))]
+        present = _listing(folder)
         names = small_files(str(folder), present) + weight_files(folder, present)
         stats = [(name, (folder / name).stat()) for name in names]
-        stats += [(name, (adapter / name).stat()) for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter]
+        if adapter:
+            names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *text_files(_listing(adapter))]
+            stats += [(name, (adapter / name).stat()) for name in names]
     except FileNotFoundError as error:
         raise TensorliftError(f"{error.filename} is missing. Download or copy the checkpoint again.") from error
     except OSError as error:
@@ -67,3 +91,7 @@ def fingerprint(folder: Path, adapter: Path | None = None) -> str:
     # Copying tools restore a file's mtime, but nothing can restore its ctime.
     identity = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for name, stat in stats]
     return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def _listing(folder: Path) -> list[str]:
+    return [*os.listdir(folder), *(f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*"))]

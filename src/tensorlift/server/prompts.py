@@ -16,12 +16,13 @@ def jobs_of(request: Request, prompts: list[Any], model: Model) -> list[Job]:
     """`n` for each prompt. The k-th of them samples with the seed plus k."""
     stop = [text for text in ([request.stop] if isinstance(request.stop, str) else request.stop) if text]
     stop_ids = frozenset() if request.ignore_eos else model.stop_ids
+    stop += () if request.ignore_eos else model.stop_strings
     jobs: list[Job] = []
     for prompt in prompts:
         ids = _encode(prompt, model, request.prompt_field)
         budget = min(request.token_limit or model.context, model.context - len(ids))
         for choice in range(request.n):
-            sampler = Sampler(_sampling(request, choice), model.engine.draw_rows)
+            sampler = Sampler(_sampling(request, choice), model.engine.draw_rows, model.suppress_tokens)
             transcript = Transcript(model.tokenizer, ids[-1], budget, stop, stop_ids)
             leader = jobs[-choice] if choice else None
             jobs.append(Job(len(jobs), ids, sampler, transcript, request.alternatives, leader))

@@ -14,3 +14,6 @@ class TextSettings(msgspec.Struct, frozen=True):
     chat_template: str | None = None
     special_tokens: dict[str, str] = {}  # the template's variables, such as bos_token
     split_special_tokens: bool = False
+    control_tokens: tuple[str, ...] | None = None  # the checkpoint's `chat_control_tokens`, if it names them
+    stop_strings: tuple[str, ...] = ()
+    suppress_tokens: tuple[int, ...] = ()

@@ -10,7 +10,8 @@ import numpy as np
 from tensorlift.decoding.chat_template import render_chat
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.frontend.checkpoint.config import context_length, read_config
-from tensorlift.frontend.tokenizer import read_tokenizer, stop_ids
+from tensorlift.frontend.endings import read_endings
+from tensorlift.frontend.tokenizer import chat_template, read_tokenizer
 from tensorlift.training.conversations import Text, checked_messages, texts_of
 from tensorlift.training.rows import COLUMNS, read_rows
 
@@ -25,10 +26,10 @@ class Reader:
         self.tokenizer = read_tokenizer(model)
         if self.tokenizer is None:
             raise BadValueError(f"{model} has no tokenizer, which finetune needs")
-        config, template = read_config(model), self.tokenizer.chat_template
-        self._template: Any = template.get("default") if isinstance(template, dict) else template
+        config = read_config(model)
+        self._template: Any = chat_template(self.tokenizer)
         self._variables = self.tokenizer.special_tokens_map | {"strftime_now": now.strftime}
-        self._stop_ids = sorted(stop_ids(model, self.tokenizer))
+        self._stop_ids = sorted(read_endings(model, self.tokenizer).stop_ids)
         self._vocabulary = config.get_text_config(decoder=True).vocab_size
         self._max_length = min(max_length, context_length(config) or max_length)
 

@@ -67,6 +67,7 @@ def write_adapter(
         config = LoraConfig(
             task_type="CAUSAL_LM",
             base_model_name_or_path=source.name,
+            revision=source.revision,
             inference_mode=True,
             r=recipe.lora_rank,
             lora_alpha=recipe.lora_alpha,

@@ -1,0 +1,79 @@
+"""What a model's configs say about ending a reply, and about the tokens that it must never hold."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import msgspec
+
+from tensorlift.errors import TensorliftError
+from tensorlift.frontend.checkpoint.tensors import read_json
+
+_Fields = TypeVar("_Fields")
+
+
+class Endings(NamedTuple):
+    stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...]
+    suppress_tokens: tuple[int, ...]
+
+
+class _Config(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+    text_config: "_Config | None" = None
+
+    def stop_ids(self) -> set[int]:
+        own = set(_listed(self.eos_token_id))
+        return own | self.text_config.stop_ids() if self.text_config else own
+
+
+class _Generation(_Config):
+    stop_strings: str | list[str] | None = None
+    suppress_tokens: list[Annotated[int, msgspec.Meta(ge=0)]] | None = None
+
+
+def read_endings(folder: Path, tokenizer: Any, adapter: Path | None = None) -> Endings:
+    def documents(*paths: Path | None) -> dict[str, Any]:
+        return {str(path): read_json(path) for path in paths if path and path.is_file()}
+
+    generation = documents(folder / "generation_config.json", adapter and adapter / "generation_config.json")
+    return endings_of(documents(folder / "config.json"), generation, tokenizer)
+
+
+def endings_of(configs: Mapping[str, Any], generation_configs: Mapping[str, Any], tokenizer: Any) -> Endings:
+    """The union of what each says. The mappings are from a name for errors to a config's fields."""
+    generations = _checked(generation_configs, _Generation)
+    stop_ids = {x for config in _checked(configs, _Config) for x in config.stop_ids()}
+    # A generation config that transformers derived from config.json repeats its mistakes.
+    derived = [x.get("_from_model_config") for x in generation_configs.values()]
+    stale = {x for x in stop_ids if _is_ordinary(x, tokenizer)}
+    for generation, is_derived in zip(generations, derived, strict=True):
+        stop_ids |= generation.stop_ids()
+        stale -= set() if is_derived else generation.stop_ids()
+    stop_ids -= stale
+    if tokenizer is not None and tokenizer.eos_token_id is not None:
+        stop_ids.add(tokenizer.eos_token_id)
+    return Endings(
+        frozenset(stop_ids),
+        tuple(dict.fromkeys(text for x in generations for text in _listed(x.stop_strings) if text)),
+        tuple(sorted({token for x in generations for token in x.suppress_tokens or ()})),
+    )
+
+
+def _is_ordinary(token_id: int, tokenizer: Any) -> bool:
+    """config.json often keeps its class's default, such as 2, which another vocabulary spells as "#"."""
+    return tokenizer is not None and 0 <= token_id < len(tokenizer) and token_id not in tokenizer.added_tokens_decoder
+
+
+def _checked(documents: Mapping[str, Any], kind: type[_Fields]) -> list[_Fields]:
+    found = []
+    for name, fields in documents.items():
+        try:
+            found.append(msgspec.convert(fields, kind))
+        except msgspec.ValidationError as error:
+            raise TensorliftError(f"{name} is invalid: {error}") from error
+    return found
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

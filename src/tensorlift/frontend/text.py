@@ -1,0 +1,49 @@
+"""Exports a model's tokenizer, template and endings, so that later starts need no transformers."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from transformers import GenerationConfig, PreTrainedConfig
+
+from tensorlift.frontend.endings import Endings, endings_of, read_endings
+from tensorlift.frontend.tokenizer import chat_template, given_tokenizer, read_tokenizer
+from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
+
+
+def export_text(folder: Path, entry: Path, adapter: Path | None = None) -> None:
+    """Writes what the checkpoint in `folder` says about text into the directory `entry`."""
+    tokenizer = read_tokenizer(folder, adapter)
+    _write(tokenizer, read_endings(folder, tokenizer, adapter), entry)
+
+
+def export_module_text(module: Any, tokenizer: Any, stop_ids: Iterable[int] | None, entry: Path) -> None:
+    """The same for a module, whose own stop ids give way to any that the caller names."""
+    tokenizer = None if tokenizer is None else given_tokenizer(tokenizer)
+    config, generation = (
+        {f"the model's {name}": x.to_dict()} if isinstance(x := getattr(module, name, None), kind) else {}
+        for name, kind in (("config", PreTrainedConfig), ("generation_config", GenerationConfig))
+    )
+    endings = endings_of(config, generation, tokenizer)
+    _write(tokenizer, endings if stop_ids is None else endings._replace(stop_ids=frozenset(stop_ids)), entry)
+
+
+def text_settings(tokenizer: Any, endings: Endings) -> TextSettings:
+    if tokenizer is None:
+        # Stop strings cannot be seen without text.
+        return TextSettings(endings.stop_ids, suppress_tokens=endings.suppress_tokens)
+    return TextSettings(
+        has_tokenizer=True,
+        chat_template=chat_template(tokenizer),
+        special_tokens=tokenizer.special_tokens_map,
+        split_special_tokens=tokenizer.split_special_tokens,
+        control_tokens=None if tokenizer.chat_control_tokens is None else tuple(tokenizer.chat_control_tokens),
+        **endings._asdict(),
+    )
+
+
+def _write(tokenizer: Any, endings: Endings, entry: Path) -> None:
+    if tokenizer is not None:
+        (entry / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
+    (entry / SETTINGS_FILE).write_bytes(msgspec.json.encode(text_settings(tokenizer, endings), order="deterministic"))
