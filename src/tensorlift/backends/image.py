@@ -85,6 +85,8 @@ class Image(msgspec.Struct, frozen=True):
     max_rows: int
     arena_bytes: int
     previews: bool
+    # Why the context is shorter than the config's or the one asked for.
+    context_note: str | None = None
     # The rest is the CPU's alone.
     cycles_per_row: float = 0
     cycles_per_key: float = 0
