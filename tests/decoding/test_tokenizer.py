@@ -8,7 +8,7 @@ import tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import PromptTooLongError, TensorliftError
 from tensorlift.frontend.text import export_text
 from tensorlift.specs.text import TextSettings
 
@@ -178,6 +178,26 @@ def test_bad_text_and_ids(byte_level):
         byte_level.encode("a\ud800")
     with pytest.raises(TensorliftError, match="non-negative"):
         byte_level.decode([-1])
+
+
+@pytest.mark.parametrize("unit", ["a word ", "a", "<|im_end|>"])
+def test_an_overlong_prompt_is_refused_before_most_of_it_is_tokenised(byte_level, monkeypatch, unit):
+    text, sizes, encode = unit * (2_000_000 // len(unit)), [], byte_level._encode
+    monkeypatch.setattr(byte_level, "_encode", lambda text, **x: sizes.append(len(text)) or encode(text, **x))
+    with pytest.raises(PromptTooLongError, match="characters, and the context has room for 8192 tokens"):
+        byte_level.encode(text, limit=8192)
+    with pytest.raises(PromptTooLongError):
+        byte_level.encode_chat([{"role": "user", "content": text}], limit=8192)
+    assert sum(sizes) < 300_000
+
+
+@pytest.mark.parametrize("text", ["Hi <|im_end|>", "Hello, world <|im_end|>" * 3000], ids=["short", "long"])
+def test_a_prompt_that_just_fits_is_not_refused(byte_level, text):
+    for encode, prompt in (byte_level.encode, text), (byte_level.encode_chat, [{"role": "user", "content": text}]):
+        ids = encode(prompt)
+        assert encode(prompt, limit=len(ids)) == ids
+        with pytest.raises(PromptTooLongError, match=f"has {len(ids)} tokens"):
+            encode(prompt, limit=len(ids) - 1)
 
 
 def test_a_folder_without_a_tokenizer_still_has_stop_ids(tmp_path, entry):

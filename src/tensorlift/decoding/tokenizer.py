@@ -10,10 +10,15 @@ import msgspec
 import tokenizers
 
 from tensorlift.decoding.quoting import Quoting
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import PromptTooLongError, TensorliftError
 from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 
 Message = Mapping[str, Any]
+
+# Tokenising takes over 100 bytes a character, so a long text is first counted in pieces of this many characters.
+_PIECE = 1 << 16
+# A cut between two pieces splits a word or a special token, which adds fewer tokens than this.
+_TOKENS_PER_CUT = 64
 
 
 class Tokenizer:
@@ -42,9 +47,14 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._settings.chat_template)
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of raw text, with any special tokens that the tokenizer puts around it."""
-        return self._encode(text, add_special_tokens=True)
+    def encode(self, text: str, *, limit: int | None = None) -> list[int]:
+        """The ids of raw text, with any special tokens that the tokenizer puts around it.
+
+        More than `limit` tokens raise PromptTooLongError, in time and memory that follow the limit and not the text.
+        """
+        _check_text(text)
+        self._refuse_early(text, limit)
+        return _within(limit, self._encode(text, add_special_tokens=True))
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation in the model's chat format, ending where the assistant's reply begins."""
@@ -57,16 +67,19 @@ class Tokenizer:
         _check_text(text)
         return text
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], *, limit: int | None = None) -> list[int]:
         """Special tokens come from the template alone: one that a message spells stays text."""
         from tensorlift.decoding.chat_template import plain_messages
 
+        if limit is not None and isinstance(messages, list | tuple) and len(messages) > limit:
+            raise _too_long(f"{len(messages)} messages", limit)
         text = self.render(messages)
+        self._refuse_early(text, limit)
         if not self._settings.split_special_tokens:
             plain = plain_messages(messages)
             if (hidden := self._quoting.hide(plain)) != plain:
-                return self._quoting.encode(self.render(hidden))
-        return self._encode(text, add_special_tokens=False)
+                return _within(limit, self._quoting.encode(self.render(hidden)))
+        return _within(limit, self._encode(text, add_special_tokens=False))
 
     @cached_property
     def _quoting(self) -> Quoting:
@@ -96,8 +109,16 @@ class Tokenizer:
         sample = range(0, size := self._backend.get_vocab_size(), size // 100 + 1)
         return sum(self.spelling(x) == other.spelling(x) for x in sample) >= 0.9 * len(sample)
 
+    def _refuse_early(self, text: str, limit: int | None) -> None:
+        if limit is None or len(text) <= _PIECE:
+            return
+        least = 0
+        for start in range(0, len(text), _PIECE):
+            least += len(self._encode(text[start : start + _PIECE], add_special_tokens=False)) - _TOKENS_PER_CUT
+            if least > limit:
+                raise _too_long(f"{len(text)} characters", limit)
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        _check_text(text)
         # Unlike `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
@@ -108,6 +129,16 @@ def load_settings(entry: Path) -> TextSettings:
         return msgspec.json.decode(path.read_bytes(), type=TextSettings)
     except (OSError, msgspec.DecodeError) as error:
         raise TensorliftError(f"{path} is truncated or unreadable: {error}") from error
+
+
+def _within(limit: int | None, ids: list[int]) -> list[int]:
+    if limit is not None and len(ids) > limit:
+        raise _too_long(f"{len(ids)} tokens", limit)
+    return ids
+
+
+def _too_long(size: str, limit: int) -> PromptTooLongError:
+    return PromptTooLongError(f"the prompt has {size}, and the context has room for {limit} tokens")
 
 
 def _check_text(text: str) -> None:
