@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import math
 import mmap
 import os
 import sys
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+from tensorlift.backends.cpu import cgroups
 
 _HUGE_PAGE = 2 << 20
 _SYSTEM = Path("/sys/devices/system")
@@ -23,7 +24,7 @@ def usable_cores() -> int:
     if sys.platform != "linux":
         return os.cpu_count() or 1
     cores = _count_cores(os.sched_getaffinity(0))
-    return max(1, min(cores, *_quotas(Path("/sys/fs/cgroup"), _read("/proc/self/cgroup"))))
+    return max(1, min([cores, *cgroups.core_quotas()]))
 
 
 def default_threads() -> int:
@@ -77,7 +78,26 @@ def request_amx() -> int:
 
 
 def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    import psutil  # Here and below, because a warm start does without it.
+
+    return psutil.virtual_memory().total
+
+
+def available_memory() -> int:
+    """The bytes that this process may still take, under its container's limits, `ulimit -v` and the free memory.
+
+    The file cache counts as free, and mapped weights are part of it.
+    """
+    import psutil
+
+    headroom = [psutil.virtual_memory().available, *cgroups.memory_headroom()]
+    if sys.platform != "win32":
+        import resource
+
+        limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+        if limit != resource.RLIM_INFINITY:
+            headroom.append(limit - psutil.Process().memory_info().vms)
+    return max(0, min(headroom))
 
 
 def _read(path: str | Path) -> str:
@@ -85,16 +105,6 @@ def _read(path: str | Path) -> str:
         return Path(path).read_text()
     except OSError:
         return ""
-
-
-def _quotas(root: Path, membership: str) -> list[int]:
-    """Whole cores allowed by this process's control group and each of its parents, in either version."""
-    own = Path(next((line[4:] for line in membership.splitlines() if line.startswith("0::/")), ""))
-    limits = [_read(root / group / "cpu.max").split() for group in (own, *own.parents)]
-    limits.append([_read(root / "cpu" / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")])
-    return [sys.maxsize] + [
-        math.floor(int(limit[0]) / int(limit[1])) for limit in limits if limit and limit[0].isdigit()
-    ]
 
 
 def arm_features() -> frozenset[str]:
