@@ -1,7 +1,9 @@
 """Render a checkpoint's chat template. It is untrusted, so it runs in jinja2's sandbox and sees only plain data."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -13,7 +15,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tensorlift.decoding.message_forms import MessageForms, with_arguments
 from tensorlift.errors import TensorliftError
+
+_MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 
 
 def render_chat(
@@ -25,9 +30,20 @@ def render_chat(
 ) -> str:
     """If it `asks`, the text ends with the start of the assistant's next reply."""
     plain = plain_messages(messages)
+    forms = _forms(source, tuple((name, x) for name, x in special_tokens.items() if isinstance(x, str)))
+    fitted = [forms.fit(message, f"messages[{index}]") for index, message in enumerate(plain)]
+    return _render(source, fitted, special_tokens, asks, tools)
+
+
+@lru_cache(maxsize=8)
+def _forms(source: str, special_tokens: tuple[tuple[str, str], ...]) -> MessageForms:
+    return MessageForms(lambda messages, tools: _render(source, messages, dict(special_tokens), False, tools))
+
+
+def _render(source: str, messages: list[Any], special_tokens: Mapping[str, Any], asks: bool, tools: Any) -> str:
     try:
         return _compile(source).render(
-            special_tokens, messages=plain, tools=tools, documents=None, add_generation_prompt=asks
+            special_tokens, messages=messages, tools=tools, documents=None, add_generation_prompt=asks
         )
     except jinja2.TemplateSyntaxError as error:
         raise TensorliftError(f"the chat template is truncated or invalid at line {error.lineno}: {error}") from error
@@ -50,14 +66,47 @@ def _plain_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
         raise TensorliftError(f'{name} needs a "role" that is a string')
     if not isinstance(fields.get("content", fields.get("tool_calls")), str | list | tuple):
         raise TensorliftError(f'{name} needs a "content" that is a string or a list of parts')
+    _refuse_media(fields.get("content"), name)
     # Clients and templates disagree on what a model's reasoning is called.
     if reasonings := [fields[key] for key in ("reasoning_content", "thinking", "reasoning") if key in fields]:
         fields["reasoning_content"] = reasonings[0]
         fields.setdefault("thinking", reasonings[0])
     try:
-        return msgspec.to_builtins(fields)
+        plain = msgspec.to_builtins(fields)
     except TypeError as error:
         raise TensorliftError(f"{name} must hold only JSON data: {error}") from error
+    if isinstance(plain.get("tool_calls"), list | tuple):
+        plain["tool_calls"] = [with_arguments(call, _decoded) for call in plain["tool_calls"]]
+    if not isinstance(plain.get("content", ""), str) and plain["role"] != "tool":
+        plain["content"] = [_plain_part(part) for part in plain["content"]]
+    return plain
+
+
+def _plain_part(part: Any) -> Any:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, dict):
+        return part
+    # A table of rows gives every part the keys of all the others, as nulls.
+    part = {key: value for key, value in part.items() if value is not None}
+    is_text = "text" in part and part.get("type") in (None, "input_text", "output_text")
+    return part | {"type": "text"} if is_text else part
+
+
+def _refuse_media(content: Any, name: str) -> None:
+    """A template would write a placeholder, which the model reads as if the picture or the sound were there."""
+    for part in content if isinstance(content, list | tuple) else ():
+        if isinstance(part, Mapping) and _MEDIA.fullmatch(kind := str(part.get("type"))):
+            raise TensorliftError(f"{name} has a part of type {kind!r}, and only text parts are supported")
+
+
+def _decoded(arguments: Any) -> Any:
+    """OpenAI's form has a call's arguments as JSON text. Text that holds no object stays as it is."""
+    value = arguments
+    with suppress(ValueError, RecursionError):
+        while isinstance(value, str):
+            value = json.loads(value) if value.strip() else {}
+    return value if isinstance(value, dict) else arguments
 
 
 class _GenerationTag(Extension):
