@@ -51,19 +51,22 @@ CONFIGS = {
     "gemma3": {"text_config": TEXT, "vision_config": TOWER, "mm_tokens_per_image": 4},
     "mistral3": {"text_config": TEXT | {"model_type": "mistral"}, "vision_config": TOWER},
 }
+CONFIGS["qwen3_5_moe"] = CONFIGS["qwen3_5"] | {
+    "text_config": TEXT | HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 8}
+}
 EMBEDDING = "model.embed_tokens.weight"
 PROJECTION = "model.layers.1.mlp.up_proj.weight"
 ROUTER_BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 
 
-def save(folder, model_type, shard_size="1GB"):
+def save(folder, model_type, shard_size="1GB", dtype=torch.bfloat16):
     torch.manual_seed(0)
     fields = CONFIGS[model_type]
     auto = AutoModelForImageTextToText if "vision_config" in fields else AutoModelForCausalLM
     model = auto.from_config(AutoConfig.for_model(model_type, **json.loads(json.dumps(fields))))
     for tensor in model.state_dict().values():
         tensor.normal_(std=0.2)
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 

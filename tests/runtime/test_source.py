@@ -320,3 +320,19 @@ def test_a_supported_model_passes_the_check_of_its_config(hub):
 def test_a_folder_whose_name_is_not_utf8(tmp_path):
     with pytest.raises(TensorliftError, match=r"caf\\xe9 is not UTF-8"):
         locate(write(tmp_path / os.fsdecode(b"caf\xe9"), NEEDED))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_adapter_of_another_revision_is_reported(hub, tmp_path):
+    hub.tags = {"v1.0": NEEDED | {"tokenizer.json": "old"}}
+
+    def adapter(revision, model=REPO):
+        config = json.dumps({"base_model_name_or_path": model, "revision": revision})
+        return write(tmp_path, {"adapter_config.json": config, "adapter_model.safetensors": ""})
+
+    with pytest.warns(UserWarning, match=f"trained on revision v1.0 of {REPO}, and this is main"):
+        locate(REPO, adapter("v1.0"))
+    locate(REPO, adapter("v1.0"), "v1.0")
+    locate(REPO, adapter("v1.0", "someone/else"))
+    locate(REPO, adapter(None))
+    locate(REPO, adapter(commit_of(hub.files)))

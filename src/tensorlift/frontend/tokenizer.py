@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.frontend.checkpoint.config import read_config
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import read_json, reading
+from tensorlift.frontend.checkpoint.tensors import as_plain_utf8, read_json, read_text, reading
 
 # Any one of these groups holds a whole vocabulary.
 _VOCABULARIES = (
@@ -65,8 +65,7 @@ def _saved_template(folder: Path) -> Any:
     """In the order of transformers' tokenizers, and then of its processors. Several come as a dict, by name."""
     for name in "chat_template.jinja", f"{_TEMPLATES}/default.jinja":
         if (path := folder / name).is_file():
-            with reading(path):
-                return path.read_text(encoding="utf-8-sig")
+            return read_text(path)
     for name in "tokenizer_config.json", "processor_config.json", "chat_template.json":
         with reading(path := folder / name):
             if path.is_file() and (found := read_json(path).get("chat_template")):
@@ -95,7 +94,7 @@ def _check_files(folder: Path, present: list[str]) -> None:
         raise TensorliftError(f"{folder / missing} is missing: {', '.join(present)} is only part of a tokenizer")
     if "special_tokens_map.json" in present and "tokenizer_config.json" not in present:
         raise TensorliftError(f"{folder / 'tokenizer_config.json'} is missing: special_tokens_map.json belongs with it")
-    if "chat_template.jinja" in present and not (folder / "chat_template.jinja").stat().st_size:
+    if "chat_template.jinja" in present and not read_text(folder / "chat_template.jinja"):
         raise TensorliftError(f"{folder / 'chat_template.jinja'} is empty")
     documents = {name: read_json(folder / name) for name in present if name.endswith(".json")}
     if "merges.txt" in vocabulary:
@@ -104,7 +103,7 @@ def _check_files(folder: Path, present: list[str]) -> None:
 
 def _check_merges(path: Path, vocabulary: dict[str, int]) -> None:
     """A cut list of merges still parses, but leaves the rest of the vocabulary out of reach."""
-    merged = {line.replace(" ", "") for line in path.read_text(encoding="utf-8", errors="replace").splitlines()}
+    merged = {line.replace(" ", "") for line in read_text(path).splitlines()}
     unreachable = sum(len(token) > 1 and token not in merged for token in vocabulary)
     if unreachable > 512 + len(vocabulary) // 100:  # special, byte and filler tokens have no merge
         raise TensorliftError(f"{path} is truncated: no merge produces {unreachable} of the tokens in vocab.json")
@@ -114,13 +113,12 @@ def _build_tokenizer(folder: Path, present: list[str], checkpoint: Path) -> Toke
     described = f"the tokenizer in {folder} ({', '.join(present)})"
     # The model's type has a say in the tokenizer's class, and an adapter has no config of its own.
     config = read_config(checkpoint) if (checkpoint / "config.json").is_file() else None
-    build = partial(
-        AutoTokenizer.from_pretrained, folder, config=config, trust_remote_code=False, local_files_only=True
-    )
-    with quietly(f"cannot load {described}"):
-        tokenizer = build()
+    build = partial(AutoTokenizer.from_pretrained, config=config, trust_remote_code=False, local_files_only=True)
+    files = [*present, "config.json", *(f"{_TEMPLATES}/{path.name}" for path in folder.glob(f"{_TEMPLATES}/*.jinja"))]
+    with quietly(f"cannot load {described}"), as_plain_utf8(folder, files) as plain:
+        tokenizer = build(plain)
         if _needs_regex_fix(tokenizer):
-            tokenizer = build(fix_mistral_regex=True)
+            tokenizer = build(plain, fix_mistral_regex=True)
     if not isinstance(tokenizer, TokenizersBackend):
         raise TensorliftError(f"{described} is a {type(tokenizer).__name__}, which the tokenizers library cannot run")
     # A class that finds none of the files it reads starts from its special tokens and at most a word marker.

@@ -1,5 +1,6 @@
 """Which of a folder's or a hub repository's files define a model."""
 
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -54,7 +55,7 @@ def weight_files(folder: Path, present: Collection[str]) -> list[str]:
     if _WEIGHTS in present:
         return [_WEIGHTS]
     try:
-        shards = sorted(set(msgspec.json.decode((folder / _INDEX).read_bytes(), type=_Index).weight_map.values()))
+        shards = sorted(set(msgspec.convert(json.loads((folder / _INDEX).read_bytes()), _Index).weight_map.values()))
     except ValueError as error:
         raise TensorliftError(f"{folder / _INDEX} is truncated or damaged: {error}") from error
     for shard in shards:

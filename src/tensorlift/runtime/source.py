@@ -4,8 +4,10 @@ This runs on every start, so it reads no weights.
 """
 
 import hashlib
+import json
 import os
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,7 +54,26 @@ def locate(
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise TensorliftError(f"The folder {given!r} does not exist.")
     folder = hub_snapshot(model, revision or "main", vet)
-    return Source(model, folder, fingerprint(folder, adapter), adapter, revision)
+    source = Source(model, folder, fingerprint(folder, adapter), adapter, revision)
+    if (trained_on := _other_revision(source)) is not None:
+        warnings.warn(
+            f"{adapter} was trained on revision {trained_on} of {model}, and this is {revision or 'main'}. "
+            f"Ask for revision {trained_on} unless their weights are the same.",
+            stacklevel=3,
+        )
+    return source
+
+
+def _other_revision(source: Source) -> str | None:
+    """The revision of this model that the adapter names, unless it is the one in hand."""
+    try:
+        config = json.loads((source.adapter / ADAPTER_CONFIG).read_bytes()) if source.adapter else {}
+        model, revision = config["base_model_name_or_path"], config["revision"]
+        # A snapshot's folder is named after its commit.
+        is_same = revision in (None, source.revision or "main") or source.folder.name.startswith(revision)
+    except (OSError, ValueError, KeyError, TypeError):  # The frontend names what is wrong with a config.
+        return None
+    return None if is_same or model != source.name else str(revision)
 
 
 def _resolved(path: str | os.PathLike[str]) -> Path:

@@ -12,9 +12,11 @@ import torch
 from peft import LoraConfig
 from torch import Tensor
 
-from tensorlift.frontend.checkpoint.adapter import PREFIX, flat_factors
+from tensorlift.frontend.checkpoint.adapter import flat_factors, is_transposed
+from tensorlift.frontend.checkpoint.adapter_keys import PREFIX
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS
+from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, read_text
+from tensorlift.frontend.checkpoint.wrapper import build_wrapper, counterpart
 from tensorlift.runtime.source import Source
 from tensorlift.specs.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tensorlift.training.checkpoints import write_tensors
@@ -52,15 +54,15 @@ def write_adapter(
     tensors: dict[str, Tensor] = {}
     modules: list[str] = []
     parameters: list[str] = []
-    for name, pair in reversed(factors.items()):
-        path = name.rpartition(".")[0]
-        is_module = network.parts[name] != ("router",) and path not in network.layers
-        (modules if is_module else parameters).append(path if is_module else name)
-        # PEFT wraps a module once for each of its parameters, so the last is outermost.
-        while f"{PREFIX}{path}.lora_A.weight" in tensors:
-            path += ".base_layer"
-        for side, factor in zip("AB", flat_factors(pair["a"], pair["b"]), strict=True):
-            tensors[f"{PREFIX}{path}.lora_{side}.weight"] = factor
+    wrapper = build_wrapper(network.checkpoint.folder, network.model)
+    for own, pair in reversed(factors.items()):
+        is_module = network.parts[own] != ("router",) and own.rpartition(".")[0] not in network.layers
+        # PEFT does not rename keys between a multimodal class and its text model, so each gets its own.
+        for name in filter(None, (own, wrapper and counterpart(own, network.model, wrapper))):
+            path = name.rpartition(".")[0]
+            (modules if is_module else parameters).append(path if is_module else name)
+            _add_factors(tensors, path, flat_factors(pair["a"], pair["b"]))
+    transposed = any(is_transposed(network.model.get_submodule(name.rpartition(".")[0])) for name in factors)
 
     def write() -> None:
         write_tensors(to / ADAPTER_WEIGHTS, tensors)
@@ -71,12 +73,21 @@ def write_adapter(
             inference_mode=True,
             r=recipe.lora_rank,
             lora_alpha=recipe.lora_alpha,
+            fan_in_fan_out=transposed,
             target_modules=modules[::-1],
             target_parameters=parameters[::-1] or None,
         )
         config.save_pretrained(str(to))
 
     ranks.on_first(write)
+
+
+def _add_factors(tensors: dict[str, Tensor], path: str, factors: Iterable[Tensor]) -> None:
+    """PEFT wraps a module once for each of its parameters, so the last is outermost and must be added first."""
+    while f"{PREFIX}{path}.lora_A.weight" in tensors:
+        path += ".base_layer"
+    for side, factor in zip("AB", factors, strict=True):
+        tensors[f"{PREFIX}{path}.lora_{side}.weight"] = factor.clone()  # safetensors refuses shared memory
 
 
 def write_checkpoint(to: Path, network: Network, tokenizer: Any, optimiser: Optimiser, ranks: Ranks) -> None:
@@ -103,7 +114,7 @@ def write_checkpoint(to: Path, network: Network, tokenizer: Any, optimiser: Opti
             (to / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2))
         for name in _COPIED:
             if (checkpoint.folder / name).exists():
-                (to / name).write_bytes((checkpoint.folder / name).read_bytes())
+                (to / name).write_bytes(read_text(checkpoint.folder / name).encode())
         with quietly("Cannot save the tokenizer"):
             tokenizer.save_pretrained(to)
 

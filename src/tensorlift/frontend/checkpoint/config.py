@@ -8,8 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
+from tensorlift.frontend.checkpoint.limits import check_numbers
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, read_json, reading
+from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, as_plain_utf8, read_json, reading
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
@@ -21,10 +22,12 @@ def read_config(folder: Path) -> PreTrainedConfig:
             raise ValueError("expected a JSON object")
     with quietly(f"{path} is not a valid config"):
         _require_plain_weights(folder, fields)
+        check_numbers(path, fields)
         if fields.get("model_type") == clover.MODEL_TYPE:
             return clover.trunk_config(fields)
         _require_known_type(folder, fields)
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        with as_plain_utf8(folder, [path.name]) as plain:
+            return AutoConfig.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
 
 
 def auto_class(folder: Path, config: PreTrainedConfig) -> Any:

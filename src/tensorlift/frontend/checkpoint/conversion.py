@@ -2,7 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -11,6 +13,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from tensorlift.frontend.checkpoint.tensors import StoredTensor
+
+_MULTI_TOKEN_PREDICTION = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head|\w*(mtp|nextn)\w*)\.")
 
 
 @dataclass
@@ -59,29 +63,54 @@ class Recipe:
         return replace(self, sources=kept).run(model, StoredTensor.read)[name][: len(rows)]
 
 
+class Renamer:
+    """From a key as a checkpoint has it to the model's name for that tensor."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        transforms = get_model_conversion_mapping(model)
+        self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        self._prefix = model.base_model_prefix
+        self.converters = {pattern: x for x in self._converters for pattern in x.source_patterns}
+        self.state = model.state_dict()
+
+    def rename(self, key: str) -> tuple[str, str | None]:
+        """The name, which the model may lack, and the pattern of the converter that the tensor goes through."""
+        name, pattern = rename_source_key(key, self._renamings, self._converters, self._prefix, self.state)
+        return (key, None) if name not in self.state and key in self.state else (name, pattern)
+
+
 def plan_recipes(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Recipe]:
     """A recipe for each name in the model's state dict that the checkpoint supplies. Reads no weights."""
-    transforms = get_model_conversion_mapping(model)
-    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    converter_of = {pattern: converter for converter in converters for pattern in converter.source_patterns}
-    state = model.state_dict()
-
+    renamer = Renamer(model)
     recipes: dict[str, Recipe] = {}
     # Experts are stacked in the order they are added, so expert 2 must come before expert 10.
     for key in sorted(tensors, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if name not in state and key in state:
-            name, pattern = key, None
-        if name in state:
-            recipes.setdefault(name, Recipe(name, converter_of.get(pattern))).sources.append((tensors[key], pattern))
+        name, pattern = renamer.rename(key)
+        if name in renamer.state:
+            recipe = recipes.setdefault(name, Recipe(name, renamer.converters.get(pattern)))
+            recipe.sources.append((tensors[key], pattern))
 
     # A key is renamed to its converter's first target only. A dry run gives the names of the others.
     for recipe in list(recipes.values()):
         if recipe.converter is not None and _has_several_targets(recipe.converter):
             made = recipe.run(model, lambda stored: torch.empty(stored.shape, device="meta"))
-            recipes.update({name: recipe for name in made if name in state})
+            recipes.update({name: recipe for name in made if name in renamer.state})
     return recipes
+
+
+def unused_layers(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
+    """The stored layers that lie past the end of a stack in the decoder, except those that predict further tokens."""
+    renamer, decoder = Renamer(model), set(model.get_decoder().modules())
+    stacks = {path: len(x) for path, x in model.named_modules() if x in decoder and isinstance(x, torch.nn.ModuleList)}
+    extra: dict[str, list[str]] = defaultdict(list)
+    for key in sorted(keys, key=dot_natural_key):
+        name = renamer.rename(key)[0]
+        for number in re.finditer(r"\.(\d+)\.", name):
+            stack = name[: number.start()]
+            if int(number[1]) >= stacks.get(stack, stacks.get(f"{model.base_model_prefix}.{stack}", math.inf)):
+                extra[f"{stack}.{number[1]}"].append(name)
+    return [layer for layer, names in extra.items() if not any(map(_MULTI_TOKEN_PREDICTION.search, names))]
 
 
 def _has_several_targets(converter: WeightConverter) -> bool:

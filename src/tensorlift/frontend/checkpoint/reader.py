@@ -1,8 +1,10 @@
 """A checkpoint folder, as a model to trace and a source of its weights."""
 
 import re
+import warnings
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,10 +14,10 @@ from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import auto_class, read_config
-from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes
+from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes, unused_layers
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
-from tensorlift.frontend.checkpoint.tensors import StoredTensor, stored_tensors
+from tensorlift.frontend.checkpoint.tensors import INDEX, StoredTensor, as_plain_utf8, stored_tensors, weight_files
 
 
 class Checkpoint:
@@ -33,10 +35,15 @@ class Checkpoint:
             self._recipes = plan_recipes(self.model, self.stored)
             self._refuse_quantised_weights()
             self._tie_parameters()
+            self._check_empty_parameters()
             compute_buffers(self.model)
+            self._adapter = Adapter(adapter, self.model, folder) if adapter else None
             self._read_persistent_buffers()
             allocate_parameters(self.model)
-        self._adapter = Adapter(adapter, self.model) if adapter else None
+            unused = unused_layers(self.model, self.stored)
+        if unused:
+            layers = unused[0] if len(unused) == 1 else f"{len(unused)} layers, from {unused[0]} to {unused[-1]}"
+            warnings.warn(f"{folder} stores {layers}, which its config.json leaves unused.", stacklevel=1)
 
     def shape(self, name: str) -> torch.Size:
         return self._state[name].shape
@@ -60,10 +67,13 @@ class Checkpoint:
 
         Only tracing shows which parameters the text path needs, so this is where a missing one is reported.
         """
+        read_stored = partial(self._read_stored, name, rows)
+        return self._adapter.merged(name, read_stored) if self._adapter else read_stored()
+
+    def _read_stored(self, name: str, rows: range | None = None) -> torch.Tensor:
         if not (recipes := self._recipes_of(name)):
             raise self._missing(name)
-        tensor = self._assemble(recipes[0][0], self.shape(name), rows)
-        return self._adapter.merged(name, tensor) if self._adapter else tensor
+        return self._assemble(recipes[0][0], self.shape(name), rows)
 
     def _assemble(self, name: str, shape: torch.Size, rows: range | None = None) -> torch.Tensor:
         recipe = self._recipes[name]
@@ -115,6 +125,12 @@ class Checkpoint:
                     if not stored.is_plain_float:
                         raise self._quantised(stored)
 
+    def _check_empty_parameters(self) -> None:
+        """Nothing reads a parameter without elements, so a size of 0 would never be compared with the stored one."""
+        for name, parameter in self.model.named_parameters():
+            if not parameter.numel() and name in self._recipes:
+                self._read_stored(name)
+
     def _tie_parameters(self) -> None:
         """Tie what the config ties, except, as in from_pretrained, a pair stored twice with different values."""
         state = self.model.state_dict()
@@ -146,9 +162,15 @@ def load_reference(folder: Path, dtype: torch.dtype, adapter: Path | None = None
     """The same model as transformers loads it, whole, for comparing logits."""
     config = read_config(folder)
     stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
-    with quietly(f"transformers cannot load the model in {folder}"):
+    files = [
+        "config.json",
+        "generation_config.json",
+        INDEX,
+        *(str(x.relative_to(folder)) for x in weight_files(folder)),
+    ]
+    with quietly(f"transformers cannot load the model in {folder}"), as_plain_utf8(folder, files) as plain:
         model = auto_class(folder, config).from_pretrained(
-            folder,
+            plain,
             config=config,
             dtype=dtype,
             attn_implementation="eager",  # The fused default leaves out some models' soft caps.
@@ -159,7 +181,8 @@ def load_reference(folder: Path, dtype: torch.dtype, adapter: Path | None = None
             local_files_only=True,
         )
     if adapter:
-        merger = Adapter(adapter, model)
-        for name, parameter in model.named_parameters():
-            parameter.data = merger.merged(name, parameter.data)
+        base = model.state_dict()
+        merger = Adapter(adapter, model, folder)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            tensor.data = merger.merged(name, base.pop(name).detach).to(tensor.dtype)
     return model

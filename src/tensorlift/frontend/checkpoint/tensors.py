@@ -1,7 +1,9 @@
 """The tensors in a folder's safetensors files, under the keys that the files use."""
 
 import json
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from tensorlift.errors import TensorliftError
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
 
 @contextmanager
@@ -24,13 +27,47 @@ def reading(path: Path) -> Iterator[None]:
         raise TensorliftError(f"{path} is missing.") from error
     except OSError as error:
         raise TensorliftError(f"Cannot read {path}: {error}") from error
+    except UnicodeDecodeError as error:
+        raise TensorliftError(f"{path} is truncated or is not UTF-8 text ({error}).") from error
     except (ValueError, KeyError, TypeError, AttributeError, SafetensorError) as error:
         raise TensorliftError(f"{path} is truncated or damaged ({error}). Download or copy it again.") from error
 
 
+def read_text(path: Path) -> str:
+    """Without the byte order mark that editors on Windows add."""
+    with reading(path):
+        return path.read_text(encoding=_encoding(path))
+
+
 def read_json(path: Path) -> Any:
     with reading(path):
-        return json.loads(path.read_bytes())
+        return json.loads(read_text(path))
+
+
+@contextmanager
+def as_plain_utf8(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    """A folder in which transformers can read the named files. It fails on a byte order mark, or keeps it as text."""
+    present = [name for name in names if (folder / name).is_file()]
+    marked = [name for name in present if name.endswith(_TEXT_SUFFIXES) and _encoding(folder / name) != "utf-8"]
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as scratch:
+        for name in present:
+            (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+            if name in marked:
+                copy.write_bytes(read_text(folder / name).encode())
+                continue
+            try:
+                copy.symlink_to((folder / name).absolute())
+            except OSError:  # Windows keeps links for administrators.
+                shutil.copyfile(folder / name, copy)
+        yield Path(scratch)
+
+
+def _encoding(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
 
 
 class StoredTensor(NamedTuple):
