@@ -2,10 +2,12 @@
 
 import inspect
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from copy import copy
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
+from transformers.pytorch_utils import Conv1D
 
 from tensorlift.pytorch.linear import is_linear
 from tensorlift.pytorch.optimize.experts import CUBES, is_experts
@@ -28,6 +30,22 @@ def parts_of(model: Any) -> dict[str, Parts]:
     return {name: found.get(x, ("other",)) for name, x in model.named_parameters() if x in used or x in outside}
 
 
+def matrix_of(layer: Any) -> Tensor:
+    """A projection's weight as [outputs, inputs]. GPT-2's layers store the transpose."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def _is_projection(module: nn.Module) -> bool:
+    return is_linear(module) or type(module).forward is Conv1D.forward
+
+
+def _graph(module: nn.Module, projections: Iterable[str]) -> fx.Graph | None:
+    """Each projection is one call in it. The tracer knows them by nn.Linear's attributes, which a Conv1D lacks."""
+    twin = copy(module)
+    twin._modules = module._modules | {name: nn.Linear(1, 1, device="meta") for name in projections}
+    return symbolic_graph(twin)
+
+
 def _claims(module: Any) -> Iterator[tuple[nn.Parameter, Parts]]:
     """Outer modules come first, so a linear layer that none of them has claimed belongs to a mixer."""
     if is_experts(module):
@@ -41,15 +59,15 @@ def _claims(module: Any) -> Iterator[tuple[nn.Parameter, Parts]]:
             # One row makes a gate for a shared expert.
             if len(matrices) == 1 and len(matrices[0]) in (1, count):
                 yield matrices[0], ("router",)
-    elif is_linear(module):
+    elif _is_projection(module):
         yield module.weight, ("attention",)
     elif len(inspect.signature(type(module).forward).parameters) == 2:
         yield from _mlp(module)
 
 
 def _mlp(module: nn.Module) -> Iterator[tuple[nn.Parameter, Parts]]:
-    layers = {name: child for name, child in module.named_children() if is_linear(child)}
-    graph = symbolic_graph(module) if len(layers) in (2, 3) else None
+    layers = {name: child for name, child in module.named_children() if _is_projection(child)}
+    graph = _graph(module, layers) if len(layers) in (2, 3) else None
     calls = [node for node in graph.nodes if node.op == "call_module" and node.target in layers] if graph else []
     if len(calls) < 2:
         return
@@ -58,7 +76,8 @@ def _mlp(module: nn.Module) -> Iterator[tuple[nn.Parameter, Parts]]:
     yield weights[down], ("down",)
     for node in inner:
         if len(inner) == 1:
-            yield weights[node], _FUSED if len(weights[node]) == 2 * weights[down].shape[1] else ("up",)
+            width, down_inputs = matrix_of(layers[node.target]).shape[0], matrix_of(layers[down.target]).shape[1]
+            yield weights[node], _FUSED if width == 2 * down_inputs else ("up",)
         else:
             # Only the gate goes through an activation before the product.
             yield weights[node], ("up",) if [user.target for user in node.users] == [operator.mul] else ("gate",)

@@ -16,6 +16,7 @@ from tensorlift.pytorch.linear import linear
 from tensorlift.pytorch.ops.cubes import LowRank, Override
 from tensorlift.pytorch.optimize.experts import CUBES, is_experts, refusal
 from tensorlift.training.network import ExpertLayer, Network
+from tensorlift.training.parts import matrix_of
 from tensorlift.training.ranks import Ranks
 from tensorlift.training.settings import Recipe
 
@@ -75,7 +76,8 @@ def choose_trainables(network: Network, recipe: Recipe, experts: Mapping[str, Se
         elif recipe.full:
             found.append(Trainable(name, "whole", module.get_parameter(attribute)))
         else:
-            a, b = (x.to(network.device) for x in _factors(name, getattr(module, attribute).shape, recipe))
+            weight = getattr(module, attribute) if parts == ("router",) else matrix_of(module)
+            a, b = (x.to(network.device) for x in _factors(name, weight.shape, recipe))
             found += [Trainable(name, "a", a), Trainable(name, "b", b)]
             if parts == ("router",):
                 parametrize.register_parametrization(module, attribute, _Folded(a, b, recipe.scale))
@@ -118,7 +120,7 @@ def _factors(name: str, shape: Sequence[int], recipe: Recipe) -> tuple[Tensor, T
 
 
 def _adapted(layer: Any, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
-    return linear(x, layer.weight, layer.bias) + linear(linear(x, (a * scale).to(x.dtype)), b.to(x.dtype))
+    return linear(x, matrix_of(layer), layer.bias) + linear(linear(x, (a * scale).to(x.dtype)), b.to(x.dtype))
 
 
 class _Folded(nn.Module):
