@@ -1,11 +1,13 @@
 """Builds Programs by hand, to test kernels against their references without tracing anything."""
 
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from tensorlift import reference, specs
+from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.kernels.page_softmax import SPLIT_TOKENS
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES
@@ -16,6 +18,7 @@ from tensorlift.runtime.engine import Engine, Work
 from tensorlift.runtime.generate import build_program
 from tensorlift.runtime.settings import Settings
 from tensorlift.specs import Program, Symbol, Tensor, Tokens
+from tests.backends.guards.fence import HAS_GUARDS
 from tests.backends.guards.passes import Layout
 
 T = Tokens()
@@ -109,12 +112,11 @@ class Sketch:
         if target == "cuda":
             return self.on_gpu()
         layout = Layout()
-        with tempfile.TemporaryDirectory() as directory, layout.recording():
-            build_program(
-                self.program(), self._weights.__getitem__, Path(directory), Settings(target, threads, self.weights)
-            )
-            engine = Engine(Path(directory), threads)
-        layout.guard(engine)
+        with system.temporary_folder() as directory, layout.recording() if HAS_GUARDS else nullcontext():
+            build_program(self.program(), self._weights.__getitem__, directory, Settings(target, threads, self.weights))
+            engine = Engine(directory, threads)
+        if HAS_GUARDS:
+            layout.guard(engine)
         engine._executable._arena[:] = 0xFF
         engine._executable.team._crew._scratch.reshape(threads, -1)[:, SCRATCH_HEADER_BYTES:] = 0xFF
         return Model(engine)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tensorlift.backends import digest
+from tensorlift.backends.cpu import system
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime import cache
 from tensorlift.runtime.source import locate
@@ -89,6 +90,34 @@ def test_changed_checkpoint_supersedes_only_its_own_options(source, root):
     new = cache.entry(locate(source.folder), OPTIONS, build)
     assert new != old
     assert set(root.iterdir()) == {new, other}
+
+
+def test_an_entry_that_windows_holds_stays_whole_and_does_not_stop_its_successor(source, monkeypatch):
+    held, rename = cache.entry(source, OPTIONS, build), os.rename
+
+    def rename_unless_held(old, new):
+        if old == held:
+            raise PermissionError(errno.EACCES, "Access is denied")
+        rename(old, new)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", rename_unless_held)
+        with pytest.raises(TensorliftError, match="Access is denied"):
+            cache.clear()
+        assert cache.entry(source, OPTIONS, must_not_build) == held
+        (source.folder / "model.safetensors").write_text("new weights")
+        new = cache.entry(locate(source.folder), OPTIONS, build)
+    assert {removed.path for removed in cache.clear()} == {held, new}
+
+
+def test_a_mapped_entry_does_not_stop_its_successor(source, root):
+    mapped = system.map_file(cache.entry(source, OPTIONS, build) / "kernels" / "code.o")
+    (source.folder / "model.safetensors").write_text("new weights")
+    assert cache.entry(locate(source.folder), OPTIONS, build).is_dir()
+    assert mapped.tobytes() == b"code"
+    del mapped
+    cache.clear()
+    assert not any(root.iterdir())
 
 
 def test_key_covers_the_source_code_and_the_libraries(source, tmp_path, monkeypatch):

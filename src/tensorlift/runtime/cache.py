@@ -3,7 +3,7 @@
 A slot is one model or kernel with one set of options. It has one lock, and keeps only the entry with its latest key:
 
     tensorlift-SLOT-KEY/                 an entry
-    tensorlift-SLOT-RANDOM.partial/      an entry being built, or the remains of a killed build
+    tensorlift-SLOT-RANDOM.partial/      an entry being built or removed, or what a killed process left of one
     tensorlift-SLOT.lock                 held while building
 
 Nothing with any other name is ever touched, so the cache can share a folder with other files.
@@ -36,6 +36,8 @@ _MANIFEST = ".manifest.json"
 _GENERATORS = ("torch", "transformers", "tokenizers", "llvmlite")
 # Damaged machine code would crash the process, and is cheap to check. Hashing the weights would undo a fast start.
 _CHECKSUM_BELOW = 8 << 20
+# Windows's ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_DIR_NOT_EMPTY.
+_IN_USE = (5, 32, 145)
 
 
 @dataclass(frozen=True)
@@ -95,12 +97,14 @@ def _entry(name: str, contents: str, options: Mapping[str, str], build: Callable
         with _locked(root, slot, "" if name == KERNELS else f"Waiting for another process that is compiling {name}\n"):
             if not _is_intact(path):
                 # Removed first, since a full disk may need their room.
+                _remove(path)
                 for superseded in _own_paths(root, f"{slot}-*"):
-                    _remove(superseded)
-                _fill(root / f"{slot}-{os.urandom(16).hex()}.partial", path, name, options, build)
+                    with suppress(OSError):  # On Windows, one that is in use stays until the next build.
+                        _remove(superseded)
+                _fill(_partial_beside(path), path, name, options, build)
     except OSError as error:
         raise TensorliftError(
-            f"Cannot store {name} in the cache at {root}: {error}. "
+            f"Cannot store {name} in the cache at {root}: {error}{_in_use_hint(error)}. "
             "Make room there, or set TENSORLIFT_CACHE to a writable folder."
         ) from error
     return path
@@ -126,7 +130,7 @@ def clear(name: str | None = None) -> list[CacheEntry]:
             _remove(cached.path)
         _remove_leftovers(root)
     except OSError as error:
-        raise TensorliftError(f"Cannot clear the cache at {root}: {error}") from error
+        raise TensorliftError(f"Cannot clear the cache at {root}: {error}{_in_use_hint(error)}") from error
     return removed
 
 
@@ -183,6 +187,7 @@ def _locked(root: Path, slot: str, waiting_message: str | None) -> Iterator[None
         yield
     finally:
         # Safe while the lock is held: filelock makes a waiter that won an unlinked file try again.
+        # Windows refuses, and there filelock unlinks it on release.
         with suppress(OSError):
             os.unlink(lock.lock_file)
         lock.release()
@@ -204,14 +209,25 @@ def _own_paths(root: Path, pattern: str = "*") -> list[Path]:
 
 
 def _remove(path: Path) -> None:
+    """Windows can neither delete a mapped file nor rename its folder. So renaming first leaves such an entry whole."""
     with suppress(FileNotFoundError):  # Another process may be clearing it too.
-        shutil.rmtree(path)
+        shutil.rmtree(path if path.suffix else path.rename(_partial_beside(path)))
+
+
+def _partial_beside(path: Path) -> Path:
+    slot = path.name.rpartition("-")[0]
+    return path.with_name(f"{slot}-{os.urandom(16).hex()}.partial")
+
+
+def _in_use_hint(error: OSError) -> str:
+    in_use = getattr(error, "winerror", None) in _IN_USE
+    return ". Windows cannot remove a model that a process has loaded" if in_use else ""
 
 
 @cache
 def _generator_digest() -> str:
-    """Identifies the code that writes entries: this package's source, and the libraries whose output it stores."""
-    return _digest(source_digest(), [version(library) for library in _GENERATORS])
+    """Identifies the code that writes entries: this package, its system, and the libraries whose output it stores."""
+    return _digest(source_digest(), sys.platform, [version(library) for library in _GENERATORS])
 
 
 def _digest(*values: object) -> str:

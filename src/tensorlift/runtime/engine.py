@@ -15,6 +15,7 @@ from tensorlift.backends.cpu.executable import Executable
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.image import MAX_BLOCK_ROWS, Image
 from tensorlift.errors import BadValueError
+from tensorlift.forks import freed_in_children
 from tensorlift.runtime import files
 from tensorlift.runtime.memory import HOST, Memory
 from tensorlift.runtime.state import State
@@ -56,7 +57,7 @@ class Engine:
         weights = system.map_file(directory / files.WEIGHTS)
         self.weight_bytes = len(weights)
         self.memory: Memory = HOST
-        self._lock = threading.Lock()
+        self._lock = freed_in_children(threading.Lock())
         self._open(directory, weights)
 
     def _open(self, directory: Path, weights: np.ndarray) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorlift.errors import BadValueError
+from tensorlift.forks import freed_in_children
 from tensorlift.runtime.engine import Engine, Work
 from tensorlift.runtime.state import State
 
@@ -24,8 +25,9 @@ class Sequence:
     The state may lag behind the tokens after a long rewind. The next commit then replays what is missing. It may also
     be ahead of them, by accepted drafts that a stream has not yet given out.
 
-    Ctrl-C may come at any line. So at every line, the state and each snapshot hold a start of `_tokens`, or the state
-    is marked as lost. A single assignment to `_length` changes what the caller sees.
+    Ctrl-C may come at any line, and so may another thread's `os.fork`. So at every line, the state and each snapshot
+    hold a start of `_tokens`, or the state is marked as lost. A single assignment to `_length` changes what the
+    caller sees.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -34,7 +36,7 @@ class Sequence:
         self._length = 0  # the tokens beyond it are withheld
         self._state = engine.new_state()
         self._snapshots: list[State] = []
-        self._lock = threading.RLock()
+        self._lock = freed_in_children(threading.RLock())
         self.computed_tokens = 0
 
     def __len__(self) -> int:

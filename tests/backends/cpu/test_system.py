@@ -1,11 +1,16 @@
+import ctypes
 import os
+import platform
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
-from tensorlift.backends.cpu import cgroups, system
+from tensorlift.backends.cpu import cgroups, jit, macos, system
+from tensorlift.backends.cpu.standalone import Standalone
+from tensorlift.backends.cpu.targets import Target
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="imitates Linux's files")
 
@@ -92,3 +97,75 @@ def test_a_limit_on_address_space_counts_what_is_mapped(monkeypatch):
     limit = psutil.Process().memory_info().vms + (200 << 20)
     monkeypatch.setattr("resource.getrlimit", lambda _: (limit, -1))
     assert system.available_memory() == pytest.approx(200 << 20, rel=0.2)
+
+
+def imitate_a_mac(monkeypatch, values):
+    def sysctlbyname(name, value, size, *_):
+        if (found := values.get(name.decode())) is None:
+            return -1
+        value.raw = raw = found.encode() + b"\0" if isinstance(found, str) else bytes(ctypes.c_int32(found))
+        size._obj.value = len(raw)
+        return 0
+
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(macos.ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+
+
+@pytest.mark.parametrize(
+    ("levels", "cores"),
+    [({"Performance": 8, "Efficiency": 10}, 8), ({"Super": 6, "Performance": 12}, 18), ({}, 18)],
+)
+def test_a_macs_efficiency_cores_are_not_counted(monkeypatch, levels, cores):
+    values = {"hw.physicalcpu": 18, "hw.nperflevels": len(levels) or None}
+    for number, (name, count) in enumerate(levels.items()):
+        values |= {f"hw.perflevel{number}.name": name, f"hw.perflevel{number}.physicalcpu": count}
+    imitate_a_mac(monkeypatch, values)
+    assert system.usable_cores() == cores
+
+
+@pytest.mark.parametrize(("i8mm", "extra"), [(1, {"i8mm"}), (0, set()), (None, set())])
+def test_a_macs_instructions_are_found(monkeypatch, i8mm, extra):
+    values = {"DotProd": 1, "LSE": 1, "I8MM": i8mm}
+    imitate_a_mac(monkeypatch, {f"hw.optional.arm.FEAT_{name}": value for name, value in values.items()})
+    assert system.arm_features() == {"dotprod", "lse"} | extra
+
+
+@on_linux
+def test_linuxs_arm_instructions_are_found(monkeypatch):
+    graviton_2 = {16: 0x10119FFF, 26: 0}
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(getauxval=lambda entry: graviton_2[entry.value]))
+    assert system.arm_features() == {"dotprod", "lse"}
+
+
+def test_this_machine_has_cores_and_memory():
+    assert 1 <= system.default_threads() <= system.usable_cores() <= psutil.cpu_count(logical=False)
+    assert 0 < system.available_memory() <= system.memory_bytes()
+
+
+def test_a_temporary_folders_files_stay_mapped_and_then_are_gone():
+    with system.temporary_folder() as folder:
+        (folder / "wéights 重").write_bytes(b"abc")
+        mapped = system.map_file(folder / "wéights 重")
+    assert mapped.tobytes() == b"abc"
+    del mapped
+    assert not list(folder.glob("*"))
+    with pytest.raises(FileNotFoundError, match="missing"):
+        system.map_file(folder / "missing")
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="Windows is x86-64 only")
+@pytest.mark.parametrize("as_on_windows", [False, True])
+def test_code_finds_its_constants_the_c_library_and_a_large_stack(monkeypatch, as_on_windows):
+    if as_on_windows:
+        monkeypatch.setattr(jit, "_HAS_JIT_LINK", False)
+
+    def emit(k, y, count):
+        stack = k.stack("int32", 1 << 14)  # More than a page, which Windows wants probed.
+        for n in k.range(count):  # LLVM makes this a call of memset.
+            stack[n] = 0
+        for n in k.share(count):
+            y.cast("int32")[n] = stack.opaque()[n] + k.table([3, 1, 4])[n % 3]
+
+    y = np.zeros(9000, np.int32)
+    Standalone(Target(), 2, emit)(y=y, count=len(y))
+    assert y.tolist() == [3, 1, 4] * 3000

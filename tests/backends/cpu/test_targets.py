@@ -8,6 +8,7 @@ import pytest
 from tensorlift import TensorliftError
 from tensorlift.backends.cpu import ceilings, jit, system, targets
 from tensorlift.backends.cpu.builder import Module
+from tensorlift.backends.cpu.dispatch import add_team_functions
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.targets import Amx, Avx2, Avx512, Neon, Target, select_target
 from tensorlift.backends.cpu.values import Int, Pointer
@@ -25,7 +26,7 @@ on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 as
         (Avx512.needs | {"avx512vnni", "avxvnni"}, "avx512+avx512vnni"),
         (Avx512.needs, "avx512"),
         (Avx2.needs | {"avxvnni"}, "avx2+avxvnni"),
-        (Neon.needs | {"dotprod", "i8mm"}, "neon+dotprod+i8mm"),
+        (Neon.needs | {"dotprod", "i8mm", "lse"}, "neon+dotprod+i8mm+lse"),
         (Avx512.needs - {"avx512bw"}, "avx2"),
         (Avx2.needs - {"f16c"}, "generic"),
     ],
@@ -134,6 +135,17 @@ def test_amx_loads_one_tile_for_each_product_and_brings_its_own_configuration(dt
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_amx_rounds_no_wider_type(dtype):
     assert not re.search("tile(load|cfg)|bf16ps", matmul_assembly(Amx(Amx.needs), dtype))
+
+
+@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])
+@pytest.mark.parametrize("has_lse", [False, True])
+def test_the_team_uses_arms_atomic_instructions_only_where_the_cpu_has_them(monkeypatch, triple, has_lse):
+    monkeypatch.setattr(Target, "triple", triple)
+    module = Module(Neon.given(frozenset({"lse"} if has_lse else ())))
+    add_team_functions(module)
+    assembly = jit.assembly(str(module.ir), module.target)
+    assert bool(re.search(r"\tcas", assembly)) == bool(re.search(r"\tldadd", assembly)) == has_lse
+    assert bool(re.search(r"\tlda?xr", assembly)) != has_lse
 
 
 def test_an_argument_of_the_wrong_type_is_named():

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import platform
 import signal
 from collections import Counter, defaultdict
 from functools import cache
@@ -24,7 +25,8 @@ MOST_THREADS = 64
 # How often each kernel has finished between guards, by the name of its class or function.
 finished = Counter()
 
-_libc = ctypes.CDLL(None)
+HAS_GUARDS = platform.libc_ver()[0] == "glibc"
+_libc = ctypes.CDLL(None) if HAS_GUARDS else None
 # glibc's values, and its layouts of siginfo_t and struct sigaction in int64 slots.
 _SA_SIGINFO, _SA_NODEFER, _FAULT_ADDRESS_SLOT, _FLAGS_SLOT = 4, 0x40000000, 2, 17
 _NO_FAULT = -1

@@ -1,11 +1,19 @@
 """From LLVM IR to machine code, and from machine code to callable addresses."""
 
+import sys
 from collections.abc import Iterable
 from functools import cache
 
 from llvmlite import binding as llvm
 
 from tensorlift.backends.cpu.targets import Target
+from tensorlift.forks import awaited_by_forks
+
+# JITLink keeps an object's sections together. llvmlite lacks it on Windows, and its other linker maps each section on
+# its own. Code and constants may then land more than 2 GiB apart, which takes 64-bit addresses.
+_HAS_JIT_LINK = sys.platform != "win32"
+
+awaited_by_forks(llvm.ffi.lib._lock)  # llvmlite holds this during every call into LLVM.
 
 
 @cache
@@ -18,8 +26,9 @@ def _machine(target: Target) -> llvm.TargetMachine:
     """No CPU is named, so the code holds only instructions of the features that the target checked for."""
     _initialise()
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
+    relocation, code_model = ("pic", "small") if _HAS_JIT_LINK else ("static", "large")
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        features=features, opt=3, reloc="pic", codemodel="small"
+        features=features, opt=3, reloc=relocation, codemodel=code_model
     )
 
 
@@ -49,12 +58,11 @@ class Library:
 
     def __init__(self, code: bytes, names: Iterable[str]) -> None:
         _initialise()
-        # LLVM turns some loops into calls of memset and memcpy, which the process has.
+        # LLVM turns some loops into calls of memset and memcpy, which the process has, like Windows's stack probe.
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:
             builder.export_symbol(name)
-        # The other linker maps each section on its own, and aborts if code and constants land 2 GiB apart.
-        self._jit = llvm.create_lljit_compiler(use_jit_link=True)
+        self._jit = llvm.create_lljit_compiler(use_jit_link=_HAS_JIT_LINK)
         self._loaded = builder.link(self._jit, "kernels")
 
     def __getitem__(self, name: str) -> int:

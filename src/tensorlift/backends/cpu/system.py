@@ -5,13 +5,17 @@ import ctypes
 import mmap
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from tensorlift.backends.cpu import cgroups
+from tensorlift.backends.cpu import cgroups, macos
+
+if sys.platform == "win32":
+    from tensorlift.backends.cpu import windows
 
 _HUGE_PAGE = 2 << 20
 _SYSTEM = Path("/sys/devices/system")
@@ -21,6 +25,10 @@ _OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 def usable_cores() -> int:
     """The cores in this process's affinity, counting hyperthreads once, and no more than its container's quota."""
+    if sys.platform == "darwin":
+        return max(1, macos.fast_cores())
+    if sys.platform == "win32":
+        return max(1, windows.usable_cores())
     if sys.platform != "linux":
         return os.cpu_count() or 1
     cores = _count_cores(os.sched_getaffinity(0))
@@ -59,6 +67,8 @@ def thread_kept_on(cpus: set[int] | None) -> Iterator[None]:
 
 def _nodes() -> list[set[int]]:
     """The CPUs that this thread may use on each NUMA node that has some."""
+    if sys.platform != "linux":
+        return []
     folders = sorted((_SYSTEM / "node").glob("node[0-9]*"))
     nodes = ({int(cpu.name[3:]) for cpu in folder.glob("cpu[0-9]*")} for folder in folders)
     return [allowed for cpus in nodes if (allowed := cpus & os.sched_getaffinity(0))]
@@ -109,11 +119,13 @@ def _read(path: str | Path) -> str:
 
 def arm_features() -> frozenset[str]:
     """Which of the optional instructions that kernels use a 64-bit Arm CPU has, by LLVM's names."""
+    if sys.platform == "darwin":
+        return macos.arm_features()
     if sys.platform != "linux":
         return frozenset()
     getauxval = ctypes.CDLL(None).getauxval
-    # AT_HWCAP's HWCAP_ASIMDDP, and AT_HWCAP2's HWCAP2_I8MM.
-    bits = {"dotprod": (16, 20), "i8mm": (26, 13)}
+    # AT_HWCAP's HWCAP_ATOMICS and HWCAP_ASIMDDP, and AT_HWCAP2's HWCAP2_I8MM.
+    bits = {"lse": (16, 8), "dotprod": (16, 20), "i8mm": (26, 13)}
     return frozenset(name for name, (entry, bit) in bits.items() if getauxval(ctypes.c_ulong(entry)) >> bit & 1)
 
 
@@ -134,13 +146,31 @@ def _address(function: Any) -> int:
 
 
 def map_file(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
+    opener = None
+    if sys.platform == "win32":
+        opener = windows.open_deletable
+    with open(path, "rb", opener=opener) as file:
         return _with_huge_pages(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """One whose files may stay mapped after it ends."""
+    with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as name:
+        try:
+            yield Path(name)
+        finally:
+            if sys.platform == "win32":
+                for path in Path(name).iterdir():
+                    with contextlib.suppress(OSError):
+                        windows.delete_once_closed(path)
 
 
 def zeroed_memory(size: int) -> np.ndarray:
     """Page-aligned bytes that take no memory until they are touched, and that a forked process does not share."""
-    return _with_huge_pages(mmap.mmap(-1, max(size, 1), access=mmap.ACCESS_COPY))
+    # Windows has no fork, and would charge for both a copy and its original.
+    access = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
+    return _with_huge_pages(mmap.mmap(-1, max(size, 1), access=access))
 
 
 def ask_for_huge_pages(address: int, size: int) -> None:

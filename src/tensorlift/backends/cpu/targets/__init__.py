@@ -64,7 +64,7 @@ def _named(wanted: str, features: frozenset[str]) -> Target:
         raise TensorliftError(f"TENSORLIFT_CPU is {wanted!r}; it must be one of {', '.join(TARGETS)}")
     kind = TARGETS[name]
     if not kind.may_use.issuperset(extras):
-        allowed = " and ".join(sorted(kind.may_use)) or "its name"
+        allowed = ", ".join(sorted(kind.may_use)) or "its name"
         raise TensorliftError(f"TENSORLIFT_CPU is {wanted!r}, but {name} takes only {allowed}")
     if missing := kind.needs.union(extras) - features:
         raise TensorliftError(f"TENSORLIFT_CPU is {wanted!r}, but this CPU lacks {', '.join(sorted(missing))}")

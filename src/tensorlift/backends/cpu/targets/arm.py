@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 class Neon(TargetWithHalves):
     name: ClassVar = "neon"
     needs: ClassVar = frozenset({"neon"})
-    may_use: ClassVar = frozenset({"dotprod", "i8mm"})
+    # With `lse`, each of the team's atomic operations is one instruction, and no loop that contention makes fail.
+    may_use: ClassVar = frozenset({"dotprod", "i8mm", "lse"})
     has_fma: ClassVar = True
     # 24 accumulators, 4 vectors of weights and the rows' values, of 32 registers.
     tile_rows: ClassVar = 6

@@ -51,7 +51,9 @@ class Target:
 
     @property
     def triple(self) -> str:
-        return llvm.get_process_triple()
+        """On Windows, its calling convention in an ELF object: LLVM loads COFF only if sections land in order."""
+        triple = llvm.get_process_triple()
+        return f"{triple}-elf" if "windows" in triple else triple
 
     def unit(self, dtype: str) -> MatrixUnit:
         """The unit for weights of a floating type, or of "int4", "int6" or "int8"."""
