@@ -1,6 +1,9 @@
 """How a team shares its work. Work is counted here, and never timed."""
 
 import ctypes
+import gc
+import itertools
+import threading
 from collections import Counter
 
 import numpy as np
@@ -17,6 +20,7 @@ from tensorlift.backends.cpu.kernels.page_softmax import Splitting
 from tensorlift.backends.cpu.kernels.pages import PageLayout
 from tensorlift.backends.cpu.kernels.products import BlockProduct
 from tensorlift.backends.cpu.kernels.runs import Runs
+from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.cpu.team import Header
 from tensorlift.backends.cpu.values import Int, Pointer
@@ -113,6 +117,64 @@ def test_a_pass_does_not_wait_for_threads_that_are_not_running():
     expected = model.sequence().commit(sketch.ids, all_logits=True)
     model.engine._executable.team._crew.dismiss()
     np.testing.assert_array_equal(model.sequence().commit(sketch.ids, all_logits=True), expected)
+
+
+def numbering_team(threads):
+    def number(k, y):
+        y.cast("int64")[k.thread] = k.thread + 1
+
+    return Standalone(select_target(), threads, number)
+
+
+def test_workers_that_wake_after_their_pass_stay_until_they_are_dismissed():
+    kernel = numbering_team(4)
+    for _ in range(200):
+        kernel(y=(y := np.zeros(4, np.int64)))
+        assert y.tolist() == [1, 2, 3, 4]
+    workers = kernel._team._crew._workers
+    assert all(worker.is_alive() for worker in workers)
+    del kernel
+    assert not any(worker.is_alive() for worker in workers)
+
+
+def test_the_collector_may_dismiss_a_crew_at_any_line_of_a_worker():
+    def dismiss(frame, event, _):
+        if frame.f_code.co_name == "_work" and frame.f_locals["thread"] == 1:
+            if event == "line" and next(lines) == line:
+                started.wait()
+                reached.set()
+                frame.f_locals["self"].dismiss()
+            return dismiss
+
+    for line in range(5):
+        kernel, lines = numbering_team(3), itertools.count()
+        started, reached = threading.Event(), threading.Event()
+        threading.settrace(dismiss)
+        try:
+            while not reached.wait(0.01):
+                kernel(y=np.zeros(3, np.int64))
+                started.set()
+        finally:
+            threading.settrace(None)
+        for worker in kernel._team._crew._workers:
+            worker.join(30)
+            assert not worker.is_alive(), line
+
+
+def test_a_team_that_cannot_start_all_its_threads_leaves_none(monkeypatch):
+    start, started = threading.Thread.start, []
+
+    def start_only_one(thread):
+        if started:
+            raise RuntimeError("can't start new thread")
+        started.append(thread)
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_only_one)
+    with pytest.raises(RuntimeError, match="new thread"):
+        numbering_team(3)(y=np.zeros(3, np.int64))
+    gc.collect()
+    assert not started[0].is_alive()
 
 
 @pytest.mark.parametrize("room", [3, 8192])

@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from enum import IntEnum
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
@@ -101,8 +102,10 @@ class Team:
         self._start()
 
     def _start(self) -> None:
-        self._crew = _Crew(self._library, self.threads, self._scratch_bytes)
-        weakref.finalize(self, self._crew.dismiss)
+        crew = _Crew(self._library, self.threads, self._scratch_bytes)
+        weakref.finalize(self, crew.dismiss)
+        crew.start()
+        self._crew = crew
 
     def run(self, schedule: Schedule, profile: np.ndarray | None = None) -> None:
         """`profile` receives the cycle counter at the start and after each call, at the price of a barrier each."""
@@ -125,13 +128,15 @@ class _Crew:
         self._address = self._job.ctypes.data
         settings = threads, self._scratch.ctypes.data, scratch_bytes, system.yield_function()
         self._job[[Job.THREADS, Job.SCRATCH, Job.SCRATCH_BYTES, Job.YIELD]] = settings
-        self._changed = threading.Condition()
-        self._dismissed = False
-        self._passes = self._parked = 0
+        # Each worker parks on its own queue: True is a pass, and False its dismissal. A queue takes no lock in Python,
+        # which Ctrl-C could leave held, or which a worker could hold as the collector makes it dismiss the crew.
+        self._orders: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(1, threads)]
         self._phases: np.ndarray | None = None
         # A team of one has nobody to stay near.
         self._cpus = system.team_cpus(threads) if threads > 1 else None
         self._workers = [threading.Thread(target=self._work, args=(n,), daemon=True) for n in range(1, threads)]
+
+    def start(self) -> None:
         with system.thread_kept_on(self._cpus):  # New threads inherit this.
             for worker in self._workers:
                 worker.start()
@@ -143,33 +148,22 @@ class _Crew:
             job[Job.PHASES], job[Job.PHASE_COUNT] = phases.ctypes.data, len(phases)
             self._phases = phases
         job[Job.PROFILE] = 0 if profile is None else profile.ctypes.data
-        self._passes += 1
-        if self._parked:
-            with self._changed:
-                self._changed.notify_all()
+        for orders in self._orders:
+            if orders.empty():
+                orders.put(True)
         with system.thread_kept_on(self._cpus):
             self._lead(self._address)
 
     def _work(self, thread: int) -> None:
-        seen = 0
-        while True:
-            with self._changed:
-                self._parked += 1
-                while self._passes == seen and not self._dismissed:
-                    self._changed.wait()
-                self._parked -= 1
-            if self._dismissed:
-                return
-            seen = self._passes
+        while self._orders[thread - 1].get():
             self._follow(self._address, thread)
 
     def dismiss(self) -> None:
         """Waits for the workers, since the code that they spin in is about to be freed."""
         if self.process != os.getpid():
             return
-        with self._changed:
-            self._dismissed = True
-            self._changed.notify_all()
+        for orders in self._orders:
+            orders.put(False)
         for worker in self._workers:
-            if worker is not threading.current_thread():
+            if worker.is_alive() and worker is not threading.current_thread():
                 worker.join()
