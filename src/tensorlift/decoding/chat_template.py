@@ -1,21 +1,18 @@
-"""Render a checkpoint's chat template. It is untrusted, so it runs in jinja2's sandbox and sees only plain data."""
+"""Render a checkpoint's chat template. It is untrusted, so it runs in a sandbox and sees only plain data."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import msgspec
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tensorlift.decoding import sandbox
 from tensorlift.decoding.message_forms import MessageForms, with_arguments
+from tensorlift.decoding.metering import TemplateLimitError
 from tensorlift.errors import TensorliftError
 
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
@@ -32,7 +29,7 @@ def render_chat(
     plain = plain_messages(messages)
     forms = _forms(source, tuple((name, x) for name, x in special_tokens.items() if isinstance(x, str)))
     fitted = [forms.fit(message, f"messages[{index}]") for index, message in enumerate(plain)]
-    return _render(source, fitted, special_tokens, asks, tools)
+    return _render(source, fitted, special_tokens, asks, _plain(tools, "tools"))
 
 
 @lru_cache(maxsize=8)
@@ -41,10 +38,11 @@ def _forms(source: str, special_tokens: tuple[tuple[str, str], ...]) -> MessageF
 
 
 def _render(source: str, messages: list[Any], special_tokens: Mapping[str, Any], asks: bool, tools: Any) -> str:
+    given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": asks}
     try:
-        return _compile(source).render(
-            special_tokens, messages=messages, tools=tools, documents=None, add_generation_prompt=asks
-        )
+        return sandbox.render(source, {**special_tokens, **given})
+    except TemplateLimitError:
+        raise
     except jinja2.TemplateSyntaxError as error:
         raise TensorliftError(f"the chat template is truncated or invalid at line {error.lineno}: {error}") from error
     except Exception as error:  # a template's expressions can raise anything
@@ -71,15 +69,19 @@ def _plain_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
     if reasonings := [fields[key] for key in ("reasoning_content", "thinking", "reasoning") if key in fields]:
         fields["reasoning_content"] = reasonings[0]
         fields.setdefault("thinking", reasonings[0])
-    try:
-        plain = msgspec.to_builtins(fields)
-    except TypeError as error:
-        raise TensorliftError(f"{name} must hold only JSON data: {error}") from error
+    plain = _plain(fields, name)
     if isinstance(plain.get("tool_calls"), list | tuple):
         plain["tool_calls"] = [with_arguments(call, _decoded) for call in plain["tool_calls"]]
     if not isinstance(plain.get("content", ""), str) and plain["role"] != "tool":
         plain["content"] = [_plain_part(part) for part in plain["content"]]
     return plain
+
+
+def _plain(value: Any, name: str) -> Any:
+    try:
+        return msgspec.to_builtins(value)
+    except (TypeError, RecursionError) as error:
+        raise TensorliftError(f"{name} must hold only JSON data: {error}") from error
 
 
 def _plain_part(part: Any) -> Any:
@@ -107,32 +109,3 @@ def _decoded(arguments: Any) -> Any:
         while isinstance(value, str):
             value = json.loads(value) if value.strip() else {}
     return value if isinstance(value, dict) else arguments
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training. In a prompt it is only its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (jinja2 declares it an instance attribute)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        parser.stream.skip()
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
-    """jinja2's own filter sorts keys and escapes for HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
-
-
-@lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    sandbox.filters["tojson"] = _to_json
-    helpers = {"raise_exception": _raise_exception, "strftime_now": lambda format: datetime.now().strftime(format)}
-    return sandbox.from_string(source, globals=helpers)

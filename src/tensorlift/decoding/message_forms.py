@@ -7,10 +7,10 @@ small conversation, to see whether its words come out.
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from tensorlift.decoding.metering import TemplateLimitError
 from tensorlift.errors import TensorliftError
 
 Message = dict[str, Any]
@@ -136,8 +136,12 @@ class MessageForms:
 
     def _written(self, chat: list[Message]) -> str:
         for tools in None, _TOOLS:
-            with suppress(TensorliftError):
+            try:
                 return self._render(chat, tools)
+            except TemplateLimitError:
+                raise  # or each probe would take as long again
+            except TensorliftError:
+                continue
         return ""
 
 
