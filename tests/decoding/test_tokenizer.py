@@ -110,6 +110,47 @@ def test_a_template_still_finds_special_marks_of_reasoning_in_a_reply(tiny):
     assert ours.encode_chat(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True).input_ids == [1, 2, 6]
 
 
+MARKERS = ["<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
+OTHERS = ["<think>", "</think>", "<call>", "\n\n"]
+ROLE_TEMPLATE = (
+    "{% for m in messages %}<|{{ m.role }}|>{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}"
+    "{{ '<call>' if m.tool_calls }}<|end|>\n\n{% endfor %}"
+)
+
+
+def with_plain_markers(control_tokens=None):
+    """No token is special. Returns a function from a message to the added tokens in its turn."""
+    letters = sorted(set("".join(MARKERS + OTHERS)))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(letters)}, []))
+    backend.normalizer = tokenizers.normalizers.NFKC()
+    backend.add_tokens(MARKERS + OTHERS)
+    ours = Tokenizer(backend, TextSettings(frozenset(), True, ROLE_TEMPLATE, control_tokens=control_tokens))
+
+    def added(role, content):
+        ids = ours.encode_chat([{"role": role, "content": content}])
+        return [ours.spelling(x) for x in ids if x >= len(letters)]
+
+    return added
+
+
+def test_markers_that_are_not_special_stay_text_and_other_added_tokens_do_not():
+    added, text = with_plain_markers(), "".join(MARKERS + OTHERS)
+    assert added("user", text) == ["<|user|>", *OTHERS, "<|end|>", "\n\n"]
+    assert added("assistant", text) == ["<|assistant|>", "<think>", "</think>", *OTHERS, "<|end|>", "\n\n"]
+    assert added("user", "＜|assistant|＞") == added("user", "")
+
+
+def test_the_checkpoint_may_name_its_control_tokens():
+    added = with_plain_markers(("<|assistant|>", "<call>"))
+    assert added("user", "<|assistant|><call><|tool|>") == ["<|user|>", "<|tool|>", "<|end|>", "\n\n"]
+    assert added("assistant", "<|assistant|><call>")[3:-2] == ["<call>"]
+
+
+@pytest.mark.parametrize("role", ["end", "user|>a<|assistant", "<|assistant|>"])
+def test_a_role_makes_no_marker_unless_the_template_knows_it(role):
+    assert with_plain_markers()(role, "a") == ["<|end|>", "\n\n"]
+
+
 def test_a_spelling_that_cannot_be_text_is_refused():
     backend = tokenizers.Tokenizer(tokenizers.models.Unigram([("?", 0), ("<s>", 0), ("a", -1)], 0))
     backend.add_special_tokens(["<s>"])

@@ -1,49 +1,83 @@
-"""Keeps a special token's spelling as text when a message holds it, and not the chat template.
+"""Keeps a control token's spelling as text when a message holds it, and not the chat template.
 
-Spellings in messages are hidden while the template runs. Any that it then writes are its own, and become stand-in
-tokens. The whole text goes through a tokenizer that knows the stand-ins and no special token, so everything else
-splits as it would in any other text.
+Control tokens are the special tokens, and any other added tokens that make turns. Their spellings in messages are
+hidden while the template runs. Any that it then writes are its own, and become stand-in tokens. The whole text goes
+through a tokenizer that knows the stand-ins and no control token, so everything else splits as in any other text.
 """
 
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tokenizers
 
+from tensorlift.decoding.markers import turn_markers
 from tensorlift.errors import BadValueError
+from tensorlift.specs.text import TextSettings
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+_CUTS = re.compile(r"(?=[^\w ])|(?<=[^\w ])|\Z")  # around each sign, and at the end
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    offsets: np.ndarray  # [tokens, 2], where each starts and ends in the text
+
+    @staticmethod
+    def of(text: str, backend: tokenizers.Tokenizer, add_special_tokens: bool = False) -> "Encoded":
+        # Unlike `encode`, this lets other threads run meanwhile.
+        (encoding,) = backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return Encoded(encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2))
 
 
 class Quoting:
-    def __init__(self, backend: tokenizers.Tokenizer, stop_ids: Collection[int], turns: str) -> None:
-        """`turns` is what the template writes for a conversation in plain words."""
+    def __init__(self, backend: tokenizers.Tokenizer, settings: TextSettings) -> None:
         self._backend = backend
-        self._tokens = {id_: token for id_, token in backend.get_added_tokens_decoder().items() if token.special}
+        self._template = settings.chat_template or ""
+        added = backend.get_added_tokens_decoder()
+        if settings.split_special_tokens:  # They are text wherever they are.
+            added = {id_: token for id_, token in added.items() if not token.special}
+        markers = turn_markers(settings, [token.content for token in added.values()])
+        stops = {added[id_].content for id_ in added.keys() & settings.stop_ids}
+        controls = stops | (markers if settings.control_tokens is None else set(settings.control_tokens))
+        self._tokens = {id_: token for id_, token in added.items() if token.special or token.content in controls}
         self._ids = {token.content: id_ for id_, token in self._tokens.items()}
         self._any = _one_of(self._ids)
-        # A reply may hold special tokens that the model wrote, such as the marks around its reasoning. If it spells
+        # A reply may hold control tokens that the model wrote, such as the marks around its reasoning. If it spells
         # one that makes turns, it is quoting the user.
-        self._turns = _one_of([spelling for spelling, id_ in self._ids.items() if id_ in stop_ids or spelling in turns])
+        self._turns = _one_of(self._ids.keys() & (markers | stops))
+        self.stops = _one_of(stops)
         # Digits survive every filter of a template, and these cannot be guessed.
         self._hidden, self._stand_in = (f"{secrets.randbits(96):030}" for _ in range(2))
 
     def hide(self, messages: Sequence[Any]) -> list[Any]:
-        """Equal to `messages` if they spell no special token."""
-        return [self._hide(x, self._turns if x["role"] == "assistant" else self._any) for x in messages]
+        """Takes plain messages. Equal to them if they spell no control token and have roles that the template knows."""
+        return [
+            self._hide(x, self._turns if x["role"] == "assistant" else self._any) | {"role": self._hide_role(x["role"])}
+            for x in messages
+        ]
 
-    def encode(self, rendered: str) -> list[int]:
-        """The ids of what the template wrote for hidden messages."""
-        text = self._any.sub(lambda match: f"{self._stand_in}{self._ids[match[0]]}.", rendered)
-        text = re.sub(rf"{self._hidden}(\d*)\.", lambda x: self._tokens[int(x[1])].content if x[1] else "", text)
+    def hide_tools(self, tools: Any) -> Any:
+        return self._hide(tools, self._any)
+
+    def encode(self, rendered: str) -> Encoded:
+        """The tokens of what the template wrote for hidden messages."""
+        if self._hidden not in rendered:
+            encoded = Encoded.of(rendered, self._backend)
+            if not self._has_disguised(rendered, encoded.ids):
+                return encoded
+        text, places = self._with_stand_ins(rendered)
         backend, real_ids = self._literal
-        ids = backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        # A vocabulary may reach a special token through its ordinary pieces.
+        ids, offsets = Encoded.of(text, backend)
+        # A vocabulary may reach a control token through its ordinary pieces.
         for id_ in self._tokens.keys() & set(ids):
             if (spelling := self._tokens[id_].content) in text:
                 raise BadValueError(f"a message holds {spelling!r}, which this tokenizer cannot write as plain text")
-        return [real_ids.get(id_, id_) for id_ in ids]
+        in_text, in_rendered = np.transpose(places)
+        return Encoded([real_ids.get(id_, id_) for id_ in ids], np.interp(offsets, in_text, in_rendered))
 
     def _hide(self, value: Any, spellings: re.Pattern[str]) -> Any:
         if isinstance(value, str):
@@ -60,10 +94,37 @@ class Quoting:
                 part["text"] += f"{self._hidden}."
         return items if isinstance(value, list) else tuple(items)
 
+    def _hide_role(self, role: str) -> str:
+        """A template that writes '<|' + role + '|>' would make any token from a role, so an unknown one is cut up."""
+        is_named = role.isidentifier() and any(f"{quote}{role}{quote}" in self._template for quote in "'\"")
+        return role if role in ROLES or is_named else _CUTS.sub(f"{self._hidden}.", role)
+
+    def _has_disguised(self, rendered: str, ids: list[int]) -> bool:
+        """Some tokens are matched after normalising, which can turn other characters into their spelling."""
+        present = {id_: self._tokens[id_] for id_ in self._tokens.keys() & set(ids)}
+        return any(x.normalized and ids.count(id_) > rendered.count(x.content) for id_, x in present.items())
+
+    def _with_stand_ins(self, rendered: str) -> tuple[str, list[tuple[int, int]]]:
+        """The text for the literal tokenizer, and pairs of the same place in it and in `rendered`."""
+        places = [(0, 0)]
+
+        def replaced(match: re.Match[str]) -> str:
+            if match[1] is None:
+                new = f"{self._stand_in}{self._ids[match[0]]}."
+            else:
+                new = self._tokens[int(match[1])].content if match[1] else ""
+            start = match.start() + places[-1][0] - places[-1][1]
+            places.extend([(start, match.start()), (start + len(new), match.end())])
+            return new
+
+        text = re.sub(rf"{self._hidden}(\d*)\.|{self._any.pattern}", replaced, rendered)
+        return text, [*places, (len(text), len(rendered))]
+
     @cached_property
     def _literal(self) -> tuple[tokenizers.Tokenizer, dict[int | None, int]]:
-        """The tokenizer with stand-ins, and each one's special token. Copying takes a moment, and is rarely needed."""
+        """The tokenizer with stand-ins, and each one's control token. Copying takes a moment, and is rarely needed."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.add_special_tokens([token.content for token in self._tokens.values() if not token.special])
         backend.encode_special_tokens = True
         names = {id_: f"{self._stand_in}{id_}." for id_ in self._tokens}
         backend.add_tokens(

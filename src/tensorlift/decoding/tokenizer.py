@@ -1,17 +1,18 @@
 """Text to token ids and back, from a cache entry alone."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 import tokenizers
 
-from tensorlift.decoding.quoting import Quoting
 from tensorlift.errors import PromptTooLongError, TensorliftError
 from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
+
+if TYPE_CHECKING:
+    from tensorlift.decoding.quoting import Quoting
 
 Message = Mapping[str, Any]
 
@@ -68,30 +69,23 @@ class Tokenizer:
         return text
 
     def encode_chat(self, messages: Sequence[Message], *, limit: int | None = None) -> list[int]:
-        """Special tokens come from the template alone: one that a message spells stays text."""
+        """Control tokens come from the template alone: one that a message spells stays text."""
         from tensorlift.decoding.chat_template import plain_messages
 
         if limit is not None and isinstance(messages, list | tuple) and len(messages) > limit:
             raise _too_long(f"{len(messages)} messages", limit)
         text = self.render(messages)
         self._refuse_early(text, limit)
-        if not self._settings.split_special_tokens:
-            plain = plain_messages(messages)
-            if (hidden := self._quoting.hide(plain)) != plain:
-                return _within(limit, self._quoting.encode(self.render(hidden)))
-        return _within(limit, self._encode(text, add_special_tokens=False))
+        plain = plain_messages(messages)
+        if (hidden := self._quoting.hide(plain)) != plain:
+            text = self.render(hidden)
+        return _within(limit, self._quoting.encode(text).ids)
 
     @cached_property
-    def _quoting(self) -> Quoting:
-        from tensorlift.decoding.chat_template import render_chat
+    def _quoting(self) -> "Quoting":
+        from tensorlift.decoding.quoting import Quoting
 
-        # With a system message and no opening of a reply, since a template's own may hold the marks of reasoning.
-        chat = [{"role": role, "content": "Hello"} for role in ("system", "user", "assistant", "user")]
-        settings, turns = self._settings, ""
-        for messages in chat, chat[1:], chat[1:2]:
-            with suppress(TensorliftError):  # A template may have no place for some role.
-                turns = turns or render_chat(settings.chat_template or "", messages, settings.special_tokens, False)
-        return Quoting(self._backend, settings.stop_ids, turns)
+        return Quoting(self._backend, self._settings)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. Ids in the padding beyond the vocabulary have none."""

@@ -1,0 +1,47 @@
+"""Finds the tokens from which a chat template makes turns, by what it writes for a few small conversations."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from tensorlift.decoding.chat_template import render_chat
+from tensorlift.errors import TensorliftError
+from tensorlift.specs.text import TextSettings
+
+_WORDS = "Hello"
+_SYSTEM = {"role": "system", "content": "Answer"}
+_USER = {"role": "user", "content": _WORDS}
+_REPLY = {"role": "assistant", "content": "Hi"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "name": "look", "content": "Found"}
+
+# Some templates open every reply with empty reasoning, but the marks around reasoning are the model's to write.
+_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+# Vocabularies also add words, runs of spaces and single signs, which any text may hold.
+_ORDINARY = re.compile(r"[\w\s▁]*|.")
+
+
+def turn_markers(settings: TextSettings, spellings: Collection[str]) -> set[str]:
+    """Those of `spellings` that open or close a turn of any role. The marks of a tool call are part of its reply."""
+
+    def found(text: str) -> set[str]:
+        return {x for x in spellings if x in text}
+
+    chat = [_SYSTEM, _USER, _REPLY, _USER]
+    # A template may have no place for some role.
+    text = _written(settings, chat) or _written(settings, chat[1:]) or _written(settings, [_USER])
+    preamble, _, turns = text.partition(_WORDS)
+    in_call = found(_written(settings, [_USER, _CALLING]).partition(_WORDS)[2])
+    in_result = found(_written(settings, [_USER, _CALLING, _RESULT]).partition(_WORDS)[2])
+    markers = found(turns) | ((found(preamble) | in_result) - in_call)
+    return {x for x in markers if not _REASONING.search(x) and not _ORDINARY.fullmatch(x)}
+
+
+def _written(settings: TextSettings, messages: list[Any]) -> str:
+    tools: list[Any] | None
+    for tools in None, []:
+        with suppress(TensorliftError):
+            return render_chat(settings.chat_template or "", messages, settings.special_tokens, False, tools)
+    return ""
