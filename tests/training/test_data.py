@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tensorlift import TensorliftError
-from tensorlift.training import batches
+from tensorlift.training import batches, examples
 from tensorlift.training.examples import Example, Reader
 from tensorlift.training.ranks import Ranks
 from tests.training.support import TEMPLATE
@@ -24,12 +24,12 @@ CHAT = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in e
 
 @pytest.fixture
 def read(checkpoint):
-    def read(path, template=TEMPLATE, max_length=200, notes=None):
+    def read(path, template=TEMPLATE, max_length=200, notes=None, **columns):
         """Each example as text, with what is learnt in brackets."""
         reader = Reader(checkpoint("llama", template=template), max_length, datetime(2001, 2, 3))
         runs = (
             zip(*(np.split(x, np.flatnonzero(np.diff(learnt)) + 1) for x in (ids, learnt)), strict=True)
-            for ids, learnt in reader.examples(path, (notes if notes is not None else []).append)
+            for ids, learnt in reader.examples(path, (notes if notes is not None else []).append, columns)
         )
         return [
             "".join(("[{}]" if x[0] else "{}").format(reader.tokenizer.decode(ids)) for ids, x in run) for run in runs
@@ -137,6 +137,143 @@ def test_truncated_examples_are_counted(read, tmp_path):
     assert notes[1] == "1 examples have no token of a reply left and are dropped, first at line 3"
 
 
+def read_row(read, tmp_path, row, template=TEMPLATE, **columns):
+    """The examples, and then the notes."""
+    notes = []
+    return read(write_lines(tmp_path / "x.jsonl", [row]), template, notes=notes, **columns) + notes
+
+
+SYSTEM = {"role": "system", "content": "S"}
+TURNS = "{% for m in messages if m.role != 'system' %}"
+
+
+def test_a_system_message_that_moves_to_the_last_question_is_kept_and_never_learnt(read, tmp_path):
+    template = (
+        TURNS + "{% if m.role == 'user' %}({{ messages[0].content ~ ' ' if loop.last }}{{ m.content }})"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    assert read_row(read, tmp_path, {"messages": [SYSTEM, *CHAT]}, template) == [
+        "(S a)[b|c</s>]",
+        "(a)b|c</s>(S d)[e|f</s>]",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        # The question ends in another way once a reply follows.
+        (TEMPLATE.replace("</s>", "{{ '.' if not loop.last }}</s>"), "<user>a</s>\n<assistant>[b|c</s>]\n"),
+        # The prompt opens reasoning, which the reply lacks.
+        (TEMPLATE.replace("<assistant>", "<assistant>Hm"), "<user>a</s>\n<assistant>[b|c</s>]\n"),
+        # Every conversation ends with an instruction.
+        (TEMPLATE.replace("endfor %}", "endfor %}Go</s>"), "<user>a</s>\nGo</s><assistant>[b|c</s>]\nGo</s>"),
+    ],
+)
+def test_only_the_reply_is_learnt_where_the_template_rewrites_its_prompt(read, tmp_path, template, expected):
+    assert read_row(read, tmp_path, {"messages": CHAT[:2]}, template) == [expected]
+
+
+def test_a_template_that_repeats_the_question_in_the_reply_is_refused(read, tmp_path):
+    template = TEMPLATE.replace("</s>", "{{ messages[0].content if m.role == 'assistant' }}</s>")
+    with pytest.raises(TensorliftError, match="mixes the reply in message 1 with the messages before it"):
+        read_row(read, tmp_path, {"messages": CHAT[:2]}, template)
+
+
+def test_messages_and_tools_that_the_template_leaves_out_are_reported(read, tmp_path):
+    row = {"messages": [SYSTEM | {"role": "developer"}, *CHAT[:2]], "tools": [{"name": "f"}]}
+    assert read_row(read, tmp_path, row, TEMPLATE.replace("{% for m in messages %}", TURNS))[1:] == [
+        "in 1 rows the chat template leaves out the tools, first at line 1",
+        "in 1 rows the chat template leaves out a message with the role system, first at line 1",
+    ]
+
+
+def test_a_call_is_the_same_with_an_object_with_json_text_and_from_sharegpt(read, tmp_path):
+    template = TEMPLATE.replace("</s>", "{% for x in m.tool_calls %}{{ x.function | tojson }}{% endfor %}</s>")
+    call = {"name": "f", "arguments": {"city": "</s>"}}
+    as_text = call | {"arguments": '{"city": "\\u003c/s>"}'}
+    rows = [{"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{"function": x}]}]} for x in (call, as_text)]
+    turns = [{"from": "human", "value": "a"}, {"from": "function_call", "value": json.dumps(call)}]
+    path = write_lines(tmp_path / "x.jsonl", [*rows, {"conversations": turns}])
+    assert read(path, template) == [f"<user>a</s>\n<assistant>[{json.dumps(call)}</s>]\n"] * 3
+
+
+def test_a_control_token_spelt_in_a_message_or_a_tool_stays_text(checkpoint, read, tmp_path):
+    template = "{{ tools[0].name if tools }}" + TEMPLATE
+    messages = [x | {"content": f"</s>{x['content']}</s>!"} for x in CHAT]
+    assert read_row(read, tmp_path, {"messages": messages, "tools": [{"name": "</s>"}]}, template) == [
+        "</s><user></s>a</s>!</s>\n<assistant>[</s>b|c</s>!</s>]\n<user></s>d</s>!</s>\n<assistant>[</s>e|f</s>!</s>]\n"
+    ]
+    reader = Reader(checkpoint("llama", template=template), 200, datetime(2001, 2, 3))
+    (example,) = reader.examples(tmp_path / "x.jsonl", print)
+    assert (example.ids == reader.tokenizer.eos_token_id).sum() == len(messages)
+
+
+def sharegpt(*turns):
+    return [{"from": speaker, "value": text} for speaker, text in turns]
+
+
+ASKED = "<user>a</s>\n<assistant>[b</s>]\n"
+TOLD = "<system>S</s>\n"
+IGNORED = "These columns are ignored: {}; see --columns".format
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "expected"),
+    [
+        ({"instruction": "a", "input": "", "output": "b"}, {}, [ASKED]),
+        (
+            {"Instruction": "a", "Input": "c", "Output": "b", "id": 0},
+            {},
+            [ASKED.replace("a<", "a\n\nc<"), IGNORED("id")],
+        ),
+        ({"instruction": "a", "output": "b", "history": [["a", "b"]]}, {}, [ASKED.replace("[b</s>]", "b</s>") + ASKED]),
+        ({"input": "a", "output": "b"}, {}, [ASKED]),
+        ({"conversations": sharegpt(("system", "S"), ("human", "a"), ("gpt", "b"))}, {}, [TOLD + ASKED]),
+        ({"conversations": json.dumps(sharegpt(("human", "a"), ("gpt", "b"))), "system": "S"}, {}, [TOLD + ASKED]),
+        ({"system": "S", "prompt": "a", "completion": "b", "input": "c"}, {}, [TOLD + ASKED, IGNORED("input")]),
+        ({"system": "S", "prompt": "a", "completion": "b"}, {"system": ""}, [ASKED, IGNORED("system")]),
+        (
+            {"text": "t", "system": "S", "instruction": "a", "output": "b"},
+            {},
+            ["[t</s>]", IGNORED("system, instruction, output")],
+        ),
+        ({"text": "t", "instruction": "a", "output": "b"}, {"text": ""}, [ASKED, IGNORED("text")]),
+        ({"text": "a", "Answer": "b", "x": "S"}, dict(prompt="text", completion="answer", system="x"), [TOLD + ASKED]),
+    ],
+)
+def test_the_usual_columns_and_named_ones_are_read(read, tmp_path, row, columns, expected):
+    assert read_row(read, tmp_path, row, **columns) == expected
+
+
+def test_a_table_takes_named_columns_and_a_misspelt_name_is_refused(read, tmp_path):
+    write_csv(path := tmp_path / "x.csv", [{"Q": "a", "A": "b"}], delimiter=";")
+    assert read(path, prompt="Q", completion="A") == [ASKED]
+    with pytest.raises(TensorliftError, match="'sytsem' for system, and no row has that column"):
+        read(path, prompt="Q", completion="A", system="sytsem")
+
+
+def test_without_a_template_the_parts_of_an_instruction_are_paragraphs(read, tmp_path):
+    row = {"system": "S", "instruction": "a", "input": "c", "output": "b"}
+    assert read_row(read, tmp_path, row, None) == ["S\n\na\n\nc\n\n[b</s>]"]
+
+
+def test_all_of_a_text_file_is_learnt(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(examples, "_PIECE", 5)
+    (tmp_path / "x.txt").write_bytes("one\r\n\r\ntwo and 3".encode("utf-8-sig"))
+    assert read(tmp_path / "x.txt", max_length=6) == ["o[ne\n\nt]", "t[wo an]", "n[d 3</s>]"]
+
+
+def test_a_folder_is_read_in_order_without_the_results_in_it(read, tmp_path):
+    files = {"b.txt": "bb", "a/x.jsonl": '{"text": "aaaaaaaaa"}', "README.md": "no", ".hidden.txt": "no"}
+    for name, text in (files | {"out/tensorlift-run.json": "{}", "out/metrics.jsonl": "{}"}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert read(tmp_path, max_length=4, notes=(notes := [])) == ["[aaaa]", "b[b</s>]"]
+    assert notes[0] == "Reading a/x.jsonl, b.txt"
+    assert notes[1].startswith("Passing over README.md: ")
+    assert "first at a/x.jsonl, line 1" in notes[2]
+
+
 GOOD = b'{"text": "fine"}'
 
 
@@ -150,8 +287,12 @@ GOOD = b'{"text": "fine"}'
         ("x.jsonl", GOOD + b"\n" + b"[" * 99999, "line 2: nested too deeply"),
         ("x.jsonl", b'{"text": "\\ud83d"}', "line 1: .* surrogate"),
         ("x.jsonl", b'{"messages": [{"role": "user", "content": "a"}]}', "line 1: a conversation needs a reply"),
-        ("x.jsonl", b'{"messages": [{"from": "human"}]}', r'line 1: messages\[0\] needs a "role"'),
-        ("x.json", b'{"prompt": [{"role": "user", "content": [{"text": "a"}]}], "completion": "b"}', "list of parts"),
+        ("x.jsonl", b'{"messages": [{"from": "robot"}]}', r'line 1: messages\[0\] needs a "role"'),
+        ("x.json", b'{"prompt": [{"role": "user", "content": [{"type": "image"}]}], "completion": "b"}', "only text"),
+        ("x.jsonl", b'{"conversations": [{"from": "function_call", "value": "{}"}]}', 'needs a "name"'),
+        ("x.jsonl", b'{"instruction": "a", "input": 5, "output": "b"}', "line 1: input must be text"),
+        ("x.jsonl", b'{"instruction": "a", "output": "b", "history": ["c"]}', "history must be a list of pairs"),
+        ("x.csv", b"messages\n[{", "line 2: messages is not JSON"),
         ("x.jsonl", '{"text": "é"}'.encode("cp1252"), "is not UTF-8"),
         ("x.jsonl", b"", "holds no example"),
         ("x.json", b"[\n" + GOOD + b',\n\n{"txet": "a"}]', "line 4: a row holds either"),
@@ -160,7 +301,9 @@ GOOD = b'{"text": "fine"}'
         ("x.csv", b"question,answer\na,b\n", "line 1: the header must name"),
         ("x.tsv", b'text\na, b\n"Hello" she said\n', "line 3: a cell that starts with a quote"),
         ("x.parquet", b"PAR1", "cannot read"),
-        ("x.txt", b"text", "must end in"),
+        ("x.txt", GOOD, "holds rows of JSON"),
+        ("x.docx", b"text", "must end in"),
+        ("x.txt", "text".encode("utf-16-le"), "is not UTF-8"),
     ],
     ids=lambda x: str(x)[:20],
 )
@@ -172,8 +315,8 @@ def test_a_bad_row_is_reported_with_its_line(read, tmp_path, name, contents, mes
 
 @given(st.lists(st.integers(2, 40), min_size=1, max_size=30), st.integers(1, 4), st.integers(0, 90))
 def test_ranks_take_equally_many_passes_and_every_token_once(lengths, size, most):
-    examples = [Example(np.full(length, number + 1), np.ones(length, bool)) for number, length in enumerate(lengths)]
-    shares = [batches.passes(examples, Ranks(rank, size), most) for rank in range(size)]
+    some = [Example(np.full(length, number + 1), np.ones(length, bool)) for number, length in enumerate(lengths)]
+    shares = [batches.passes(some, Ranks(rank, size), most) for rank in range(size)]
     busy = [one for share in shares for one in share if not one.is_idle]
     assert len(set(map(len, shares))) == 1
     assert np.bincount(np.concatenate([one.targets for one in busy]))[1:].tolist() == [x - 1 for x in lengths]

@@ -217,8 +217,8 @@ def test_a_run_resumes_only_as_it_began(moe, sums, tmp_path):
     shutil.rmtree(out / "tensorlift-checkpoint-2")
     with pytest.raises(TensorliftError, match="holds a result, but no checkpoint"):
         finetune(moe, sums, out, "--resume")
-    (out / "tensorlift-run.json").write_text('{"version": 2}')
-    with pytest.raises(TensorliftError, match="has format 2"):
+    (out / "tensorlift-run.json").write_text('{"version": 3}')
+    with pytest.raises(TensorliftError, match="has format 3"):
         finetune(moe, sums, out, "--resume")
 
 
@@ -228,6 +228,8 @@ def test_a_run_resumes_only_as_it_began(moe, sums, tmp_path):
         ("llama", ["--train", "gate,top"], "--train takes some of"),
         ("llama", ["--train", "router"], "nothing that --train router names"),
         ("llama", ["--experts", "1"], "no experts to choose from"),
+        ("llama", ["--columns", "question"], "--columns takes each field once"),
+        ("llama", ["--columns", "question=prompt"], "and not for 'question'"),
         ("llama", ["--lr", "nan"], "--lr must be"),
         ("phi3", ["--train", "gate"], "gate and up in one matrix"),
         ("granitemoe", ["--experts", "99"], "--experts takes numbers from 0 to"),

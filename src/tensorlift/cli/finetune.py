@@ -13,7 +13,6 @@ from tensorlift.cli import options
 from tensorlift.cli.output import print_json
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.model import DEVICES, MAX_THREADS
-from tensorlift.runtime.source import locate
 from tensorlift.training.settings import FULL_LR, PARTS, Recipe, Schedule, check_range, chosen
 
 _RECIPE, _SCHEDULE = Recipe(), Schedule()
@@ -22,7 +21,7 @@ _RECIPE, _SCHEDULE = Recipe(), Schedule()
 def finetune(
     context: typer.Context,
     model: options.ModelName,
-    data: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV or Parquet.")],
+    data: Annotated[Path, typer.Argument(help="JSON Lines, JSON, CSV, Parquet or text, or a folder of them.")],
     out: Annotated[Path, typer.Option(help="The folder for the result, its checkpoints and its metrics.")],
     full: Annotated[bool, typer.Option("--full", help="Train the weights themselves, not a LoRA adapter.")] = False,
     train: Annotated[
@@ -53,11 +52,15 @@ def finetune(
     threads: options.Threads = None,
     json: options.Json = False,
     revision: options.Revision = None,
+    columns: Annotated[
+        str | None, typer.Option(help="Which column holds what, such as prompt=question,completion=answer.")
+    ] = None,
 ) -> None:
     """Fine-tune a model. Under `torchrun -m tensorlift`, the ranks share its experts and the examples."""
     given = {name: x for name, x in context.params.items() if context.get_parameter_source(name).name != "DEFAULT"}  # type: ignore[union-attr]
     given |= {name: _numbers(f"--{name}", given[name]) for name in ("experts", "ownership") if name in given}
     given |= {} if train is None else {"train": tuple(sorted({part.strip() for part in train.split(",")}))}
+    given |= {} if columns is None else {"columns": _pairs(columns)}
     if not resume:
         chosen(given)  # A wrong option shows before the slow imports.
     check_range("--timeout", timeout, 1, 1e6)
@@ -66,14 +69,13 @@ def finetune(
         raise BadValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
     if not (find_spec("datasets") and find_spec("peft")):
         raise TensorliftError('finetune needs the train extra: in a clone, pip install -c constraints.txt ".[train]"')
-    from tensorlift.frontend.checkpoint.vetting import vet_config
     from tensorlift.training.finetune import Listener
     from tensorlift.training.finetune import finetune as run
     from tensorlift.training.ranks import joined
 
     with joined(timeout, threads, device) as ranks:
         tell = Listener(_note, _StepLines()) if ranks.rank == 0 else Listener(lambda _: None, lambda *_: None)
-        recipe, result = run(locate(model, revision=revision, vet=vet_config), data, out, given, resume, ranks, tell)
+        recipe, result = run(model, data, out, given, resume, ranks, tell)
     if ranks.rank == 0 and json:
         print_json({"out": out} | result)
     elif ranks.rank == 0:
@@ -85,6 +87,14 @@ def _numbers(name: str, text: str) -> tuple[int, ...]:
         return tuple(map(int, text.split(",")))
     except ValueError:
         raise BadValueError(f"{name} takes integers with commas between them, not {text!r}") from None
+
+
+def _pairs(text: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split(",") if pair.strip()]
+    found = {field.strip(): column.strip() for field, equals, column in pairs if equals}
+    if len(found) < len(pairs):
+        raise BadValueError(f"--columns takes each field once, as in prompt=question,completion=answer, not {text!r}")
+    return found
 
 
 def _note(text: str) -> None:

@@ -1,15 +1,25 @@
-"""Finds the assistant's replies in what a chat template writes."""
+"""Finds the assistant's replies in what a chat template writes.
 
+A reply is what the template writes after the prompt that asks for it. Many templates rewrite that prompt once the
+reply follows, so the conversation is also rendered with a mark after each earlier message's words. The reply lies
+after the last mark, and a mark that is missing shows a message that the template leaves out.
+"""
+
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from tensorlift.decoding.message_forms import is_text
+from tensorlift.decoding.quoting import ROLES
 from tensorlift.errors import BadValueError, TensorliftError
 
 # Each reply renders the conversation up to it.
 MOST_MESSAGES = 1000
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MARK = "730491865027"  # digits survive every filter of a template
+_MARKS = re.compile(rf"{_MARK}(\d+)\.")
 
 # Takes messages, and whether to open a reply after them.
 Render = Callable[[list[Any], bool], str]
@@ -19,58 +29,144 @@ class Text(NamedTuple):
     text: str
     replies: list[tuple[int, int]]  # spans of characters
     is_chat: bool = False
-    is_whole: bool = True  # or the template left out a part of some reply
 
 
 def checked_messages(name: str, value: Any) -> list[Any]:
     if not isinstance(value, list) or not 1 <= len(value) <= MOST_MESSAGES:
         raise BadValueError(f"{name} must be a list of 1 to {MOST_MESSAGES} messages")
     for place, message in enumerate(value):
-        if not isinstance(message, dict) or message.get("role") not in _ROLES:
-            raise BadValueError(f'{name}[{place}] needs a "role" among {", ".join(_ROLES)}')
+        if not isinstance(message, dict) or message.get("role") not in ROLES:
+            raise BadValueError(f'{name}[{place}] needs a "role" among {", ".join(ROLES)}')
         if message["role"] == "assistant" and not (message.get("content") or message.get("tool_calls")):
             raise BadValueError(f'{name}[{place}] is a reply with no "content"')
     return value
 
 
-def texts_of(messages: list[Any], first: int, render: Render) -> Iterator[Text]:
-    """A reply stands alone if the template rewrites it once more follows, as when it drops reasoning."""
-    replies = [n for n, x in enumerate(messages) if n >= first and x["role"] == "assistant" and x.get("weight") != 0]
-    if not replies or not replies[0]:
-        raise BadValueError("a conversation needs a reply from the assistant, after some other message")
-    whole, spans, is_whole = render(messages[: replies[-1] + 1], False), [], True
-    _check_parts(messages, whole)
-    for reply in replies:
-        text = render(messages[: reply + 1], False)
-        span = len(commonprefix([render(messages[:reply], True), text])), len(text.rstrip("\n"))  # noqa: RUF071
-        is_whole &= _is_written_whole(messages[:reply], messages[reply], text, span[0], render)
-        if whole.startswith(text[: span[1]]):
-            spans.append(span)
-        else:
-            yield Text(text, [span], True)
-    yield Text(whole, spans, True, is_whole)
+@dataclass
+class Replies:
+    render: Render
+    stops: re.Pattern[str]  # the spellings of stop tokens
+    note: Callable[[str], None]  # takes what is true of this conversation
 
+    def texts(self, messages: list[Any], first: int) -> Iterator[Text]:
+        """A reply stands alone if the template rewrites it or its prompt once more follows."""
+        replies = [
+            n for n, x in enumerate(messages) if n >= first and x["role"] == "assistant" and x.get("weight") != 0
+        ]
+        if not any(replies):
+            raise BadValueError("a conversation needs a reply from the assistant, after some other message")
+        if replies[0] == 0:
+            self.note("the first message is the assistant's, and is not learnt")
+        *earlier, last = filter(None, replies)
+        whole, last_start, last_end = self._located(messages[:last], messages[last])
+        spans = []
+        for reply in earlier:
+            text, start, end = self._located(messages[:reply], messages[reply])
+            if whole.startswith(text[:end]):
+                spans.append((start, self._through_stop(whole, start, end)))
+            else:
+                yield Text(text, [(start, end)], True)
+        yield Text(whole, [*spans, (last_start, last_end)], True)
 
-def _check_parts(messages: list[Any], text: str) -> None:
-    """A template that expects text prints a list as Python would. Some mean to, for a tool's result."""
-    for place, message in enumerate(messages):
-        content = message.get("content")
-        if isinstance(content, list) and content and message["role"] != "tool" and str(content) in text:
-            raise BadValueError(f"message {place} has a list of parts, and the model's chat template takes only text")
+    def _located(self, before: list[Any], reply: dict[str, Any]) -> tuple[str, int, int]:
+        """A text that ends with the reply, and the reply's start and end."""
+        prompt, text = self.render(before, True), self.render([*before, reply], False)
+        blank = self._attempt([*before, {"role": "assistant", "content": ""}])
+        if blank == text:
+            raise BadValueError(f"the model's chat template writes nothing of the reply in message {len(before)}")
+        if not self._is_written_whole(before, reply, text, len(_shared(prompt, text))):
+            self.note("the chat template leaves out a part of a reply")
+        # Templates write more after a conversation's last message, such as a second end token or a new turn.
+        closing = len(_shared(text[::-1], blank[::-1]))
+        parting = len(_shared(blank, text))
+        trailer = next((blank[x.end() :] for x in self.stops.finditer(blank) if x.end() > parting), "")
+        text, start = self._after_prompt(before, reply, prompt, text)
+        last = len(text.removesuffix(trailer))
+        for stop in self.stops.finditer(text, start, last):
+            if blank and stop.end() >= len(text) - closing:
+                return text, start, stop.end()
+        text = text[:last] if trailer.strip() else text
+        return text, start, len(text.rstrip("\n"))
 
+    def _through_stop(self, whole: str, start: int, end: int) -> int:
+        """Some templates close a reply only once another turn follows."""
+        stop = self.stops.search(whole, start)
+        return stop.end() if stop and stop.start() >= end and not whole[end : stop.start()].strip() else end
 
-def _is_written_whole(before: list[Any], reply: dict[str, Any], text: str, start: int, render: Render) -> bool:
-    """The template leaves a part out if changing that part changes nothing."""
+    def _after_prompt(self, before: list[Any], reply: dict[str, Any], prompt: str, text: str) -> tuple[str, int]:
+        """The prompt as the model will be given it, as far as the template's reply allows, and then the reply."""
+        marked = [_marked(message, f"{_MARK}{place}.") for place, message in enumerate(before)]
+        marked_text = self.render([*marked, reply], False)
+        written = _after_marks(marked_text)
+        if text.startswith(prompt) and len(text) - len(prompt) <= len(written):
+            self._note_missing(before, marked, marked_text)
+            return text, len(prompt)
 
-    def writes_the_same(other: dict[str, Any]) -> bool:
+        marked_prompt = self.render(marked, True)
+        asked = _after_marks(marked_prompt)
+        if text.startswith(prompt) or not (text.endswith(written) and prompt.endswith(asked)):
+            raise _mixed(len(before))
+        self._note_missing(before, marked, marked_prompt)
+        if written.startswith(asked):
+            return prompt + written[len(asked) :], len(prompt)
+        other = _after_marks(self.render([*marked, {"role": "assistant", "content": _MARK}], False))
+        header = _shared(written, other)
+        if _MARK not in other:
+            raise _mixed(len(before))
+        opening = prompt[len(_shared(prompt, self._attempt(before))) :]
+        if opening.strip() and opening in header:
+            return prompt + written.partition(opening)[2], len(prompt)
+        # The prompt opens the reply in another way, as with reasoning that this reply lacks.
+        context, shared = prompt.removesuffix(asked), _shared(asked, written)
+        is_in_opening = len(asked) - len(shared) <= len(opening)
+        return context + written, len(context) + len(shared if is_in_opening else header)
+
+    def _note_missing(self, before: list[Any], marked: list[Any], text: str) -> None:
+        shown = set(map(int, _MARKS.findall(text)))
+        for place, message in enumerate(before):
+            if place not in shown and marked[place] != message:
+                self.note(f"the chat template leaves out a message with the role {message['role']}")
+
+    def _is_written_whole(self, before: list[Any], reply: dict[str, Any], text: str, start: int) -> bool:
+        """The template leaves a part out if changing that part changes nothing."""
+        others = [reply | {"tool_calls": None}] if reply.get("tool_calls") else []
+        for field in ("content", "reasoning_content", "thinking"):
+            value = reply.get(field)
+            part = "".join(x["text"] for x in value if is_text(x)) if isinstance(value, list | tuple) else value
+            if isinstance(part, str) and part.strip() not in text[start:]:
+                others.append(reply | {field: _with_other_start(value)})
+        return all(self._attempt([*before, other]) != text for other in others)
+
+    def _attempt(self, messages: list[Any]) -> str:
         with suppress(TensorliftError):
-            return render([*before, other], False) == text
-        return False
+            return self.render(messages, False)
+        return ""
 
-    if writes_the_same({"role": "assistant", "content": ""}):
-        raise BadValueError(f"the model's chat template writes nothing of the reply in message {len(before)}")
-    changes: dict[str, Any] = {"tool_calls": None} if reply.get("tool_calls") else {}
-    for field in ("content", "reasoning_content", "thinking"):
-        if isinstance(part := reply.get(field), str) and part.strip() not in text[start:]:
-            changes[field] = part.replace(">", ">?", 1) if part.lstrip().startswith("<") else f"?{part}"
-    return not any(writes_the_same(reply | {field: other}) for field, other in changes.items())
+
+def _marked(value: Any, mark: str) -> Any:
+    """A message, or some of its content, with the mark after its words."""
+    if isinstance(value, str):
+        words = value.rstrip()
+        return words + mark + value[len(words) :] if words else value
+    if isinstance(value, list | tuple):
+        return type(value)(_marked(part, mark) if is_text(part) else part for part in value)
+    field = "text" if is_text(value) else "content"
+    return value | {field: _marked(value[field], mark)} if field in value else value
+
+
+def _with_other_start(content: Any) -> Any:
+    if not isinstance(content, str):
+        return [x | {"text": _with_other_start(x["text"])} if is_text(x) else x for x in content]
+    return content.replace(">", ">?", 1) if content.lstrip().startswith("<") else f"?{content}"
+
+
+def _shared(one: str, other: str) -> str:
+    return commonprefix([one, other])  # noqa: RUF071
+
+
+def _after_marks(text: str) -> str:
+    return _MARKS.split(text)[-1]
+
+
+def _mixed(place: int) -> BadValueError:
+    return BadValueError(f"the model's chat template mixes the reply in message {place} with the messages before it")

@@ -1,6 +1,7 @@
 """A run from its data to its result."""
 
 import math
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from datetime import datetime
@@ -8,18 +9,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from tensorlift.errors import BadValueError
-from tensorlift.runtime.source import Source
-from tensorlift.training import batches, checkpoints, export, identity
+from tensorlift.frontend.checkpoint.vetting import vet_config
+from tensorlift.runtime.source import locate
+from tensorlift.training import batches, checkpoints, export, format1, identity
 from tensorlift.training.choice import choose_experts
-from tensorlift.training.examples import Reader
+from tensorlift.training.examples import Example, Reader
 from tensorlift.training.folder import METRICS, Folder, Run
 from tensorlift.training.loop import Loop, Record
 from tensorlift.training.loss import check_model
 from tensorlift.training.network import Network
 from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
-from tensorlift.training.settings import Recipe, chosen
+from tensorlift.training.settings import Recipe, Schedule, chosen
 from tensorlift.training.trainables import Trainable, choose_trainables
 
 
@@ -29,23 +33,30 @@ class Listener(NamedTuple):
 
 
 def finetune(
-    source: Source, data: Path, out: Path, options: Mapping[str, Any], resume: bool, ranks: Ranks, tell: Listener
+    model: str, data: Path, out: Path, options: Mapping[str, Any], resume: bool, ranks: Ranks, tell: Listener
 ) -> tuple[Recipe, Record]:
     """`options` are the fields of Recipe and Schedule that the user gave. The record has the latest of each metric."""
+    if data.is_dir() and data.resolve() == out.resolve():
+        raise BadValueError(f"{out} holds the data, so it cannot hold the result too. Give another --out")
     with closing(Folder(out)) as folder:
         earlier = ranks.on_first(partial(folder.earlier_run, resume), Run | None)
         recipe, schedule = chosen(options, (earlier.recipe, earlier.schedule) if earlier and resume else None)
         started = earlier.started if earlier else ranks.on_first(lambda: datetime.now().isoformat())
         run = Run(recipe=recipe, schedule=schedule, started=started, files=earlier.files if earlier else [])
         ranks.on_first(lambda: folder.check_free(run, [METRICS, *export.result_names(recipe, _listed(out))]))
+        # A run from a hub id may go on from a copy in a folder, which has no revision.
+        revision = options.get("revision") if os.path.isdir(os.path.expanduser(model)) else schedule.revision
+        source = locate(model, revision=revision, vet=vet_config)
         reader = Reader(source.folder, recipe.max_length, datetime.fromisoformat(started))
-        examples = reader.examples(data, tell.note)
+        examples = reader.examples(data, tell.note, schedule.columns)
         run.model, run.data = identity.model_digest(source.folder), identity.data_digest(examples)
         identity.check_ranks_agree(run, ranks)
         # A run that stopped before its first checkpoint binds nobody.
         continued = earlier if ranks.on_first(folder.has_checkpoint) else None
         if continued:
             identity.check_continues(run, continued)
+        if continued and continued.data != run.data:
+            run.schedule = schedule = _upgraded(continued, schedule, source.folder, data, tell.note)
         training, held_out = batches.split(examples, recipe.held_out, recipe.seed)
 
         tell.note(f"Loading {source.name}")
@@ -60,7 +71,7 @@ def finetune(
             tell.note(
                 f"Resuming after step {done}" if done else f"{out} has no checkpoint, so this run starts at step 1"
             )
-        steps = schedule.steps or math.ceil(schedule.epochs * len(training) / recipe.batch_size)
+        steps = _steps(recipe, schedule, training)
         if steps < done:
             raise BadValueError(f"{out} is at step {done} already, past the {steps} that were asked for")
         count = _counted(optimiser.trainables, network, recipe)
@@ -75,6 +86,25 @@ def finetune(
             export.write_adapter(folder.staging, source, network, recipe, optimiser, ranks)
         ranks.on_first(partial(folder.keep_results, run))
         return recipe, {"step": steps} | loop.latest
+
+
+def _upgraded(earlier: Run, schedule: Schedule, model: Path, data: Path, note: Callable[[str], None]) -> Schedule:
+    """Other tokens are accepted only from the same data, which the run's own format read in another way."""
+    recipe, started = earlier.recipe, datetime.fromisoformat(earlier.started)
+    examples = format1.examples(model, data, recipe.max_length, started) if earlier.version == 1 else []
+    if identity.data_digest(examples) != earlier.data:
+        raise BadValueError("the data is not the same as in the run to resume")
+    note(
+        "This run began in an earlier tensorlift, which read the same data as other tokens or learnt other parts of "
+        "it. It goes on with today's reading, so its losses may jump, and other examples may be held out"
+    )
+    # The number of examples may differ too, and the run should keep its length.
+    training, _ = batches.split(examples, recipe.held_out, recipe.seed)
+    return msgspec.structs.replace(schedule, steps=_steps(recipe, schedule, training))
+
+
+def _steps(recipe: Recipe, schedule: Schedule, training: Sequence[Example]) -> int:
+    return schedule.steps or math.ceil(schedule.epochs * len(training) / recipe.batch_size)
 
 
 def _listed(folder: Path) -> list[str]:

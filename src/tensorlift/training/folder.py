@@ -13,11 +13,13 @@ from filelock import FileLock
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.training.settings import Recipe, Schedule
 
-FORMAT_VERSION = 1
+# The formats differ only in how the data became the tokens of `Run.data`.
+FORMAT_VERSION = 2
 RUN = "tensorlift-run.json"
 METRICS = "metrics.jsonl"
 _LOCK, _STAGING = ".tensorlift.lock", ".tensorlift-partial"
 _CHECKPOINT = re.compile(r"tensorlift-checkpoint-(\d+)")
+_IS_WINDOWS = os.name == "nt"
 
 
 class Run(msgspec.Struct, kw_only=True):
@@ -53,8 +55,10 @@ class Folder:
             raise BadValueError(f"{self.path} holds a run already. Give --resume to go on with it, or another --out")
         text = (self.path / RUN).read_bytes()
         try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) != FORMAT_VERSION:
-                raise TensorliftError(f"{self.path} has format {version}, and this tensorlift reads {FORMAT_VERSION}")
+            if (version := msgspec.json.decode(text, type=_Versioned).version) not in range(1, FORMAT_VERSION + 1):
+                raise TensorliftError(
+                    f"{self.path} has format {version}, and this tensorlift reads 1 to {FORMAT_VERSION}"
+                )
             run = msgspec.json.decode(text, type=Run)
         except msgspec.DecodeError as error:
             raise TensorliftError(f"{self.path / RUN} is damaged: {error}") from error
@@ -88,7 +92,8 @@ class Folder:
     def close(self) -> None:
         if self._lock.is_locked:
             shutil.rmtree(self.path / _STAGING, ignore_errors=True)
-            (self.path / _LOCK).unlink(missing_ok=True)
+            if not _IS_WINDOWS:  # There an open file cannot be removed, and releasing the lock removes it.
+                (self.path / _LOCK).unlink(missing_ok=True)
             self._lock.release()
 
     def log(self, record: dict[str, Any]) -> None:
@@ -149,7 +154,10 @@ def _step_of(line: bytes) -> float:
 def _flush(*paths: Path) -> None:
     """After a power cut, a renamed file that was never flushed can be empty."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
+        # Windows cannot open a folder, and flushes only a file that is open for writing.
+        if _IS_WINDOWS and path.is_dir():
+            continue
+        descriptor = os.open(path, os.O_RDWR if _IS_WINDOWS else os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:

@@ -43,11 +43,12 @@ def check_ranks_agree(run: Run, ranks: Ranks) -> None:
 
 
 def check_continues(run: Run, earlier: Run) -> None:
+    """Everything but the data."""
     for name, value in msgspec.structs.asdict(earlier.recipe).items():
         if getattr(run.recipe, name) != value:
             was = ",".join(map(str, value)) if isinstance(value, tuple) else value
             was = ("given" if value else "not given") if value is None or isinstance(value, bool) else was
             raise BadValueError(f"--{name.replace('_', '-')} was {was} in the run to resume, and must stay so")
-    for name in ("model", "data"):
-        if getattr(run, name) != getattr(earlier, name):
-            raise BadValueError(f"the {name} is not the same as in the run to resume")
+    if run.model != earlier.model:
+        was = f", whose --revision was {earlier.schedule.revision}" if earlier.schedule.revision else ""
+        raise BadValueError(f"the model is not the same as in the run to resume{was}")

@@ -3,29 +3,70 @@
 import csv
 import glob
 import json
+import os
+import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 from datasets import Dataset, Features, Value
 
 from tensorlift.errors import BadValueError
+from tensorlift.training.folder import RUN
+from tensorlift.training.settings import FIELDS
 
-COLUMNS = ("messages", "prompt", "completion", "text")
 _ENCODING = "utf-8-sig"
+_MOST_NAMED = 8
+_JSON_ROW = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 
 Rows = Iterator[tuple[str, Any]]
 
 
-def read_rows(path: Path) -> Rows:
-    """Pairs such as ("line 3", the row)."""
+class Document(NamedTuple):
+    """The one row of a text file."""
+
+    text: str
+
+
+def data_files(path: Path, note: Callable[[str], None]) -> list[Path]:
+    """A folder's are in the order of their names, without those that are hidden or in a run's output folder."""
+    if not path.is_dir():
+        return [path]
+    files: list[Path] = []
+    for folder, folders, names in os.walk(path, onerror=_unreadable):
+        folders[:] = [x for x in folders if not x.startswith(".") and not Path(folder, x, RUN).exists()]
+        links = [x for x in folders if Path(folder, x).is_symlink()]  # not followed, and so reported
+        files += [Path(folder, name) for name in names + links if not name.startswith(".")]
+    files.sort(key=Path.as_posix)
+    read = [x for x in files if x.suffix.lower() in SUFFIXES]
+    if not read:
+        raise BadValueError(f"{path} holds no file that ends in one of {', '.join(SUFFIXES)}")
+    note(f"Reading {_named(read, path)}")
+    if others := [x for x in files if x.suffix.lower() not in SUFFIXES]:
+        note(f"Passing over {_named(others, path)}: data ends in one of {', '.join(SUFFIXES)}")
+    return read
+
+
+def _unreadable(error: OSError) -> None:
+    raise BadValueError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def _named(files: list[Path], folder: Path) -> str:
+    more = f" and {len(files) - _MOST_NAMED} more" if len(files) > _MOST_NAMED else ""
+    return ", ".join(x.relative_to(folder).as_posix() for x in files[:_MOST_NAMED]) + more
+
+
+def read_rows(path: Path, columns: Collection[str]) -> Rows:
+    """Pairs such as ("line 3", the row). A table's header must name one of `columns`, which are in lower case."""
     if not path.is_file():
-        raise BadValueError(f"{path} is not a file")
-    if (reader := _READERS.get(path.suffix.lower())) is None:
-        raise BadValueError(f"{path} must end in one of {', '.join(_READERS)}")
-    return reader(path) if path.stat().st_size else iter(())
+        raise BadValueError(f"{path} is neither a file nor a folder")
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
+        raise BadValueError(f"{path} must end in one of {', '.join(SUFFIXES)}")
+    if not path.stat().st_size:
+        return iter(())
+    return _csv(path, columns) if suffix in _TABLES else _READERS[suffix](path)
 
 
 def _read(load: Any, path: Path, **options: Any) -> list[dict[str, Any]]:
@@ -37,8 +78,25 @@ def _read(load: Any, path: Path, **options: Any) -> list[dict[str, Any]]:
         except Exception as error:  # The library passes on those of pandas and Arrow.
             cause = error.__cause__ or error
             if isinstance(cause, UnicodeError):
-                raise BadValueError(f"{path} is not UTF-8 text. Save it as UTF-8") from error
+                raise _not_utf8(path) from error
             raise BadValueError(f"cannot read {path}: {' '.join(str(cause).split())}") from error
+
+
+def _not_utf8(path: Path) -> BadValueError:
+    return BadValueError(f"{path} is not UTF-8 text. Save it as UTF-8")
+
+
+def _text(path: Path) -> Rows:
+    try:
+        text = path.read_text(encoding=_ENCODING)
+    except UnicodeError as error:
+        raise _not_utf8(path) from error
+    if "\0" in text:  # UTF-16 can pass for UTF-8 otherwise
+        raise _not_utf8(path)
+    if _JSON_ROW.match(text):
+        raise BadValueError(f"{path} holds rows of JSON, which would be learnt as they are spelt. Rename it to .json")
+    if text.strip():
+        yield "line 1", Document(text)
 
 
 def _lines(path: Path) -> list[str]:
@@ -79,19 +137,20 @@ def _json(path: Path) -> Rows:
         position = decoder.raw_decode(text, position)[1]
 
 
-def _csv(path: Path) -> Rows:
+def _csv(path: Path, columns: Collection[str]) -> Rows:
     lines = _lines(path)
     header = next(iter(lines), "")
     csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
     for separator in "\t,;" if path.suffix.lower() == ".tsv" else ",;\t":
         names = [name.strip().lower() for name in next(csv.reader([header], delimiter=separator), [])]
-        if set(names) & set(COLUMNS):
+        if set(names) & set(columns):
             break
     else:
         raise BadValueError(
-            f"{path}, line 1: the header must name the columns messages, prompt and completion, or text"
+            f"{path}, line 1: the header must name the columns messages, prompt and completion, or text, and is "
+            f"{header!r:.80}. Name others as in --columns prompt=question,completion=answer"
         )
-    if repeated := [name for name in COLUMNS if names.count(name) > 1]:
+    if repeated := [name for name in names if name in (*columns, *FIELDS) and names.count(name) > 1]:
         raise BadValueError(f"{path}, line 1: there are two columns named {repeated[0]}")
     # Spaces are part of a text, unless the header shows that they pad the separators.
     padded = f"{separator} " in header
@@ -108,9 +167,7 @@ def _csv(path: Path) -> Rows:
     for row in _read(Dataset.from_csv, path, names=keys, header=None, encoding=_ENCODING, **dialect):
         cells = [(cell or "").replace("\r\n", "\n") for cell in row.values()]
         if line > 1 and any(map(str.strip, cells)):
-            fields = {name: cell for name, cell in zip(names, cells, strict=True) if cell}
-            fields |= {name: _decoded(fields[name], path, line) for name in ("messages", "tools") if name in fields}
-            yield f"line {line}", fields
+            yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=True) if cell}
         line += 1 + sum(cell.count("\n") for cell in cells)
 
 
@@ -137,11 +194,6 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-_READERS = {
-    ".jsonl": _json_lines,
-    ".ndjson": _json_lines,
-    ".json": _json,
-    ".csv": _csv,
-    ".tsv": _csv,
-    ".parquet": _parquet,
-}
+_READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".parquet": _parquet, ".txt": _text}
+_TABLES = (".csv", ".tsv")
+SUFFIXES = (*_READERS, *_TABLES)

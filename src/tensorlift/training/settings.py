@@ -9,6 +9,7 @@ import msgspec
 from tensorlift.errors import BadValueError
 
 PARTS = ("gate", "up", "down", "router", "attention", "other")
+FIELDS = ("messages", "prompt", "completion", "text", "input", "history", "system", "tools")
 MOST_RANK = 1024
 MOST_BATCH = 1 << 20
 MOST_EPOCHS = 1e9
@@ -67,8 +68,13 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
     pass_tokens: int = 1024
     packing: bool = True
     ownership: tuple[int, ...] | None = None
+    # These say where the model and the data are found. Digests check what is found there.
+    revision: str | None = None
+    columns: dict[str, str] = {}  # by field
 
     def __post_init__(self) -> None:
+        if unknown := sorted(self.columns.keys() - set(FIELDS)):
+            raise BadValueError(f"--columns names the columns for {', '.join(FIELDS)}, and not for {unknown[0]!r}")
         check_range("--steps", 1 if self.steps is None else self.steps, 1)
         check_range("--epochs", self.epochs, 1e-6, MOST_EPOCHS)
         for name in ("lr", "warmup", "clip"):
