@@ -3,6 +3,7 @@
 import operator
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Items
 from importlib import import_module
@@ -72,15 +73,20 @@ class Model:
     def sequence(self) -> Sequence:
         return Sequence(self.engine)
 
-    def encode(self, prompt_or_messages: Prompt) -> list[int]:
-        """A string is raw text, messages go through the chat template, and token ids stay as they are."""
+    def encode(self, prompt_or_messages: Prompt, *, limit: int | None = None) -> list[int]:
+        """A string is raw text, messages go through the chat template, and token ids stay as they are.
+
+        Text of more than `limit` tokens raises PromptTooLongError, without being tokenised whole.
+        """
         prompt: Any = prompt_or_messages
         is_text = isinstance(prompt, str) or (isinstance(prompt, Items) and any(hasattr(x, "keys") for x in prompt[:1]))
         if not is_text:
             return self.engine.checked_ids(prompt)
         if self.tokenizer is None:
             raise BadValueError("this model has no tokenizer, so it takes token ids but not text")
-        return self.tokenizer.encode(prompt) if isinstance(prompt, str) else self.tokenizer.encode_chat(prompt)
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, limit=limit)
+        return self.tokenizer.encode_chat(prompt, limit=limit)
 
     def stream(
         self,
@@ -121,7 +127,7 @@ class Model:
         )
         return Generation(
             self.sequence() if sequence is None else sequence,
-            self.encode(prompt_or_messages),
+            self.encode(prompt_or_messages, limit=self.context),
             tokenizer=self.tokenizer,
             sampling=Sampling(temperature, top_k, top_p, min_p, *penalties, seed),
             max_tokens=max_tokens,
@@ -216,8 +222,11 @@ def load_module(module: Any, settings: Settings, tokenizer: Any = None, stop_ids
 
 def _open(directory: Path, settings: Settings) -> Model:
     text = load_settings(directory)
+    engine = _engine_class(settings.device)(directory, settings.threads)
+    if engine.image.context_note:
+        warnings.warn(engine.image.context_note, stacklevel=3)
     return Model(
-        _engine_class(settings.device)(directory, settings.threads),
+        engine,
         Tokenizer.load(directory) if text.has_tokenizer else None,
         text.stop_ids,
         _block_settings(directory),

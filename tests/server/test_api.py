@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import socket
@@ -21,6 +22,9 @@ from transformers import AutoTokenizer
 import tensorlift
 from benchmarks.servers import CHAT, TEXT, chunks, send, started, tensorlift_server
 from benchmarks.soak import soak
+from tensorlift.errors import PromptTooLongError
+from tensorlift.runtime import files
+from tensorlift.server.listener import bind
 from tests.support import small_model
 
 # The client calls /v1/completions deprecated.
@@ -252,6 +256,39 @@ def test_mixed_requests(server):
     assert {200, 400} <= {outcome.status for outcome in soak(server, range(200), clients=12)}
 
 
+def test_a_request_that_can_never_fit_the_memory_is_told_so(start):
+    with start("--memory-mb", 1) as server:
+        most = int(re.search(r"1 MiB \(--memory-mb\) holds (\d+) tokens", server.log)[1])
+        for body, param in ({"prompt": [1] * most}, "prompt"), (ENDLESS | {"stream": True}, "max_tokens"):
+            status, answer = server.call(TEXT, body)
+            assert (status, answer["error"]["param"]) == (400, param) and f"{most} tokens" in answer["error"]["message"]
+        chat = [{"role": "user", "content": " a" * (most - 50)}]
+        _, answer = server.call(CHAT, {"messages": chat, "n": 2, "ignore_eos": True})
+        assert [choice["finish_reason"] for choice in answer["choices"]] == ["length"] * 2
+        assert answer["usage"]["prompt_tokens"] + answer["usage"]["completion_tokens"] // 2 == most
+
+
+def test_a_prompt_far_past_the_context_is_refused_before_it_is_tokenised_whole(model):
+    text = "a " * 1_000_000
+    for prompt in text, [{"role": "user", "content": text}]:
+        with pytest.raises(PromptTooLongError, match="characters"):
+            model.stream(prompt)
+    assert len(model.encode(text[:200_004])) > model.context
+
+
+def test_every_load_warns_of_a_short_context_and_the_command_prints_one_line(folder, model, tmp_path, monkeypatch):
+    entries = []
+    monkeypatch.setattr("tensorlift.model._open", lambda entry, settings: entries.append(entry))
+    tensorlift.load(folder, threads=1)
+    image = shutil.copytree(entries[0], tmp_path / "entry") / files.IMAGE
+    image.write_text(json.dumps(json.loads(image.read_text()) | {"context_note": "the context is\nshort"}))
+    found = f"from tensorlift.runtime import cache; cache.entry = lambda *_: pathlib.Path({str(image.parent)!r})"
+    script = f"import pathlib; {found}; from tensorlift.cli import main; main()"
+    command = [sys.executable, "-c", script, "run", folder, "Hi", "--max-tokens", "1"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL)
+    assert result.stderr.splitlines()[0] == "warning: the context is short"
+
+
 def test_the_api_key(start, monkeypatch):
     monkeypatch.setenv("TENSORLIFT_API_KEY", "sesame")
     with start() as server:
@@ -322,3 +359,10 @@ def test_a_port_in_use_is_reported_before_the_model_is_loaded():
         command = [sys.executable, "-m", "tensorlift", "serve", "./missing", "--port", str(taken.getsockname()[1])]
         result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 1 and result.stderr.startswith("error: cannot listen on 127.0.0.1 port")
+
+
+def test_windows_takes_its_port_exclusively(monkeypatch):
+    monkeypatch.setattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_KEEPALIVE, raising=False)  # any option can stand in
+    with bind("127.0.0.1", 0) as bound:
+        assert bound.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert not bound.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR)

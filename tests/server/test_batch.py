@@ -1,13 +1,23 @@
+import weakref
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorlift
+from tensorlift.backends.cpu import system
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.transcript import Transcript
+from tensorlift.errors import TensorliftError
 from tensorlift.runtime import engine as engines
+from tensorlift.runtime.memory import HostMemory
+from tensorlift.runtime.state import peak_bytes
 from tensorlift.server.batch import Batch
+from tensorlift.server.budget import default_bytes
+from tensorlift.server.errors import ApiError
 from tensorlift.server.job import Job
 from tests.support import random_ids, small_model
 
@@ -23,7 +33,7 @@ MODELS = {
 
 @pytest.fixture(scope="module", params=MODELS)
 def model(request):
-    return tensorlift.load(MODELS[request.param](), threads=1)
+    return tensorlift.load(MODELS[request.param](), threads=1, stop_ids=[])
 
 
 def ids(count, seed=0):
@@ -144,3 +154,103 @@ def test_a_failure_ends_only_the_jobs_that_it_touched(model, monkeypatch):
         assert [(job, error.status) for job, error in batch.step()] == [(jobs[1], 503), (jobs[2], 503)]
     finish(batch)
     assert jobs[3].transcript.token_ids == alone(model, jobs[3].prompt)
+
+
+class CappedMemory(HostMemory):
+    """Counts the blocks that are alive, and refuses one past its cap."""
+
+    def __init__(self, cap=1 << 40, error=None):
+        self.cap, self.error, self.held, self.peak = cap, error or (lambda: OSError("Cannot allocate memory")), 0, 0
+
+    def block(self, size):
+        if self.held + size > self.cap:
+            raise self.error()
+        self._add(size)
+        weakref.finalize(block := super().block(size), self._add, -size)
+        return block
+
+    def _add(self, size):
+        self.held += size
+        self.peak = max(self.peak, self.held)
+
+
+def wrapped_gpu_error():
+    error = TensorliftError("the GPU has no room for a sequence's state")
+    error.__cause__ = torch.OutOfMemoryError()
+    return error
+
+
+def finish_in(memory, model, batch, jobs):
+    """Returns the errors, and the most jobs that ran at once."""
+    errors, most = [], 0
+    batch.waiting.extend(jobs)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model.engine, "memory", memory)
+        while batch.running or batch.waiting:
+            errors += [(job, event.status) for job, event in batch.step() if isinstance(event, ApiError)]
+            most = max(most, len(batch.running))
+    return errors, most
+
+
+def test_long_requests_wait_for_memory_and_the_prefix_cache_gives_way(model):
+    budget, memory = 3 * peak_bytes(model.engine.image, 1004), CappedMemory()
+    batch, jobs = Batch(model.engine, 16, 1 << 30, budget), [job_of(ids(1000, seed)) for seed in range(8)]
+    errors, most = finish_in(memory, model, batch, jobs)
+    assert not errors and 2 <= most <= 3 and memory.peak <= budget and not batch.counts.preempted
+    assert [job.transcript.token_ids for job in jobs] == [alone(model, job.prompt) for job in jobs]
+
+
+@pytest.mark.parametrize("prefix_bytes", [0, 1 << 30])
+def test_replies_that_each_could_fill_the_memory_start_together_and_all_finish(model, prefix_bytes):
+    budget, memory = 2 * peak_bytes(model.engine.image, 300), CappedMemory()
+    batch = Batch(model.engine, 16, prefix_bytes, budget)
+    jobs = [job_of(ids(9, seed), 500, seed) for seed in range(2)]
+    assert finish_in(memory, model, batch, jobs) == ([], 2)
+    assert memory.peak <= budget and batch.counts.preempted == 1
+    for seed, job in enumerate(jobs):
+        assert job.transcript.token_ids == alone(model, job.prompt, 500, seed) and job.cached_tokens == 0
+
+
+def test_a_chat_that_fills_the_memory_still_reuses_its_last_turn(model):
+    batch, first = Batch(model.engine, 4, 1 << 30, peak_bytes(model.engine.image, 2100)), job_of(ids(2000))
+    finish(batch, first)
+    assert finish(batch, job_of(first.ids + ids(20, 1))) == 21
+
+
+@pytest.mark.parametrize("error", [None, wrapped_gpu_error])
+def test_a_failed_allocation_ends_no_request_that_can_run_alone(model, error):
+    memory = CappedMemory(peak_bytes(model.engine.image, 500), error)
+    batch = Batch(model.engine, 16, 1 << 30)
+    jobs = [job_of(ids(5), 60), job_of(ids(4000, 9)), *(job_of(ids(400, seed), 30) for seed in range(6))]
+    errors, _ = finish_in(memory, model, batch, jobs)
+    # A windowed state does not grow for ever, so there even the longest may fit.
+    assert errors == [(jobs[1], 503)] or (not errors and model.engine.image.pools[0].reach)
+    assert batch.counts.preempted
+    for job in jobs[:1] + jobs[2:]:
+        assert job.transcript.token_ids == alone(model, job.prompt, job.transcript.budget)
+    lowered = batch.budget.bytes
+    assert finish_in(memory, model, batch, [job_of([1], 1)])[0] == [] and batch.budget.bytes > lowered
+
+
+def test_a_pass_that_fails_half_way_for_memory_changes_no_reply(model, monkeypatch):
+    batch, jobs = Batch(model.engine, 4, 0), [job_of(ids(9, seed), 9) for seed in range(3)]
+    batch.waiting.extend(jobs)
+    batch.step()
+
+    def fail_once(work, profile):
+        monkeypatch.undo()
+        work[0].begin()
+        raise MemoryError
+
+    monkeypatch.setattr(model.engine, "_execute", fail_once)
+    finish(batch)
+    assert [job.transcript.token_ids for job in jobs] == [alone(model, job.prompt, 9) for job in jobs]
+
+
+def test_the_default_budget_follows_the_free_memory_of_the_host_or_the_device(model, monkeypatch):
+    monkeypatch.setattr(system, "available_memory", lambda: 2 << 30)
+    assert 1 << 30 < default_bytes(model.engine) < (2 << 30) - model.engine.weight_bytes
+    monkeypatch.setattr("tensorlift.backends.gpu.device.free_bytes", lambda device: 1000)
+    assert default_bytes(SimpleNamespace(device=torch.device("cuda"))) == 800
+    with pytest.raises(TensorliftError, match="one reply needs"):
+        Batch(model.engine, 1, 0, 800)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 
 import typer
 
@@ -18,11 +19,16 @@ for command in (run.run, serve.serve, explain.explain, verify.verify, bench.benc
     app.command()(command)
 
 
+def _warning_line(message: Warning | str, *place: object, **more: object) -> str:
+    return f"warning: {' '.join(str(message).split())}\n"
+
+
 def main() -> None:
     # Python has None for a closed stream. Its descriptor must be taken too, or the next file opened would get it.
     for stream in "stdout", "stderr":
         if getattr(sys, stream) is None:
             setattr(sys, stream, open(os.devnull, "w"))  # noqa: SIM115
+    warnings.formatwarning = _warning_line
     try:
         app(prog_name="tensorlift")
     except (TensorliftError, OSError, UnicodeEncodeError) as error:

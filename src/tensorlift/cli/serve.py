@@ -24,6 +24,10 @@ def serve(
     name: Annotated[str | None, typer.Option(help="The model's name in the API. Defaults to MODEL.")] = None,
     slots: Annotated[int, typer.Option(min=1, max=MAX_ROWS // 2, help="Replies computed at once.")] = _DEFAULTS.slots,
     queue: Annotated[int, typer.Option(min=0, max=4096, help="Replies that may wait for a slot.")] = _DEFAULTS.queue,
+    memory_mb: Annotated[
+        int | None,
+        typer.Option(min=1, help="Memory for replies' state and the prefix cache. Defaults to most of what is free."),
+    ] = None,
     prefix_cache_mb: Annotated[
         int, typer.Option(min=0, help="Memory for reusing the start of earlier requests.")
     ] = _DEFAULTS.prefix_cache_mb,
@@ -46,4 +50,5 @@ def serve(
 
     with listener.bind(host, port) as bound:
         loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
-        listener.serve(loaded, Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key), bound)
+        settings = Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key, memory_mb)
+        listener.serve(loaded, settings, bound)

@@ -23,7 +23,7 @@ class Transcript:
         if self._stop_strings.strings and tokenizer is None:
             raise TensorliftError("stop strings need a tokenizer, and this model has none")
         self._tokenizer, self._last_prompt_id = tokenizer, last_prompt_id
-        self._budget, self._stop_ids = budget, stop_ids
+        self.budget, self._stop_ids = budget, stop_ids
         self.token_ids: list[int] = []  # without a stop token
         self.finish_reason: FinishReason | None = None if budget else "length"
 
@@ -41,7 +41,7 @@ class Transcript:
         piece = self._stop_strings.push(self.detokenizer.push(token_id)) if self.detokenizer else ""
         if self._stop_strings.found:
             self.finish_reason = "stop"
-        elif len(self.token_ids) == self._budget:
+        elif len(self.token_ids) == self.budget:
             self.finish_reason = "length"
             piece += self._stop_strings.held
         return piece

@@ -1,12 +1,23 @@
 """What a sequence remembers of its tokens, in the form that kernels read."""
 
 import copy
+import math
 from array import array
 from typing import Any
 
 from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime.memory import HOST, MOST_SLAB_PAGES, Memory
+
+
+def peak_bytes(image: Image, tokens: int) -> int:
+    """The most that a state without slabs holds on its way to so many tokens, while it copies what a fork shares."""
+    total = 2 * image.recurrent_bytes
+    for pool in image.pools:
+        # A window need not start at a page's first token.
+        held = tokens if pool.reach is None else min(tokens, pool.reach + FREE_REWIND + image.max_rows + PAGE_TOKENS)
+        total += (math.ceil(held / PAGE_TOKENS) + 1) * pool.page_bytes
+    return total
 
 
 class State:
@@ -49,6 +60,12 @@ class State:
         twin._pools = [pages.fork() for pages in self._pools]
         return twin
 
+    def make_room(self, tokens: int) -> None:
+        """Takes the memory that a pass of so many tokens writes. If that fails, the state is still whole."""
+        self.page_tables = [pages.prepare(self.length, self.length + tokens) for pages in self._pools]
+        if not self._owns_recurrent:
+            self._own_recurrent()
+
     def begin_pass(self, tokens: int, rewindable: int | None = None) -> tuple[int, ...]:
         """Makes room for more tokens, and returns the fields of their `Segment` from POSITION on.
 
@@ -57,9 +74,7 @@ class State:
         settled, end = self._checked_settled(), self.length + tokens
         if rewindable is None:
             rewindable = 0 if tokens == 1 else tokens
-        self.page_tables = [pages.prepare(self.length, end) for pages in self._pools]
-        if not self._owns_recurrent:
-            self._own_recurrent()
+        self.make_room(tokens)
         self._settled, self._settles = None, max(settled, end - min(rewindable, FREE_REWIND))
         return self.length, settled, self._settles, *self._addresses(), 0
 

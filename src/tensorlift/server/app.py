@@ -61,7 +61,8 @@ class Routes:
 
         async def write(writer: Writer) -> None:
             with self._scheduler.room_for(request.n * len(prompts)):
-                jobs = await asyncio.wrap_future(self._tokenising.submit(jobs_of, request, prompts, self._model))
+                made = self._tokenising.submit(jobs_of, request, prompts, self._model, self._scheduler.batch.budget)
+                jobs = await asyncio.wrap_future(made)
                 bodies = make_bodies(self._settings.name, jobs, request.alternatives is not None)
                 with self._scheduler.running(jobs) as events:
                     if request.stream:

@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
+from uvicorn.server import HANDLED_SIGNALS
 
 from tensorlift.errors import TensorliftError
 from tensorlift.model import Model
@@ -27,7 +28,8 @@ def bind(host: str, port: int) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # On Windows, SO_REUSEADDR would share a port that is in use, and a restart needs no option.
+        bound.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
         bound.bind(address)
     except (OSError, UnicodeError) as error:
         raise TensorliftError(f"cannot listen on {host} port {port}: {error}") from error
@@ -41,8 +43,11 @@ def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
     host, port, *_ = bound.getsockname()
     if not ipaddress.ip_address(host).is_loopback and settings.api_key is None:
         print("Anyone who can reach this address can use the model. --api-key restricts that.", file=sys.stderr)
-    server = _Server(model, settings)
-    for stop in signal.SIGTERM, signal.SIGINT:  # from now, and not only once uvicorn has started
+    scheduler = Scheduler(model.engine, settings)
+    if (budget := scheduler.batch.budget).most_tokens < model.context:
+        print(f"{budget}, which is less than the context of {model.context}.", file=sys.stderr)
+    server = _Server(model, settings, scheduler)
+    for stop in HANDLED_SIGNALS:  # from now, and not only once uvicorn has started. Windows adds Ctrl-Break
         signal.signal(stop, server.handle_exit)
     bound.listen()
     print(f"Serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
@@ -50,8 +55,8 @@ def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self._scheduler, self._gate = Scheduler(model.engine, settings), Gate(settings.api_key)
+    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler) -> None:
+        self._scheduler, self._gate = scheduler, Gate(settings.api_key)
         self._drain_seconds = settings.drain_seconds
         self._idle_since: dict[tuple[Any, Any], float] = {}
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -31,6 +31,7 @@ class Metrics:
             ("running", "Choices in the batch.", len(batch.running)),
             ("waiting", "Choices in the queue.", len(batch.waiting)),
             ("prefix_cache_bytes", "Memory that holds reusable prefixes.", batch.prefixes.bytes),
+            ("memory_budget_bytes", "Memory that running choices and prefixes may hold.", batch.budget.bytes),
         ]:
             yield GaugeMetricFamily(f"tensorlift_{name}", meaning, value)
         for name, meaning, value in [
@@ -39,6 +40,7 @@ class Metrics:
             ("cached_prompt_tokens", "Prompt tokens that were reused.", counts.cached_prompt_tokens),
             ("generated_tokens", "Tokens chosen, stop tokens included.", counts.generated_tokens),
             ("cancelled", "Choices dropped before their end.", counts.cancelled),
+            ("preempted", "Times that a choice went back to the queue for lack of memory.", counts.preempted),
         ]:
             yield CounterMetricFamily(f"tensorlift_{name}", meaning, value)
 

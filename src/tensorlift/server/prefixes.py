@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -58,6 +58,14 @@ class Prefixes:
             self.bytes += 0 if self._holders[id(block)] else len(block)
             self._holders[id(block)] += 1
         while self.bytes > self._budget or len(self._states) > MOST_STATES:
+            self._drop(next(iter(self._states)))
+
+    def shrink(self, room: int, running: Iterable[State] = ()) -> None:
+        """Drops states until at most `room` bytes are held for them alone, and not for `running` ones too."""
+        if self.bytes <= room:
+            return
+        sizes = {id(block): len(block) for state in running for block in state.blocks()}
+        while self._states and self.bytes - sum(size for key, size in sizes.items() if key in self._holders) > room:
             self._drop(next(iter(self._states)))
 
     def _use(self, key: bytes) -> None:

@@ -4,15 +4,15 @@ from typing import Any
 
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.transcript import Transcript
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import PromptTooLongError, TensorliftError
 from tensorlift.model import Model
+from tensorlift.server.budget import Budget
 from tensorlift.server.errors import ApiError
 from tensorlift.server.job import Job
 from tensorlift.server.requests import Request
-from tensorlift.server.settings import MAX_CHARACTERS_PER_TOKEN
 
 
-def jobs_of(request: Request, prompts: list[Any], model: Model) -> list[Job]:
+def jobs_of(request: Request, prompts: list[Any], model: Model, budget: Budget) -> list[Job]:
     """`n` for each prompt. The k-th of them samples with the seed plus k."""
     stop = [text for text in ([request.stop] if isinstance(request.stop, str) else request.stop) if text]
     stop_ids = frozenset() if request.ignore_eos else model.stop_ids
@@ -20,10 +20,10 @@ def jobs_of(request: Request, prompts: list[Any], model: Model) -> list[Job]:
     jobs: list[Job] = []
     for prompt in prompts:
         ids = _encode(prompt, model, request.prompt_field)
-        budget = min(request.token_limit or model.context, model.context - len(ids))
+        tokens = _reply_tokens(request, len(ids), model.context, budget)
         for choice in range(request.n):
             sampler = Sampler(_sampling(request, choice), model.engine.draw_rows, model.suppress_tokens)
-            transcript = Transcript(model.tokenizer, ids[-1], budget, stop, stop_ids)
+            transcript = Transcript(model.tokenizer, ids[-1], tokens, stop, stop_ids)
             leader = jobs[-choice] if choice else None
             jobs.append(Job(len(jobs), ids, sampler, transcript, request.alternatives, leader))
     return jobs
@@ -43,26 +43,31 @@ def _sampling(request: Request, choice: int) -> Sampling:
 
 
 def _encode(prompt: Any, model: Model, field: str) -> list[int]:
-    if (characters := _characters(prompt)) > MAX_CHARACTERS_PER_TOKEN * model.context:
-        raise _too_long(f"{characters} characters", model, field)
     try:
-        ids = model.encode(prompt)
+        ids = model.encode(prompt, limit=model.context - 1)
         ids = ids and model.engine.checked_ids(ids)
+    except PromptTooLongError as error:
+        raise _too_long(str(error), model, field) from error
     except TensorliftError as error:
         raise ApiError(400, str(error), field) from error
     if not ids:
         raise ApiError(400, "the prompt is empty", field)
     if len(ids) >= model.context:
-        raise _too_long(f"{len(ids)} tokens", model, field)
+        raise _too_long(f"the prompt has {len(ids)} tokens", model, field)
     return ids
 
 
-def _characters(prompt: Any) -> int:
-    if isinstance(prompt, str):
-        return len(prompt)
-    return sum(len(text or "") for message in prompt if isinstance(message, dict) for text in message.values())
-
-
-def _too_long(size: str, model: Model, field: str) -> ApiError:
-    message = f"this model's maximum context length is {model.context} tokens, reply included. The prompt has {size}"
+def _too_long(cause: str, model: Model, field: str) -> ApiError:
+    message = f"this model's maximum context length is {model.context} tokens, reply included: {cause}"
     return ApiError(400, message, field, "context_length_exceeded")
+
+
+def _reply_tokens(request: Request, prompt_tokens: int, context: int, budget: Budget) -> int:
+    """A reply without a limit of its own may fill the memory, as it may fill the context."""
+    room = budget.most_tokens - prompt_tokens
+    tokens = min(request.token_limit or room, context - prompt_tokens)
+    if not 0 < tokens <= room:
+        asked = f", and the reply may have {tokens}" if room > 0 else ""
+        message = f"this request can never fit. {budget}. The prompt has {prompt_tokens}{asked}"
+        raise ApiError(400, message, "max_tokens" if room > 0 else request.prompt_field, "context_length_exceeded")
+    return tokens

@@ -122,7 +122,7 @@ class Message(msgspec.Struct):
             raise ApiError(400, f"`{place}.content` is missing", f"{place}.content")
         return {
             "role": "system" if self.role == "developer" else self.role,
-            "content": self.content if isinstance(self.content, str) else "\n".join(x.text for x in self.content),
+            "content": msgspec.to_builtins(self.content),
             "name": self.name,
             "reasoning_content": self.reasoning_content or self.reasoning or self.thinking,
         }

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from tensorlift.runtime.engine import Engine
 from tensorlift.server.batch import Batch, Events
+from tensorlift.server.budget import default_bytes
 from tensorlift.server.errors import ApiError, shutting_down
 from tensorlift.server.job import Event, Job
 from tensorlift.server.settings import Settings
@@ -16,7 +17,8 @@ class Scheduler:
     """Its methods are for the event loop's thread."""
 
     def __init__(self, engine: Engine, settings: Settings) -> None:
-        self.batch = Batch(engine, settings.slots, settings.prefix_cache_mb << 20)
+        memory = default_bytes(engine) if settings.memory_mb is None else settings.memory_mb << 20
+        self.batch = Batch(engine, settings.slots, settings.prefix_cache_mb << 20, memory)
         self.capacity, self.reserved = settings.slots + settings.queue, 0
         self._listeners: dict[Job, asyncio.Queue[Event]] = {}
         self._wake = threading.Event()

@@ -6,8 +6,6 @@ MAX_BODY_BYTES = 4 << 20
 # Of all bodies that have not yet arrived whole. Past that, only small ones are read.
 MAX_ARRIVING_BYTES, SMALL_BODY_BYTES = 128 << 20, 64 << 10
 MAX_CONNECTIONS = 1024
-# Text averages about 4. A longer prompt is refused without the seconds that tokenising it would take.
-MAX_CHARACTERS_PER_TOKEN = 32
 # For a request's head or body to arrive, and for a client that has stopped reading to start again.
 PATIENCE_SECONDS = 60.0
 
@@ -19,3 +17,4 @@ class Settings(NamedTuple):
     prefix_cache_mb: int = 1024
     drain_seconds: int = 60
     api_key: str | None = None
+    memory_mb: int | None = None
