@@ -44,12 +44,15 @@ def explain(
     lines, image, refusals = _lines(engine), engine.image, engine.program.refusals
     if json:
         specs = [line._asdict() | {"count": count} for line, count in lines.items()]
-        return print_json({"target": image.target, "context": image.context, "specs": specs, "refusals": refusals})
+        context = {"context": image.context, "context_note": image.context_note}
+        return print_json({"target": image.target, **context, "specs": specs, "refusals": refusals})
     print_table(
         ["Source", "Spec", "Count", "Kernel"], [(x.location, x.spec, count, x.kernel) for x, count in lines.items()]
     )
     kernels = len({call.kernel for call in image.calls})
     print(f"\n{len(image.calls)} calls of {kernels} kernels, for {image.target}. Context: {image.context} tokens.")
+    if image.context_note:
+        print(image.context_note)
     print("\n  ".join(["Refused:", *map(str, refusals)]) if refusals else "Nothing was refused.")
 
 

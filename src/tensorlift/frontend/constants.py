@@ -3,16 +3,22 @@
 PyTorch computes them, with the model's own ops, so that any spelling works and rounds as it does in eager mode.
 """
 
-from collections.abc import Callable, Hashable
-from functools import cached_property
+import math
+from collections.abc import Callable, Hashable, Iterator
+from functools import cached_property, partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
 
-from tensorlift.frontend.trace import Trace, op_name
-from tensorlift.specs import Shape, shape_at, token_axes
+from tensorlift.frontend.recipes import Blank, Count, Evaluation, Recipe, split
+from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, op_name
+from tensorlift.specs import Shape, Size, shape_at, size_at, token_axes
+
+# A block of positions has about this many values.
+BLOCK_VALUES = 1 << 18
 
 # For these ops, the position of an argument of which only the shape and type are read.
 _SHAPE_ONLY = {
@@ -23,124 +29,156 @@ _UNDEFINED = frozenset({"empty", "empty_like", "new_empty", "empty_strided", "em
 
 
 class Constant:
-    """`compute` gives the value in a pass of so many tokens."""
+    """A recipe's value in a pass of any number of tokens. One with a token axis is a table, and is read in blocks."""
 
-    def __init__(self, compute: Callable[[int], np.ndarray], shape: Shape, varies: bool) -> None:
-        self._compute = compute
-        self._last: tuple[int, np.ndarray] | None = None
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe, self.shape, self.varies = recipe, recipe.shape, recipe.varies
+        self._last: Evaluation | None = None
         self._ignores_length: dict[int, bool] = {}
-        self.shape = shape
-        self.varies = varies
 
     def at(self, tokens: int) -> np.ndarray:
-        tokens *= self.varies
-        if self._last is None or self._last[0] != tokens:
-            self._last = tokens, self._compute(tokens)
-        return self._last[1]
+        return to_numpy(self._evaluation(tokens).whole())
 
     def at_positions(self, positions: np.ndarray, context: int) -> np.ndarray:
         """The value with every token axis cut down to the given positions."""
-        value = self.at(context)
-        for axis in token_axes(self.shape):
-            per_token = value.shape[axis] // context
-            value = value.take((positions[:, None] * per_token + np.arange(per_token)).ravel(), axis)
-        return value
+        return to_numpy(self._evaluation(context).at(torch.from_numpy(positions)))
+
+    def in_blocks(self, tokens: int) -> Iterator[np.ndarray]:
+        if not self.recipe.has_rows:
+            return iter([self.at(tokens)])
+        return (self.at_positions(positions, tokens) for positions in position_blocks(self.shape, tokens))
 
     def ignores_length(self, context: int) -> bool:
         """Whether a position's value stays the same however many tokens follow it."""
         if context not in self._ignores_length:
-            lengths = {min(length, context) for length in (2, 3, 67, context // 2 + 1, context - 1)} - {0}
-            self._ignores_length[context] = all(self._is_prefix(tokens, context) for tokens in sorted(lengths))
+            lengths = checked_lengths(1, context - 1)
+            self._ignores_length[context] = self._never_reads_length or all(
+                self._is_prefix(x, context) for x in lengths
+            )
         return self._ignores_length[context]
 
+    @cached_property
+    def _never_reads_length(self) -> bool:
+        positionwise, starts = split(self.recipe)
+        return not any(x.varies for x in starts) and not any(x.reads_length for x in positionwise)
+
     def _is_prefix(self, tokens: int, context: int) -> bool:
-        prefix = self.at(context)[tuple(map(slice, shape_at(self.shape, tokens)))]
-        own = self._compute(tokens)
-        if np.array_equal(own, prefix):
-            return True
-        # PyTorch's vectorised and scalar loops may round differently. A tiny value, such as an eps, gets less slack.
-        size = min(1.0, np.abs(prefix[np.isfinite(prefix)]).max(initial=0))
-        return np.allclose(own, prefix, rtol=1e-6, atol=1e-7 * size, equal_nan=True)
+        own = Evaluation(self.recipe, tokens)
+        if not self.recipe.has_rows:
+            return agree(to_numpy(own.whole()), self.at(context)[tuple(map(slice, shape_at(self.shape, tokens)))])
+        blocks = position_blocks(self.shape, tokens)
+        return all(agree(to_numpy(own.at(torch.from_numpy(x))), self.at_positions(x, context)) for x in blocks)
+
+    def _evaluation(self, tokens: int) -> Evaluation:
+        tokens *= self.varies
+        if self._last is None or self._last.tokens != tokens:
+            self._last = Evaluation(self.recipe, tokens)
+        return self._last
 
 
-def counting(shape: Shape) -> Constant:
-    """0, 1, 2 … along the one axis of `shape`."""
-    return Constant(lambda tokens: np.arange(*shape_at(shape, tokens)), shape, bool(token_axes(shape)))
+def counting(size: Size) -> Constant:
+    """0, 1, 2 … along one axis."""
+    end = size if isinstance(size, int) else Count(str(size), partial(size_at, size))
+    return Constant(Recipe(torch.arange, (end,), {}, (size,), torch.int64))
+
+
+def number(value: float) -> Constant:
+    return Constant(Recipe(torch.tensor, (value,), {"dtype": torch.float64}, ()))
+
+
+def position_blocks(shape: Shape, tokens: int) -> Iterator[np.ndarray]:
+    """Sets of positions that together reach every element of this shape. With two token axes, every two blocks meet."""
+    axes = len(token_axes(shape))
+    if not axes:
+        yield np.arange(0)
+        return
+    positions = BLOCK_VALUES / max(1, abs(math.prod(shape_at(shape, 1))))
+    size = max(1, int(positions ** (1 / axes) / axes))
+    starts = range(0, tokens, size)
+    for chosen in combinations(starts, min(axes, len(starts))):
+        yield np.concatenate([np.arange(start, min(start + size, tokens)) for start in chosen])
+
+
+def checked_lengths(first: int, last: int) -> list[int]:
+    """The numbers of tokens that stand for all from `first` to `last`."""
+    return sorted({min(max(length, first), last) for length in (2, 3, 67, (last + 1) // 2 + 1, last)} - {0})
+
+
+def agree(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.shape != second.shape:
+        return False
+    if np.array_equal(first, second):
+        return True
+    if first.dtype.kind != "f":
+        return False
+    # PyTorch's vectorised and scalar loops may round differently. A tiny value, such as an eps, gets less slack.
+    size = min(1.0, np.abs(second[np.isfinite(second)]).max(initial=0))
+    return np.allclose(first, second, rtol=1e-6, atol=1e-7 * size, equal_nan=True)
 
 
 class StaticNodes:
-    """Finds and computes the traced nodes that are constants."""
+    """Finds the traced nodes that are constants, and their recipes."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
-        self._numbers: dict[fx.Node, int] = {}
-        self._forms: dict[Hashable, int] = {}
+        self._recipes: dict[fx.Node, Recipe] = {}
+        self._forms: dict[Hashable, Recipe] = {}
         self._constants: dict[Hashable, Constant] = {}
 
     def __contains__(self, node: fx.Node) -> bool:
-        return node in self._varies
+        return node in self._static
 
-    def constant(self, node: fx.Node, shape: Shape, part: Callable[[Any], torch.Tensor] = torch.as_tensor) -> Constant:
+    def constant(self, node: fx.Node, part: Callable[[Any], torch.Tensor] | None = None) -> Constant:
         """Equal computations, such as each layer's view of one RoPE table, give the same object."""
-
-        def compute(tokens: int) -> np.ndarray:
-            return to_numpy(part(self._compute(node, tokens)))
-
-        return self._constants.setdefault((self._number(node), part), Constant(compute, shape, self._varies[node]))
+        whole = self._recipe(node)
+        recipe = Recipe(part, (whole,), {}, whole.shape) if part else whole
+        return self._constants.setdefault((whole, part), Constant(recipe))
 
     def is_scratch(self, name: str) -> bool:
         """Whether this names a buffer that the code overwrites unread, so that no call depends on the one before."""
         buffer = self._trace.buffer_named(name)
         return buffer is not None and not any(buffer in _read_by_value(user) for user in buffer.users)
 
-    def _number(self, node: fx.Node) -> int:
-        if node not in self._numbers:
-            traced = node.meta["val"]
-            if self._trace.is_size(traced):
-                form: Any = traced.node.expr
-            elif node not in self:
-                form = str(traced.shape), traced.dtype
-            else:
-                arguments = fx.node.map_arg((node.args, node.kwargs), lambda source: f"%{self._number(source)}")
-                form = node.target, repr(arguments)
-            self._numbers[node] = self._forms.setdefault(form, len(self._forms))
-        return self._numbers[node]
-
     @cached_property
-    def _varies(self) -> dict[fx.Node, bool]:
-        """For each static node, whether the token count has a part in it."""
-        varies: dict[fx.Node, bool] = {}
+    def _static(self) -> set[fx.Node]:
+        static: set[fx.Node] = set()
         for node in self._trace.graph.nodes:
+            is_leaf = node in self._trace.buffers or self._trace.is_size(node.meta.get("val"))
+            is_computed = node.op == "call_function" and _is_deterministic(node)
+            if is_leaf or (is_computed and static.issuperset(_read_by_value(node))):
+                static.add(node)
+        return static
+
+    def _recipe(self, node: fx.Node) -> Recipe:
+        if node not in self._recipes:
+            shape, dtype = self._shape(node), getattr(node.meta.get("val"), "dtype", None)
             if node in self._trace.buffers:
-                varies[node] = False
-            elif self._trace.is_size(node.meta.get("val")):
-                varies[node] = True
-            elif node.op == "call_function" and _is_deterministic(node):
-                read = _read_by_value(node)
-                if all(source in varies for source in read):
-                    shape = getattr(node.meta.get("val"), "shape", ())
-                    varies[node] = any(varies[source] for source in read) or any(map(self._trace.is_size, shape))
-        return varies
+                self._recipes[node] = Recipe(partial(torch.detach, self._trace.buffers[node]), (), {}, shape)
+            else:
+                arguments: Any = fx.node.map_arg((node.args, node.kwargs), partial(self._argument, node))
+                recipe = Recipe(node.target, *arguments, shape, dtype)  # type: ignore[arg-type, call-arg]
+                self._recipes[node] = self._forms.setdefault((node.target, repr(arguments)), recipe)
+        return self._recipes[node]
 
-    def _compute(self, root: fx.Node, tokens: int) -> Any:
-        values: dict[fx.Node, Any] = {}
+    def _argument(self, reader: fx.Node, node: fx.Node) -> Recipe | Count | Blank:
+        traced = node.meta.get("val")
+        if self._trace.is_size(traced):
+            return self._count(traced)
+        if node in _read_by_value(reader) or (node in self and UNKNOWN_SIZE in self._shape(node)):
+            return self._recipe(node)
+        sizes = (self._count(size) if self._trace.is_size(size) else size for size in node.meta["val"].shape)
+        return Blank(tuple(sizes), node.meta["val"].dtype)
 
-        def value_of(node: fx.Node) -> Any:
-            traced = node.meta.get("val")
-            if node in self._trace.buffers:
-                return self._trace.buffers[node]
-            if self._trace.is_size(traced):
-                return self._trace.size_value(traced, tokens)
-            if node not in self:
-                shape = [self._trace.size_value(size, tokens) for size in node.meta["val"].shape]
-                return torch.zeros((), dtype=node.meta["val"].dtype).expand(shape)
-            if node not in values:
-                arguments: Any = fx.node.map_arg((node.args, node.kwargs), value_of)
-                values[node] = node.target(*arguments[0], **arguments[1])  # type: ignore[operator]
-            return values[node]
+    def _count(self, size: Any) -> Count:
+        return Count(str(size.node.expr), self._trace.size_function(size))
 
-        with torch.no_grad():
-            return value_of(root)
+    def _shape(self, node: fx.Node) -> Shape:
+        """Of several results the first one's, unless they differ in their token axes."""
+        traced = node.meta.get("val")
+        results = traced if isinstance(traced, list | tuple) and traced else [traced]
+        shapes = [tuple(map(self._trace.size, getattr(result, "shape", ()))) for result in results]
+        counted = {tuple(size if not isinstance(size, int) else min(size, 0) for size in shape) for shape in shapes}
+        return shapes[0] if len(counted) == 1 else (UNKNOWN_SIZE,)
 
 
 def _is_deterministic(node: fx.Node) -> bool:

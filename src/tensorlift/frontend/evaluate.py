@@ -1,10 +1,11 @@
 """Runs a part of the canonical graph in float64."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tensorlift.frontend.constants import position_blocks
 from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node, ancestors
 from tensorlift.reference.layout import strided_slice
 from tensorlift.reference.pointwise import apply_fold, apply_map
@@ -29,6 +30,11 @@ def evaluate(
             with np.errstate(all="ignore"):
                 values[node] = _compute(node, [values[x] for x in node.inputs], shape)
     return values[root]
+
+
+def evaluate_in_blocks(root: Node, tokens: int) -> Iterator[np.ndarray]:
+    """All the values of a fixed node, a block of positions at a time."""
+    return (evaluate(root, {}, positions, tokens) for positions in position_blocks(root.shape, tokens))
 
 
 def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:

@@ -96,6 +96,8 @@ class Graph:
         self._simplify = simplify
         self._nodes: dict[Hashable, Node] = {}
         self._made = 0
+        # What rules have worked out about nodes. It goes when the graph does.
+        self.facts: dict[Hashable, Any] = {}
         # What new nodes are stamped with.
         self.location = ""
         self.dtype = "float32"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tensorlift.frontend.evaluate import evaluate
+from tensorlift.frontend.evaluate import evaluate_in_blocks
 from tensorlift.frontend.graph import LAYOUT_OPS, Node
 from tensorlift.specs import Refusal, size_at
 from tensorlift.specs.indices import MAX_INDEX
@@ -17,7 +17,7 @@ def inexact_integers(nodes: list[Node], id_limit: int, context: int) -> Iterator
 
     def magnitude(node: Node) -> float:
         if node.fixed:
-            return float(np.abs(evaluate(node, {}, np.arange(context), context), dtype=float).max(initial=0))
+            return max(float(np.abs(block, dtype=float).max(initial=0)) for block in evaluate_in_blocks(node, context))
         return largest.get(node, 1 if node.dtype == "bool" else math.inf)
 
     for node in nodes:

@@ -1,63 +1,107 @@
 """How many tokens a traced model is exact for, going by its tables."""
 
+import math
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
-
-from tensorlift.frontend.evaluate import evaluate
+from tensorlift.frontend.evaluate import evaluate_in_blocks
 from tensorlift.frontend.graph import Node
-from tensorlift.specs import Refusal, RefusedError, token_axes
+from tensorlift.frontend.recipes import computed_whole
+from tensorlift.frontend.trace import name_of
+from tensorlift.specs import Refusal, RefusedError, shape_at, token_axes
 
 # Short enough for any model's context, and unlike the sizes that models have.
 TRACED_TOKENS = 7
 # A mask that only PyTorch can compute is checked whole, which is practical up to here.
 WHOLE_MASK_TOKENS = 8192
+# Beyond that length, no value that is computed for all tokens at once may be larger than such a mask.
+WHOLE_VALUES = WHOLE_MASK_TOKENS**2
 
 
-def exact_length(nodes: list[Node], context: int) -> int:
-    return _steady_length(nodes, _defined_length(nodes, context))
+class Limit(NamedTuple):
+    """A number of tokens, and why it is not as many as were wanted."""
+
+    tokens: int
+    cause: Refusal | None = None
+
+    def at_most(self, tokens: int, cause: Refusal | None) -> "Limit":
+        return Limit(tokens, cause) if tokens < self.tokens else self
+
+
+def exact_length(nodes: list[Node], limit: Limit) -> Limit:
+    for shorten in (_affordable, _defined, _steady):
+        limit = shorten(nodes, limit)
+    return limit
 
 
 def length_dependence(nodes: list[Node], context: int) -> Iterator[Refusal]:
     reason = "this depends on the total number of tokens, so it cannot run one token at a time."
-    return (Refusal(reason, node.location) for node in _varying(nodes) if not node.attr.ignores_length(context))
+    return (Refusal(reason, node.location) for node in _changing(nodes, context))
 
 
 def _varying(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.op == "constant" and node.attr.varies]
 
 
-def _defined_length(nodes: list[Node], context: int) -> int:
+def _fixed_lookups(nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.op == "embedding" and node.inputs[1].fixed]
+
+
+def _changing(nodes: list[Node], length: int) -> Iterator[Node]:
+    return (node for node in _varying(nodes) if not node.attr.ignores_length(length))
+
+
+def _affordable(nodes: list[Node], limit: Limit) -> Limit:
+    """Keeps what cannot be computed in blocks within a bounded memory."""
+    for node in [*_varying(nodes), *(lookup.inputs[1] for lookup in _fixed_lookups(nodes))]:
+        if len(token_axes(node.shape)) > 1:
+            reason = "this mask uses ops that only PyTorch can evaluate, so it has to be checked whole."
+            limit = limit.at_most(WHOLE_MASK_TOKENS, Refusal(reason, node.location))
+    for node in _varying(nodes):
+        for recipe in computed_whole(node.attr.recipe):
+            lengths = range(limit.tokens + 1)
+            too_long = bisect_left(
+                lengths, True, key=lambda x, y=recipe: math.prod(shape_at(y.shape, x)) > WHOLE_VALUES
+            )
+            reason = f"this table needs `{name_of(recipe.op)}` or what reads it computed for all positions at once."
+            limit = limit.at_most(max(too_long - 1, WHOLE_MASK_TOKENS), Refusal(reason, node.location))
+    return limit
+
+
+def _defined(nodes: list[Node], limit: Limit) -> Limit:
     """The greatest length for which no table is read past its end."""
-    constants = [node.attr for node in _varying(nodes)]
-    if any(len(token_axes(constant.shape)) > 1 for constant in constants):
-        context = min(context, WHOLE_MASK_TOKENS)
-    lookups = [node.inputs for node in nodes if node.op == "embedding" and node.inputs[1].fixed]
+    constants, lookups = _varying(nodes), _fixed_lookups(nodes)
 
-    def fails(length: int) -> bool:
-        try:
-            for constant in constants:
-                constant.at(length)
-        except (IndexError, RuntimeError):
-            return True
-        rows = ((evaluate(ids, {}, np.arange(length), length), table.shape[0]) for table, ids in lookups)
-        return any(isinstance(size, int) and ((read < 0) | (read >= size)).any() for read, size in rows)
+    def fault(length: int) -> Refusal | None:
+        for node in constants:
+            try:
+                deque(node.attr.in_blocks(length), maxlen=0)
+            except (IndexError, RuntimeError) as error:
+                return Refusal(f"a table fails in PyTorch: {str(error).splitlines()[0]}", node.location)
+        for node in lookups:
+            (size, *_), blocks = node.inputs[0].shape, evaluate_in_blocks(node.inputs[1], length)
+            if isinstance(size, int) and any(((read < 0) | (read >= size)).any() for read in blocks):
+                return Refusal(f"a table is read outside its {size:,} rows.", node.location)
+        return None
 
-    if not fails(context):
-        return context
-    if length := bisect_left(range(1, context), True, key=fails):
-        return length
-    raise RefusedError([Refusal("a table is read outside its rows.", node.location) for _, node in lookups])
+    if not fault(limit.tokens):
+        return limit
+    length = bisect_left(range(1, limit.tokens), True, key=lambda length: bool(fault(length)))
+    if (cause := fault(length + 1)) and not length:
+        raise RefusedError([cause])
+    return Limit(length, cause)
 
 
-def _steady_length(nodes: list[Node], context: int) -> int:
+def _steady(nodes: list[Node], limit: Limit) -> Limit:
     """The length past which a table changes for the earlier positions too, as a RoPE that rescales does."""
-    constants = [node.attr for node in _varying(nodes)]
 
     def changes(length: int) -> bool:
-        return not all(constant.ignores_length(length) for constant in constants)
+        return any(_changing(nodes, length))
 
-    if context <= TRACED_TOKENS or not changes(context) or changes(TRACED_TOKENS):
-        return context
-    return bisect_left(range(context), True, lo=TRACED_TOKENS, key=changes) - 1
+    if limit.tokens <= TRACED_TOKENS or not changes(limit.tokens) or changes(TRACED_TOKENS):
+        return limit
+    length = bisect_left(range(limit.tokens), True, lo=TRACED_TOKENS, key=changes)
+    reason = "with more tokens, this table changes for the earlier positions too."
+    return Limit(length - 1, Refusal(reason, next(_changing(nodes, length)).location))

@@ -4,24 +4,26 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from tensorlift.errors import BadValueError
+from tensorlift.frontend.branches import lower_longest
 from tensorlift.frontend.causality import token_mixing, unchecked_lookups
+from tensorlift.frontend.constants import Constant
 from tensorlift.frontend.graph import ancestors
 from tensorlift.frontend.integers import inexact_integers
-from tensorlift.frontend.lengths import TRACED_TOKENS, exact_length, length_dependence
+from tensorlift.frontend.lengths import exact_length, length_dependence
 from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.recognise import Recognised, recognise
 from tensorlift.frontend.trace import trace
-from tensorlift.specs import Program, RefusedError, Symbol, Tokens
+from tensorlift.specs import Program, Refusal, RefusedError, Symbol, Tokens
 from tensorlift.specs.indices import MAX_INDEX, Indices
 
 
 class LiftedModel(NamedTuple):
     program: Program
-    constants: dict[Symbol, np.ndarray]  # a token axis holds every position of the context
+    constants: dict[Symbol, Constant]
+    shortened_by: Refusal | None  # why the Program's context is less than the one given
 
 
 def lift_function(function: Callable[..., Any], *examples: torch.Tensor) -> Recognised:
@@ -35,12 +37,10 @@ def lift_function(function: Callable[..., Any], *examples: torch.Tensor) -> Reco
 
 def lift_model(module: torch.nn.Module, context: int) -> LiftedModel:
     """Recognises a map from token ids [1, T] to logits [1, T, vocab], for T up to at most `context`."""
-    traced = trace(module, [torch.zeros(1, TRACED_TOKENS, dtype=torch.int64)], token_axis=1)
-    context = traced.valid_length(context, TRACED_TOKENS)
-    lowered = lower(traced)
+    lowered, limit = lower_longest(module, context)
     _check_logits(lowered)
     nodes = ancestors(lowered.outputs)
-    context = exact_length(nodes, context)
+    context, shortened_by = exact_length(nodes, limit)
     program, constants, fatal = recognise(lowered, context)
     # Each stage relies on what the ones before it found.
     for stage in (
@@ -50,8 +50,7 @@ def lift_model(module: torch.nn.Module, context: int) -> LiftedModel:
     ):
         if refusals := list(stage):
             raise RefusedError(refusals)
-    tables = {symbol: constant.at(context) for symbol, constant in constants.items()}
-    return LiftedModel(program, tables)
+    return LiftedModel(program, constants, shortened_by)
 
 
 def _check_logits(lowered: Lowered) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import os
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from types import CodeType, FrameType
 from typing import Any
 
@@ -17,13 +17,17 @@ _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__fil
 class RecordLines(TorchFunctionMode):
     """Export records only frames named `forward`, which would hide the lines of helper functions."""
 
-    def __init__(self, outermost: CodeType) -> None:
+    def __init__(self, outermost: CodeType, guards: Sized, guard_lines: list[str]) -> None:
+        """`guard_lines` gets a line for each of the `guards` that tracing adds."""
         super().__init__()
-        self._outermost = outermost
+        self._outermost, self._guards, self._guard_lines = outermost, guards, guard_lines
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        fx_traceback.set_stack_trace([user_line(traceback.walk_stack(inspect.currentframe()), self._outermost)])
-        return func(*args, **(kwargs or {}))
+        line = user_line(traceback.walk_stack(inspect.currentframe()), self._outermost)
+        fx_traceback.set_stack_trace([line])
+        result = func(*args, **(kwargs or {}))
+        self._guard_lines += [line] * (len(self._guards) - len(self._guard_lines))
+        return result
 
 
 def user_line(frames: Iterable[tuple[FrameType, int]], outermost: CodeType) -> str:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tensorlift import specs
 from tensorlift.frontend import ops
-from tensorlift.frontend.constants import Constant
+from tensorlift.frontend.constants import Constant, number
 from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node
 from tensorlift.frontend.lowering import Lowered
 from tensorlift.frontend.matcher import matches
@@ -183,4 +181,4 @@ def _role(node: Node) -> Any:
 
 
 def _constant(node: Node) -> Constant:
-    return Constant(lambda _: np.array(node.attr), (), False) if node.op == "scalar" else node.attr
+    return number(node.attr) if node.op == "scalar" else node.attr

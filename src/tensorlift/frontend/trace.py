@@ -6,9 +6,10 @@ import logging
 import operator
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import sympy
@@ -18,15 +19,29 @@ from torch.fx import traceback as fx_traceback
 
 from tensorlift.frontend.locations import RecordLines, is_library, source_line, user_line
 from tensorlift.frontend.seams import loops_held
+from tensorlift.frontend.untouched import untouched
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
 
 UNKNOWN_SIZE = -1
 _ROOT = "function."
+_LENGTHS_PER_CHECK = 1 << 16
+
+
+class Span(NamedTuple):
+    """The numbers of tokens for which the code takes the branches of a trace, and what ends them on each side."""
+
+    first: int
+    last: int
+    before: Refusal | None
+    after: Refusal | None
+    is_fixed: bool = False  # the trace has no token axis
 
 
 @dataclass(frozen=True)
 class Trace:
     exported: torch.export.ExportedProgram
+    replaced_buffers: list[str]
+    guard_lines: list[str]  # the user's line that led to each guard
 
     @property
     def graph(self) -> fx.Graph:
@@ -66,10 +81,10 @@ class Trace:
         symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
         return symbolic and value.node.expr.free_symbols <= self._symbols  # type: ignore[attr-defined]
 
-    def size_value(self, size: Any, tokens: int) -> Any:
-        if not self.is_size(size):
-            return size
-        return size.node.pytype(size.node.expr.xreplace(dict.fromkeys(self._symbols, sympy.Integer(tokens))))
+    def size_function(self, size: Any) -> Callable[[int], Any]:
+        """A size's value for any number of tokens."""
+        kind, expression, symbols = size.node.pytype, size.node.expr, self._symbols
+        return lambda tokens: kind(expression.xreplace(dict.fromkeys(symbols, sympy.Integer(tokens))))
 
     def size(self, size: int | torch.SymInt) -> Size:
         """The size as a number or as a·T + b, or else UNKNOWN_SIZE."""
@@ -81,24 +96,29 @@ class Trace:
             return UNKNOWN_SIZE
         return Tokens(int(times), int(plus)) if times else int(plus)
 
-    def valid_length(self, limit: int, traced: int) -> int:
-        """The greatest length up to which the code takes the branches that it took in the trace."""
+    def span(self, traced: int, limit: int) -> Span:
+        """The lengths around the traced one, looking no further than `limit`."""
         if self._token_count is None or not self._symbols:
-            raise RefusedError([Refusal("the code works for one number of tokens only", self._where_fixed())])
+            only = Refusal("the code works for one number of tokens only", self._where_fixed())
+            return Span(traced, traced, only, only, is_fixed=True)
         (symbol,) = self._symbols
-        for guard in self._token_count.node.shape_env.guards:
+        span = Span(2, max(traced, limit), None, None)
+        for number, guard in enumerate(self._token_count.node.shape_env.guards):
             frame = guard.sloc.framework_loc
             # PyTorch's own "not equal" guards only choose between a view and a copy.
             bookkeeping = isinstance(guard.expr, sympy.Ne) and is_library(frame.filename)
-            if guard.expr.free_symbols == {symbol} and not bookkeeping:
-                lengths = np.arange(2, limit + 1)
-                holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])(lengths)
-                failing = lengths[~np.broadcast_to(holds, lengths.shape)]
-                if failing.size and failing[0] <= traced:
-                    reason = f"the code branches on the number of tokens: {guard.expr.subs(symbol, sympy.Symbol('T'))}"
-                    raise RefusedError([Refusal(reason, source_line(frame.filename, frame.lineno))])
-                limit = int(failing[0]) - 1 if failing.size else limit
-        return limit
+            if guard.expr.free_symbols != {symbol} or bookkeeping:
+                continue
+            holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])
+            condition, line = guard.expr.subs(symbol, sympy.Symbol("T")), source_line(frame.filename, frame.lineno)
+            if failing := _first_failing(holds, range(traced - 1, span.first - 1, -1)):
+                cause = Refusal(f"the code branches on the number of tokens: {condition}", line)
+                span = span._replace(first=failing + 1, before=cause)
+            if failing := _first_failing(holds, range(traced + 1, span.last + 1)):
+                line = self.guard_lines[number] if is_library(frame.filename) and self.guard_lines[number:] else line
+                cause = Refusal(f"the code runs out of a table, or computes something else, unless {condition}.", line)
+                span = span._replace(last=failing - 1, after=cause)
+        return span
 
     def _where_fixed(self) -> str:
         """The line that turned the token count into a plain number. No guard follows that one."""
@@ -109,10 +129,20 @@ class Trace:
         """The same computation with nothing done in place, and with ops broken up unless they are to be kept."""
         table = torch.export.default_decompositions().materialize()
         with _refusing_failures():
-            return Trace(self.exported.run_decompositions({op: f for op, f in table.items() if not keep(name_of(op))}))
+            exported = self.exported.run_decompositions({op: f for op, f in table.items() if not keep(name_of(op))})
+        return replace(self, exported=exported)
 
 
 _NUMPY_FORMS = {"FloorDiv": operator.floordiv, "PythonMod": operator.mod, "Mod": operator.mod}
+
+
+def _first_failing(holds: Callable[[np.ndarray], Any], lengths: range) -> int | None:
+    for start in range(0, len(lengths), _LENGTHS_PER_CHECK):
+        part = lengths[start : start + _LENGTHS_PER_CHECK]
+        block = np.arange(part.start, part.stop, part.step)
+        if (failing := block[~np.broadcast_to(holds(block), block.shape)]).size:
+            return int(failing[0])
+    return None
 
 
 def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor], token_axis: int | None = None) -> Trace:
@@ -120,8 +150,13 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor], token_
     # Export would take one tensor given twice for one input.
     examples = tuple(example.detach() for example in examples)
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
+    located = _Located(function)
+    replaced, lines = located.replaced_buffers, located.guard_lines
     with _refusing_failures(), loops_held(function), fx_traceback.preserve_node_meta(), torch.no_grad():
-        return Trace(torch.export.export(_Located(function), examples, dynamic_shapes=dynamic, strict=False))
+        # Export swaps a module's lists and dicts for copies.
+        with untouched(function):
+            exported = torch.export.export(located, examples, dynamic_shapes=dynamic, strict=False)
+        return Trace(exported, replaced, lines)
 
 
 def op_name(node: fx.Node) -> str:
@@ -140,11 +175,21 @@ class _Located(torch.nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
+        self.replaced_buffers: list[str] = []
+        self.guard_lines: list[str] = []
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        with RecordLines(_Located.forward.__code__):
+        guards = [size.node.shape_env.guards for x in inputs for size in x.shape if isinstance(size, torch.SymInt)]
+        recorder = RecordLines(_Located.forward.__code__, guards[0] if guards else [], self.guard_lines)
+        buffers = dict(self.named_buffers(remove_duplicate=False))
+        # Export fails on a submodule that replaces a buffer, so it is shown neither that nor any other assignment.
+        hooks = torch.nn.modules.module._global_buffer_registration_hooks
+        with untouched(self.function), mock.patch.dict(hooks, clear=True), recorder:
             # Code may change its arguments in place, and a Program never does.
-            return self.function(*(x.clone() for x in inputs))
+            result = self.function(*(x.clone() for x in inputs))
+            kept = dict(self.named_buffers(remove_duplicate=False))
+        self.replaced_buffers += [name for name, buffer in buffers.items() if kept.get(name) is not buffer]
+        return result
 
 
 @contextlib.contextmanager

@@ -1,10 +1,11 @@
 """The values of a Program that do not depend on the tokens: parameters, constants, and whatever is made of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from tensorlift import reference
+from tensorlift.plan.tables import ReadPositions, Table
 from tensorlift.specs import LayoutSpec, Program, Symbol, shape_at, token_axes
 
 # NumPy has no bfloat16, so its bits travel as this type.
@@ -25,9 +26,13 @@ def in_one_type(parts: list[np.ndarray]) -> list[np.ndarray]:
 class Statics:
     """Computes each value when asked, and keeps none, so that only one parameter is in memory at a time."""
 
-    def __init__(self, program: Program, read: Callable[[Symbol], np.ndarray]) -> None:
+    def __init__(
+        self, program: Program, read: Callable[[Symbol], np.ndarray], tables: Mapping[Symbol, ReadPositions]
+    ) -> None:
         self._program = program
         self._read = read
+        self._read_tables = tables
+        self.tables: dict[Symbol, Table] = {}
         self._definitions = {output: spec for spec in program.specs for output in spec.outputs}
 
     def stored(self, symbol: Symbol) -> np.ndarray:
@@ -48,10 +53,10 @@ class Statics:
     def floats(self, symbol: Symbol) -> np.ndarray:
         return widened(self.stored(symbol))
 
-    def matrix(self, symbol: Symbol) -> np.ndarray:
-        """A weight as stored, or a constant that has a token axis as [context, the row that each position sees]."""
-        values = self.stored(symbol)
-        for axis in token_axes(self._program.shape(symbol)):
-            by_position = values.reshape(*values.shape[:axis], self._program.context or 0, -1)
-            return np.moveaxis(by_position, axis, 0).reshape(by_position.shape[axis], -1)
-        return values
+    def table(self, symbol: Symbol) -> Symbol:
+        """The name in `tables` of a constant with a token axis. Layers that each compute one table get one name."""
+        (axis,) = token_axes(self._program.shape(symbol))
+        table = Table(self._read_tables[symbol], axis, self._program.context or 0)
+        first = next((name for name, other in self.tables.items() if table.same_as(other)), symbol)
+        self.tables.setdefault(first, table)
+        return first

@@ -132,12 +132,18 @@ class Translator:
     def _view(self, symbol: Symbol) -> View:
         if symbol not in self._views:
             if token_axes(self._program.shape(symbol)):
-                lookup = LookupStep([self._positions], View.fresh(*self._shape(symbol)), (Rows(symbol),))
-                self._steps.append(lookup)
-                self._views[symbol] = lookup.output
+                rows = self._at_positions(self._statics.table(symbol))
+                self._views[symbol] = View(rows.buffer, rows.columns.reshape(self._shape(symbol)))
             else:
                 self._views[symbol] = View.shared(self._statics.floats(symbol))
         return self._views[symbol]
+
+    def _at_positions(self, table: Symbol) -> View:
+        if table not in self._views:
+            lookup = LookupStep([self._positions], View.fresh(*self._shape(table)), (Rows(table),))
+            self._steps.append(lookup)
+            self._views[table] = lookup.output
+        return self._views[table]
 
     def _add(self, step: Step) -> View:
         step.specs = list(self._current)

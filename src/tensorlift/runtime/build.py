@@ -1,9 +1,15 @@
 """Compiles a model into a directory. This runs on a cache miss only, and is what imports torch."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from tensorlift.backends.collector import collector_paused
+from tensorlift.backends.cpu import system
 from tensorlift.frontend.blocks import export_blocks
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.vetting import stand_in
@@ -18,14 +24,15 @@ def vet_checkpoint(folder: Path, settings: Settings) -> None:
     """Raises what a build would, as far as a folder without its weights shows it."""
     settings.progress("Checking the config", 0, None)
     if (model := stand_in(folder)) is not None:
-        with collector_paused():
+        with _torch_threads(settings), _tracing():
             lift_language_model(model, settings.context, model.get_parameter)
     settings.progress("Checking the config", 1, 1)
 
 
 def build_checkpoint(source: Source, directory: Path, settings: Settings) -> None:
     settings.progress("Reading the checkpoint", 0, None)
-    checkpoint = Checkpoint(source.folder, source.adapter)
+    with _torch_threads(settings):
+        checkpoint = Checkpoint(source.folder, source.adapter)
     export_text(source.folder, directory, source.adapter)
     build_module(checkpoint.model, directory, settings, checkpoint)
 
@@ -33,8 +40,28 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings) -> Non
 def build_module(module: Any, directory: Path, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
     settings.progress("Tracing", 0, None)
     read_parameter, folder = (checkpoint.read, checkpoint.folder) if checkpoint else (None, None)
+    with _torch_threads(settings):
+        with _tracing():
+            lifted = lift_language_model(module, settings.context, read_parameter, settings.weights != "auto")
+        if lifted.program.preview:
+            export_blocks(module, folder, directory)
+        build_program(lifted.program, lifted.read, directory, settings, lifted.tables, lifted.context_note)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """A trace is full of cycles and holds the module's weights. It is still young here, so freeing it is quick."""
     with collector_paused():
-        program, read = lift_language_model(module, settings.context, read_parameter, settings.weights != "auto")
-    if program.preview:
-        export_blocks(module, folder, directory)
-    build_program(program, read, directory, settings)
+        yield
+        gc.collect(0)
+
+
+@contextmanager
+def _torch_threads(settings: Settings) -> Iterator[None]:
+    """PyTorch counts the host's cores, of which a container's quota may allow only a few."""
+    own = torch.get_num_threads()
+    torch.set_num_threads(min(settings.threads, system.default_threads()))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(own)

@@ -1,6 +1,6 @@
 """Writes a Program's weights and kernels to a directory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -13,19 +13,29 @@ from tensorlift.backends.cpu.quantiser import Quantiser
 from tensorlift.backends.image import Image
 from tensorlift.plan import Plan, make_plan
 from tensorlift.plan.statics import Statics
+from tensorlift.plan.tables import ReadPositions
 from tensorlift.runtime import files
 from tensorlift.runtime.settings import Settings
 from tensorlift.specs import Program, Symbol
 from tensorlift.weights.store import WeightStore
 
 
-def build_program(program: Program, read: Callable[[Symbol], np.ndarray], directory: Path, settings: Settings) -> None:
-    statics, write_kernels = Statics(program, read), _write_machine_code
+def build_program(
+    program: Program,
+    read: Callable[[Symbol], np.ndarray],
+    directory: Path,
+    settings: Settings,
+    tables: Mapping[Symbol, ReadPositions] | None = None,
+    context_note: str | None = None,
+) -> None:
+    """`tables` supplies the constants that have a token axis, and `read` all other tensors."""
+    statics, write_kernels = Statics(program, read, tables or {}), _write_machine_code
     if settings.device == "cuda":
         from tensorlift.runtime import gpu
 
         write_kernels = gpu.write_kernels
     image = write_kernels(make_plan(program, statics), statics, directory, settings)
+    image = msgspec.structs.replace(image, context_note=context_note)
     (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))
     (directory / files.PROGRAM).write_bytes(program.to_json().encode())
 

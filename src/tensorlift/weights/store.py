@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from tensorlift.plan.statics import Statics, in_one_type
 from tensorlift.plan.steps import Matrix
+from tensorlift.plan.tables import Table
 from tensorlift.specs import Symbol
 from tensorlift.weights.packing import AnyPanels, FloatType, Panels, float_type, pack
 from tensorlift.weights.quantised import QuantisedPanels, column_factors
@@ -83,9 +84,19 @@ class WeightStore(WeightFile):
             yield from pack(expert, panels) if isinstance(panels, Panels) else self._quantise(expert, panels, factors)
 
 
+class _TableCube(list[Table]):
+    """Stands for an array [1, context, width] that is never in memory. Packing reads it by slices of rows."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__([table])
+        self.shape, self.dtype = (1, *table.shape), table.dtype
+
+
 def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> list[np.ndarray]:
     """Each as [experts, outputs, depth], all in one type."""
-    read = cache(statics.matrix)  # Gate and up may be rows of one tensor.
+    if (symbol := matrices[0][0].symbol) in statics.tables:
+        return [cast(np.ndarray, _TableCube(statics.tables[symbol]))]
+    read = cache(statics.stored)  # Gate and up may be rows of one tensor.
     arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
     return [array[None] if array.ndim == 2 else array for array in arrays]
 

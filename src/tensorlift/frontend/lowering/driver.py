@@ -77,6 +77,9 @@ class _Driver:
             if node.op != "get_attr" and node.meta.get("val") is not None:
                 self._graph.location = node.stack_trace or self._graph.location
                 self._values[node] = self._lower(node)
+        for name in self._trace.replaced_buffers:
+            if not self._static.is_scratch(name):
+                raise RefusedError([Refusal(f"the code reads {name} and replaces it", self._graph.location)])
         results = []
         for spec, node in zip(self._trace.exported.graph_signature.output_specs, output.args[0], strict=True):
             if spec.kind.name != "USER_OUTPUT":
@@ -123,9 +126,9 @@ class _Driver:
         if not isinstance(node.meta["val"], torch.Tensor):
             return None  # Its parts are constants of their own.
         if "complex" in out.dtype:
-            parts = (self._static.constant(node, out.shape, part) for part in (torch.real, torch.imag))
+            parts = (self._static.constant(node, part) for part in (torch.real, torch.imag))
             return Complex(*(self._graph.node("constant", (), out.shape, part) for part in parts))
-        constant = self._static.constant(node, out.shape)
+        constant = self._static.constant(node)
         if not constant.varies and all(size == 1 for size in out.shape) and "float" in out.dtype:
             return ops.expand(self._graph.lift(constant.at(0).item()), out.shape)
         return self._graph.node("constant", (), out.shape, constant)

@@ -40,7 +40,7 @@ def _reverse_axes(out: Result, x: Node) -> Node:
 
 
 def positions(like: Node, size: Size) -> Node:
-    return like.graph.node("constant", (), (size,), counting((size,)))
+    return like.graph.node("constant", (), (size,), counting(size))
 
 
 @lowers("slice")

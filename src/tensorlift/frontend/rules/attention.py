@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
 
 from tensorlift.frontend import ops
 from tensorlift.frontend.graph import FOLD_OPS, Node, apply, broadcast
@@ -12,9 +11,6 @@ from tensorlift.frontend.rules import masks, softmax
 from tensorlift.specs import AttentionSpec, Shape, token_axes
 
 weights, values, logits = variables("weights values logits")
-
-# Layers share their mask, and reading it is the slow part of this rule.
-_classify = lru_cache(maxsize=4)(masks.classify)
 
 
 @dataclass
@@ -52,7 +48,7 @@ def attention(match: Match) -> AttentionSpec:
         y=match.output(),
         scale=parts.scale * q_scale * k_scale,
         group=k_group,
-        mask=_classify(parts.bias, *parts.product.shape[-2:], match.context),
+        mask=masks.classify(parts.bias, *parts.product.shape[-2:], match.context),
         softcap=parts.softcap,
         sinks=None if sinks is None else match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks),
     )

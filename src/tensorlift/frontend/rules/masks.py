@@ -2,10 +2,11 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from tensorlift.frontend.constants import Constant, position_blocks
 from tensorlift.frontend.evaluate import evaluate
 from tensorlift.frontend.graph import Node, ancestors
 from tensorlift.frontend.rule import NearMiss
@@ -19,6 +20,14 @@ MAX_TURNING_POINTS = 64
 
 def classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
     """The mask that an additive, fixed `bias` stands for."""
+    # Layers share their mask, and reading it is the slow part of the attention rule.
+    known, key = bias.graph.facts, (classify, bias, queries, keys, context)
+    if key not in known:
+        known[key] = _classify(bias, queries, keys, context)
+    return known[key]
+
+
+def _classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
     if isinstance(queries, int) and isinstance(keys, int):
         return _classify_whole(bias, queries, keys)
     if not queries == keys == Tokens():
@@ -35,24 +44,34 @@ def classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
     spacing = math.isqrt(context) + 1
     positions = np.unique(np.concatenate([np.arange(max(spacing, 64)), np.arange(context - 1, 0, -spacing), near]))
     positions = positions[(positions >= 0) & (positions < context)]
-    return _fitting(seen(*positions), positions, positions, reach)
+    blocks = (positions[block] for block in position_blocks((Tokens(), Tokens()), len(positions)))
+    return _fitting(((seen(*block), block, block) for block in blocks), reach)
 
 
 def _turning_points(bias: Node, context: int) -> Iterator[int]:
     """Where a constant along the tokens stops being a straight line. Of evenly spaced ones, the first stand for all."""
     for node in ancestors([bias]):
-        if node.op == "constant" and len(axes := token_axes(node.shape)) == 1:
-            rows = np.moveaxis(node.attr.at(context), axes[0], 0).reshape(context, -1).astype(float)
-            points = np.flatnonzero(np.diff(np.nan_to_num(rows, posinf=1e30, neginf=-1e30), 2, axis=0).any(axis=1)) + 1
+        if node.op == "constant" and len(token_axes(node.shape)) == 1:
+            points = np.concatenate(
+                [_bends(node.attr, block, context) for block in position_blocks(node.shape, context)]
+            )
             uneven = points[4:][np.diff(points[2:] - points[:-2])[1:] != 0]
             if len(uneven) > MAX_TURNING_POINTS:
                 raise NearMiss("its mask is none of causal, windowed and chunked")
             yield from [*points[:8], *uneven, *points[-2:]]
 
 
+def _bends(constant: Constant, block: np.ndarray, context: int) -> np.ndarray:
+    """The positions that follow one of the block's and at which the constant is not straight."""
+    positions = np.arange(block[0], min(block[-1] + 3, context))
+    values = np.moveaxis(constant.at_positions(positions, context), token_axes(constant.shape)[0], 0)
+    rows = np.nan_to_num(values.reshape(len(positions), -1).astype(float), posinf=1e30, neginf=-1e30)
+    return positions[1:-1][np.diff(rows, 2, axis=0).any(axis=1)]
+
+
 def _classify_whole(bias: Node, queries: int, keys: int) -> Mask:
     seen = _seen(evaluate(bias, {}), queries, keys)
-    return _fitting(seen, np.arange(queries), np.arange(keys), int(seen[:, :1].sum()))
+    return _fitting([(seen, np.arange(queries), np.arange(keys))], int(seen[:, :1].sum()))
 
 
 def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
@@ -64,9 +83,11 @@ def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
     return heads[0]
 
 
-def _fitting(seen: np.ndarray, queries: np.ndarray, keys: np.ndarray, reach: int) -> Mask:
-    if seen.any(axis=1).all():
-        for mask in (Mask(True), Mask(), Mask(True, window=reach), Mask(True, chunk=max(reach, 1))):
-            if np.array_equal(seen, visible(mask, queries, keys)):
-                return mask
-    raise NearMiss("its mask is none of causal, windowed and chunked")
+def _fitting(blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], reach: int) -> Mask:
+    """Each block says which of some keys each of some queries sees, and gives the positions of both."""
+    masks = [Mask(True), Mask(), Mask(True, window=reach), Mask(True, chunk=max(reach, 1))]
+    for seen, queries, keys in blocks:
+        masks = [x for x in masks if seen.any(axis=1).all() and np.array_equal(seen, visible(x, queries, keys))]
+        if not masks:
+            raise NearMiss("its mask is none of causal, windowed and chunked")
+    return masks[0]

@@ -1,0 +1,104 @@
+"""Follows code that branches on the number of tokens, as one does that builds a longer table when it needs one.
+
+A trace holds only for the lengths that take its branches. Other lengths get traces of their own, and one graph stands
+for them all if they differ only in how they come by the same constants.
+"""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from tensorlift.frontend.constants import agree, checked_lengths, position_blocks
+from tensorlift.frontend.evaluate import evaluate
+from tensorlift.frontend.graph import Node, ancestors
+from tensorlift.frontend.lengths import TRACED_TOKENS, WHOLE_MASK_TOKENS, Limit
+from tensorlift.frontend.lowering import Lowered, lower
+from tensorlift.frontend.trace import trace
+from tensorlift.specs import RefusedError, shape_at, token_axes
+
+# Enough for a table that is kept for one length, or doubles twice before it follows the tokens.
+MAX_TRACES = 4
+_COMMUTATIVE = ("add", "mul", "max", "min")
+
+
+class _Branch:
+    def __init__(self, module: torch.nn.Module, length: int, context: int) -> None:
+        self._trace = trace(module, [torch.zeros(1, length, dtype=torch.int64)], token_axis=1)
+        self.span = self._trace.span(length, context)
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return lower(self._trace)
+
+
+def lower_longest(module: torch.nn.Module, context: int) -> tuple[Lowered, Limit]:
+    """A graph that is the module's for every length up to its limit."""
+    branches = [_Branch(module, TRACED_TOKENS, context)]
+    # A length that cannot be traced is where the context ends.
+    with suppress(RefusedError):
+        while len(branches) < MAX_TRACES and sum(x.span.is_fixed for x in branches) < 2:
+            if (length := _first_uncovered(branches)) > max(context, 2):
+                break
+            branches.append(_Branch(module, length, context))
+    for branch in sorted(branches, key=lambda branch: -branch.span.last):
+        span = branch.span
+        shorter = [other for other in branches if other.span.last < span.last]
+        reaches = span.last >= min(context, TRACED_TOKENS) and _first_uncovered(shorter) >= span.first
+        if reaches and not span.is_fixed and all(_stands_for(branch, other) for other in shorter):
+            return branch.lowered, Limit(context).at_most(span.last, span.after)
+    assert branches[0].span.before is not None
+    raise RefusedError([branches[0].span.before])
+
+
+def _first_uncovered(branches: list[_Branch]) -> int:
+    length = 2
+    for first, last in sorted((x.span.first, x.span.last) for x in branches):
+        length = max(length, last + 1) if first <= length else length
+    return length
+
+
+def _stands_for(branch: _Branch, other: _Branch) -> bool:
+    forms = _Forms(checked_lengths(other.span.first, other.span.last))
+    try:
+        return forms.of(branch.lowered.outputs) == forms.of(other.lowered.outputs)
+    except (RefusedError, IndexError, RuntimeError, ValueError):  # Its constants may need more tokens.
+        return False
+
+
+class _Forms:
+    """Gives nodes of any graph the same number if they compute the same for these numbers of tokens."""
+
+    def __init__(self, lengths: list[int]) -> None:
+        self._lengths = lengths
+        self._numbers: dict[Hashable, int] = {}
+        self._fixed: dict[Hashable, list[Node]] = {}
+
+    def of(self, outputs: list[Node]) -> list[int]:
+        numbers: dict[Node, int] = {}
+        for node in ancestors(outputs, stop_at={x for x in ancestors(outputs) if x.fixed}):
+            shapes = tuple(shape_at(node.shape, length) for length in self._lengths)
+            if node.fixed and node.op != "scalar":
+                form: Hashable = self._first_equal(node, self._fixed.setdefault(shapes, []))
+            else:
+                inputs = [numbers[x] for x in node.inputs]
+                form = node.op, node.attr, shapes, *(sorted(inputs) if node.op in _COMMUTATIVE else inputs)
+            numbers[node] = self._numbers.setdefault(form, len(self._numbers))
+        return [numbers[node] for node in outputs]
+
+    def _first_equal(self, node: Node, earlier: list[Node]) -> Node:
+        for other in earlier:
+            if all(_equal(node, other, length) for length in self._lengths):
+                return other
+        earlier.append(node)
+        return node
+
+
+def _equal(first: Node, second: Node, length: int) -> bool:
+    if any(len(token_axes(x.shape)) > 1 for x in (first, second)) and length > WHOLE_MASK_TOKENS:
+        return False
+    # A trace for a single length has no token axes to cut.
+    blocks = position_blocks(first.shape, length) if first.shape == second.shape else [np.arange(length)]
+    return all(agree(evaluate(first, {}, block, length), evaluate(second, {}, block, length)) for block in blocks)

@@ -1,0 +1,221 @@
+"""How a constant is computed: the model's own ops, run by PyTorch for a few positions at a time.
+
+An op is positionwise if each position of its result reads only that position of its operands. Such ops run on the
+positions asked for. Any other op, such as a running sum, runs once for all tokens, and so does all that it reads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from tensorlift.frontend.trace import UNKNOWN_SIZE, name_of
+from tensorlift.specs import Shape, Size, Tokens, product, shape_at, token_axes
+
+# What makes these positionwise is that the token axis is still there in their result. Where two operands have that
+# axis, a product could sum over one of them, or an index pick from the other.
+_OF_ONE_OPERAND = frozenset(
+    {"permute", "transpose", "swapaxes", "movedim", "t", "mT", "numpy_T", "slice", "select", "repeat", "tile"}
+    | {"split", "split_with_sizes", "chunk", "unbind", "getitem", "sum", "mean", "amax", "amin"}
+    | {"matmul", "mm", "bmm", "outer", "ger", "einsum", "linear", "index", "index_select", "embedding"}
+    | {"view_as_real", "view_as_complex", "real", "imag"}
+)
+# An operand without the token axis could be written to one position.
+_OF_ALL_OPERANDS = frozenset({"cat", "concat", "concatenate", "stack", "slice_scatter", "select_scatter"})
+_RESHAPES = frozenset(
+    {"view", "_unsafe_view", "view_as", "reshape", "reshape_as"} | {"flatten", "unflatten", "squeeze", "unsqueeze"}
+)
+# These broadcast, as do the ops that PyTorch tags as pointwise.
+_BROADCASTS = frozenset(
+    {"to", "_to_copy", "type_as", "copy", "contiguous", "detach", "alias", "expand", "expand_as", "broadcast_to"}
+    | {"polar", "complex", "where", "masked_fill", "floor_divide", "__and__", "__or__", "fill"}
+    | {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "full_like"}
+)
+_EXACT_COUNTERS = (torch.int32, torch.int64, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Count:
+    """An argument that the number of tokens decides."""
+
+    name: str
+    at: Callable[[int], Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Blank:
+    """An operand of which only the shape and type are read."""
+
+    shape: tuple[int | Count, ...]
+    dtype: torch.dtype
+
+
+@dataclass(eq=False, repr=False)
+class Recipe:
+    """One op and its arguments, among which are other recipes. Nothing here keeps the trace alive."""
+
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    shape: Shape  # of the first result, if there are several
+    dtype: torch.dtype | None = None
+
+    def __repr__(self) -> str:
+        return f"%{id(self)}"
+
+    @cached_property
+    def operands(self) -> list[Recipe]:
+        return [x for x in self._arguments if isinstance(x, Recipe)]
+
+    @cached_property
+    def _arguments(self) -> list[Any]:
+        return list(_flattened([self.args, list(self.kwargs.values())]))
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether the token count has a part in it."""
+        sources = (Count, Blank) if UNKNOWN_SIZE in self.shape else Count
+        counted = any(isinstance(x, sources) for x in self._arguments)
+        return counted or bool(token_axes(self.shape)) or any(x.varies for x in self.operands)
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """Whether one axis counts the tokens, and the others have fixed sizes."""
+        return [size for size in self.shape if not _is_fixed(size)] == [Tokens()]
+
+    @cached_property
+    def counts_positions(self) -> bool:
+        """Whether it is 0, 1, 2 … from some whole number on."""
+        if name_of(self.op) != "arange" or not self.has_rows or self.dtype not in _EXACT_COUNTERS:
+            return False
+        step = self.kwargs.get("step", self.args[2] if self.args[2:] else 1)
+        return len(self.args) == 1 or (type(self.args[0]) is int and step == 1)
+
+    @cached_property
+    def is_positionwise(self) -> bool:
+        name = name_of(self.op)
+        with_rows = [x for x in self.operands if x.has_rows]
+        fixed = [x for x in self.operands if all(map(_is_fixed, x.shape))]
+        if not self.has_rows or len(with_rows) + len(fixed) < len(self.operands):
+            return False
+        if name in _RESHAPES:
+            return len(with_rows) == 1 and _before_tokens(with_rows[0].shape) == _before_tokens(self.shape)
+        if name in _OF_ONE_OPERAND or self.op is torch.ops.aten.repeat_interleave.self_int:
+            return len(with_rows) == 1 and (name != "getitem" or with_rows[0].is_positionwise)
+        if name in _OF_ALL_OPERANDS:
+            return not fixed
+        return self.counts_positions or name in _BROADCASTS or torch.Tag.pointwise in getattr(self.op, "tags", ())
+
+    @property
+    def reads_length(self) -> bool:
+        """Whether a positionwise op takes the token count as a number, and not only as a size."""
+        return not self.counts_positions and any(isinstance(x, Count) for x in (*self.args, *self.kwargs.values()))
+
+    def compute(self, values: Mapping[Recipe, Any], tokens: int, positions: torch.Tensor | None = None) -> Any:
+        """The result in a pass of so many tokens: whole, or for the positions that `values` are cut to."""
+        if positions is not None and self.counts_positions:
+            return (positions + (self.args[0] if len(self.args) > 1 else 0)).to(self.dtype)
+        rows = tokens if positions is None else len(positions)
+        given = partial(_argument, values=values, count=tokens, rows=rows)
+        result = self.op(*map(given, self.args), **{name: given(x) for name, x in self.kwargs.items()})
+        if positions is None or not isinstance(result, torch.Tensor):
+            return result
+        # A single position may have been squeezed away, and a later view may not fit the strides of a few rows.
+        return result.reshape(shape_at(self.shape, rows)).contiguous()
+
+
+class Evaluation:
+    """A recipe in a pass of so many tokens. It holds only the values that positionwise ops start from."""
+
+    def __init__(self, root: Recipe, tokens: int) -> None:
+        self.tokens = tokens
+        self._root = root
+        self._positionwise, starts = split(root)
+        self._starts = _run(_in_order(starts), {}, starts, tokens)
+
+    def whole(self) -> torch.Tensor:
+        return self.at(torch.arange(self.tokens)) if self._positionwise else self._starts[self._root]
+
+    def at(self, positions: torch.Tensor) -> torch.Tensor:
+        """The value with every token axis cut down to the given positions."""
+        given = {start: self._cut(value, start.shape, positions) for start, value in self._starts.items()}
+        return _run(self._positionwise, given, [self._root], self.tokens, positions)[self._root]
+
+    def _cut(self, value: Any, shape: Shape, positions: torch.Tensor) -> Any:
+        for axis in token_axes(shape):
+            per_token = value.shape[axis] // self.tokens
+            value = value.index_select(axis, (positions[:, None] * per_token + torch.arange(per_token)).ravel())
+        return value
+
+
+def split(root: Recipe) -> tuple[list[Recipe], list[Recipe]]:
+    """The positionwise ops that end in the root, operands first, and the values that they start from."""
+    reached = _in_order([root], lambda recipe: recipe.is_positionwise)
+    return [x for x in reached if x.is_positionwise], [x for x in reached if not x.is_positionwise]
+
+
+def computed_whole(root: Recipe) -> list[Recipe]:
+    """The ops that take memory for all tokens at once."""
+    return [x for x in _in_order(split(root)[1]) if token_axes(x.shape) and not getattr(x.op, "is_view", False)]
+
+
+def _in_order(roots: Iterable[Recipe], enters: Callable[[Recipe], bool] = lambda recipe: True) -> list[Recipe]:
+    """The roots and all that they read, operands first."""
+    ordered: dict[Recipe, None] = {}
+    pending = list(roots)
+    while pending:
+        recipe = pending[-1]
+        if waiting := [x for x in recipe.operands if enters(recipe) and x not in ordered]:
+            pending += waiting
+        else:
+            ordered.setdefault(pending.pop())
+    return list(ordered)
+
+
+@torch.no_grad()
+def _run(
+    steps: Sequence[Recipe],
+    values: dict[Recipe, Any],
+    wanted: Sequence[Recipe],
+    tokens: int,
+    positions: torch.Tensor | None = None,
+) -> dict[Recipe, Any]:
+    """Adds the steps' results to `values`, and drops each unwanted one after its last use."""
+    last_reader = {operand: step for step in steps for operand in step.operands}
+    for step in steps:
+        values[step] = step.compute(values, tokens, positions)
+        for operand in set(step.operands).difference(wanted):
+            if last_reader[operand] is step:
+                del values[operand]
+    return values
+
+
+def _argument(x: Any, values: Mapping[Recipe, Any], count: int, rows: int) -> Any:
+    """A count on its own is a number that the op computes with. In a list it is a size, and so follows `rows`."""
+    match x:
+        case Recipe():
+            return values[x]
+        case Count():
+            return x.at(count)
+        case Blank():
+            return torch.zeros((), dtype=x.dtype).expand(_argument(x.shape, values, rows, rows))
+        case list() | tuple():
+            return [_argument(item, values, rows, rows) for item in x]
+    return x
+
+
+def _flattened(arguments: Iterable[Any]) -> Iterator[Any]:
+    for x in arguments:
+        yield from _flattened(x) if isinstance(x, list | tuple) else [x]
+
+
+def _is_fixed(size: Size) -> bool:
+    return isinstance(size, int) and size != UNKNOWN_SIZE
+
+
+def _before_tokens(shape: Shape) -> object:
+    return product(shape[: token_axes(shape)[0]])
