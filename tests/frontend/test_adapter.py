@@ -97,6 +97,7 @@ def rename_keys(adapter, *changes):
     [
         ("qwen3_5", {"target_modules": "all-linear", "alpha_pattern": {r"language_model.layers.1.mlp.up_proj": 40}}),
         ("qwen3_5_moe", {"target_modules": ["proj", "lm_head"], "target_parameters": ["gate_up_proj", "down_proj"]}),
+        ("mllama", {"target_modules": ["v_proj", "embed_tokens"]}),
         ("gemma3", {"target_modules": ["q_proj", "patch_embedding", "embed_tokens"]}),
     ],
 )
@@ -105,7 +106,7 @@ def test_an_adapter_of_the_multimodal_class(tmp_path, model_type, config):
     adapter = train(auto.from_pretrained(folder), tmp_path / "adapter", **config)
     assert any(re.search("visual|vision", key) for key in load_file(adapter / "adapter_model.safetensors"))
     assert_gives_logits_of(opened_by_peft(folder, adapter, auto), folder, adapter)
-    rename_keys(adapter, ("visual|vision_tower", "elsewhere"))
+    rename_keys(adapter, (r"visual|vision_(tower|model)", "elsewhere"))
     with pytest.raises(TensorliftError, match=r"adapts model\.elsewhere.*does not have"):
         Checkpoint(folder, adapter)
 

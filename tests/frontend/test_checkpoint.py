@@ -54,6 +54,10 @@ CONFIGS = {
 CONFIGS["qwen3_5_moe"] = CONFIGS["qwen3_5"] | {
     "text_config": TEXT | HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 8}
 }
+CONFIGS["mllama"] = {
+    "text_config": TEXT | {"cross_attention_layers": [1], "pad_token_id": 0},
+    "vision_config": TOWER | {"num_global_layers": 1, "attention_heads": 2, "vision_output_dim": 32},
+}
 EMBEDDING = "model.embed_tokens.weight"
 PROJECTION = "model.layers.1.mlp.up_proj.weight"
 ROUTER_BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 from tensorlift.frontend.checkpoint.conversion import Renamer
-from tensorlift.frontend.checkpoint.wrapper import counterpart, path_of
+from tensorlift.frontend.checkpoint.wrapper import counterpart, decoder_path
 
 PREFIX = "base_model.model."
 _FACTOR = re.compile(
@@ -39,7 +39,7 @@ class Located(NamedTuple):
 class Places:
     def __init__(self, model: Any, config: dict[str, Any], build_wrapper: Callable[[], Any] = lambda: None) -> None:
         self._model, self._config, self._build_wrapper = model, config, build_wrapper
-        self._renamer = Renamer(model)
+        self._renamer, self._decoder = Renamer(model), decoder_path(model)
         self._parameters, self._copied = (config.get(x) or () for x in ("target_parameters", "modules_to_save"))
 
     def locate(self, key: str) -> Located:
@@ -49,8 +49,9 @@ class Places:
         name, role, place = self._wrapper.locate(key)
         if place is None:
             return own
-        text_name = counterpart(place.name, self._wrapper._model, self._model)
-        return Located(name, role, place._replace(name=text_name) if text_name in self._renamer.state else OUTSIDE_TEXT)
+        if (text_name := counterpart(place.name, self._wrapper._model, self._model)) is None:
+            return Located(name, role, OUTSIDE_TEXT)
+        return Located(name, role, place._replace(name=text_name) if text_name in self._renamer.state else None)
 
     def setting_name(self, name: str) -> str:
         """What rank_pattern and alpha_pattern are matched against."""
@@ -76,7 +77,7 @@ class Places:
         if found not in self._renamer.state:
             # The adapter of a text model, on a checkpoint that has the same one inside a wrapper.
             inner = name.removeprefix(f"{self._model.base_model_prefix}.")
-            found, pattern = self._renamer.rename(f"{path_of(self._model.get_decoder(), self._model)}.{inner}")
+            found, pattern = self._renamer.rename(f"{self._decoder}.{inner}")
         if found not in self._renamer.state:
             return None
         if pattern is None:

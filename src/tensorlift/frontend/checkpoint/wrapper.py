@@ -22,11 +22,22 @@ def build_wrapper(folder: Path, model: nn.Module) -> Any:
 
 def counterpart(name: str, source: Any, target: Any) -> str | None:
     """What `target` calls a module or tensor of `source`. None for one outside the decoder and the head."""
-    for part in "get_decoder", "get_output_embeddings":
-        old, new = (path_of(getattr(model, part)(), model) for model in (source, target))
+    for find_path in decoder_path, _head_path:
+        old, new = find_path(source), find_path(target)
         if f"{name}.".startswith(f"{old}."):
             return new + name.removeprefix(old)
     return None
+
+
+def decoder_path(model: Any) -> str:
+    """The innermost model around the embedding. `get_decoder` gives some text models back whole, head and all."""
+    embedding = path_of(model.get_input_embeddings(), model)
+    models = (path for path, x in model.named_modules() if isinstance(x, transformers.PreTrainedModel))
+    return max((path for path in models if embedding.startswith(f"{path}.")), key=len, default="")
+
+
+def _head_path(model: Any) -> str:
+    return path_of(model.get_output_embeddings(), model)
 
 
 def path_of(module: nn.Module, model: nn.Module) -> str:
