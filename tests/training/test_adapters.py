@@ -10,7 +10,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import tensorlift
 from benchmarks.small_models import small_model
+from tensorlift.training.network import Network
 from tensorlift.training.parts import parts_of
+from tensorlift.training.ranks import Ranks
+from tensorlift.training.settings import Recipe
+from tensorlift.training.trainables import choose_trainables
 from tests.frontend.test_adapter import assert_gives_logits_of
 from tests.frontend.test_checkpoint import CONFIGS, save
 from tests.support import assert_matches_eager, random_ids
@@ -34,6 +38,12 @@ def test_gpt2_takes_lora(checkpoint, sums, tmp_path):
     finetune(folder, sums, out, "--resume", "--steps", 2)
     first, second = metrics(out)
     assert second == pytest.approx(stock_loss(adapted, folder, sums).item(), rel=1e-5) and second < first
+
+
+def test_other_still_covers_the_layers_of_gpt2(checkpoint):
+    network = Network(checkpoint("gpt2"), Ranks())
+    trainables = choose_trainables(network, Recipe(full=True, train=("other",)), {})
+    assert [x.weight for x in trainables] == list(network.parts)
 
 
 def test_the_parts_of_gpt2():

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
+from transformers.pytorch_utils import Conv1D
 
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.linear import linear
@@ -65,6 +66,8 @@ def choose_trainables(network: Network, recipe: Recipe, experts: Mapping[str, Se
     for name, parts in network.parts.items():
         path, _, attribute = name.rpartition(".")
         module, chosen = network.model.get_submodule(path), [part for part in parts if part in recipe.train]
+        if isinstance(module, Conv1D) and "other" in recipe.train:
+            chosen = list(parts)  # The first release had them there, and its runs must resume whole.
         if not chosen:
             continue
         if path in network.layers:
