@@ -106,7 +106,7 @@ class MessageForms:
 
     def _probe_blank(self, blank: str) -> bool:
         user = self.fit(_USER)
-        return not any(self._written([user, _calling(x) | self._blank(blank), user]) for x in ({}, "{}"))
+        return not any(self._written([user, _calling(x) | self._blank(blank), user]) for x in (_ARGUMENTS, "{}"))
 
     def _probe_content(self, role: str, form: str) -> bool:
         contents = {

@@ -27,6 +27,9 @@ _OVERHEAD = 8
 _SHORT_STRING = 128
 _CONTAINERS = (list, tuple, dict, set, MappingView)
 
+# Takes the meter and then a call's arguments, of which a method's object is the first. Returns about a size.
+Estimate = Callable[..., int]
+
 
 class TemplateLimitError(TensorliftError):
     def __init__(self, cause: str) -> None:
@@ -194,30 +197,29 @@ def _braces(meter: Meter, text: str, /, *args: Any, **kwargs: Any) -> int:
     return _filled(meter, specs, "{", (*args, *kwargs.values()))
 
 
-Estimate = Callable[..., int]
+def _each(estimate: Estimate, *names: str) -> dict[str, Estimate]:
+    return dict.fromkeys(names, estimate)
 
-# Each takes the meter and then the call's arguments, of which a method's object is the first. Whatever is not listed
-# takes time and memory in proportion to its arguments.
-_SHARED: dict[str, Estimate] = {"center": _for_each_item, "replace": _replaced, "striptags": _quadratic}
+
+# Whatever is not listed takes time and memory in proportion to its arguments.
 FILTER_COSTS: dict[str, Estimate] = {
-    **_SHARED,
-    **dict.fromkeys(("groupby", "indent", "join"), _for_each_item),
-    **dict.fromkeys(("pprint", "round", "urlize", "wordwrap"), _quadratic),
     "batch": _batched,
     "format": _percent,
+    "replace": _replaced,
     "sort": _sorted,
     "sum": _summed,
     "trim": _searched,
+    **_each(_for_each_item, "center", "groupby", "indent", "join"),
+    **_each(_quadratic, "pprint", "round", "striptags", "urlize", "wordwrap"),
 }
 METHOD_COSTS: dict[str, Estimate] = {
-    **_SHARED,
-    **dict.fromkeys(("expandtabs", "ljust", "rjust", "zfill"), _for_each_item),
-    **dict.fromkeys(("strip", "lstrip", "rstrip", "rfind", "rindex", "rpartition", "rsplit"), _searched),
-    **dict.fromkeys(("decode", "encode", "fromkeys", "strftime", "to_bytes", "translate"), _quadratic),
-    "format": _braces,
-    "format_map": _braces,
     "join": _joined,
+    "replace": _replaced,
+    **_each(_braces, "format", "format_map"),
+    **_each(_for_each_item, "center", "expandtabs", "ljust", "rjust", "zfill"),
+    **_each(_searched, "strip", "lstrip", "rstrip", "rfind", "rindex", "rpartition", "rsplit"),
+    **_each(_quadratic, "decode", "encode", "fromkeys", "strftime", "striptags", "to_bytes", "translate"),
 }
 # These take a remainder, which formats a string.
-TEST_COSTS: dict[str, Estimate] = dict.fromkeys(("divisibleby", "even", "odd"), _percent)
+TEST_COSTS = _each(_percent, "divisibleby", "even", "odd")
 OPERATOR_COSTS: dict[str, Estimate] = {"*": _repeated, "**": _power, "%": _percent}

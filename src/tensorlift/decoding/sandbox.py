@@ -61,7 +61,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         del self.globals["lipsum"]  # random text of any length
 
     @staticmethod
-    def concat(pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(pieces: Iterable[str]) -> str:
         meter = _meter.get()
         return meter.made("".join(meter.counted(pieces)))
 
@@ -81,7 +81,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             meter.expect(estimate(meter, left, right))
         return meter.made(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         meter = _meter.get()
         if isinstance(function, Macro):
             # Its `varargs` and `kwargs` are containers that nothing else would measure.
@@ -95,7 +95,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return meter.made(super().call(context, function, *args, **kwargs))
 
 
-def _metered(function: Callable[..., Any], estimate: Estimate | None) -> Callable[..., Any]:
+def _metered(function: Any, estimate: Estimate | None) -> Callable[..., Any]:
     first = int(hasattr(function, "jinja_pass_arg"))  # jinja2 then puts its own state first
 
     @wraps(function)
