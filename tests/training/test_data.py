@@ -59,6 +59,7 @@ WRITERS = {
     "data.jsonl": write_lines,
     "lines.json": write_lines,
     "list [1].json": lambda path, rows: path.write_text(json.dumps(rows, indent=2)),
+    "list.jsonl": lambda path, rows: path.write_text(json.dumps(rows)),
     "windows.JSONL": lambda path, rows: path.write_bytes(
         "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode("utf-8-sig")
     ),
@@ -259,7 +260,7 @@ def test_without_a_template_the_parts_of_an_instruction_are_paragraphs(read, tmp
 
 def test_all_of_a_text_file_is_learnt(read, tmp_path, monkeypatch):
     monkeypatch.setattr(examples, "_PIECE", 5)
-    (tmp_path / "x.txt").write_bytes("one\r\n\r\ntwo and 3".encode("utf-8-sig"))
+    (tmp_path / "x.txt").write_bytes("one\r\n\r\ntwo and 3\r\n".encode("utf-8-sig"))
     assert read(tmp_path / "x.txt", max_length=6) == ["o[ne\n\nt]", "t[wo an]", "n[d 3</s>]"]
 
 
@@ -303,7 +304,7 @@ GOOD = b'{"text": "fine"}'
         ("x.parquet", b"PAR1", "cannot read"),
         ("x.txt", GOOD, "holds rows of JSON"),
         ("x.docx", b"text", "must end in"),
-        ("x.txt", "text".encode("utf-16-le"), "is not UTF-8"),
+        ("x.txt", "text".encode("utf-16-le"), "as UTF-16"),
     ],
     ids=lambda x: str(x)[:20],
 )

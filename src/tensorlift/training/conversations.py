@@ -35,9 +35,9 @@ def checked_messages(name: str, value: Any) -> list[Any]:
     if not isinstance(value, list) or not 1 <= len(value) <= MOST_MESSAGES:
         raise BadValueError(f"{name} must be a list of 1 to {MOST_MESSAGES} messages")
     for place, message in enumerate(value):
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise BadValueError(f'{name}[{place}] needs a "role" among {", ".join(ROLES)}')
-        if message["role"] == "assistant" and not (message.get("content") or message.get("tool_calls")):
+        if (role := message.get("role") if isinstance(message, dict) else None) not in ROLES:
+            raise BadValueError(f'{name}[{place}] needs a "role" among {", ".join(ROLES)}, and has {role!r:.40}')
+        if role == "assistant" and not (message.get("content") or message.get("tool_calls")):
             raise BadValueError(f'{name}[{place}] is a reply with no "content"')
     return value
 

@@ -91,12 +91,12 @@ def _text(path: Path) -> Rows:
         text = path.read_text(encoding=_ENCODING)
     except UnicodeError as error:
         raise _not_utf8(path) from error
-    if "\0" in text:  # UTF-16 can pass for UTF-8 otherwise
-        raise _not_utf8(path)
+    if "\0" in text:
+        raise BadValueError(f"{path} holds a NUL character, as UTF-16 and binary files do. Save it as UTF-8 text")
     if _JSON_ROW.match(text):
         raise BadValueError(f"{path} holds rows of JSON, which would be learnt as they are spelt. Rename it to .json")
     if text.strip():
-        yield "line 1", Document(text)
+        yield "line 1", Document(text.rstrip())  # Editors differ on how a file ends.
 
 
 def _lines(path: Path) -> list[str]:
@@ -121,7 +121,7 @@ def _json_lines(path: Path) -> Rows:
 
 
 def _json(path: Path) -> Rows:
-    """A list of rows. Many files of this name hold JSON Lines."""
+    """A list of rows, or JSON Lines. People give either name to either kind."""
     text = "\n".join(_lines(path))
     if not text.lstrip().startswith("["):
         first = text.lstrip().partition("\n")[0].rstrip()
@@ -194,6 +194,6 @@ def _without_nulls(value: Any) -> Any:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-_READERS = {".jsonl": _json_lines, ".ndjson": _json_lines, ".json": _json, ".parquet": _parquet, ".txt": _text}
+_READERS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".parquet": _parquet, ".txt": _text}
 _TABLES = (".csv", ".tsv")
 SUFFIXES = (*_READERS, *_TABLES)
