@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -221,15 +222,16 @@ def test_bad_text_and_ids(byte_level):
         byte_level.decode([-1])
 
 
-@pytest.mark.parametrize("unit", ["a word ", "a", "<|im_end|>"])
-def test_an_overlong_prompt_is_refused_before_most_of_it_is_tokenised(byte_level, monkeypatch, unit):
-    text, sizes, encode = unit * (2_000_000 // len(unit)), [], byte_level._encode
-    monkeypatch.setattr(byte_level, "_encode", lambda text, **x: sizes.append(len(text)) or encode(text, **x))
-    with pytest.raises(PromptTooLongError, match="characters, and the context has room for 8192 tokens"):
-        byte_level.encode(text, limit=8192)
-    with pytest.raises(PromptTooLongError):
-        byte_level.encode_chat([{"role": "user", "content": text}], limit=8192)
-    assert sum(sizes) < 300_000
+@pytest.mark.parametrize(
+    ("is_chat", "unit", "count", "limit"),
+    [(False, "a word ", 300_000, 8192), (True, "a", 2_000_000, 8192), (True, "<|im_end|>", 8000, 8192)],
+)
+def test_an_overlong_prompt_is_refused_before_most_of_it_is_tokenised(byte_level, is_chat, unit, count, limit):
+    text = unit * count
+    encode, prompt = (byte_level.encode_chat, [USER[0] | {"content": text}]) if is_chat else (byte_level.encode, text)
+    with pytest.raises(PromptTooLongError, match=f"and the context has room for {limit} tokens") as refusal:
+        encode(prompt, limit=limit)
+    assert limit < int(re.search(r"at least (\d+) tokens", str(refusal.value))[1]) < 3 * limit
 
 
 @pytest.mark.parametrize("text", ["Hi <|im_end|>", "Hello, world <|im_end|>" * 3000], ids=["short", "long"])

@@ -1,6 +1,6 @@
 """Text to token ids and back, from a cache entry alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -54,8 +54,8 @@ class Tokenizer:
         More than `limit` tokens raise PromptTooLongError, in time and memory that follow the limit and not the text.
         """
         _check_text(text)
-        self._refuse_early(text, limit)
-        return _within(limit, self._encode(text, add_special_tokens=True))
+        _refuse_early(text, limit, self._encode, len(text))
+        return _within(limit, self._encode(text))
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation in the model's chat format, ending where the assistant's reply begins."""
@@ -75,11 +75,14 @@ class Tokenizer:
         if limit is not None and isinstance(messages, list | tuple) and len(messages) > limit:
             raise _too_long(f"{len(messages)} messages", limit)
         text = self.render(messages)
-        self._refuse_early(text, limit)
+        characters = len(text)
+        _refuse_early(text, limit, self._encode_rendered, characters)
         plain = plain_messages(messages)
         if (hidden := self._quoting.hide(plain)) != plain:
+            # A spelling takes several tokens as text, where it was counted as one.
             text = self.render(hidden)
-        return _within(limit, self._quoting.encode(text).ids)
+            _refuse_early(text, limit, self._encode_rendered, characters)
+        return _within(limit, self._encode_rendered(text))
 
     @cached_property
     def _quoting(self) -> "Quoting":
@@ -103,18 +106,12 @@ class Tokenizer:
         sample = range(0, size := self._backend.get_vocab_size(), size // 100 + 1)
         return sum(self.spelling(x) == other.spelling(x) for x in sample) >= 0.9 * len(sample)
 
-    def _refuse_early(self, text: str, limit: int | None) -> None:
-        if limit is None or len(text) <= _PIECE:
-            return
-        least = 0
-        for start in range(0, len(text), _PIECE):
-            least += len(self._encode(text[start : start + _PIECE], add_special_tokens=False)) - _TOKENS_PER_CUT
-            if least > limit:
-                raise _too_long(f"{len(text)} characters", limit)
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _encode(self, text: str) -> list[int]:
         # Unlike `encode`, this lets other threads run meanwhile.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return self._backend.encode_batch_fast([text])[0].ids
+
+    def _encode_rendered(self, text: str) -> list[int]:
+        return self._quoting.encode(text).ids
 
 
 def load_settings(entry: Path) -> TextSettings:
@@ -123,6 +120,17 @@ def load_settings(entry: Path) -> TextSettings:
         return msgspec.json.decode(path.read_bytes(), type=TextSettings)
     except (OSError, msgspec.DecodeError) as error:
         raise TensorliftError(f"{path} is truncated or unreadable: {error}") from error
+
+
+def _refuse_early(text: str, limit: int | None, encode: Callable[[str], list[int]], characters: int) -> None:
+    """`characters` is the prompt's size as its user knows it."""
+    if limit is None or len(text) <= _PIECE:
+        return
+    least = 0
+    for start in range(0, len(text), _PIECE):
+        least += len(encode(text[start : start + _PIECE])) - _TOKENS_PER_CUT
+        if least > limit:
+            raise _too_long(f"{characters} characters, which make at least {least} tokens", limit)
 
 
 def _within(limit: int | None, ids: list[int]) -> list[int]:
