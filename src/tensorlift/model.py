@@ -28,6 +28,7 @@ from tensorlift.errors import BadValueError
 from tensorlift.plan import MAX_INDEX
 from tensorlift.runtime import cache
 from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.files import NOTICE
 from tensorlift.runtime.progress import Progress, silent
 from tensorlift.runtime.sequence import Sequence
 from tensorlift.runtime.settings import Settings
@@ -223,6 +224,8 @@ def load_module(module: Any, settings: Settings, tokenizer: Any = None, stop_ids
 def _open(directory: Path, settings: Settings) -> Model:
     text = load_settings(directory)
     engine = _engine_class(settings.device)(directory, settings.threads)
+    if (directory / NOTICE).is_file():
+        warnings.warn((directory / NOTICE).read_text(encoding="utf-8"), stacklevel=3)
     if engine.image.context_note:
         warnings.warn(engine.image.context_note, stacklevel=3)
     return Model(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from contextlib import suppress
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from tensorlift import TensorliftError
+from tensorlift import TensorliftError, load
 from tensorlift.frontend.checkpoint import Checkpoint, load_reference
 from tensorlift.frontend.checkpoint.limits import check_numbers
 from tensorlift.frontend.checkpoint.vetting import vet_config
@@ -86,15 +87,20 @@ def test_unused_layers_are_reported(tmp_path, model_type):
     if "layer_types" in text:
         del text["layer_types"][1:]
     edit_config(tmp_path, **fields)
-    with pytest.warns(UserWarning, match=r"stores \S+\.(layers|h)\.1, which its config.json leaves unused"):
-        Checkpoint(tmp_path)
+    assert re.search(r"stores \S+\.(layers|h)\.1, which its config.json leaves unused", Checkpoint(tmp_path).notice)
 
 
-@pytest.mark.filterwarnings("error")
+def test_every_load_reports_unused_layers(tmp_path):
+    edit_config(save(tmp_path, "llama"), num_hidden_layers=1)
+    for _ in "cold", "warm":
+        with pytest.warns(UserWarning, match="leaves unused"):
+            load(tmp_path)
+
+
 def test_towers_and_layers_that_predict_further_tokens_are_ordinary(tmp_path):
     names = ["model.language_model.layers.2.eh_proj", "model.language_model.layers.2.mlp.up_proj", "mtp.layers.0.fc"]
     edit_tensors(save(tmp_path, "qwen3_5"), lambda x: x.update({f"{name}.weight": torch.ones(1) for name in names}))
-    Checkpoint(tmp_path)
+    assert Checkpoint(tmp_path).notice is None
 
 
 @pytest.fixture(scope="module")

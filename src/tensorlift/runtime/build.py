@@ -15,6 +15,7 @@ from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.vetting import stand_in
 from tensorlift.frontend.language_model import lift_language_model
 from tensorlift.frontend.text import export_text
+from tensorlift.runtime.files import NOTICE
 from tensorlift.runtime.generate import build_program
 from tensorlift.runtime.settings import Settings
 from tensorlift.runtime.source import Source
@@ -33,6 +34,8 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings) -> Non
     settings.progress("Reading the checkpoint", 0, None)
     with _torch_threads(settings):
         checkpoint = Checkpoint(source.folder, source.adapter)
+    if checkpoint.notice:
+        (directory / NOTICE).write_text(checkpoint.notice, encoding="utf-8")
     export_text(source.folder, directory, source.adapter)
     build_module(checkpoint.model, directory, settings, checkpoint)
 

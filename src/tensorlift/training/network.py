@@ -1,5 +1,6 @@
 """A rank's copy of the model: frozen, in its stored type, and with only that rank's experts."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +46,8 @@ class ExpertLayer:
 class Network:
     def __init__(self, folder: Path, ranks: Ranks, ownership: Sequence[int] | None = None) -> None:
         self.checkpoint = Checkpoint(folder)
+        if self.checkpoint.notice:
+            warnings.warn(self.checkpoint.notice, stacklevel=1)
         self.model: Any = self.checkpoint.model.requires_grad_(False)
         self.device = ranks.device
         self.parts = parts_of(self.model)

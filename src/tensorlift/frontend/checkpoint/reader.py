@@ -1,7 +1,6 @@
 """A checkpoint folder, as a model to trace and a source of its weights."""
 
 import re
-import warnings
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -41,9 +40,10 @@ class Checkpoint:
             self._read_persistent_buffers()
             allocate_parameters(self.model)
             unused = unused_layers(self.model, self.stored)
+        self.notice: str | None = None  # for the user, about a checkpoint that runs nonetheless
         if unused:
             layers = unused[0] if len(unused) == 1 else f"{len(unused)} layers, from {unused[0]} to {unused[-1]}"
-            warnings.warn(f"{folder} stores {layers}, which its config.json leaves unused.", stacklevel=1)
+            self.notice = f"{folder} stores {layers}, which its config.json leaves unused."
 
     def shape(self, name: str) -> torch.Size:
         return self._state[name].shape
