@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,6 @@ if sys.platform == "win32":
 
 _HUGE_PAGE = 2 << 20
 _SYSTEM = Path("/sys/devices/system")
-# GNU's interface, which LLVM's and Intel's runtimes offer too.
-_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 
 
 def usable_cores() -> int:
@@ -135,10 +133,26 @@ def yield_function() -> int:
     return _address(function)
 
 
-def openmp_functions(library: str) -> tuple[int, ...] | None:
-    """The addresses of `_OPENMP` in the runtime that a loaded library is linked to, if it has one."""
-    linked = ctypes.CDLL(library)
-    return tuple(_address(linked[name]) for name in _OPENMP) if hasattr(linked, _OPENMP[0]) else None
+class OpenMp(NamedTuple):
+    """The addresses of a runtime's functions. Only Microsoft's interface has the last."""
+
+    fork: int = 0
+    thread_number: int = 0
+    thread_count: int = 0
+    set_threads: int = 0
+
+
+def openmp_functions(library: str) -> OpenMp | None:
+    """Those of the runtime that a loaded library is linked to, if it has one.
+
+    LLVM's and Intel's runtimes offer GNU's interface too, or on Windows Microsoft's.
+    """
+    queries = "omp_get_thread_num", "omp_get_num_threads"
+    if sys.platform == "win32":  # It looks for no symbol in a library's dependencies.
+        runtime, names = windows.loaded_library("libiomp5md"), ["_vcomp_fork", *queries, "_vcomp_set_num_threads"]
+    else:
+        runtime, names = ctypes.CDLL(library), ["GOMP_parallel", *queries]
+    return OpenMp(*(_address(getattr(runtime, name)) for name in names)) if hasattr(runtime, names[0]) else None
 
 
 def _address(function: Any) -> int:

@@ -1,4 +1,4 @@
-"""Windows's own ways to count cores and to delete files."""
+"""Windows's own ways to count cores, find libraries and delete files."""
 
 import ctypes
 import msvcrt
@@ -18,7 +18,7 @@ _THIS_PROCESS = _NO_HANDLE = HANDLE(-1)
 _GENERIC_READ, _SHARE_READ_WRITE_DELETE, _OPEN_EXISTING = DWORD(1 << 31), 7, 3
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
-_kernel32.CreateFileW.restype = HANDLE
+_kernel32.CreateFileW.restype = _kernel32.GetModuleHandleW.restype = HANDLE
 
 
 def usable_cores() -> int:
@@ -30,6 +30,11 @@ def usable_cores() -> int:
     cores = records["cpus"][records["kind"] == _CORE]
     # A process with threads in several groups has no mask.
     return int(np.count_nonzero(cores & allowed.value if allowed.value else cores))
+
+
+def loaded_library(name: str) -> ctypes.CDLL | None:
+    handle = _kernel32.GetModuleHandleW(name)
+    return ctypes.CDLL(name, handle=handle) if handle else None
 
 
 def open_deletable(path: str, flags: int) -> int:

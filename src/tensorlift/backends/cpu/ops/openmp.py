@@ -20,8 +20,8 @@ from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.team import Header
 from tensorlift.backends.cpu.values import I32, I64, PTR, VOID, Int
 
-# The slots before a kernel's own arguments.
-_PARALLEL, _THREAD_NUMBER, _THREAD_COUNT, _THREADS, _SCRATCH, _HEADER_SLOTS = range(6)
+# The slots before a kernel's own arguments. The first four are a `system.OpenMp`.
+_FORK, _THREAD_NUMBER, _THREAD_COUNT, _SET_THREADS, _THREADS, _SCRATCH, _HEADER_SLOTS = range(7)
 
 
 class ArrayForm(NamedTuple):
@@ -79,7 +79,12 @@ def _add_entries(module: Module, body: ir.Function) -> None:
         header = (scratch + thread * module.scratch_bytes).cast("int64")
         header[Header.NEXT_ITEM], header[Header.STRIDE] = 0, module.scratch_bytes
     with k.when(threads > 1):
-        table[_PARALLEL].call(VOID, member, table.raw, threads.resized(I32).raw, I32(0))
+        if "windows" in module.target.triple:
+            is_parallel, argument_count = I32(1), I32(1)
+            table[_SET_THREADS].call(VOID, threads.resized(I32).raw)
+            table[_FORK].call(VOID, is_parallel, argument_count, member, table.raw)
+        else:
+            table[_FORK].call(VOID, member, table.raw, threads.resized(I32).raw, I32(0))
     with k.when(threads <= 1):
         k.ir.call(body, [table.raw, I64(0), I64(1), scratch.raw])
     k.ir.ret_void()
@@ -104,7 +109,7 @@ class LoadedKernel:
         self._library = jit.Library(code, ["launch", "scratch_bytes"])
         self._launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._library["launch"])
         self._scratch_bytes = ctypes.CFUNCTYPE(ctypes.c_int64)(self._library["scratch_bytes"])()
-        self._runtime = runtime or (0, 0, 0)
+        self._runtime = runtime or system.OpenMp()
         self._pack = struct.Struct(f"<{_HEADER_SLOTS}q{''.join(map(_layout, forms))}").pack
 
     def __call__(self, threads: int, slots: Sequence[int | float]) -> None:
