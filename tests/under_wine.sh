@@ -24,5 +24,10 @@ export WINEPREFIX="$prefix/wine" WINEDEBUG=-all PYTHONPATH="Z:$PWD/src;Z:$prefix
 # NumPy needs Microsoft's C library, which came with Python. Without a debugger, a crash ends the run.
 export WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d"
 export KMP_AFFINITY=disabled  # PyTorch's OpenMP would ask Wine for NUMA nodes, and abort.
-[ $# -gt 0 ] || set -- tests/backends/cpu/test_{system,team,kernels,quantised,recurrent,experts}.py tests/runtime/test_cache.py
+if [ $# -eq 0 ]; then
+    # The targets left out are emulated. Guard pages need glibc.
+    set -- tests/runtime/test_cache.py tests/backends/cpu/test_{system,team,kernels,quantised,recurrent,experts}.py \
+        tests/pytorch/test_op_contract.py::test_any_number_of_threads \
+        -m "not variation" -k "not emulated and not portable"
+fi
 exec wine "$prefix/python.exe" -m pytest -q "$@"

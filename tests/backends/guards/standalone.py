@@ -8,7 +8,7 @@ from numpy.lib.array_utils import byte_bounds
 from tensorlift.backends.cpu import quantiser
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.team import NativeCall
-from tests.backends.guards.fence import SIDES, Fence, view
+from tests.backends.guards.fence import HAS_GUARDS, SIDES, Fence, view
 from tests.backends.guards.pieces import Pieces
 
 
@@ -20,6 +20,8 @@ class GuardedStandalone(Standalone):
         self._name, self._pieces = emit.__qualname__.removesuffix(".emit"), Pieces()
 
     def __call__(self, **arguments):
+        if not HAS_GUARDS:
+            return super().__call__(**arguments)
         with self._pieces.movable():
             self.compile(**arguments)
         spans = {name: byte_bounds(x) for name, x in arguments.items() if isinstance(x, np.ndarray)}
