@@ -1,12 +1,12 @@
 """Finding the GPU, or Triton's interpreter in its place. This file alone works without Triton."""
 
-import os
-import shutil
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -52,9 +52,31 @@ def obstacle_on(index: int) -> str | None:
         return "Triton"
     if torch.version.hip or torch.cuda.get_device_capability(index) < (8, 0):
         return f"an NVIDIA GPU from Ampere on, not {torch.cuda.get_device_name(index)}"
-    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
-        return "gcc or clang, with which Triton builds its launcher"
-    return None
+    return _launcher_obstacle()
+
+
+@cache
+def _launcher_obstacle() -> str | None:
+    """Triton builds its launcher from C as its driver starts, or finds it in its cache. Only trying tells if it can."""
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_target()
+    except subprocess.CalledProcessError as error:
+        cause = _build_failure(error)
+    except Exception as error:  # A missing libcuda is even an AssertionError.
+        cause = " ".join(str(error).split()) or type(error).__name__
+    else:
+        return None
+    return f"Triton's launcher, which cannot be built: {cause}"
+
+
+def _build_failure(error: subprocess.CalledProcessError) -> str:
+    includes = [Path(x.removeprefix("-I")) for x in error.cmd if x.startswith("-I")]
+    if includes and not any((folder / "Python.h").exists() for folder in includes):
+        package = f"python3.{sys.version_info.minor}-dev"
+        return f"Python.h is missing. Install Python's headers, which Debian and Ubuntu call {package}"
+    return f"{error.cmd[0]} ended with status {error.returncode}, and its messages are on stderr"
 
 
 @cache
@@ -72,7 +94,7 @@ def launching_on(device: torch.device) -> Iterator[None]:
             yield
     except OutOfResources as error:
         raise TensorliftError(
-            f"a kernel needs {error.required} of {error.name}, and this GPU has {error.limit}. 16-bit types need less"
+            f"a kernel needs {error.required} of {error.name}, and this GPU has {error.limit}. Use the CPU"
         ) from error
 
 

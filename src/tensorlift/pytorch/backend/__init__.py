@@ -15,12 +15,15 @@ from tensorlift.pytorch.backend.idioms import call_for, run
 from tensorlift.pytorch.backend.reading import Reading, example, location, name
 from tensorlift.pytorch.backend.regions import Region, Unsafe
 from tensorlift.pytorch.findings import Finding, Report
+from tensorlift.pytorch.notices import leave_to_pytorch
+from tensorlift.pytorch.ops.devices import gpu_obstacle
 from tensorlift.specs import Refusal
 
 
 def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
     if options:
         warnings.warn(f"the tensorlift backend ignores torch.compile's {' and '.join(options)}", stacklevel=1)
+    _warn_of_unusable_gpus(module.graph)
     found, prober = Report.empty(), Prober()
     # The body of a checkpoint, a branch or an autograd function is a graph of its own.
     for part in module.modules():
@@ -30,6 +33,13 @@ def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **optio
             part.recompile()
     findings.record(found)
     return module.forward
+
+
+def _warn_of_unusable_gpus(graph: fx.Graph) -> None:
+    """The report has each idiom that this costs, but the cause is the machine's, and no line of the code shows it."""
+    for gpu in {x.device for x in map(example, graph.nodes) if isinstance(x, torch.Tensor) and x.is_cuda}:
+        if obstacle := gpu_obstacle(gpu.index):
+            leave_to_pytorch(f"the code on {gpu}", f"the kernels need {obstacle}")
 
 
 def _replace_idioms(graph: fx.Graph, prober: Prober, found: Report) -> None:

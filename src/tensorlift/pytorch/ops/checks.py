@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from tensorlift.errors import BadTypeError, BadValueError
-from tensorlift.pytorch.ops.devices import has_kernels
+from tensorlift.pytorch.ops.devices import gpu_obstacle
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 INTEGERS = (torch.int32, torch.int64)
@@ -81,6 +81,10 @@ def unsupported(*tensors: torch.Tensor | None) -> str | None:
     if _is_transformed():
         return "tensors of a torch.func transform"
     for x in tensors:
-        if x is not None and (not has_kernels(x) or x.dtype not in FLOATS):
+        if x is None:
+            continue
+        if not (x.is_cpu or x.is_cuda) or x.dtype not in FLOATS:
             return f"{x.dtype} on {x.device.type}"
+        if x.is_cuda and (obstacle := gpu_obstacle(x.device.index)):
+            return f"{x.dtype} on cuda, where the kernels need {obstacle}"
     return None

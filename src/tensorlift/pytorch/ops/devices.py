@@ -25,12 +25,9 @@ def interpreted() -> Iterator[None]:
         _interpreting.pop()
 
 
-def has_kernels(x: Tensor) -> bool:
-    return x.is_cpu or (x.is_cuda and is_usable(x.device.index))
-
-
-def is_usable(index: int) -> bool:
-    return device.obstacle_on(index) is None
+def gpu_obstacle(index: int) -> str:
+    """What the kernels lack on a GPU, if anything. Dynamo takes the result as a constant."""
+    return device.obstacle_on(index) or ""
 
 
 def uses_gpu(x: Tensor) -> bool:

@@ -14,7 +14,7 @@ from tensorlift.pytorch.optimize.forwards import replace_forward
 from tensorlift.pytorch.optimize.stand_ins import is_projection
 
 # For compiling an optimized model. It is here because marking imports Dynamo: seconds that the ops alone can save.
-torch.compiler.assume_constant_result(devices.is_usable)
+torch.compiler.assume_constant_result(devices.gpu_obstacle)
 torch.compiler.assume_constant_result(attention.may_fuse)
 
 
