@@ -1,10 +1,11 @@
-"""Compiles the kernels for GPUs that need not be there, and prints each one's shared memory as JSON.
+"""Compiles the kernels for a GPU that need not be there, and prints each one's shared memory as JSON.
 
 It runs in a process of its own, since Triton is either interpreter or compiler for the life of one.
 """
 
 import json
 import sys
+from functools import partial, reduce
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -17,13 +18,18 @@ from triton.backends.compiler import GPUTarget
 
 import tensorlift
 from benchmarks import gpu as shapes
-from tensorlift import ops
+from tensorlift import Mask, ops, specs
 from tensorlift.backends.gpu import device, memory
+from tensorlift.backends.gpu.arena import MAX_ROWS
+from tensorlift.backends.gpu.chunks import MOST_KEY_SIZE
+from tensorlift.backends.gpu.kernels.attention import MOST_HEAD_SIZE
+from tensorlift.backends.gpu.pass_table import PassSizes
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.pytorch.ops.loss import cross_entropy
 from tensorlift.pytorch.ops.routing import combine_rows
+from tests.backends.cpu.test_kernels import attention
 from tests.backends.cpu.test_preview import router
-from tests.sketch import Sketch
+from tests.sketch import Sketch, T
 
 
 def engines():
@@ -41,44 +47,94 @@ def engines():
     yield router(np.zeros((1, 256)), 8, 0.9).on_gpu().engine
 
 
-def train_every_op():
-    def leaves(*shapes):
-        return [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
+def leaves(*shapes):
+    return [torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes]
 
-    rows, heads, ids = (64, 1024), (1, 64, 16, 128), torch.arange(64)
-    x, *cubes = leaves(rows, (32, 512, 1024), (32, 512, 1024), (32, 1024, 512))
-    for y in (
-        ops.rms_norm(*leaves(rows, 1024)),
-        ops.softmax(x),
-        ops.causal_conv(*leaves((1, 6144, 64), (6144, 4)), activation="silu"),
-        ops.gated_delta(*leaves(*[heads] * 3, *[heads[:3]] * 2), use_qk_l2norm_in_kernel=True)[0],
-        ops.received_experts(x, ids % 32, *cubes),
-        combine_rows(x, ids.view(8, 8), *leaves((8, 8))),
-        cross_entropy(*leaves((64, 49_152)), ids),
-    ):
+
+def delta_rule(size):
+    heads = 1, 64, 16, size
+    return ops.gated_delta(*leaves(*[heads] * 3, *[heads[:3]] * 2), use_qk_l2norm_in_kernel=True)[0]
+
+
+def train(*results):
+    for y in results:
         y.backward(torch.ones_like(y))
 
 
-def compiled_for(capability, loaded):
+def train_every_op():
+    rows, ids = (64, 1024), torch.arange(64)
+    x, *cubes = leaves(rows, (32, 512, 1024), (32, 512, 1024), (32, 1024, 512))
+    train(
+        ops.rms_norm(*leaves(rows, 1024)),
+        ops.softmax(x),
+        ops.causal_conv(*leaves((1, 6144, 64), (6144, 4)), activation="silu"),
+        delta_rule(128),
+        ops.received_experts(x, ids % 32, *cubes),
+        combine_rows(x, ids.view(8, 8), *leaves((8, 8))),
+        cross_entropy(*leaves((64, 49_152)), ids),
+    )
+
+
+def delta_layer(dtype, size):
+    """With its convolution and its preview."""
+    sketch, channels = Sketch(1), 3 * size
+    x = sketch.permute(sketch.linear(sketch.rows(16), channels, dtype), 0, 2, 1)
+    taps = sketch.weight(channels, 2)
+    conv = sketch.add(lambda y: specs.CausalConvSpec(x, taps, y), 1, channels, T)
+    mixed = sketch.reshape(sketch.permute(conv, 0, 2, 1), 1, T, 3, size)
+    q, k, v = (sketch.add(partial(specs.SliceSpec, mixed, axis=2, start=n, step=1), 1, T, 1, size) for n in range(3))
+    g, beta = sketch.rows(1), sketch.rows(1)
+    y = sketch.add(lambda y: specs.GatedDeltaSpec(q, k, v, g, beta, y, 1.0), 1, T, 1, size)
+    weights = specs.GdnPreviewWeights(*map(sketch.weight, (channels, 1, 1, 1)))
+    sketch.preview = specs.Preview((specs.GdnPreviewSpec(conv, y, weights, True),))
+    return sketch
+
+
+def many_products():
+    """Eight matmuls that fuse into one."""
+    sketch = Sketch(1)
+    x = sketch.rows(256)
+    reduce(partial(sketch.map, "mul"), [sketch.linear(x, 8192, "bfloat16") for _ in range(8)])
+    return sketch
+
+
+def launch_the_largest():
+    """The sizes that need the most shared memory."""
+    launch(many_products(), "_matmul")
+    for dtype in "bfloat16", "float32":
+        launch(delta_layer(dtype, MOST_KEY_SIZE), "_chunked", "_preview")
+        heads = attention(1, dtype, 1, 128, MOST_HEAD_SIZE, MOST_HEAD_SIZE, Mask(True), None, False)
+        launch(heads, "_attend_splits", "_attend_tiles")
+    train(delta_rule(MOST_KEY_SIZE))
+
+
+def launch(sketch, *names):
+    executable = sketch.on_gpu().engine.executable
+    for rows in 1, MAX_ROWS:
+        for _, function, grid, arguments, options in executable._launches(
+            PassSizes(rows, rows, 1, 1), executable._logits
+        ):
+            if function.__name__ in names:
+                function[grid](*arguments, **options)
+
+
+def compiled_for(capability):
     target, found = GPUTarget("cuda", capability, 32), []
-    # Triton keeps its kernels by device, so each architecture poses as another one.
     triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_target=lambda: target, get_current_device=lambda: capability, get_current_stream=lambda _: 0
-        )
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
 
     def compile_instead(function, grid):
         return lambda *arguments, **options: found.append(function.warmup(*arguments, grid=grid, **options))
 
+    found += [kernel for engine in engines() for kernel in engine.executable.compiled()]
     with patch.object(triton.JITFunction, "__getitem__", compile_instead), ops.interpreted():
         train_every_op()
-    found += [kernel for engine in loaded for kernel in engine.executable.compiled()]
+        launch_the_largest()
     assert all(kernel.asm["cubin"] for kernel in found)
     return sorted({(kernel.name, kernel.metadata.shared) for kernel in found})
 
 
 if __name__ == "__main__":
     device.interprets, memory.uploaded = lambda: True, lambda weights, _: torch.empty(len(weights), dtype=torch.uint8)
-    loaded = list(engines())
-    print(json.dumps({capability: compiled_for(int(capability), loaded) for capability in sys.argv[1:]}))
+    print(json.dumps(compiled_for(int(sys.argv[1]))))

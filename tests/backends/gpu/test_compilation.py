@@ -1,4 +1,4 @@
-"""Every kernel compiles in bfloat16 at the benchmark models' sizes."""
+"""Every kernel compiles in bfloat16 at the benchmark models' sizes, and at the sizes that need the most memory."""
 
 import json
 import os
@@ -8,7 +8,10 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
-SHARED_BYTES = {"80": 163 << 10, "90": 227 << 10}
+import pytest
+
+# No GPU from Ampere on has less than sm_86.
+SHARED_BYTES = {"sm_80": 163 << 10, "sm_86": 99 << 10, "sm_90": 227 << 10}
 
 
 def triton_functions():
@@ -19,11 +22,11 @@ def triton_functions():
     return {re.match(r"def (\w+)", line)[1] for before, line in pairwise(lines) if before == "@kernel"}
 
 
-def test_each_kernel_fits_in_shared_memory_on_sm_80_and_sm_90():
-    command = [sys.executable, "-m", "tests.backends.gpu.compile_all", *SHARED_BYTES]
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_each_kernel_fits_in_shared_memory(architecture):
+    command = [sys.executable, "-m", "tests.backends.gpu.compile_all", architecture.removeprefix("sm_")]
     found = json.loads(
         subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"})
     )
-    for capability, most in SHARED_BYTES.items():
-        assert {name for name, _ in found[capability]} == triton_functions()
-        assert not [(name, shared) for name, shared in found[capability] if shared > most]
+    assert {name for name, _ in found} == triton_functions()
+    assert not [(name, shared) for name, shared in found if shared > SHARED_BYTES[architecture]]

@@ -69,6 +69,7 @@ def test_every_map_on_ordinary_and_special_values(target):
         (35, "float32", (1, 1, 1, 3, Mask(True, window=1), None, False)),
         (301, "float16", (1, 1, 21, 70, Mask(True, window=131), 3.0, False)),
         (103, "float32", (2, 2, 10, 6, Mask(True, chunk=50), None, True)),
+        (1, "float32", (2, 17, 130, 3, Mask(True), None, False)),  # a group of two tiles
     ],
 )
 def test_attention(target, tokens, dtype, options):
@@ -93,6 +94,10 @@ def test_gated_delta(target, sizes):
 
 def test_a_delta_layers_preview(target):
     previews.check_a_delta_layer(target, 1, 2, 21, 20, 4, False, [(0, 1), (2, 70)])
+
+
+def test_long_keys_take_smaller_tiles(target):
+    previews.check_a_delta_layer(target, 1, 1, 130, 3, 2, True, [(50, 20)])
 
 
 @pytest.mark.parametrize(("weights", "depth"), [("int8", 70), ("int4", 300)])

@@ -14,7 +14,6 @@ import triton.language as tl
 from tensorlift.backends.gpu.maths import INTERPRETS, Block, dot, tile_for
 
 CHUNK = tl.constexpr(32)
-_LEVELS = tl.constexpr(CHUNK.value.bit_length() - 1)
 # A chunk's keys and queries, in float32, must fit in shared memory.
 MOST_KEY_SIZE = 256
 # Columns of the state never meet, so each program takes a slab of them.
@@ -50,25 +49,31 @@ def _cut(x: Block) -> Block:
 
 
 @triton.jit
-def below_diagonal() -> Block:
-    return tl.arange(0, CHUNK)[:, None] > tl.arange(0, CHUNK)[None, :]
+def below_diagonal(size: tl.constexpr) -> Block:
+    return tl.arange(0, size)[:, None] > tl.arange(0, size)[None, :]
 
 
 @triton.jit
 def decays(g: Block) -> Decays:
     """For g [C, 1]. Each sum is taken on its own: differences of running sums would cancel, or meet −∞."""
-    later = tl.where(below_diagonal(), g, 0)
-    between = tl.where(tl.trans(below_diagonal()), 0, tl.exp(tl.cumsum(later, 0)))
+    below = below_diagonal(g.shape[0])
+    later = tl.where(below, g, 0)
+    between = tl.where(tl.trans(below), 0, tl.exp(tl.cumsum(later, 0)))
     return Decays(between, tl.exp(tl.cumsum(g, 0)), tl.exp(tl.sum(later, 0))[:, None], tl.exp(tl.sum(g)))
+
+
+@triton.constexpr_function
+def _log2(size: int) -> int:
+    return size.bit_length() - 1
 
 
 @triton.jit
 def solved(exact: tl.constexpr, k: Block, beta: Block, between: Block) -> Block:
     """(I + A)⁻¹, from diagonal blocks that double in size. A power series would cancel badly on similar keys."""
-    i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    i, j = tl.arange(0, k.shape[0])[:, None], tl.arange(0, k.shape[0])[None, :]
     a = beta * between * product(exact, k, tl.trans(k))
     inverse = tl.where(i == j, 1.0, tl.where((i > j) & ((i ^ j) == 1), -a, 0))
-    for level in range(1, _LEVELS):
+    for level in range(1, _log2(k.shape[0])):
         joining = tl.where((i > j) & ((i ^ j) >> level == 1), a, 0)
         inverse -= dot(dot(inverse, joining), inverse)
     return inverse

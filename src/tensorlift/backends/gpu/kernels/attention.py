@@ -8,13 +8,31 @@ import triton.language as tl
 
 from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, Span, at, span_of_row, span_of_tile
 from tensorlift.backends.gpu.kernels.pages import Pages, entries
-from tensorlift.backends.gpu.maths import INF, Block, Int, Many, Pointer, dot, kernel, load, tanh, tile_for, typed
+from tensorlift.backends.gpu.maths import (
+    INF,
+    Block,
+    Int,
+    Many,
+    Pointer,
+    dot,
+    kernel,
+    load,
+    tanh,
+    tile_for,
+    tiles,
+    typed,
+)
 from tensorlift.specs import Mask
 
 # Eight key heads then fill an H100.
 MOST_SPLITS = 16
 # A tile of queries and two of keys must fit in shared memory.
 MOST_HEAD_SIZE = 256
+
+
+def queries_per_tile(width: int, exact: bool) -> int:
+    """An exact product of float32 holds each factor twice in shared memory."""
+    return max(16, min(TILE_ROWS, 4096 // width)) if exact else TILE_ROWS
 
 
 class AttentionKernel(Kernel, frozen=True):
@@ -42,12 +60,15 @@ class AttentionKernel(Kernel, frozen=True):
 
     @property
     def tile_group(self) -> int:
-        return tile_for(self.group)
+        return tile_for(self.group, self.tile_queries)
+
+    @property
+    def group_tiles(self) -> int:
+        return tiles(self.group, self.tile_group)
 
     @property
     def tile_queries(self) -> int:
-        """A float32 product holds each factor twice in shared memory."""
-        return max(16, min(TILE_ROWS, 4096 // self.pages.tile)) if self.pages.dtype == "float32" else TILE_ROWS
+        return queries_per_tile(self.pages.tile, self.pages.dtype == "float32")
 
     @property
     def options(self) -> dict[str, int]:
@@ -59,7 +80,7 @@ class AttentionKernel(Kernel, frozen=True):
     def grid(self, counts: Counts) -> tuple[int, ...]:
         if self.is_long:
             return counts.tiles, self.q.groups, TILE_ROWS // self.tile_queries
-        return counts.rows, self.pages.heads, self.splits
+        return counts.rows, self.pages.heads * self.group_tiles, self.splits
 
 
 @triton.jit
@@ -141,14 +162,15 @@ def _attend_splits(
 ) -> None:  # fmt: skip
     """The splits follow from the token's own position, so one graph serves every depth."""
     P: tl.constexpr = K.pages
-    row, member, split = tl.program_id(0), tl.arange(0, K.tile_group)[:, None], tl.program_id(2)
+    row, key_head, split = tl.program_id(0), tl.program_id(1) // K.group_tiles, tl.program_id(2)
+    member = tl.program_id(1) % K.group_tiles * K.tile_group + tl.arange(0, K.tile_group)[:, None]
     span, position = span_of_row(segments, owners, row, rows)
     first, last = _seen(K, span, position)
     first -= first % P.tile_keys
     share = tl.cdiv(last - first, K.splits * P.tile_keys) * P.tile_keys
-    start, head, live = first + split * share, tl.program_id(1) * K.group + member, member < K.group
+    start, head, live = first + split * share, key_head * K.group + member, member < K.group
     end = tl.minimum(start + share, last)
-    peak, total, mixed = _attend(K, span, offset, tl.program_id(1), at(K.q, q, row, head), live, position, start, end)
+    peak, total, mixed = _attend(K, span, offset, key_head, at(K.q, q, row, head), live, position, start, end)
     partial = partials + ((row * K.q.groups + head) * K.splits + split) * (P.value_size + 4)
     col = tl.arange(0, P.value_tile)[None, :]
     tl.store(partial + col, mixed, live & (col < P.value_size))

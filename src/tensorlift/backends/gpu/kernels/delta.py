@@ -37,6 +37,11 @@ class DeltaKernel(Kernel, frozen=True):
         return tile_for(self.q.size)
 
     @property
+    def chunk(self) -> int:
+        """Its queries, keys and transposed keys are in shared memory together."""
+        return CHUNK.value if self.tile <= 128 else CHUNK.value // 2
+
+    @property
     def matrix_floats(self) -> int:
         return self.heads * self.q.size * self.value_size
 
@@ -104,8 +109,8 @@ def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Poi
     state, start, end = load(kept, exists), span.settled, span.position + span.rows
     while start < end:
         # A chunk ends where the state is to be kept.
-        stop = tl.minimum(start + CHUNK, tl.where(start < span.settles, span.settles, end))
-        position, key = start + tl.arange(0, CHUNK)[:, None], tl.arange(0, K.tile)[None, :]
+        stop = tl.minimum(start + K.chunk, tl.where(start < span.settles, span.settles, end))
+        position, key = start + tl.arange(0, K.chunk)[:, None], tl.arange(0, K.tile)[None, :]
         query, k, v, g, beta = _tokens(K, span, offset, q, others, position, position < stop, key, col)
         decay = decays(g)
         u = corrections(K.exact, state, k, v, beta, decay, solved(K.exact, k, beta, decay.between))

@@ -31,6 +31,8 @@ from tensorlift.weights.quantised import BLOCK
 _BLOCK = tl.constexpr(BLOCK)
 # With fewer outputs than this, only the narrowest tiles give every multiprocessor work.
 _MANY_OUTPUTS = 8192
+# Tiles shrink no further for more products than this, so their stages would outgrow shared memory.
+_MOST_STAGED_PRODUCTS = 4
 
 
 @triton.jit
@@ -104,7 +106,8 @@ class MatmulKernel(Kernel, frozen=True):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": 8 if self.tile_rows == 128 else 4, "num_stages": 3 if self.is_long else 4}
+        stages = 1 if self.weights.products > _MOST_STAGED_PRODUCTS else 3 if self.is_long else 4
+        return {"num_warps": 8 if self.tile_rows == 128 else 4, "num_stages": stages}
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
         runs = counts.rows * self.x.groups

@@ -5,12 +5,12 @@ from typing import Any
 import triton.language as tl
 
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, chunk_options, product
-from tensorlift.backends.gpu.kernels.attention import reweighed
+from tensorlift.backends.gpu.kernels.attention import queries_per_tile, reweighed
 from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, at, span_of_tile
 from tensorlift.backends.gpu.maths import INF, Pointer, kernel, load, tile_for, tiles, typed
 from tensorlift.specs.preview import HISTORY_ROWS
 
-_TILE_ROWS, _HISTORY_ROWS = tl.constexpr(TILE_ROWS), tl.constexpr(HISTORY_ROWS)
+_HISTORY_ROWS = tl.constexpr(HISTORY_ROWS)
 
 
 class PreviewKernel(Kernel, frozen=True):
@@ -34,11 +34,20 @@ class PreviewKernel(Kernel, frozen=True):
         return tile_for(self.q.size)
 
     @property
+    def tile_queries(self) -> int:
+        return queries_per_tile(self.tile, self.exact)
+
+    @property
+    def parts(self) -> int:
+        """The programs that share a tile of rows."""
+        return TILE_ROWS // self.tile_queries
+
+    @property
     def options(self) -> dict[str, int]:
         return chunk_options(self.q.size)
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return counts.tiles, self.v.groups, tiles(self.v.size, SLAB.value)
+        return counts.tiles * self.parts, self.v.groups, tiles(self.v.size, SLAB.value)
 
 
 @kernel
@@ -46,9 +55,10 @@ def _preview(
     K: tl.constexpr, segments: Pointer, tiles: Pointer, y: Pointer, q: Pointer, k: Pointer, v: Pointer, g: Pointer,
     weights: Pointer,
 ) -> None:  # fmt: skip
-    span, top = span_of_tile(segments, tiles, tl.program_id(0))
-    if span.previews:
-        head, token = tl.program_id(1), top + tl.arange(0, _TILE_ROWS)[:, None]
+    span, top = span_of_tile(segments, tiles, tl.program_id(0) // K.parts)
+    top += tl.program_id(0) % K.parts * K.tile_queries
+    if span.previews & (top < span.rows):
+        head, token = tl.program_id(1), top + tl.arange(0, K.tile_queries)[:, None]
         key, col = tl.arange(0, K.tile)[None, :], tl.program_id(2) * SLAB + tl.arange(0, SLAB)[None, :]
         key_head, row, live = head // (K.v.groups // K.q.groups), span.first_row + token, token < span.rows
         own, mask = typed(weights, "float32") + 3 * head, live & (col < K.v.size)

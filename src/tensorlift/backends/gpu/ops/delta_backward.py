@@ -114,7 +114,7 @@ def _within_chunks(
         mixing = product(S.exact, _values(S, dy, c, left), u, mixing)
         solving = product(S.exact, dw, u, solving)
         dbetas += _across(dw * _values(S, v, c, left))
-    mixing, solving = scale * decay.between * mixing, tl.where(below_diagonal(), -decay.between * solving, 0)
+    mixing, solving = scale * decay.between * mixing, tl.where(below_diagonal(CHUNK), -decay.between * solving, 0)
     # The gradients of the decays' logarithms.
     between, since, until, whole = square_zeros, tl.zeros_like(c.g), tl.zeros_like(c.g), 0.0
     for top in range(0, S.key_size, SLAB):
@@ -143,5 +143,5 @@ def _within_chunks(
         store(at(dbeta, c.token, c.head), dbetas, c.live)
     if dg is not None:
         # A token's gate is in the decay of every pair that it lies between, and of the state on either side.
-        earlier = _across(tl.where(below_diagonal(), tl.cumsum(between, 0, reverse=True) + tl.trans(until), 0))
+        earlier = _across(tl.where(below_diagonal(CHUNK), tl.cumsum(between, 0, reverse=True) + tl.trans(until), 0))
         store(at(dg, c.token, c.head), earlier + tl.cumsum(since, 0, reverse=True) + decay.whole * whole, c.live)
