@@ -15,6 +15,7 @@ from transformers import LlamaConfig
 import tensorlift
 from tensorlift import RefusedError
 from tensorlift.backends.cpu import system
+from tensorlift.cli import explain
 from tensorlift.frontend import constants, lengths
 from tensorlift.frontend.graph import Node, ancestors
 from tensorlift.frontend.lowering import lower
@@ -256,10 +257,12 @@ def test_a_buffer_that_carries_over_between_calls_is_refused():
     assert module.positions[0].scale == 1
 
 
-def test_the_default_limit_is_noted_if_the_config_has_more():
+def test_explain_says_why_the_default_limit_applies(monkeypatch, capsys):
     module = Decoder()
     module.config = LlamaConfig(max_position_embeddings=200_000)
-    note = tensorlift.load(module).engine.image.context_note
+    monkeypatch.setattr(explain, "load_showing_progress", lambda *options: tensorlift.load(module))
+    explain.explain("")
+    note = capsys.readouterr().out
     assert "131,072 tokens, not the 200,000 of the model's config" in note and "--context 200000" in note
 
 

@@ -1,14 +1,16 @@
 """`tensorlift verify`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 import typer
 
 from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
+from tensorlift.errors import TensorliftError
 from tensorlift.model import Model
 from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
 from tensorlift.runtime.source import Source, locate
@@ -20,6 +22,18 @@ TEXT_TOKENS = 1024
 DECODED_TOKENS = 16
 # transformers with rounded matrices keeps its activations whole, and quantising those adds as much error again.
 QUANTISED_MARGIN = 2
+# In a model that amplifies rounding, a few tokens decide the error, and two sound runs differ by about this factor.
+ROUNDING_MARGIN = 3
+# Past this, a limit made from transformers' own error would hide real faults.
+CHAOTIC_ERROR = 1e-2
+
+
+class Verdict(NamedTuple):
+    measure: str
+    error: float
+    limit: float
+    origin: str = ""  # of the limit
+    note: str | None = None
 
 
 def verify(
@@ -42,22 +56,53 @@ def verify(
     used = {call.cost.dtype for call in loaded.engine.image.calls}
     dtype = weights if weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
     with ProgressBar() as progress:
-        errors = list(_errors(loaded, locate(model, adapter, revision), dtype, texts, progress))
-    error, limit = np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
-    limit *= QUANTISED_MARGIN if dtype in BITS else 1
-    measure = "relative RMS error" if dtype == "float32" else "mean KL divergence from float32"
+        measure, error, limit, origin, note = _verdict(loaded, locate(model, adapter, revision), dtype, texts, progress)
     passed = error <= limit
     if json:
-        print_json(
-            {"passed": passed, "dtype": dtype, "tokens": len(ids), "measure": measure, "error": error, "limit": limit}
-        )
+        result = {"passed": passed, "dtype": dtype, "tokens": len(ids), "measure": measure, "error": error}
+        print_json(result | {"limit": limit, "note": note})
     else:
-        own = f"{QUANTISED_MARGIN} times transformers' own rounded to" if dtype in BITS else "transformers' own in"
-        origin = "" if dtype == "float32" else f" ({own} {dtype})"
+        origin = origin and f" ({origin})"
         print(
             f"{'PASS' if passed else 'FAIL'}: {measure} {error:.3g} over {len(ids)} tokens; limit {limit:.3g}{origin}"
         )
+        if note:
+            print(note)
     raise typer.Exit(0 if passed else 1)
+
+
+def _verdict(model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar) -> Verdict:
+    def mean_errors(dtype: str) -> list[float]:
+        errors = list(_errors(model, source, dtype, texts, progress))
+        return np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
+
+    error, limit = mean_errors(dtype)
+    if dtype in BITS:
+        origin = f"{QUANTISED_MARGIN} times transformers' own rounded to {dtype}"
+        return Verdict("mean KL divergence from float32", error, QUANTISED_MARGIN * limit, origin)
+    if dtype != "float32":
+        return Verdict("mean KL divergence from float32", error, limit, f"transformers' own in {dtype}")
+    verdict = Verdict("relative RMS error", error, limit)
+    if error > limit:
+        # A model that transformers cannot run in float64 keeps its first verdict.
+        with suppress(TensorliftError):
+            return _beside_float64(verdict, *mean_errors("float64"))
+    return verdict
+
+
+def _beside_float64(failed: Verdict, ours: float, theirs: float) -> Verdict:
+    """`ours` and `theirs` are the errors of both float32 runs against float64."""
+    limit = ROUNDING_MARGIN * theirs
+    if not limit > failed.limit:
+        return failed
+    note = f"This model amplifies rounding: in float32, transformers itself is {theirs:.3g} from float64."
+    if theirs > CHAOTIC_ERROR:
+        return failed._replace(
+            note=f"{note} We are {ours:.3g} from it. That is too far for any verdict on our kernels."
+        )
+    note += f" We are {failed.error:.3g} from its float32 logits, where other models get {failed.limit:g}."
+    origin = f"{ROUNDING_MARGIN} times transformers' own in float32"
+    return Verdict("relative RMS error from float64", ours, limit, origin, note)
 
 
 def _sample_ids(model: Model, count: int) -> list[int]:
@@ -72,18 +117,21 @@ def _sample_ids(model: Model, count: int) -> list[int]:
 def _errors(
     model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar
 ) -> Iterator[tuple[float, float]]:
-    """For each text, our error and its limit."""
+    """For each text, our error, and its limit or transformers' own."""
     progress("Comparing with transformers", 0, len(texts))
     from tensorlift.frontend.eager import eager_logits
 
     eager = partial(eager_logits, source.folder, texts=texts, adapter=source.adapter)
-    rounded = eager("bfloat16", bits=BITS[dtype][0]) if dtype in BITS else eager(dtype)
+    other = eager("bfloat16", bits=BITS[dtype][0]) if dtype in BITS else eager(dtype)
     for done, (ids, expected) in enumerate(zip(texts, eager("float32"), strict=True), start=1):
         actual = _prefill_then_decode(model, ids)
         if dtype == "float32":
             yield relative_rms_error(actual, expected), FLOAT32_LIMIT
+        elif dtype == "float64":
+            exact = next(other)
+            yield relative_rms_error(actual, exact), relative_rms_error(expected, exact)
         else:
-            yield kl_divergences(actual, expected).mean(), kl_divergences(next(rounded), expected).mean()
+            yield kl_divergences(actual, expected).mean(), kl_divergences(next(other), expected).mean()
         progress("Comparing with transformers", done, len(texts))
 
 

@@ -1,12 +1,16 @@
 """transformers' own logits, to compare ours with."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tensorlift.frontend.checkpoint import load_reference
+from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.language_model import Logits
 
 _PLAIN_GROUP = 32
@@ -16,15 +20,44 @@ def eager_logits(
     folder: Path, dtype: str, texts: Sequence[Sequence[int]], bits: int | None = None, adapter: Path | None = None
 ) -> Iterator[np.ndarray]:
     """[tokens, vocab] for each list of token ids. With `bits`, the matrices are first rounded in the plainest way."""
-    model = Logits(load_reference(folder, getattr(torch, dtype), adapter))
+    is_exact = dtype == "float64"
+    model = Logits(load_reference(folder, torch.float32 if is_exact else getattr(torch, dtype), adapter))
+    if is_exact:
+        _widen(model.model)
     if bits:
         tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
         for matrix in (x for x in model.parameters() if x.dim() > 1):
             _round(matrix.data.view(-1), 8 if matrix in tables else bits)
     for ids in texts:
-        with torch.inference_mode():
-            logits = model(torch.tensor([ids]))[0].float().numpy()
-        yield logits
+        with (
+            quietly(f"transformers cannot run the model in {dtype}"),
+            torch.inference_mode(),
+            _StayingInFloat64() if is_exact else nullcontext(),
+        ):
+            logits = model(torch.tensor([ids]))[0]
+        yield logits.float().numpy()
+
+
+def _widen(model: Any) -> None:
+    """Buffers stay in float32. RoPE's angles are thus rounded as in every other run, and count as no one's error."""
+    with quietly("transformers cannot run the model in float64"):
+        model.set_experts_implementation("eager")  # The grouped matmul has no float64.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.double()
+
+
+class _StayingInFloat64(TorchFunctionMode):
+    """Norms and softmaxes cast to float32 to gain precision, which would here lose it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def wide(argument: object) -> object:
+            return torch.float64 if argument is torch.float32 else argument
+
+        if not (args and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float64):
+            return func(*args, **(kwargs or {}))
+        if func is torch.Tensor.float:
+            return args[0]
+        return func(*map(wide, args), **{name: wide(x) for name, x in (kwargs or {}).items()})
 
 
 def _round(values: torch.Tensor, bits: int) -> None:

@@ -38,6 +38,9 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings) -> Non
         (directory / NOTICE).write_text(checkpoint.notice, encoding="utf-8")
     export_text(source.folder, directory, source.adapter)
     build_module(checkpoint.model, directory, settings, checkpoint)
+    # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.
+    del checkpoint
+    gc.collect()
 
 
 def build_module(module: Any, directory: Path, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
