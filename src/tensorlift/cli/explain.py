@@ -44,8 +44,8 @@ def explain(
     lines, image, refusals = _lines(engine), engine.image, engine.program.refusals
     if json:
         specs = [line._asdict() | {"count": count} for line, count in lines.items()]
-        context = {"context": image.context, "context_note": image.context_note}
-        return print_json({"target": image.target, **context, "specs": specs, "refusals": refusals})
+        length = {"context": image.context, "context_note": image.context_note}
+        return print_json({"target": image.target, **length, "specs": specs, "refusals": refusals})
     print_table(
         ["Source", "Spec", "Count", "Kernel"], [(x.location, x.spec, count, x.kernel) for x, count in lines.items()]
     )

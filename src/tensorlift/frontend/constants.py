@@ -155,7 +155,8 @@ class StaticNodes:
             if node in self._trace.buffers:
                 self._recipes[node] = Recipe(partial(torch.detach, self._trace.buffers[node]), (), {}, shape)
             else:
-                arguments: Any = fx.node.map_arg((node.args, node.kwargs), partial(self._argument, node))
+                convert: Any = partial(self._argument, node)
+                arguments: Any = fx.node.map_arg((node.args, node.kwargs), convert)
                 recipe = Recipe(node.target, *arguments, shape, dtype)  # type: ignore[arg-type, call-arg]
                 self._recipes[node] = self._forms.setdefault((node.target, repr(arguments)), recipe)
         return self._recipes[node]

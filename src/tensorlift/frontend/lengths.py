@@ -10,7 +10,7 @@ from tensorlift.frontend.evaluate import evaluate_in_blocks
 from tensorlift.frontend.graph import Node
 from tensorlift.frontend.recipes import computed_whole
 from tensorlift.frontend.trace import name_of
-from tensorlift.specs import Refusal, RefusedError, shape_at, token_axes
+from tensorlift.specs import Refusal, RefusedError, Shape, shape_at, token_axes
 
 # Short enough for any model's context, and unlike the sizes that models have.
 TRACED_TOKENS = 7
@@ -61,13 +61,14 @@ def _affordable(nodes: list[Node], limit: Limit) -> Limit:
             limit = limit.at_most(WHOLE_MASK_TOKENS, Refusal(reason, node.location))
     for node in _varying(nodes):
         for recipe in computed_whole(node.attr.recipe):
-            lengths = range(limit.tokens + 1)
-            too_long = bisect_left(
-                lengths, True, key=lambda x, y=recipe: math.prod(shape_at(y.shape, x)) > WHOLE_VALUES
-            )
             reason = f"this table needs `{name_of(recipe.op)}` or what reads it computed for all positions at once."
-            limit = limit.at_most(max(too_long - 1, WHOLE_MASK_TOKENS), Refusal(reason, node.location))
+            limit = limit.at_most(_whole_length(recipe.shape, limit.tokens), Refusal(reason, node.location))
     return limit
+
+
+def _whole_length(shape: Shape, context: int) -> int:
+    too_long = bisect_left(range(context + 1), True, key=lambda x: math.prod(shape_at(shape, x)) > WHOLE_VALUES)
+    return max(too_long - 1, WHOLE_MASK_TOKENS)
 
 
 def _defined(nodes: list[Node], limit: Limit) -> Limit:

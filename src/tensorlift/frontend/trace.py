@@ -179,8 +179,9 @@ class _Located(torch.nn.Module):
         self.guard_lines: list[str] = []
 
     def forward(self, *inputs: torch.Tensor) -> Any:
-        guards = [size.node.shape_env.guards for x in inputs for size in x.shape if isinstance(size, torch.SymInt)]
-        recorder = RecordLines(_Located.forward.__code__, guards[0] if guards else [], self.guard_lines)
+        sizes: list[Any] = [size for x in inputs for size in x.shape]
+        guards: Any = next((size.node.shape_env.guards for size in sizes if isinstance(size, torch.SymInt)), [])
+        recorder = RecordLines(_Located.forward.__code__, guards, self.guard_lines)
         buffers = dict(self.named_buffers(remove_duplicate=False))
         # Export fails on a submodule that replaces a buffer, so it is shown neither that nor any other assignment.
         hooks = torch.nn.modules.module._global_buffer_registration_hooks

@@ -48,7 +48,7 @@ def attention(match: Match) -> AttentionSpec:
         y=match.output(),
         scale=parts.scale * q_scale * k_scale,
         group=k_group,
-        mask=masks.classify(parts.bias, *parts.product.shape[-2:], match.context),
+        mask=masks.classify(parts.bias, parts.product.shape[-2], parts.product.shape[-1], match.context),
         softcap=parts.softcap,
         sinks=None if sinks is None else match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks),
     )
