@@ -2,11 +2,9 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
@@ -16,6 +14,7 @@ from tensorlift.frontend.checkpoint.vetting import stand_in
 from tensorlift.frontend.language_model import lift_language_model
 from tensorlift.frontend.text import export_text
 from tensorlift.runtime.files import NOTICE
+from tensorlift.frontend.threads import torch_threads
 from tensorlift.runtime.generate import build_program
 from tensorlift.runtime.settings import Settings
 from tensorlift.runtime.source import Source
@@ -62,12 +61,6 @@ def _tracing() -> Iterator[None]:
         gc.collect(0)
 
 
-@contextmanager
-def _torch_threads(settings: Settings) -> Iterator[None]:
+def _torch_threads(settings: Settings) -> AbstractContextManager[None]:
     """PyTorch counts the host's cores, of which a container's quota may allow only a few."""
-    own = torch.get_num_threads()
-    torch.set_num_threads(min(settings.threads, system.default_threads()))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(own)
+    return torch_threads(min(settings.threads, system.default_threads()))
