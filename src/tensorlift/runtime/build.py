@@ -13,8 +13,8 @@ from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.vetting import stand_in
 from tensorlift.frontend.language_model import lift_language_model
 from tensorlift.frontend.text import export_text
-from tensorlift.runtime.files import NOTICE
 from tensorlift.frontend.threads import torch_threads
+from tensorlift.runtime.files import NOTICE
 from tensorlift.runtime.generate import build_program
 from tensorlift.runtime.settings import Settings
 from tensorlift.runtime.source import Source
