@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
+# A build of PyTorch as uv names it, such as cpu or auto. Without one, pip takes the CUDA build on Linux.
+TORCH ?=
 PYTEST = .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 export MODEL PROMPT
 # Bytecode is written for what is imported, which is a small part of what pip would compile.
@@ -31,5 +33,9 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
+ifneq ($(TORCH),)
+	.venv/bin/python -m pip install --quiet uv
+	.venv/bin/uv pip install --quiet --python .venv --torch-backend "$(TORCH)" --constraint constraints.txt torch
+endif
 	.venv/bin/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
 	touch $@
