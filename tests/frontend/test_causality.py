@@ -9,6 +9,7 @@ from torch import nn
 
 import tensorlift
 from tensorlift import Mask, RefusedError, TensorliftError
+from tensorlift.frontend.lift import lift_model
 from tests.support import assert_matches_eager, random_ids, titled
 
 
@@ -117,3 +118,10 @@ def test_a_window_is_found_far_beyond_the_traced_length():
 def test_a_module_must_return_logits():
     with pytest.raises(TensorliftError, match=r"returns \[1, 211\]"):
         tensorlift.load(Wrapped(lambda m, x, ids: x.amax(1)))
+
+
+@pytest.mark.parametrize("body", ["-x if ids.shape[1] == 100 else x", "[x, -x][bool(ids.shape[1] == 100)]"])
+def test_a_branch_in_code_without_a_file_ends_the_context(body):
+    module = torch.nn.Embedding(5, 5)
+    module.forward = eval(f"lambda ids: (lambda x: {body})(weight[ids])", {"weight": module.weight})
+    assert lift_model(module, 4096).program.context == 99

@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Iterable, Sized
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import traceback as fx_traceback
@@ -14,19 +14,35 @@ from torch.overrides import TorchFunctionMode
 _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
 
 
+class Origin(NamedTuple):
+    """Where a guard arose. Its own frame cannot tell, since PyTorch skips the frames of code that `exec` runs."""
+
+    line: str  # the user's, of the op that it arose in or before
+    is_in_op: bool
+
+
 class RecordLines(TorchFunctionMode):
     """Export records only frames named `forward`, which would hide the lines of helper functions."""
 
-    def __init__(self, outermost: CodeType, guards: Sized, guard_lines: list[str]) -> None:
-        """`guard_lines` gets a line for each of the `guards` that tracing adds."""
+    def __init__(self, outermost: CodeType, guards: Sized, origins: list[Origin]) -> None:
+        """`origins` gets one for each of the `guards` that tracing adds."""
         super().__init__()
-        self._outermost, self._guards, self._guard_lines = outermost, guards, guard_lines
+        self._outermost, self._guards, self._origins = outermost, guards, origins
+        self._attribute(Origin("", is_in_op=True))
+
+    def __exit__(self, *exception: Any) -> None:
+        self._attribute(Origin("", is_in_op=False))
+        super().__exit__(*exception)
+
+    def _attribute(self, origin: Origin) -> None:
+        self._origins += [origin] * (len(self._guards) - len(self._origins))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         line = user_line(traceback.walk_stack(inspect.currentframe()), self._outermost)
         fx_traceback.set_stack_trace([line])
+        self._attribute(Origin(line, is_in_op=False))
         result = func(*args, **(kwargs or {}))
-        self._guard_lines += [line] * (len(self._guards) - len(self._guard_lines))
+        self._attribute(Origin(line, is_in_op=True))
         return result
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import fx
 from torch.fx import traceback as fx_traceback
 
-from tensorlift.frontend.locations import RecordLines, is_library, source_line, user_line
+from tensorlift.frontend.locations import Origin, RecordLines, is_library, source_line, user_line
 from tensorlift.frontend.seams import loops_held
 from tensorlift.frontend.untouched import untouched
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
@@ -41,7 +41,7 @@ class Span(NamedTuple):
 class Trace:
     exported: torch.export.ExportedProgram
     replaced_buffers: list[str]
-    guard_lines: list[str]  # the user's line that led to each guard
+    origins: list[Origin]  # of each guard that arose while the code ran
 
     @property
     def graph(self) -> fx.Graph:
@@ -105,8 +105,9 @@ class Trace:
         span = Span(2, max(traced, limit), None, None)
         for number, guard in enumerate(self._token_count.node.shape_env.guards):
             frame = guard.sloc.framework_loc
+            origin = self.origins[number] if number < len(self.origins) else Origin("", is_in_op=True)
             # PyTorch's own "not equal" guards only choose between a view and a copy.
-            bookkeeping = isinstance(guard.expr, sympy.Ne) and is_library(frame.filename)
+            bookkeeping = isinstance(guard.expr, sympy.Ne) and is_library(frame.filename) and origin.is_in_op
             if guard.expr.free_symbols != {symbol} or bookkeeping:
                 continue
             holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])
@@ -115,7 +116,7 @@ class Trace:
                 cause = Refusal(f"the code branches on the number of tokens: {condition}", line)
                 span = span._replace(first=failing + 1, before=cause)
             if failing := _first_failing(holds, range(traced + 1, span.last + 1)):
-                line = self.guard_lines[number] if is_library(frame.filename) and self.guard_lines[number:] else line
+                line = origin.line if is_library(frame.filename) and origin.line else line
                 cause = Refusal(f"the code runs out of a table, or computes something else, unless {condition}.", line)
                 span = span._replace(last=failing - 1, after=cause)
         return span
@@ -151,12 +152,12 @@ def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor], token_
     examples = tuple(example.detach() for example in examples)
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
     located = _Located(function)
-    replaced, lines = located.replaced_buffers, located.guard_lines
+    replaced, origins = located.replaced_buffers, located.origins
     with _refusing_failures(), loops_held(function), fx_traceback.preserve_node_meta(), torch.no_grad():
         # Export swaps a module's lists and dicts for copies.
         with untouched(function):
             exported = torch.export.export(located, examples, dynamic_shapes=dynamic, strict=False)
-        return Trace(exported, replaced, lines)
+        return Trace(exported, replaced, origins)
 
 
 def op_name(node: fx.Node) -> str:
@@ -176,12 +177,12 @@ class _Located(torch.nn.Module):
         super().__init__()
         self.function = function
         self.replaced_buffers: list[str] = []
-        self.guard_lines: list[str] = []
+        self.origins: list[Origin] = []
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         sizes: list[Any] = [size for x in inputs for size in x.shape]
         guards: Any = next((size.node.shape_env.guards for size in sizes if isinstance(size, torch.SymInt)), [])
-        recorder = RecordLines(_Located.forward.__code__, guards, self.guard_lines)
+        recorder = RecordLines(_Located.forward.__code__, guards, self.origins)
         buffers = dict(self.named_buffers(remove_duplicate=False))
         # Export fails on a submodule that replaces a buffer, so it is shown neither that nor any other assignment.
         hooks = torch.nn.modules.module._global_buffer_registration_hooks
