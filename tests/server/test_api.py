@@ -259,11 +259,10 @@ def test_mixed_requests(server):
 def test_a_request_that_can_never_fit_the_memory_is_told_so(start):
     with start("--memory-mb", 1) as server:
         most = int(re.search(r"1 MiB \(--memory-mb\) holds (\d+) tokens", server.log)[1])
-        for body, param in ({"prompt": [1] * most}, "prompt"), (ENDLESS | {"stream": True}, "max_tokens"):
-            status, answer = server.call(TEXT, body)
-            assert (status, answer["error"]["param"]) == (400, param) and f"{most} tokens" in answer["error"]["message"]
+        status, answer = server.call(TEXT, {"prompt": [1] * most})
+        assert (status, answer["error"]["param"]) == (400, "prompt") and f"{most} tokens" in answer["error"]["message"]
         chat = [{"role": "user", "content": " a" * (most - 50)}]
-        _, answer = server.call(CHAT, {"messages": chat, "n": 2, "ignore_eos": True})
+        _, answer = server.call(CHAT, {"messages": chat, "n": 2, "ignore_eos": True, "max_tokens": 10**6})
         assert [choice["finish_reason"] for choice in answer["choices"]] == ["length"] * 2
         assert answer["usage"]["prompt_tokens"] + answer["usage"]["completion_tokens"] // 2 == most
 

@@ -20,7 +20,7 @@ def jobs_of(request: Request, prompts: list[Any], model: Model, budget: Budget) 
     jobs: list[Job] = []
     for prompt in prompts:
         ids = _encode(prompt, model, request.prompt_field)
-        tokens = _reply_tokens(request, len(ids), model.context, budget)
+        tokens = _reply_tokens(request, len(ids), budget)
         for choice in range(request.n):
             sampler = Sampler(_sampling(request, choice), model.engine.draw_rows, model.suppress_tokens)
             transcript = Transcript(model.tokenizer, ids[-1], tokens, stop, stop_ids)
@@ -62,12 +62,9 @@ def _too_long(cause: str, model: Model, field: str) -> ApiError:
     return ApiError(400, message, field, "context_length_exceeded")
 
 
-def _reply_tokens(request: Request, prompt_tokens: int, context: int, budget: Budget) -> int:
-    """A reply without a limit of its own may fill the memory, as it may fill the context."""
-    room = budget.most_tokens - prompt_tokens
-    tokens = min(request.token_limit or room, context - prompt_tokens)
-    if not 0 < tokens <= room:
-        asked = f", and the reply may have {tokens}" if room > 0 else ""
-        message = f"this request can never fit. {budget}. The prompt has {prompt_tokens}{asked}"
-        raise ApiError(400, message, "max_tokens" if room > 0 else request.prompt_field, "context_length_exceeded")
-    return tokens
+def _reply_tokens(request: Request, prompt_tokens: int, budget: Budget) -> int:
+    """A reply ends when it fills the memory, as when it fills the context. Clients often send a generous limit."""
+    if (room := budget.most_tokens - prompt_tokens) <= 0:
+        message = f"this request can never fit. {budget}. The prompt has {prompt_tokens}"
+        raise ApiError(400, message, request.prompt_field, "context_length_exceeded")
+    return min(request.token_limit or room, room)
