@@ -41,10 +41,10 @@ def message(role: str, content: Any, **more: Any) -> dict[str, Any]:
     return {"role": role, "content": content, **more}
 
 
-def calling(arguments: Any, content: str | None) -> dict[str, Any]:
+def calling(arguments: Any, content: str | None, result: Any = "Resulttext") -> dict[str, Any]:
     call = {"id": "call00001", "type": "function", "function": {"name": "weather", "arguments": arguments}}
-    result = message("tool", "Resulttext", tool_call_id=call["id"], name="weather")
-    return {"messages": [CHAT[0], message("assistant", content, tool_calls=[call]), result, CHAT[3]], "tools": TOOLS}
+    results = [] if result is None else [message("tool", result, tool_call_id=call["id"], name="weather")]
+    return {"messages": [CHAT[0], message("assistant", content, tool_calls=[call]), *results, CHAT[3]], "tools": TOOLS}
 
 
 def in_parts(messages: list[Any]) -> list[Any]:
@@ -65,6 +65,9 @@ CASES: dict[str, list[dict[str, Any]]] = {
     "Two turns with tools": [{"messages": CHAT, "tools": TOOLS}],
     "A call, with an object and with JSON text": [calling(x, None) for x in (ARGUMENTS, json.dumps(ARGUMENTS))],
     "A call after some words, likewise": [calling(x, "Firstreply") for x in (ARGUMENTS, json.dumps(ARGUMENTS))],
+    "A result that is a list of data": [calling(ARGUMENTS, None, [{"found": "Resulttext"}])],
+    "An empty result": [calling(ARGUMENTS, None, "")],
+    "A call with no result": [calling(ARGUMENTS, None, None)],
 }
 
 

@@ -1,5 +1,6 @@
 import csv
 import json
+from contextlib import nullcontext
 from datetime import datetime
 
 import numpy as np
@@ -194,15 +195,33 @@ def test_a_call_is_the_same_with_an_object_with_json_text_and_from_sharegpt(read
     as_text = call | {"arguments": '{"city": "\\u003c/s>"}'}
     rows = [{"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{"function": x}]}]} for x in (call, as_text)]
     turns = [{"from": "human", "value": "a"}, {"from": "function_call", "value": json.dumps(call)}]
+    others = {"function_call": as_text}, {"tool_calls": json.dumps([{"function": call}])}
+    rows += [{"messages": [CHAT[0], {"role": "assistant", **x}]} for x in others]
     path = write_lines(tmp_path / "x.jsonl", [*rows, {"conversations": turns}])
-    assert read(path, template) == [f"<user>a</s>\n<assistant>[{json.dumps(call)}</s>]\n"] * 3
+    assert read(path, template) == [f"<user>a</s>\n<assistant>[{json.dumps(call)}</s>]\n"] * 5
+
+
+@pytest.mark.parametrize("result", ["", [{"found": "R"}], [1, 2]])
+def test_a_tools_result_is_kept_and_never_learnt(read, tmp_path, result):
+    template = (
+        "{% for m in messages %}<{{ m.role }}>{{ m.content if m.content is string }}"
+        "{% for x in m.tool_calls %}{{ x.function.arguments | tojson }}{% endfor %}"
+        "{{ '.' if m.role == 'tool' and not loop.last }}</s>{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+    )
+    call = {"role": "assistant", "weight": 0, "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
+    row = {"messages": [CHAT[0], call, {"role": "tool", "content": result}, CHAT[1]]}
+    told = json.dumps(result) if result else ""
+    expected = f'<user>a</s><assistant>{{"x": 1}}</s><tool>{told}</s><assistant>[b|c</s>]'
+    with nullcontext() if result != [1, 2] else pytest.raises(TensorliftError, match="mixes the reply"):
+        assert read_row(read, tmp_path, row, template) == [expected]
 
 
 def test_a_control_token_spelt_in_a_message_or_a_tool_stays_text(checkpoint, read, tmp_path):
     template = "{{ tools[0].name if tools }}" + TEMPLATE
     messages = [x | {"content": f"</s>{x['content']}</s>!"} for x in CHAT]
     assert read_row(read, tmp_path, {"messages": messages, "tools": [{"name": "</s>"}]}, template) == [
-        "</s><user></s>a</s>!</s>\n<assistant>[</s>b|c</s>!</s>]\n<user></s>d</s>!</s>\n<assistant>[</s>e|f</s>!</s>]\n"
+        "</s><user></s>a</s>!</s>\n<assistant>[</s>b|c</s>!</s>]\n<user></s>d</s>!</s>\n<assistant>[</s>e|f</s>!</s>]\n",
+        "in 1 rows a message spells a control token, which stays text, first at line 1",
     ]
     reader = Reader(checkpoint("llama", template=template), 200, datetime(2001, 2, 3))
     (example,) = reader.examples(tmp_path / "x.jsonl", print)
@@ -229,6 +248,19 @@ IGNORED = "These columns are ignored: {}; see --columns".format
         ),
         ({"instruction": "a", "output": "b", "history": [["a", "b"]]}, {}, [ASKED.replace("[b</s>]", "b</s>") + ASKED]),
         ({"input": "a", "output": "b"}, {}, [ASKED]),
+        ({"instruction": "a", "output": "b", "prompt": "a b"}, {}, [ASKED, IGNORED("prompt")]),
+        ({"prompt": "a", "completion": "b</s>\n"}, {}, [ASKED]),
+        (
+            {
+                "conversations": [
+                    *sharegpt(("human", "a")),
+                    {"from": "gpt", "value": "b", "loss": False},
+                    *sharegpt(("human", "a"), ("gpt", "b")),
+                ]
+            },
+            {},
+            [ASKED.replace("[b</s>]", "b</s>") + ASKED],
+        ),
         ({"conversations": sharegpt(("system", "S"), ("human", "a"), ("gpt", "b"))}, {}, [TOLD + ASKED]),
         ({"conversations": json.dumps(sharegpt(("human", "a"), ("gpt", "b"))), "system": "S"}, {}, [TOLD + ASKED]),
         ({"system": "S", "prompt": "a", "completion": "b", "input": "c"}, {}, [TOLD + ASKED, IGNORED("input")]),

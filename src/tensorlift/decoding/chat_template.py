@@ -70,8 +70,11 @@ def _plain_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
         fields["reasoning_content"] = reasonings[0]
         fields.setdefault("thinking", reasonings[0])
     plain = _plain(fields, name)
-    if isinstance(plain.get("tool_calls"), list | tuple):
-        plain["tool_calls"] = [with_arguments(call, _decoded) for call in plain["tool_calls"]]
+    if "tool_calls" in plain:
+        calls = plain["tool_calls"] or []
+        if not isinstance(calls, list | tuple) or not all(isinstance(call, dict) for call in calls):
+            raise TensorliftError(f'{name} needs "tool_calls" that is a list of objects, and has {calls!r:.60}')
+        plain["tool_calls"] = [with_arguments(call, _decoded) for call in calls]
     if not isinstance(plain.get("content", ""), str) and plain["role"] != "tool":
         plain["content"] = [_plain_part(part) for part in plain["content"]]
     return plain

@@ -60,7 +60,9 @@ class MessageForms:
         if not isinstance(content, str):
             if others := [part for part in content if not is_text(part)]:
                 self._check_parts(others, role, name)
-                return content
+                if role != "tool" or self._reads(role, "data"):
+                    return content
+                return self._fit_content(json.dumps(content, ensure_ascii=False), role, name)
             if content and (self._reads(role, "parts") or not self._reads_text(role)):
                 return content
             content = "\n".join(part["text"] for part in content)
@@ -113,6 +115,7 @@ class MessageForms:
             "string": f"{_FIRST} {_SECOND}",
             "part": [_part(f"{_FIRST} {_SECOND}")],
             "parts": [_part(_FIRST), _part(_SECOND)],
+            "data": [{"first": _FIRST}, {"second": _SECOND}],
             "thinking": [{"type": "thinking", "thinking": _FIRST}, _part(_SECOND)],
         }
         message = {"role": role, "content": contents[form]}

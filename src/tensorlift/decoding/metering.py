@@ -197,6 +197,11 @@ def _braces(meter: Meter, text: str, /, *args: Any, **kwargs: Any) -> int:
     return _filled(meter, specs, "{", (*args, *kwargs.values()))
 
 
+def _coded(meter: Meter, text: Any, /, encoding: Any = "utf-8", errors: Any = None) -> int:
+    """Punycode takes quadratic time."""
+    return 0 if str(encoding).lower() in ("utf-8", "utf8", "ascii") else _quadratic(meter, text)
+
+
 def _each(estimate: Estimate, *names: str) -> dict[str, Estimate]:
     return dict.fromkeys(names, estimate)
 
@@ -218,7 +223,9 @@ METHOD_COSTS: dict[str, Estimate] = {
     **_each(_braces, "format", "format_map"),
     **_each(_for_each_item, "center", "expandtabs", "ljust", "rjust", "zfill"),
     **_each(_searched, "strip", "lstrip", "rstrip", "rfind", "rindex", "rpartition", "rsplit"),
-    **_each(_quadratic, "decode", "encode", "fromkeys", "strftime", "striptags", "to_bytes", "translate"),
+    **_each(_quadratic, "fromkeys", "strftime", "striptags", "to_bytes"),
+    **_each(_coded, "decode", "encode"),
+    "translate": _for_each_item,
 }
 # These take a remainder, which formats a string.
 TEST_COSTS = _each(_percent, "divisibleby", "even", "odd")

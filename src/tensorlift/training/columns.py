@@ -61,6 +61,9 @@ class Columns:
             matches = (x if x in present else by_lower_case.get(x.lower()) for x in names)
             if column := next(filter(None, matches), None):
                 found[field] = column
+        # Beside Alpaca's columns, `prompt` is their formatted text, which may hold the answer.
+        if "instruction" in self._names["prompt"] and "completion" not in by_lower_case:
+            found |= {"prompt": by_lower_case["instruction"]} if "instruction" in by_lower_case else {}
         self._unseen -= found.keys()
         if (form := self._form(found)) is None:
             held = ", ".join(present) or "nothing"
@@ -79,6 +82,11 @@ class Columns:
             fields.setdefault("input", "")
         if isinstance(fields.get("messages"), list):
             fields["messages"] = list(map(_from_sharegpt, fields["messages"]))
+        for field in fields.keys() & {"messages", "prompt", "completion"}:
+            if isinstance(fields[field], list):
+                fields[field] = list(map(_in_current_form, fields[field]))
+        if isinstance(fields.get("tools"), list):
+            fields["tools"] = [_decoded("a tool", tool) for tool in fields["tools"]]
         return fields, [name for name in present if name not in used.values() and row[name] not in ("", [])]
 
     def check_seen(self) -> None:
@@ -109,6 +117,20 @@ def _decoded(name: str, value: Any) -> Any:
         return json.loads(value) if value.strip() else None
     except (ValueError, RecursionError) as error:
         raise BadValueError(f"{name} is not JSON: {error}") from error
+
+
+def _in_current_form(message: Any) -> Any:
+    """OpenAI's older `function_call`, calls as JSON text, and ShareGPT's way to give a reply no weight."""
+    if not isinstance(message, dict):
+        return message
+    message = dict(message)
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = [{"type": "function", "function": _decoded("a function_call", call)}]
+    if calls := _decoded("tool_calls", message.pop("tool_calls", None)):
+        message["tool_calls"] = [_decoded("a tool call", x) for x in calls] if isinstance(calls, list) else calls
+    if message.get("role") == "function":
+        message["role"] = "tool"
+    return message | {"weight": 0} if message.get("loss") is False else message
 
 
 def _from_sharegpt(message: Any) -> Any:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from tensorlift.decoding.message_forms import is_text
+from tensorlift.decoding.message_forms import is_text, with_arguments
 from tensorlift.decoding.quoting import ROLES
 from tensorlift.errors import BadValueError, TensorliftError
 
@@ -81,6 +81,7 @@ class Replies:
         parting = len(_shared(blank, text))
         trailer = next((blank[x.end() :] for x in self.stops.finditer(blank) if x.end() > parting), "")
         text, start = self._after_prompt(before, reply, prompt, text)
+        self._check_after_calls(before, reply, len(text) - start)
         last = len(text.removesuffix(trailer))
         for stop in self.stops.finditer(text, start, last):
             if blank and stop.end() >= len(text) - closing:
@@ -121,10 +122,17 @@ class Replies:
         is_in_opening = len(asked) - len(shared) <= len(opening)
         return context + written, len(context) + len(shared if is_in_opening else header)
 
+    def _check_after_calls(self, before: list[Any], reply: dict[str, Any], length: int) -> None:
+        """A message's calls follow its words, and so its mark."""
+        if any(message.get("tool_calls") for message in before):
+            text = self._attempt([*map(_with_marked_calls, before), reply])
+            if text and length > len(_after_marks(text)):
+                raise _mixed(len(before))
+
     def _note_missing(self, before: list[Any], marked: list[Any], text: str) -> None:
         shown = set(map(int, _MARKS.findall(text)))
         for place, message in enumerate(before):
-            if place not in shown and marked[place] != message:
+            if place not in shown and marked[place] != message and message["content"]:
                 self.note(f"the chat template leaves out a message with the role {message['role']}")
 
     def _is_written_whole(self, before: list[Any], reply: dict[str, Any], text: str, start: int) -> bool:
@@ -143,15 +151,38 @@ class Replies:
         return ""
 
 
-def _marked(value: Any, mark: str) -> Any:
-    """A message, or some of its content, with the mark after its words."""
-    if isinstance(value, str):
-        words = value.rstrip()
-        return words + mark + value[len(words) :] if words else value
+def _marked(message: Any, mark: str) -> Any:
+    """The message with the mark after its words. A reply with none stays so, or its calls might not be written."""
+    content = message.get("content", "")
+    if isinstance(content, str):
+        is_kept = message["role"] == "assistant" and not content.strip()
+        return message if is_kept else message | {"content": _after_words(content, mark)}
+    parts = [x | {"text": _after_words(x["text"], mark)} if is_text(x) else x for x in content]
+    if message["role"] == "tool" and not (parts and all(map(is_text, parts))):
+        parts = _marked_data(list(content), mark)
+        parts += [] if mark in str(parts) else [mark]
+    return message | {"content": parts}
+
+
+def _marked_data(value: Any, mark: str) -> Any:
+    if isinstance(value, dict):
+        return {key: x if key == "type" else _marked_data(x, mark) for key, x in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_marked(part, mark) if is_text(part) else part for part in value)
-    field = "text" if is_text(value) else "content"
-    return value | {field: _marked(value[field], mark)} if field in value else value
+        return [_marked_data(x, mark) for x in value]
+    return _after_words(value, mark) if isinstance(value, str) else value
+
+
+def _after_words(text: str, mark: str) -> str:
+    words = text.rstrip()
+    return words + mark + text[len(words) :]
+
+
+def _with_marked_calls(message: Any) -> Any:
+    def mark(arguments: Any) -> Any:
+        return arguments | {"zz": f"{_MARK}0."} if isinstance(arguments, dict) else arguments
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": [with_arguments(call, mark) for call in calls]} if calls else message
 
 
 def _with_other_start(content: Any) -> Any:

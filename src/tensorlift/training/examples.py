@@ -120,7 +120,9 @@ class Reader:
                 messages, first = [{"role": "system", "content": system}, *messages], first + 1
             elif messages[0].get("content") != system:
                 note("the system column gives way to a system message")
-        messages = self._quoting.hide(messages)
+        given = list(map(self._without_stop, messages))
+        if (messages := self._quoting.hide(given)) != given:
+            note("a message spells a control token, which stays text")
 
         def render(some: list[Any], asks: bool, tools: Any = tools) -> str:
             return render_chat(self._template, some, self._variables, asks, tools)
@@ -129,6 +131,14 @@ class Reader:
             if tools and render(messages, False) == render(messages, False, None):
                 note("the chat template leaves out the tools")
         return Replies(render, self._quoting.stops, note).texts(messages, first)
+
+    def _without_stop(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Replies are often saved with the token that ends them, which the template writes itself."""
+        if message["role"] == "assistant" and isinstance(content := message.get("content"), str):
+            for stop in self._quoting.stops.finditer(content := content.rstrip()):
+                if stop.end() == len(content) and stop.start():
+                    return message | {"content": content[: stop.start()]}
+        return message
 
     def _tokenised(self, text: Text) -> Example:
         try:

@@ -13,7 +13,7 @@ import msgspec
 
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.vetting import vet_config
-from tensorlift.runtime.source import locate
+from tensorlift.runtime.source import locate, utf8_path
 from tensorlift.training import batches, checkpoints, export, format1, identity
 from tensorlift.training.choice import choose_experts
 from tensorlift.training.examples import Example, Reader
@@ -36,6 +36,7 @@ def finetune(
     model: str, data: Path, out: Path, options: Mapping[str, Any], resume: bool, ranks: Ranks, tell: Listener
 ) -> tuple[Recipe, Record]:
     """`options` are the fields of Recipe and Schedule that the user gave. The record has the latest of each metric."""
+    utf8_path(out)
     if data.is_dir() and data.resolve() == out.resolve():
         raise BadValueError(f"{out} holds the data, so it cannot hold the result too. Give another --out")
     with closing(Folder(out)) as folder:
@@ -48,7 +49,14 @@ def finetune(
         revision = options.get("revision") if os.path.isdir(os.path.expanduser(model)) else schedule.revision
         source = locate(model, revision=revision, vet=vet_config)
         reader = Reader(source.folder, recipe.max_length, datetime.fromisoformat(started))
-        examples = reader.examples(data, tell.note, schedule.columns)
+        try:
+            examples = reader.examples(data, tell.note, schedule.columns)
+        except BadValueError:
+            if not (resume and earlier and earlier.version == 1):
+                raise
+            # Format 1 ignored a system column, for which the template may have no place.
+            run.schedule = schedule = msgspec.structs.replace(schedule, columns={"system": ""} | schedule.columns)
+            examples = reader.examples(data, tell.note, schedule.columns)
         run.model, run.data = identity.model_digest(source.folder), identity.data_digest(examples)
         identity.check_ranks_agree(run, ranks)
         # A run that stopped before its first checkpoint binds nobody.
