@@ -35,6 +35,7 @@ def save(folder, model_type, **config):
         ("llama", {"target_modules": "all-linear", "use_rslora": True}),
         ("llama", {"rank_pattern": {"v_proj": 3}, "alpha_pattern": {"layers.1.self_attn.q_proj": 40}}),
         ("gpt2", {"fan_in_fan_out": True}),
+        ("gpt2", {"target_modules": [], "target_parameters": ["attn.c_proj.weight"]}),
         (
             "qwen3_moe",
             {"target_modules": ["o_proj"], "target_parameters": ["down_proj", "gate_up_proj", "gate.weight"]},

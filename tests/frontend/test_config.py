@@ -11,6 +11,7 @@ import pytest
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
+from benchmarks.small_models import small_model
 from tensorlift import TensorliftError, load
 from tensorlift.frontend.checkpoint import Checkpoint, load_reference
 from tensorlift.frontend.checkpoint.limits import check_numbers
@@ -48,7 +49,7 @@ from tests.training.support import tokenizer
 )
 def test_an_impossible_number_is_refused_by_name_without_the_weights(tmp_path, field, value, is_nested):
     text = {"num_attention_heads": 8, field: value}
-    fields = {"model_type": "gemma3", "text_config": text} if is_nested else {"model_type": "llama"} | text
+    fields = {"model_type": "gemma3", "text_config": text} if is_nested else {"model_type": "mistral"} | text
     (tmp_path / "config.json").write_text(json.dumps(fields))
     with pytest.raises(TensorliftError, match=f"config.json sets {'text_config.' * is_nested}{field}.* but it must be"):
         vet_config(tmp_path)
@@ -137,3 +138,12 @@ def test_a_file_in_a_legacy_encoding_is_named(clean, tmp_path):
     (folder / "chat_template.jinja").write_text("é.", encoding="cp1252")
     with pytest.raises(TensorliftError, match=r"chat_template\.jinja .*not UTF-8"):
         export_text(folder, tmp_path)
+
+
+def test_a_config_that_disagrees_with_the_stored_layers_is_named_before_tracing(tmp_path):
+    small_model("llama", num_hidden_layers=2, attention_bias=True).save_pretrained(tmp_path)
+    edit_config(tmp_path, attention_bias=False, sliding_window=0)  # Llama reads no window.
+    assert "8 parts, from model.layers.0.self_attn.k_proj.bias" in Checkpoint(tmp_path).notice
+    edit_config(tmp_path, num_hidden_layers=40)
+    with pytest.raises(TensorliftError, match=r"lacks the tensor model\.layers\.39\..* has 40 layers"):
+        Checkpoint(tmp_path)

@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 
+import numpy as np
 import peft
 import pytest
 import sentencepiece
@@ -90,7 +91,7 @@ def test_stop_strings_and_suppressed_tokens_shape_a_reply(tmp_path):
 
 def test_a_transformers_object_brings_its_stop_ids():
     module = small_model(num_hidden_layers=1)
-    module.generation_config.eos_token_id = [7, 8]
+    module.generation_config.eos_token_id = [7, None, np.int64(8)]
     assert tensorlift.load(module).stop_ids == {2, 7, 8}
     for options, message in [({"stop_ids": "ab"}, "list of token ids"), ({"tokenizer": "gpt2"}, "AutoTokenizer")]:
         with pytest.raises(TensorliftError, match=message):
@@ -110,6 +111,11 @@ def test_an_adapters_tokenizer_and_template_are_used(tmp_path, exported):
     assert model.tokenizer.render(USER) == "own<end>" and 210 in model.stop_ids
     without_vocabulary = shutil.copytree(adapter, tmp_path / "bare", ignore=lambda *_: ["tokenizer.json"])
     assert exported(base, without_vocabulary)[0].render(USER) == "own<end>"
+    write(without_vocabulary, {"tokenizer_config.json": {"extra_special_tokens": ["<turn>"]}})
+    with pytest.raises(TensorliftError, match="has '<turn>', and that is missing"):
+        exported(base, without_vocabulary)
+    (adapter / "tokenizer_config.json").unlink()
+    assert exported(base, adapter)[0].render(USER) == "own</s>"
     (adapter / "chat_template.jinja").unlink()
     assert exported(base, adapter)[0].render(USER) == "base"
 

@@ -31,12 +31,13 @@ def whole_prompt(argument: str | None, files: list[str]) -> str | None:
 def _stdin_has_input() -> bool:
     with suppress(AttributeError, OSError):  # It may be closed, or not be a file of the system's.
         status = os.fstat(sys.stdin.fileno())
-        return stat.S_ISFIFO(status.st_mode) or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
+        is_pipe = stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+        return is_pipe or (stat.S_ISREG(status.st_mode) and status.st_size > 0)
     return False
 
 
 def _read(path: str) -> str:
-    name = "the prompt" if path == STDIN else path
+    name = "the prompt on stdin" if path == STDIN else path
     if path == STDIN and sys.stdin is None:
         raise BadValueError("stdin is closed")
     with nullcontext(sys.stdin.buffer) if path == STDIN else open(path, "rb") as file:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 from transformers import GenerationConfig, PreTrainedConfig
 
 from tensorlift.frontend.endings import Endings, endings_of, read_endings
@@ -22,7 +23,7 @@ def export_module_text(module: Any, tokenizer: Any, stop_ids: Iterable[int] | No
     """The same for a module, whose own stop ids give way to any that the caller names."""
     tokenizer = None if tokenizer is None else given_tokenizer(tokenizer)
     config, generation = (
-        {f"the model's {name}": x.to_dict()} if isinstance(x := getattr(module, name, None), kind) else {}
+        {f"the model's {name}": _plain(x.to_dict())} if isinstance(x := getattr(module, name, None), kind) else {}
         for name, kind in (("config", PreTrainedConfig), ("generation_config", GenerationConfig))
     )
     endings = endings_of(config, generation, tokenizer)
@@ -41,6 +42,13 @@ def text_settings(tokenizer: Any, endings: Endings) -> TextSettings:
         control_tokens=None if tokenizer.chat_control_tokens is None else tuple(tokenizer.chat_control_tokens),
         **endings._asdict(),
     )
+
+
+def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+    """Scripts set ids from NumPy, or from a tokenizer that gave None for a token."""
+    for name in "eos_token_id", "suppress_tokens":
+        fields[name] = [int(x) for x in np.ravel(fields.get(name, ())) if x is not None]
+    return fields
 
 
 def _write(tokenizer: Any, endings: Endings, entry: Path) -> None:

@@ -36,8 +36,10 @@ def read_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
     _check_files(home, present)
     tokenizer = _build_tokenizer(home, present, folder)
     if adapter and not has_own:
-        _take_special_tokens(tokenizer, adapter / "tokenizer_config.json")
+        _take_special_tokens(tokenizer, adapter)
         tokenizer.chat_template = _saved_template(adapter) or tokenizer.chat_template
+    elif has_own and "tokenizer_config.json" not in present:
+        _take_special_tokens(tokenizer, folder)
     tokenizer.chat_template = tokenizer.chat_template or _saved_template(home) or _saved_template(folder)
     return _unbounded(tokenizer)
 
@@ -68,21 +70,35 @@ def _saved_template(folder: Path) -> Any:
             return read_text(path)
     for name in "tokenizer_config.json", "processor_config.json", "chat_template.json":
         with reading(path := folder / name):
-            if path.is_file() and (found := read_json(path).get("chat_template")):
+            if found := _fields(path).get("chat_template"):
                 found = {x["name"]: x["template"] for x in found} if isinstance(found, list) else found
                 return msgspec.convert(found, str | dict[str, str])
     return None
 
 
-def _take_special_tokens(tokenizer: Any, path: Path) -> None:
-    """From an adapter that was published with its tokenizer's config, but without the vocabulary."""
-    with reading(path):
-        saved = read_json(path) if path.is_file() else {}
-        for name in filter(saved.get, ("bos_token", "eos_token")):
-            token = saved[name]["content"] if isinstance(saved[name], dict) else saved[name]
+def _take_special_tokens(tokenizer: Any, folder: Path) -> None:
+    """For a vocabulary and a config of which one is an adapter's, and the other its base model's."""
+
+    def spelling(token: Any) -> str:
+        return token["content"] if isinstance(token, dict) else token
+
+    with reading(path := folder / "tokenizer_config.json"):
+        saved, added = (_fields(x) for x in (path, folder / "added_tokens.json"))
+        named = {name: spelling(saved[name]) for name in ("bos_token", "eos_token", "unk_token") if saved.get(name)}
+        needed = [*named.values(), *added]
+        for name in "added_tokens_decoder", "extra_special_tokens", "additional_special_tokens":
+            tokens = saved.get(name) or ()
+            needed += map(spelling, tokens.values() if isinstance(tokens, dict) else tokens)
+        # Padding never reaches a prompt.
+        for token in set(needed) - {spelling(saved.get("pad_token"))} | set(named.values()):
             if tokenizer.backend_tokenizer.token_to_id(token) is None:
-                raise TensorliftError(f"{path} names the {name} {token!r}, but the vocabulary with it is missing")
-            setattr(tokenizer, name, token)
+                raise TensorliftError(f"{path} goes with a vocabulary that has {token!r}, and that is missing")
+    for name, token in named.items():
+        setattr(tokenizer, name, token)
+
+
+def _fields(path: Path) -> Any:
+    return read_json(path) if path.is_file() else {}
 
 
 def _check_files(folder: Path, present: list[str]) -> None:

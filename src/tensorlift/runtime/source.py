@@ -47,7 +47,7 @@ def locate(
     if os.path.isdir(path):
         if revision is not None:
             raise BadValueError(f"a revision goes with a hub id, and {given} is a folder")
-        folder = _resolved(path)
+        folder = utf8_path(path)
         return Source(str(folder), folder, fingerprint(folder, adapter), adapter)
     if os.path.exists(path):
         raise TensorliftError(f"{given} is a file. Pass the folder that holds {CONFIG} and the safetensors weights.")
@@ -76,7 +76,7 @@ def _other_revision(source: Source) -> str | None:
     return None if is_same or model != source.name else str(revision)
 
 
-def _resolved(path: str | os.PathLike[str]) -> Path:
+def utf8_path(path: str | os.PathLike[str]) -> Path:
     folder = Path(path).expanduser().resolve()
     try:
         str(folder).encode()
@@ -89,7 +89,7 @@ def _resolved(path: str | os.PathLike[str]) -> Path:
 def _adapter_folder(adapter: object) -> Path:
     if not isinstance(adapter, str | os.PathLike) or not os.path.isdir(os.path.expanduser(adapter)):
         raise TensorliftError(f"The adapter {str(adapter)!r:.200} is not a folder.")
-    folder = _resolved(adapter)
+    folder = utf8_path(adapter)
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         if not (folder / name).is_file():
             raise TensorliftError(f"{folder} has no {name}. An adapter must be PEFT's, in safetensors and not pickled.")

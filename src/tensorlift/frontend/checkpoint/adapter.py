@@ -133,7 +133,8 @@ class Adapter:
         if isinstance(module, nn.Embedding) and not _only_scales(module):
             raise self._error(f"adapts {place.name}, an embedding with code of its own, so it cannot be merged")
         shape = tuple(self._saved.get(place.name, self._state[place.name]).shape)
-        transposed = is_transposed(module)
+        # PEFT takes a matrix in target_parameters as it lies, and its setting's name keeps the parameter's.
+        transposed = is_transposed(module) and not setting_name.endswith(".weight")
         wheres: list[Any] = [...]
         if place.expert is not None:
             if place.expert >= shape[0]:

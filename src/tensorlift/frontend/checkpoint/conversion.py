@@ -113,5 +113,13 @@ def unused_layers(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
     return [layer for layer, names in extra.items() if not any(map(_MULTI_TOKEN_PREDICTION.search, names))]
 
 
+def unused_biases(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
+    """The stored biases of the decoder's linear layers that the config builds without one."""
+    renamer, decoder = Renamer(model), set(model.get_decoder().modules())
+    modules = model.named_modules()
+    bare = {f"{path}.bias" for path, x in modules if x in decoder and isinstance(x, torch.nn.Linear) and x.bias is None}
+    return [key for key in sorted(keys, key=dot_natural_key) if renamer.rename(key)[0] in bare]
+
+
 def _has_several_targets(converter: WeightConverter) -> bool:
     return len(converter.target_patterns) > 1 or "*" in converter.target_patterns[0]

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from transformers import CONFIG_MAPPING
+
 from tensorlift.errors import TensorliftError
 
 MOST_LAYERS, MOST_EXPERTS, MOST_WIDTH, MOST_POSITIONS = 1024, 1 << 16, 1 << 24, 1 << 31
@@ -79,6 +81,8 @@ def _conflicts(section: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if numbers.get("num_attention_heads", 0) % numbers.get("num_key_value_heads", 1):
         yield "num_key_value_heads", f"a divisor of the {numbers['num_attention_heads']} attention heads"
     slides = "sliding_attention" in (section.get("layer_types") or ["sliding_attention"])
+    if (model_type := section.get("model_type")) in CONFIG_MAPPING:
+        slides &= hasattr(CONFIG_MAPPING[model_type], "sliding_window")
     if slides and section.get("use_sliding_window", True) and numbers.get("sliding_window", 1) < 1:
         yield "sliding_window", "positive or null"
 

@@ -13,7 +13,7 @@ from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import auto_class, read_config
-from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes, unused_layers
+from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes, unused_biases, unused_layers
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
 from tensorlift.frontend.checkpoint.tensors import INDEX, StoredTensor, as_plain_utf8, stored_tensors, weight_files
@@ -35,14 +35,15 @@ class Checkpoint:
             self._refuse_quantised_weights()
             self._tie_parameters()
             self._check_empty_parameters()
+            self._check_last_layers()
             compute_buffers(self.model)
             self._adapter = Adapter(adapter, self.model, folder) if adapter else None
             self._read_persistent_buffers()
             allocate_parameters(self.model)
-            unused = unused_layers(self.model, self.stored)
+            unused = [*unused_layers(self.model, self.stored), *unused_biases(self.model, self.stored)]
         self.notice: str | None = None  # for the user, about a checkpoint that runs nonetheless
         if unused:
-            layers = unused[0] if len(unused) == 1 else f"{len(unused)} layers, from {unused[0]} to {unused[-1]}"
+            layers = unused[0] if len(unused) == 1 else f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
             self.notice = f"{folder} stores {layers}, which its config.json leaves unused."
 
     def shape(self, name: str) -> torch.Size:
@@ -130,6 +131,16 @@ class Checkpoint:
         for name, parameter in self.model.named_parameters():
             if not parameter.numel() and name in self._recipes:
                 self._read_stored(name)
+
+    def _check_last_layers(self) -> None:
+        """Tracing would show a missing layer too, but only after it has gone through all that the config claims."""
+        decoder = set(self.model.get_decoder().children())
+        depth = getattr(self.model.config.get_text_config(decoder=True), "num_hidden_layers", None)
+        for path, stack in self.model.named_modules():
+            if stack in decoder and isinstance(stack, torch.nn.ModuleList) and len(stack) == depth:
+                names = [name for name, _ in stack[-1].named_parameters(f"{path}.{depth - 1}")]
+                if names and not any(map(self._recipes_of, names)):
+                    raise TensorliftError(f"{self._missing(names[0])} Its config.json has {depth} layers.")
 
     def _tie_parameters(self) -> None:
         """Tie what the config ties, except, as in from_pretrained, a pair stored twice with different values."""
