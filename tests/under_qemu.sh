@@ -9,7 +9,7 @@ if [ ! -e "$prefix/installed" ]; then
         python=3.11 sysroot_linux-aarch64
     .venv/bin/python -m pip install --quiet --constraint constraints.txt --target "$prefix/packages" \
         --only-binary :all: --python-version 3.11 --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-        numpy llvmlite msgspec tokenizers jinja2 platformdirs filelock pytest hypothesis
+        numpy llvmlite msgspec tokenizers jinja2 platformdirs filelock psutil pytest hypothesis
     touch "$prefix/installed"
 fi
 export PYTHONPATH="src:$prefix/packages" QEMU_LD_PREFIX="$prefix/aarch64-conda-linux-gnu/sysroot"

@@ -2,7 +2,6 @@
 
 import operator
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Items
@@ -215,10 +214,10 @@ def load_module(module: Any, settings: Settings, tokenizer: Any = None, stop_ids
     from tensorlift.frontend.text import export_module_text
     from tensorlift.runtime.build import build_module
 
-    with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as directory:
-        export_module_text(module, tokenizer, stop_ids, Path(directory))
-        build_module(module, Path(directory), settings)
-        return _open(Path(directory), settings)
+    with system.temporary_folder() as directory:
+        export_module_text(module, tokenizer, stop_ids, directory)
+        build_module(module, directory, settings)
+        return _open(directory, settings)
 
 
 def _open(directory: Path, settings: Settings) -> Model:

@@ -4,6 +4,8 @@ import threading
 from collections import Counter
 from typing import NamedTuple
 
+from tensorlift.forks import freed_in_children
+
 
 class Finding(NamedTuple):
     location: str  # file:line
@@ -31,7 +33,7 @@ class Report(NamedTuple):
         return Report(Counter(), Counter(), Counter())
 
 
-_all, _lock = Report.empty(), threading.Lock()
+_all, _lock = Report.empty(), freed_in_children(threading.Lock())
 
 
 def record(found: Report) -> None:

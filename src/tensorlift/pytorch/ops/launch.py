@@ -12,6 +12,7 @@ import torch
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.ops.openmp import ArrayForm, Form, LoadedKernel, compile_kernel
 from tensorlift.backends.cpu.targets import Target, select_target
+from tensorlift.forks import awaited_by_forks
 from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
 from tensorlift.runtime import cache as stored
 from tensorlift.runtime import files
@@ -21,11 +22,7 @@ _SERIAL_BELOW = 1 << 14
 
 _kernels: dict[Hashable, LoadedKernel] = {}
 _compiling = threading.Lock()
-if hasattr(os, "register_at_fork"):
-    # A child must not inherit this lock, or LLVM's, from a thread that it does not have.
-    os.register_at_fork(
-        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-    )
+awaited_by_forks(_compiling)
 
 
 def threads_for(elements: int) -> int:
