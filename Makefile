@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= Why is the sky blue?
 # A build of PyTorch as uv names it, such as cpu or auto. Without one, pip takes the CUDA build on Linux.
-TORCH ?=
+TORCH =
 PYTEST = .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 export MODEL PROMPT
 # Bytecode is written for what is imported, which is a small part of what pip would compile.

@@ -1,6 +1,8 @@
 """Tables over positions: computed in blocks, stored once, and as long as the code allows."""
 
+import functools
 import gc
+import math
 import tracemalloc
 import weakref
 
@@ -276,3 +278,57 @@ def test_a_build_takes_no_more_threads_than_the_quota(monkeypatch):
         assert seen == {1} and torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(own)
+
+
+class Tabled(nn.Module):
+    def __init__(self, table):
+        super().__init__()
+        self.table = table
+        self.register_buffer("narrow", angles(500).cos().half())
+
+    def forward(self, tokens):
+        return self.table(self, tokens)[:tokens]
+
+
+def growing(size, build=lambda tokens: angles(tokens).cos()):
+    table = angles(64).cos()
+
+    def read(_, tokens):
+        nonlocal table
+        if tokens > table.shape[0]:
+            table = build(size(tokens))
+        return table
+
+    return read
+
+
+def cast(module, _):
+    module.narrow = module.narrow.float()
+    return module.narrow
+
+
+def memoised(module, _):
+    return memoised_table(500)
+
+
+@functools.cache
+def memoised_table(rows):
+    return angles(rows).cos()
+
+
+@pytest.mark.parametrize(
+    ("table", "context"),
+    [
+        (growing(lambda tokens: math.ceil(tokens / 64) * 64), 64),
+        (growing(lambda tokens: tokens, lambda n: angles(n).cos() * (2 * n / 64 - 1) ** 1.3), 64),
+        (cast, 500),
+        (memoised, 500),
+    ],
+    ids=["rounded up in a closure", "rescaled", "cast", "memoised"],
+)
+def test_a_table_kept_in_other_ways_loads_and_leaves_the_module_working(table, context):
+    tabled = Tabled(table)
+    module = Decoder(tabled, tabled)
+    model = tensorlift.load(module, context=500)
+    assert model.context >= context
+    assert_matches_eager(model, module, random_ids(min(model.context, 200)))

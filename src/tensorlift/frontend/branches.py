@@ -64,7 +64,7 @@ def _stands_for(branch: _Branch, other: _Branch) -> bool:
     forms = _Forms(checked_lengths(other.span.first, other.span.last))
     try:
         return forms.of(branch.lowered.outputs) == forms.of(other.lowered.outputs)
-    except (RefusedError, IndexError, RuntimeError, ValueError):  # Its constants may need more tokens.
+    except Exception:  # Outside its own lengths, the user's arithmetic may fail in any way.
         return False
 
 

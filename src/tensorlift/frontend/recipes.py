@@ -202,7 +202,7 @@ def _argument(x: Any, values: Mapping[Recipe, Any], count: int, rows: int) -> An
         case Count():
             return x.at(count)
         case Blank():
-            return torch.zeros((), dtype=x.dtype).expand(_argument(x.shape, values, rows, rows))
+            return torch.zeros((), dtype=x.dtype).expand([max(0, n) for n in _argument(x.shape, values, rows, rows)])
         case list() | tuple():
             return [_argument(item, values, rows, rows) for item in x]
     return x

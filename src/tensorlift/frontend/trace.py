@@ -16,6 +16,7 @@ import sympy
 import torch
 from torch import fx
 from torch.fx import traceback as fx_traceback
+from torch.overrides import TorchFunctionMode
 
 from tensorlift.frontend.locations import Origin, RecordLines, is_library, source_line, user_line
 from tensorlift.frontend.seams import loops_held
@@ -112,6 +113,10 @@ class Trace:
                 continue
             holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])
             condition, line = guard.expr.subs(symbol, sympy.Symbol("T")), source_line(frame.filename, frame.lineno)
+            try:
+                holds(np.array([traced]))
+            except (NameError, TypeError) as error:
+                raise RefusedError([Refusal(f"cannot tell for which lengths {condition} holds", line)]) from error
             if failing := _first_failing(holds, range(traced - 1, span.first - 1, -1)):
                 cause = Refusal(f"the code branches on the number of tokens: {condition}", line)
                 span = span._replace(first=failing + 1, before=cause)
@@ -134,7 +139,9 @@ class Trace:
         return replace(self, exported=exported)
 
 
-_NUMPY_FORMS = {"FloorDiv": operator.floordiv, "PythonMod": operator.mod, "Mod": operator.mod}
+_NUMPY_FORMS: dict[str, Any] = {"FloorDiv": operator.floordiv, "PythonMod": operator.mod, "Mod": operator.mod}
+_NUMPY_FORMS |= {"IntTrueDiv": operator.truediv, "FloatTrueDiv": operator.truediv, "ToFloat": np.float64}
+_NUMPY_FORMS |= {"CeilToInt": np.ceil, "FloorToInt": np.floor, "TruncToInt": np.trunc}
 
 
 def _first_failing(holds: Callable[[np.ndarray], Any], lengths: range) -> int | None:
@@ -186,12 +193,31 @@ class _Located(torch.nn.Module):
         buffers = dict(self.named_buffers(remove_duplicate=False))
         # Export fails on a submodule that replaces a buffer, so it is shown neither that nor any other assignment.
         hooks = torch.nn.modules.module._global_buffer_registration_hooks
-        with untouched(self.function), mock.patch.dict(hooks, clear=True), recorder:
+        with untouched(self.function), mock.patch.dict(hooks, clear=True), _Casts() as casts, recorder:
             # Code may change its arguments in place, and a Program never does.
             result = self.function(*(x.clone() for x in inputs))
             kept = dict(self.named_buffers(remove_duplicate=False))
-        self.replaced_buffers += [name for name, buffer in buffers.items() if kept.get(name) is not buffer]
+        self.replaced_buffers += [name for name, x in buffers.items() if casts.origin(kept.get(name)) is not x]
         return result
+
+
+class _Casts(TorchFunctionMode):
+    """A buffer that is replaced by a cast of itself is the same in every later call."""
+
+    _NAMES = ("to", "type", "type_as", "float", "double", "half", "bfloat16")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._origins: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in self._NAMES and isinstance(result, torch.Tensor):
+            self._origins[result] = self.origin(args[0])
+        return result
+
+    def origin(self, tensor: Any) -> Any:
+        return self._origins.get(tensor, tensor)
 
 
 @contextlib.contextmanager

@@ -3,23 +3,40 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from functools import _lru_cache_wrapper as _Memo
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, TypeGuard
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.utils._pytree import tree_leaves
+
+_TRACED = FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "transformers", "tensorlift"}
 
 
 @contextmanager
 def untouched(module: object) -> Iterator[None]:
-    """Covers the attributes of the module, of its class and of the objects that it holds, and their containers."""
-    saved = [(holder, _contents(holder)) for holder in _holders(module)]
+    """Covers the attributes of the module, of its class and of the objects that it holds, and their containers.
+
+    The globals and closures of its functions may be other threads' too, so they go back only if tracing spoilt them.
+    """
+    own, reached = _reachable(module, in_functions=False), _reachable(module, in_functions=True)
+    saved = {key: (x, _contents(x)) for key, x in reached.items() if isinstance(x, dict | list | set | type | CellType)}
+    saved |= {key: (x.__globals__, dict(x.__globals__)) for key, x in reached.items() if _is_users(x)}
+    memos = [(x, x.cache_info().misses) for x in reached.values() if isinstance(x, _Memo)]
     try:
         yield
     finally:
-        for holder, contents in saved:
-            now = _contents(holder)
-            if now.keys() != contents.keys() or any(now[key] is not value for key, value in contents.items()):
-                _restore(holder, contents)
+        news = {key: _new_values(*saved[key]) for key in saved}
+        changed = {key: values for key, values in news.items() if values is not None}
+        is_spoilt = any(isinstance(x, _TRACED) for x in tree_leaves([changed[key] for key in changed.keys() - own]))
+        for key in changed:
+            if is_spoilt or key in own:
+                _restore(*saved[key])
+        for memo, misses in memos:
+            if memo.cache_info().misses != misses:
+                memo.cache_clear()
 
 
 @contextmanager
@@ -32,20 +49,35 @@ def on_copied_buffers(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _holders(root: object) -> list[Any]:
-    """The dicts, lists, sets and classes that can be reached from the root."""
+def _new_values(holder: Any, contents: dict[Any, Any]) -> list[Any] | None:
+    """None if nothing has changed."""
+    now = _contents(holder)
+    new = [value for key, value in now.items() if key not in contents or contents[key] is not value]
+    return new if new or len(now) != len(contents) else None
+
+
+def _reachable(root: object, in_functions: bool) -> dict[int, Any]:
     seen: dict[int, Any] = {}
     pending = [root]
     while pending:
         if id(item := pending.pop()) in seen:
             continue
-        if isinstance(item, dict | list | set | tuple) or (isinstance(item, type) and _is_followed(item)):
-            seen[id(item)] = item
+        if isinstance(item, dict | list | set | tuple | CellType) or (isinstance(item, type) and _is_followed(item)):
             pending += _contents(item).values()
+        elif in_functions and _is_users(item):
+            pending += [*(item.__closure__ or ()), *map(item.__globals__.get, item.__code__.co_names)]
+        elif in_functions and isinstance(item, _Memo | FunctionType | staticmethod):
+            pending.append(getattr(item, "__wrapped__", None))
         elif not isinstance(item, type) and _is_followed(type(item)) and hasattr(item, "__dict__"):
-            seen[id(item)] = item
             pending += [vars(item), *type(item).__mro__]
-    return [item for item in seen.values() if isinstance(item, dict | list | set | type)]
+        else:
+            continue
+        seen[id(item)] = item
+    return seen
+
+
+def _is_users(item: object) -> TypeGuard[FunctionType]:
+    return isinstance(item, FunctionType) and item.__globals__.get("__name__", "").partition(".")[0] not in _LIBRARIES
 
 
 def _is_followed(kind: type) -> bool:
@@ -58,6 +90,8 @@ def _is_followed(kind: type) -> bool:
 def _contents(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, type):
         return {name: value for name, value in vars(holder).items() if not name.startswith("__")}
+    if isinstance(holder, CellType):
+        return {} if holder == CellType() else {0: holder.cell_contents}
     if isinstance(holder, set):
         return {item: item for item in holder}
     return dict(dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
@@ -71,6 +105,12 @@ def _restore(holder: Any, contents: dict[Any, Any]) -> None:
             setattr(holder, name, value)
     elif isinstance(holder, list):
         holder[:] = contents.values()
+    elif isinstance(holder, CellType):
+        holder.cell_contents = contents.get(0)
+    elif isinstance(holder, dict):  # Never empty on the way, since it may be a running function's globals.
+        for key in holder.keys() - contents.keys():
+            del holder[key]
+        holder.update(contents)
     else:
         holder.clear()
         holder.update(contents)
