@@ -229,7 +229,7 @@ def test_bad_text_and_ids(byte_level):
 def test_an_overlong_prompt_is_refused_before_most_of_it_is_tokenised(byte_level, is_chat, unit, count, limit):
     text = unit * count
     encode, prompt = (byte_level.encode_chat, [USER[0] | {"content": text}]) if is_chat else (byte_level.encode, text)
-    with pytest.raises(PromptTooLongError, match=f"and the context has room for {limit} tokens") as refusal:
+    with pytest.raises(PromptTooLongError, match=f"but the context is {limit} tokens") as refusal:
         encode(prompt, limit=limit)
     assert limit < int(re.search(r"at least (\d+) tokens", str(refusal.value))[1]) < 3 * limit
 

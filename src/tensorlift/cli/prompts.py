@@ -1,5 +1,6 @@
 """The prompt of `run`, from its argument, its files and stdin."""
 
+import io
 import os
 import stat
 import sys
@@ -45,7 +46,7 @@ def _read(path: str) -> str:
     if len(data) > MAX_PROMPT_BYTES:
         raise BadValueError(f"{name} is longer than {MAX_PROMPT_BYTES >> 20} MiB")
     try:
-        text = data.decode("utf-8-sig").replace("\r\n", "\n").rstrip("\n")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip("\n")
     except UnicodeDecodeError as error:
         raise BadValueError(f"{name} is not UTF-8: {error}") from error
     if "\0" in text:

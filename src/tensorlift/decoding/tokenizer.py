@@ -140,7 +140,7 @@ def _within(limit: int | None, ids: list[int]) -> list[int]:
 
 
 def _too_long(size: str, limit: int) -> PromptTooLongError:
-    return PromptTooLongError(f"the prompt has {size}, and the context has room for {limit} tokens")
+    return PromptTooLongError(f"the prompt has {size}, but the context is {limit} tokens")
 
 
 def _check_text(text: str) -> None:

@@ -44,7 +44,7 @@ def _sampling(request: Request, choice: int) -> Sampling:
 
 def _encode(prompt: Any, model: Model, field: str) -> list[int]:
     try:
-        ids = model.encode(prompt, limit=model.context - 1)
+        ids = model.encode(prompt, limit=model.context)
         ids = ids and model.engine.checked_ids(ids)
     except PromptTooLongError as error:
         raise _too_long(str(error), model, field) from error
