@@ -8,7 +8,7 @@ export MODEL PROMPT
 # Bytecode is written for what is imported, which is a small part of what pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all gpu lint install
+.PHONY: run test test-all contracts gpu lint install
 
 run: install
 	.venv/bin/tensorlift run -- "$$MODEL" "$$PROMPT"
@@ -18,6 +18,10 @@ test: install
 
 test-all: install
 	$(PYTEST)
+
+# Each architecture against transformers.
+contracts: install
+	$(PYTEST) --dist load tests/test_architectures.py
 
 gpu: install
 	HF_HUB_OFFLINE=1 .venv/bin/python -m pytest -q --numprocesses auto --maxprocesses 8 tests/backends/gpu
