@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import stat
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 
 from tensorlift import TensorliftError
 from tensorlift.training import finetune as run
-from tensorlift.training import folder
+from tensorlift.training import folder, format1, identity
 from tensorlift.training.settings import Recipe, Schedule
 from tests.training.support import finetune, metrics
 
@@ -73,3 +74,16 @@ def test_a_folder_is_written_under_the_rules_of_windows(tmp_path, monkeypatch):
     out.close()
     assert len(flushed) == 4
     assert (out.checkpoint(1) / "tensor").read_text() == "1"
+
+
+def test_a_run_of_format_1_resumes_without_a_system_column_that_the_template_refuses(tmp_path):
+    model, out = (shutil.copytree(FORMAT_1 / name, tmp_path / name) for name in ("model", "out"))
+    template = model / "chat_template.jinja"
+    template.write_text("{{ raise_exception('no system') if messages[0].role == 'system' }}" + template.read_text())
+    (data := tmp_path / "data.jsonl").write_text(f"{json.dumps(dict(system='S', prompt='a', completion='b'))}\n" * 5)
+    saved = json.loads((path := out / "tensorlift-run.json").read_text())
+    examples = format1.examples(model, data, saved["recipe"]["max_length"], datetime.fromisoformat(saved["started"]))
+    path.write_text(json.dumps(saved | {"data": identity.data_digest(examples)}))
+    said = finetune(model, data, out, "--resume")
+    assert "columns are ignored: system" in said and "Resuming after step 1" in said
+    assert "Resuming" in finetune(model, data, out, "--resume", "--steps", 4)
