@@ -99,26 +99,27 @@ def plan_recipes(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) ->
     return recipes
 
 
-def unused_layers(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
-    """The stored layers that lie past the end of a stack in the decoder, except those that predict further tokens."""
+def unused_parts(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
+    """The stored layers past the end of a stack in the decoder, and the biases of layers that it builds without one.
+
+    Layers that predict further tokens do not count.
+    """
     renamer, decoder = Renamer(model), set(model.get_decoder().modules())
-    stacks = {path: len(x) for path, x in model.named_modules() if x in decoder and isinstance(x, torch.nn.ModuleList)}
+    modules = {path: x for path, x in model.named_modules() if x in decoder}
+    stacks = {path: len(x) for path, x in modules.items() if isinstance(x, torch.nn.ModuleList)}
+    bare = {f"{path}.bias" for path, x in modules.items() if isinstance(x, torch.nn.Linear) and x.bias is None}
     extra: dict[str, list[str]] = defaultdict(list)
+    biases = []
     for key in sorted(keys, key=dot_natural_key):
         name = renamer.rename(key)[0]
+        if name in bare:
+            biases.append(key)
         for number in re.finditer(r"\.(\d+)\.", name):
             stack = name[: number.start()]
             if int(number[1]) >= stacks.get(stack, stacks.get(f"{model.base_model_prefix}.{stack}", math.inf)):
                 extra[f"{stack}.{number[1]}"].append(name)
-    return [layer for layer, names in extra.items() if not any(map(_MULTI_TOKEN_PREDICTION.search, names))]
-
-
-def unused_biases(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:
-    """The stored biases of the decoder's linear layers that the config builds without one."""
-    renamer, decoder = Renamer(model), set(model.get_decoder().modules())
-    modules = model.named_modules()
-    bare = {f"{path}.bias" for path, x in modules if x in decoder and isinstance(x, torch.nn.Linear) and x.bias is None}
-    return [key for key in sorted(keys, key=dot_natural_key) if renamer.rename(key)[0] in bare]
+    layers = [layer for layer, names in extra.items() if not any(map(_MULTI_TOKEN_PREDICTION.search, names))]
+    return layers + biases
 
 
 def _has_several_targets(converter: WeightConverter) -> bool:

@@ -13,7 +13,7 @@ from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import auto_class, read_config
-from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes, unused_biases, unused_layers
+from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes, unused_parts
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
 from tensorlift.frontend.checkpoint.tensors import INDEX, StoredTensor, as_plain_utf8, stored_tensors, weight_files
@@ -40,7 +40,7 @@ class Checkpoint:
             self._adapter = Adapter(adapter, self.model, folder) if adapter else None
             self._read_persistent_buffers()
             allocate_parameters(self.model)
-            unused = [*unused_layers(self.model, self.stored), *unused_biases(self.model, self.stored)]
+            unused = unused_parts(self.model, self.stored)
         self.notice: str | None = None  # for the user, about a checkpoint that runs nonetheless
         if unused:
             layers = unused[0] if len(unused) == 1 else f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
