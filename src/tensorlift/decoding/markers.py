@@ -6,16 +6,15 @@ from contextlib import suppress
 from typing import Any
 
 from tensorlift.decoding.chat_template import render_chat
+from tensorlift.decoding.message_forms import USER, calling, result
 from tensorlift.errors import TensorliftError
 from tensorlift.specs.text import TextSettings
 
-_WORDS = "Hello"
+_WORDS = USER["content"]
 _SYSTEM = {"role": "system", "content": "Answer"}
-_USER = {"role": "user", "content": _WORDS}
 _REPLY = {"role": "assistant", "content": "Hi"}
-_CALL = {"id": "call00001", "type": "function", "function": {"name": "look", "arguments": {}}}
-_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "name": "look", "content": "Found"}
+_CALLING = calling({}) | {"content": ""}
+_RESULT = result("Found")
 
 # Some templates open every reply with empty reasoning, but the marks around reasoning are the model's to write.
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
@@ -29,12 +28,12 @@ def turn_markers(settings: TextSettings, spellings: Collection[str]) -> set[str]
     def found(text: str) -> set[str]:
         return {x for x in spellings if x in text}
 
-    chat = [_SYSTEM, _USER, _REPLY, _USER]
+    chat = [_SYSTEM, USER, _REPLY, USER]
     # A template may have no place for some role.
-    text = _written(settings, chat) or _written(settings, chat[1:]) or _written(settings, [_USER])
+    text = _written(settings, chat) or _written(settings, chat[1:]) or _written(settings, [USER])
     preamble, _, turns = text.partition(_WORDS)
-    in_call = found(_written(settings, [_USER, _CALLING]).partition(_WORDS)[2])
-    in_result = found(_written(settings, [_USER, _CALLING, _RESULT]).partition(_WORDS)[2])
+    in_call = found(_written(settings, [USER, _CALLING]).partition(_WORDS)[2])
+    in_result = found(_written(settings, [USER, _CALLING, _RESULT]).partition(_WORDS)[2])
     markers = found(turns) | ((found(preamble) | in_result) - in_call)
     return {x for x in markers if not _REASONING.search(x) and not _ORDINARY.fullmatch(x)}
 

@@ -20,7 +20,7 @@ _ARGUMENTS = {"city": _FIRST}
 _CALL_ID = "call00001"  # some templates insist on nine characters
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
 _TOOLS = [{"type": "function", "function": {"name": "look", "description": "Looks", "parameters": _SCHEMA}}]
-_USER = {"role": "user", "content": "Hello"}
+USER = {"role": "user", "content": "Hello"}
 # How a message that only calls tools may say that it has no content.
 _BLANKS = ("absent", "empty", "none")
 
@@ -50,7 +50,7 @@ class MessageForms:
         """A plain message as the template reads it. It stays as it is where the template reads no form."""
         if "content" in message:
             message = message | {"content": self._fit_content(message["content"], message["role"], name)}
-        if message.get("tool_calls") and isinstance(message["tool_calls"], list | tuple):
+        if message.get("tool_calls"):
             message = self._fit_calls(message, name)
         return message
 
@@ -107,8 +107,8 @@ class MessageForms:
         return {"content": None} if blank == "none" else {}
 
     def _probe_blank(self, blank: str) -> bool:
-        user = self.fit(_USER)
-        return not any(self._written([user, _calling(x) | self._blank(blank), user]) for x in (_ARGUMENTS, "{}"))
+        user = self.fit(USER)
+        return not any(self._written([user, calling(x) | self._blank(blank), user]) for x in (_ARGUMENTS, "{}"))
 
     def _probe_content(self, role: str, form: str) -> bool:
         contents = {
@@ -122,11 +122,11 @@ class MessageForms:
         if role == "user":
             chat = [message]
         elif role == "system":
-            chat = [message, self.fit(_USER)]
+            chat = [message, self.fit(USER)]
         elif role == "assistant":
-            chat = [self.fit(_USER), message]
+            chat = [self.fit(USER), message]
         else:
-            chat = [self.fit(_USER), self.fit(_calling({})), message | {"tool_call_id": _CALL_ID, "name": "look"}]
+            chat = [self.fit(USER), self.fit(calling({})), result(contents[form])]
         text = self._written(chat)
         # A template that prints the list itself also prints each part's keys.
         is_dumped = form != "string" and any(f"{quote}text{quote}:" in text for quote in "'\"")
@@ -134,7 +134,7 @@ class MessageForms:
 
     def _probe_call(self, blank: str, as_text: bool) -> bool:
         arguments = json.dumps(_ARGUMENTS) if as_text else _ARGUMENTS
-        text = self._written([self.fit(_USER), _calling(arguments) | self._blank(blank)])
+        text = self._written([self.fit(USER), calling(arguments) | self._blank(blank)])
         return json.dumps(_ARGUMENTS) in text if as_text else _FIRST in text and str(_ARGUMENTS) not in text
 
     def _written(self, chat: list[Message]) -> str:
@@ -152,6 +152,11 @@ def _part(text: str) -> Message:
     return {"type": "text", "text": text}
 
 
-def _calling(arguments: Any) -> Message:
+def result(content: Any) -> Message:
+    """The answer to the call that `calling` makes."""
+    return {"role": "tool", "content": content, "tool_call_id": _CALL_ID, "name": "look"}
+
+
+def calling(arguments: Any) -> Message:
     call = {"id": _CALL_ID, "type": "function", "function": {"name": "look", "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [call]}
