@@ -30,6 +30,8 @@ class _Config(msgspec.Struct):
 class _Generation(_Config):
     stop_strings: str | list[str] | None = None
     suppress_tokens: list[Annotated[int, msgspec.Meta(ge=0)]] | None = None
+    # One that transformers derived from config.json repeats its mistakes.
+    is_derived: Any = msgspec.field(default=False, name="_from_model_config")
 
 
 def read_endings(folder: Path, tokenizer: Any, adapter: Path | None = None) -> Endings:
@@ -44,12 +46,11 @@ def endings_of(configs: Mapping[str, Any], generation_configs: Mapping[str, Any]
     """The union of what each says. The mappings are from a name for errors to a config's fields."""
     generations = _checked(generation_configs, _Generation)
     stop_ids = {x for config in _checked(configs, _Config) for x in config.stop_ids()}
-    # A generation config that transformers derived from config.json repeats its mistakes.
-    derived = [x.get("_from_model_config") for x in generation_configs.values()]
     stale = {x for x in stop_ids if _is_ordinary(x, tokenizer)}
-    for generation, is_derived in zip(generations, derived, strict=True):
+    for generation in generations:
         stop_ids |= generation.stop_ids()
-        stale -= set() if is_derived else generation.stop_ids()
+        if not generation.is_derived:
+            stale -= generation.stop_ids()
     stop_ids -= stale
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         stop_ids.add(tokenizer.eos_token_id)

@@ -62,8 +62,9 @@ class Columns:
             if column := next(filter(None, matches), None):
                 found[field] = column
         # Beside Alpaca's columns, `prompt` is their formatted text, which may hold the answer.
-        if "instruction" in self._names["prompt"] and "completion" not in by_lower_case:
-            found |= {"prompt": by_lower_case["instruction"]} if "instruction" in by_lower_case else {}
+        instruction = by_lower_case.get("instruction")
+        if instruction and "instruction" in self._names["prompt"] and "completion" not in by_lower_case:
+            found["prompt"] = instruction
         self._unseen -= found.keys()
         if (form := self._form(found)) is None:
             held = ", ".join(present) or "nothing"
