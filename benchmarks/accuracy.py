@@ -18,9 +18,9 @@ from llama_cpp_peer import TYPES, LlamaCpp
 from tables import header, row
 
 import tensorlift
+from tensorlift.checkpoint.source import locate
 from tensorlift.frontend.eager import eager_logits
 from tensorlift.reference.contract import kl_divergences
-from tensorlift.runtime.source import locate
 
 TEXT_TOKENS = 512
 TEXTS_OF_EACH_KIND = 4

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from tensorlift.runtime.source import locate
+from tensorlift.checkpoint.source import locate
 
 TYPES = {"auto": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 WARM_UP_TOKENS = 16

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tensorlift.runtime.source import locate
+from tensorlift.checkpoint.source import locate
 
 FORMATS = {"auto": "fp16", "int8": "int8", "int4": "int4"}
 WORKER = Path(__file__).with_name("openvino_worker.py")

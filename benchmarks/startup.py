@@ -12,7 +12,7 @@ import time
 from statistics import median
 from typing import NamedTuple
 
-from tensorlift.runtime.source import locate
+from tensorlift.checkpoint.source import locate
 
 PROMPT = "Why is the sky blue?"
 ROUNDS = 3

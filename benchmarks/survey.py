@@ -121,7 +121,7 @@ def main() -> None:
     types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
     multiprocessing.set_forkserver_preload(
-        ["__main__", "tensorlift.runtime.build", "torch._dynamo", "torch.export._trace"]
+        ["__main__", "tensorlift.compiler.build", "torch._dynamo", "torch.export._trace"]
     )
     verdicts = {}
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -56,7 +56,7 @@ def target(request):
 
 @pytest.fixture(scope="session")
 def smollm_tokenizer_folder():
-    from tensorlift.runtime.source import locate
+    from tensorlift.checkpoint.source import locate
     from tests.support import SMOLLM  # Imports torch, which the kernels' tests do without.
 
     return locate(SMOLLM).folder

@@ -11,12 +11,12 @@ from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.kernels.page_softmax import SPLIT_TOKENS
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES
+from tensorlift.compiler.generate import build_program
+from tensorlift.compiler.settings import Settings, backend_for
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
 from tensorlift.runtime.engine import Engine, Work
-from tensorlift.runtime.generate import build_program
-from tensorlift.runtime.settings import Settings
 from tensorlift.specs import Program, Symbol, Tensor, Tokens
 from tests.backends.guards.fence import HAS_GUARDS
 from tests.backends.guards.passes import Layout
@@ -98,12 +98,10 @@ class Sketch:
         return self.value().reshape(len(self.ids), -1)
 
     def on_gpu(self):
-        from tensorlift.runtime.gpu import GpuEngine
-
         with tempfile.TemporaryDirectory() as directory:
-            settings = Settings(select_target(), 1, self.weights, device="cuda")
+            settings = Settings(backend_for("cuda", select_target(), 1), self.weights)
             build_program(self.program(), self._weights.__getitem__, Path(directory), settings)
-            engine = GpuEngine(Path(directory), 1)
+            engine = Engine(Path(directory), settings.backend)
         engine.executable._arena.fill_(np.nan)
         return Model(engine)
 
@@ -111,14 +109,14 @@ class Sketch:
         """With NaN in all working memory, so that reading what was never written shows, and with guard pages."""
         if target == "cuda":
             return self.on_gpu()
-        layout = Layout()
+        layout, backend = Layout(), backend_for("cpu", target, threads)
         with system.temporary_folder() as directory, layout.recording() if HAS_GUARDS else nullcontext():
-            build_program(self.program(), self._weights.__getitem__, directory, Settings(target, threads, self.weights))
-            engine = Engine(directory, threads)
+            build_program(self.program(), self._weights.__getitem__, directory, Settings(backend, self.weights))
+            engine = Engine(directory, backend)
         if HAS_GUARDS:
             layout.guard(engine)
-        engine._executable._arena[:] = 0xFF
-        engine._executable.team._crew._scratch.reshape(threads, -1)[:, SCRATCH_HEADER_BYTES:] = 0xFF
+        engine.executable._arena[:] = 0xFF
+        engine.executable.team._crew._scratch.reshape(threads, -1)[:, SCRATCH_HEADER_BYTES:] = 0xFF
         return Model(engine)
 
     def check(self, target, tolerance=2e-5):

@@ -65,7 +65,7 @@ def test_a_child_goes_on_with_the_sequence_that_was_in_a_pass(model):
         np.testing.assert_array_equal(model.sequence().commit(IDS), expected[-1])
         np.testing.assert_array_equal(sequence.commit(IDS[len(sequence) :]), expected[-1])
 
-    with stopped_after(model.engine._executable, "run", lambda: sequence.commit(IDS[4:8])) as logits:
+    with stopped_after(model.engine.executable, "run", lambda: sequence.commit(IDS[4:8])) as logits:
         assert_a_child_can(check)
     np.testing.assert_array_equal(logits.result(), expected[7])
 

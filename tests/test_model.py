@@ -8,16 +8,17 @@ import tensorlift
 from benchmarks import small_models
 from examples.handwritten_decoder import Storyteller
 from tensorlift import TensorliftError
-from tensorlift.model import load_module
-from tensorlift.reference.contract import kl_divergences
-from tensorlift.runtime.settings import Settings
+from tensorlift.backends.cpu.backend import CpuBackend
+from tensorlift.compiler.settings import Settings
+from tensorlift.loading import load_module
+from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
 from tests.support import assert_matches_eager, eager_logits, logits_in_chunks, random_ids, small_model
 from tests.targets import TARGETS
 
 
 def test_a_float32_llama_of_awkward_sizes(target):
     module, ids = small_model(attention_bias=True, mlp_bias=True), random_ids(700)
-    model = load_module(module, Settings(target, 2))
+    model = load_module(module, Settings(CpuBackend(target, 2)))
     assert_matches_eager(model, module, ids)
     assert not model.program.refusals
 
@@ -25,7 +26,7 @@ def test_a_float32_llama_of_awkward_sizes(target):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_weights_are_no_further_from_float32_than_transformers(dtype):
     module, ids = small_model().to(dtype), random_ids(2048)
-    models = {name: load_module(module, Settings(target, 2)) for name, target in TARGETS.items()}
+    models = {name: load_module(module, Settings(CpuBackend(target, 2))) for name, target in TARGETS.items()}
     theirs, exact = eager_logits(module, ids), eager_logits(module.float(), ids)
     for name, model in models.items():
         ours = model.sequence().commit(ids, all_logits=True)
@@ -117,3 +118,21 @@ def test_the_handwritten_decoder():
 def test_bad_options(folder, options, message):
     with pytest.raises(TensorliftError, match=message):
         tensorlift.load(folder, **options)
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "qwen3_5_text"])
+def test_hidden_states_are_what_the_head_reads(model_type):
+    module, ids, read = small_model(model_type), random_ids(600), []
+    model = tensorlift.load(module)
+    module.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0][0].numpy()))
+    with torch.no_grad():
+        module(torch.tensor(np.array([ids])))
+    logits = model.sequence().commit(ids)
+    hidden = model.hidden_states(ids)
+    assert hidden.dtype == np.float32 and hidden.shape == read[0].shape
+    assert relative_rms_error(hidden, read[0]) < FLOAT32_LIMIT
+    np.testing.assert_array_equal(model.hidden_states(ids[:7]), hidden[:7])
+    np.testing.assert_array_equal(model.sequence().commit(ids), logits)
+    for bad, message in ([], "at least one"), ([*ids, 1] * 9, "do not fit"), ("text", "no tokenizer"):
+        with pytest.raises(TensorliftError, match=message):
+            model.hidden_states(bad)

@@ -9,9 +9,9 @@ from benchmarks.mutants.campaign import CRASHED, GENERIC, IDIOM, INVALID, REFUSE
 from benchmarks.mutants.idioms import IDIOMS
 from benchmarks.mutants.programs import mutant
 from tensorlift import Epsilon
-from tensorlift.backends.cpu.kernels import rows
 from tensorlift.frontend.probe import Prober
 from tensorlift.frontend.rule import Match
+from tensorlift.plan import rows
 
 
 def cases(idiom, count, doubtful=False):
@@ -56,6 +56,6 @@ def test_a_rule_that_loses_eps_is_caught_once_no_probe_backs_it_up(norms, monkey
 
 @pytest.mark.parametrize(("change", "outcome"), [(lambda eps: 1.01 * eps, WRONG), (lambda eps: None, CRASHED)])
 def test_a_broken_kernel_is_caught(norms, monkeypatch, change, outcome):
-    normalise = rows.normalised
-    monkeypatch.setattr(rows, "normalised", lambda k, op, *rest: normalise(k, op._replace(eps=change(op.eps)), *rest))
+    rms_norm = rows.rms_norm
+    monkeypatch.setattr(rows, "rms_norm", lambda x, eps: rms_norm(x, change(eps)))
     assert outcome in outcomes(norms)

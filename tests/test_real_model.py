@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import tensorlift
+from tensorlift.checkpoint.source import locate
 from tensorlift.frontend.eager import eager_logits
 from tensorlift.reference.contract import kl_divergences
 from tensorlift.runtime.engine import Work
-from tensorlift.runtime.source import locate
 from tests.support import SMOLLM, logits_in_chunks
 from tests.targets import TARGETS
 
@@ -45,7 +45,7 @@ def test_the_numerics_contract(model, comparison):
 
 @pytest.mark.skipif("amx-emulated" not in TARGETS, reason="on the hardware, the test above runs on AMX")
 def test_the_numerics_contract_on_emulated_amx(monkeypatch, comparison):
-    monkeypatch.setattr(tensorlift.model, "select_target", lambda: TARGETS["amx-emulated"])
+    monkeypatch.setattr(tensorlift.loading, "select_target", lambda: TARGETS["amx-emulated"])
     (texts, exact, limit), model = comparison, tensorlift.load(SMOLLM, threads=2)
     ours = np.vstack([model.sequence().commit(ids, all_logits=True) for ids in texts])
     divergence = kl_divergences(ours, exact).mean()

@@ -14,7 +14,7 @@ import tensorlift
 from examples import tiny_diffusion
 from tensorlift import Model, TensorliftError
 from tensorlift.frontend.blocks import export_blocks
-from tensorlift.model import _block_settings
+from tensorlift.loading import _block_settings
 
 WORDS = ["".join(word) for word in np.random.default_rng(0).choice(list(string.ascii_lowercase), (20, 12))]
 

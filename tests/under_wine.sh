@@ -26,7 +26,7 @@ export WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d"
 export KMP_AFFINITY=disabled  # PyTorch's OpenMP would ask Wine for NUMA nodes, and abort.
 if [ $# -eq 0 ]; then
     # The targets left out are emulated. Guard pages need glibc.
-    set -- tests/runtime/test_cache.py tests/backends/cpu/test_{system,team,kernels,quantised,recurrent,experts}.py \
+    set -- tests/compiler/test_cache.py tests/backends/cpu/test_{system,team,kernels,quantised,recurrent,experts}.py \
         tests/pytorch/test_op_contract.py::test_any_number_of_threads \
         -m "not variation" -k "not emulated and not portable"
 fi

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from tensorlift.decoding.completion import Completion, Timings
 from tensorlift.errors import TensorliftError
-from tensorlift.model import Model, load
+from tensorlift.loading import load
+from tensorlift.model import Model
 from tensorlift.pytorch.findings import report
 from tensorlift.runtime.sequence import Sequence
 from tensorlift.specs import (

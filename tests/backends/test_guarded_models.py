@@ -3,15 +3,18 @@
 import numpy as np
 import pytest
 
+from tensorlift.backends.cpu.backend import CpuBackend
 from tensorlift.backends.cpu.targets import select_target
+from tensorlift.compiler.build import build_module
+from tensorlift.compiler.settings import Settings
 from tensorlift.model import Model
-from tensorlift.runtime.build import build_module
 from tensorlift.runtime.engine import Engine
-from tensorlift.runtime.settings import Settings
 from tests.backends.guards.census import assert_guarded
 from tests.backends.guards.passes import Layout
 from tests.support import logits_in_chunks, random_ids, small_model
 from tests.test_architectures import TYPES
+
+BACKEND = CpuBackend(select_target(), 3)
 
 
 @pytest.mark.parametrize(
@@ -20,8 +23,8 @@ from tests.test_architectures import TYPES
 def test_a_whole_model_between_guards(tmp_path, model_type, weights):
     layout = Layout()
     with layout.recording():
-        build_module(small_model(model_type, **TYPES[model_type][1]), tmp_path, Settings(select_target(), 3, weights))
-    model, ids = Model(Engine(tmp_path, 3)), random_ids(300)
+        build_module(small_model(model_type, **TYPES[model_type][1]), tmp_path, Settings(BACKEND, weights))
+    model, ids = Model(Engine(tmp_path, BACKEND)), random_ids(300)
     layout.guard(model.engine)
     with assert_guarded(["MatmulKernel", "AttentionKernel"]):
         whole = model.sequence().commit(ids, all_logits=True)

@@ -7,9 +7,9 @@ import tokenizers
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from tokenizers import decoders, models, normalizers
 
+from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.frontend.text import export_text
-from tensorlift.specs.text import TextSettings
 
 REPOSITORIES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",

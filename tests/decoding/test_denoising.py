@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 import pytest
 
+from tensorlift.checkpoint.blocks import BlockSettings, Denoising
 from tensorlift.decoding.denoising import Denoiser
 from tensorlift.decoding.sampling import Sampling
-from tensorlift.specs.blocks import BlockSettings, Denoising
 from tests.decoding.scripted import END, ScriptedSequence, generation
 
 MASK = 9

@@ -8,10 +8,10 @@ import pytest
 import tokenizers
 from transformers import AutoTokenizer, TokenizersBackend
 
+from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import PromptTooLongError, TensorliftError
 from tensorlift.frontend.text import export_text
-from tensorlift.specs.text import TextSettings
 
 AWKWARD = [
     "",

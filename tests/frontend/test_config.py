@@ -13,11 +13,11 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from benchmarks.small_models import small_model
 from tensorlift import TensorliftError, load
+from tensorlift.checkpoint.source import locate
 from tensorlift.frontend.checkpoint import Checkpoint, load_reference
 from tensorlift.frontend.checkpoint.limits import check_numbers
 from tensorlift.frontend.checkpoint.vetting import vet_config
 from tensorlift.frontend.text import export_text
-from tensorlift.runtime.source import locate
 from tests.frontend.test_checkpoint import PROJECTION, edit_config, edit_tensors, save
 from tests.training.support import tokenizer
 

@@ -129,7 +129,7 @@ def test_one_pass_carries_several_sequences(model):
 def test_bad_ids_raise_before_native_code_runs(model, monkeypatch, ids, message):
     sequence = model.sequence()
     sequence.commit([5])
-    monkeypatch.setattr(model.engine._executable, "run", None)
+    monkeypatch.setattr(model.engine.executable, "run", None)
     with pytest.raises(TensorliftError, match=message):
         sequence.commit(ids)
     assert sequence.token_ids == (5,)
@@ -144,7 +144,7 @@ def test_a_bad_rewind_is_an_error(model, length):
 
 
 def test_an_interrupt_just_after_a_pass_loses_nothing(model, monkeypatch):
-    ids, sequence, run = random_ids(700), model.sequence(), model.engine._executable.run
+    ids, sequence, run = random_ids(700), model.sequence(), model.engine.executable.run
     sequence.commit(ids[:101])
 
     def interrupted(*arguments):
@@ -152,7 +152,7 @@ def test_an_interrupt_just_after_a_pass_loses_nothing(model, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(model.engine._executable, "run", interrupted)
+        patch.setattr(model.engine.executable, "run", interrupted)
         sequence.commit(ids[::-1])
     assert len(sequence) == 101
     np.testing.assert_array_equal(sequence.commit(ids[101:]), model.sequence().commit(ids))
@@ -180,7 +180,7 @@ def test_workers_park_when_idle_and_end_with_their_model():
     before = set(threading.enumerate())
     model = tensorlift.load(small_model(num_hidden_layers=1), threads=3)
     model.sequence().commit([1])
-    workers = model.engine._executable.team._crew._workers
+    workers = model.engine.executable.team._crew._workers
     clocks = [time.pthread_getcpuclockid(worker.ident) for worker in workers]
 
     def still():

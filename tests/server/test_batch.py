@@ -8,12 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorlift
-from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu import executable, system
+from tensorlift.backends.cpu.memory import HostMemory
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.transcript import Transcript
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime import engine as engines
-from tensorlift.runtime.memory import HostMemory
 from tensorlift.runtime.state import peak_bytes
 from tensorlift.server.batch import Batch
 from tensorlift.server.budget import default_bytes
@@ -122,7 +121,7 @@ def test_the_least_recently_used_prefix_goes_first(model):
 
 
 def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(model, monkeypatch):
-    monkeypatch.setattr(engines, "PASS_CYCLES_PER_THREAD", 1)
+    monkeypatch.setattr(executable, "PASS_CYCLES_PER_THREAD", 1)
     batch, stream, long, short = Batch(model.engine, 4, 0), job_of(ids(5), 100), job_of(ids(2000)), job_of(ids(30), 1)
     batch.waiting.append(stream)
     batch.step()
@@ -130,7 +129,7 @@ def test_a_long_prompt_holds_up_neither_a_stream_nor_a_short_prompt(model, monke
     for _ in range(10):
         before = batch.counts.computed_prompt_tokens
         assert stream in dict(batch.step())
-        assert 0 < batch.counts.computed_prompt_tokens - before <= engines.MIN_PASS_ROWS
+        assert 0 < batch.counts.computed_prompt_tokens - before <= executable.MIN_PASS_ROWS
     assert short.transcript.finish_reason and 0 < batch.running[long].length < 2000
 
 

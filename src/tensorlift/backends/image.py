@@ -5,6 +5,9 @@ from typing import Literal
 
 import msgspec
 
+from tensorlift.plan import LOGITS
+from tensorlift.plan.views import RowSpace
+
 # A multiple of every target's panel width.
 PAGE_TOKENS = 128
 # This many of a pass's last tokens can be dropped again without recomputing any.
@@ -13,7 +16,9 @@ MAX_ROWS = 512
 # Each thread holds a block's scores, which grow with the square of this.
 MAX_BLOCK_ROWS = 128
 
-PassValue = Literal["rows", "wanted_count", "wanted", "segment_count", "segments", "logits", "ids", "owners", "tiles"]
+# A row space stands for the number of its rows.
+PassCount = RowSpace | Literal["segment_count"]
+PassValue = PassCount | Literal["wanted_rows", "segments", "output", "ids", "owners", "tiles"]
 
 
 class Segment(IntEnum):
@@ -35,7 +40,7 @@ class Argument(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_pointer(self) -> bool:
-        return self.kind not in ("integer", "rows", "wanted_count", "segment_count")
+        return self.kind not in ("integer", "tokens", "wanted", "segment_count")
 
 
 class Cost(msgspec.Struct, frozen=True):
@@ -59,12 +64,19 @@ class Stream(msgspec.Struct, frozen=True, array_like=True):
 
 class Call(msgspec.Struct, frozen=True):
     kernel: str
-    arguments: tuple[Argument, ...]
+    arguments: dict[str, Argument | dict[str, Argument] | None]
     waits: bool
     specs: tuple[int, ...]
     cost: Cost
-    in_head: bool
-    stream: Stream = Stream()
+    space: RowSpace
+    stream: Stream
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """An entry point's calls, which give `width` floats for each wanted row."""
+
+    calls: tuple[Call, ...]
+    width: int
 
 
 class Pool(msgspec.Struct, frozen=True):
@@ -76,20 +88,23 @@ class Pool(msgspec.Struct, frozen=True):
 
 class Image(msgspec.Struct, frozen=True):
     target: str
-    calls: tuple[Call, ...]
+    entries: dict[str, Entry]
+    inputs: dict[str, int]  # offsets into the arena
     pools: tuple[Pool, ...]
     recurrent_bytes: int
     context: int
-    vocabulary: int
     id_limit: int
     max_rows: int
     arena_bytes: int
     previews: bool
     # Why the context is shorter than the config's or the one asked for.
     context_note: str | None = None
-    # The rest is the CPU's alone.
-    cycles_per_row: float = 0
-    cycles_per_key: float = 0
-    scratch_bytes: int = 0
-    ids_offset: int = 0
-    positions_offset: int = 0
+    scratch_bytes: int = 0  # for each thread of a CPU
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return self.entries[LOGITS].calls
+
+    @property
+    def vocabulary(self) -> int:
+        return self.entries[LOGITS].width

@@ -1,5 +1,6 @@
 """Gives each layer its place in a sequence's state, on any backend."""
 
+from tensorlift.arithmetic import round_up
 from tensorlift.backends.image import Argument, Pool
 
 
@@ -27,5 +28,5 @@ class StateLayout:
     def reserve_recurrent(self, floats: int) -> Argument:
         """An offset in floats, on a cache line of its own."""
         offset = self.recurrent_bytes // 4
-        self.recurrent_bytes += -(-4 * floats // self._line_bytes) * self._line_bytes
+        self.recurrent_bytes += round_up(4 * floats, self._line_bytes)
         return Argument("integer", offset)

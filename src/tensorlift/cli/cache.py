@@ -8,8 +8,8 @@ import typer
 
 from tensorlift.cli import options
 from tensorlift.cli.output import print_json, print_table
+from tensorlift.compiler import cache as stored
 from tensorlift.errors import BadValueError
-from tensorlift.runtime import cache as stored
 
 
 def cache(

@@ -36,9 +36,9 @@ def explain(
             print_json({"specs": [], "refusals": error.refusals})
         raise
     if ir:
-        print(engine.listing(assembly=False))
+        print(engine.executable.listing(assembly=False))
     if assembly:
-        print(engine.listing(assembly=True))
+        print(engine.executable.listing(assembly=True))
     if ir or assembly:
         return
     lines, image, refusals = _lines(engine), engine.image, engine.program.refusals

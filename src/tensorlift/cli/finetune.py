@@ -11,8 +11,9 @@ import typer
 
 from tensorlift.cli import options
 from tensorlift.cli.output import print_json
+from tensorlift.compiler.settings import DEVICES
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.model import DEVICES, MAX_THREADS
+from tensorlift.loading import MAX_THREADS
 from tensorlift.training.settings import FULL_LR, PARTS, Recipe, Schedule, check_range, chosen
 
 _RECIPE, _SCHEDULE = Recipe(), Schedule()

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import msgspec
 
-from tensorlift.model import Model, load
+from tensorlift.loading import load
+from tensorlift.model import Model
 
 
 class ProgressBar:

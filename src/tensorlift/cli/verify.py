@@ -8,12 +8,12 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
+from tensorlift.checkpoint.source import Source, locate
 from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
 from tensorlift.errors import TensorliftError
 from tensorlift.model import Model
 from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
-from tensorlift.runtime.source import Source, locate
 from tensorlift.runtime.speed import random_ids
 from tensorlift.weights.precision import BITS
 

@@ -5,8 +5,8 @@ from itertools import takewhile
 
 import numpy as np
 
+from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.decoding.decoder import Decoder, Request
-from tensorlift.specs.blocks import BlockSettings
 
 Block = list[int | None]  # None for a row that is still masked
 

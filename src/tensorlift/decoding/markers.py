@@ -5,10 +5,10 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.chat_template import render_chat
 from tensorlift.decoding.message_forms import USER, calling, result
 from tensorlift.errors import TensorliftError
-from tensorlift.specs.text import TextSettings
 
 _WORDS = USER["content"]
 _SYSTEM = {"role": "system", "content": "Answer"}

@@ -5,6 +5,7 @@ from functools import partial
 from numbers import Integral
 from weakref import WeakKeyDictionary
 
+from tensorlift.checkpoint.blocks import BlockSettings, Denoising
 from tensorlift.decoding.decoder import Decoder, Request
 from tensorlift.decoding.denoising import Block, Denoiser
 from tensorlift.decoding.drafting.costs import Costs, Step
@@ -15,7 +16,6 @@ from tensorlift.decoding.drafting.source import Source
 from tensorlift.errors import BadValueError
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Sequence
-from tensorlift.specs.blocks import BlockSettings, Denoising
 
 MODES = ("auto", "causal", "draft", "denoise")
 # Which drafts pass the lossy rule depends on where rounds begin, so a width that followed the clock would not repeat.

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
+from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.markers import turn_markers
 from tensorlift.errors import BadValueError
-from tensorlift.specs.text import TextSettings
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _CUTS = re.compile(r"(?=[^\w ])|(?<=[^\w ])|\Z")  # around each sign, and at the end

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 import tokenizers
 
+from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 from tensorlift.errors import PromptTooLongError, TensorliftError
-from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 
 if TYPE_CHECKING:
     from tensorlift.decoding.quoting import Quoting

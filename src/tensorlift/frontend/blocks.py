@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.config import text_fields
 from tensorlift.frontend.checkpoint.tensors import read_json
-from tensorlift.specs.blocks import BLOCKS_FILE, BlockSettings
 
 
 def export_blocks(module: Any, folder: Path | None, entry: Path) -> None:

@@ -53,7 +53,7 @@ class _Flow:
         self._writers = {spec.outputs[0]: spec for spec in program.specs}
 
     def refuse(self, spec: Spec, reason: str) -> NoReturn:
-        location = dict(zip(self._program.specs, self._program.locations, strict=True))[spec]  # type: ignore[index]
+        location = dict(zip(self._program.specs, self._program.locations, strict=True))[spec]
         raise RefusedError([Refusal(f"{reason}.", location, "GdnPreviewSpec")])
 
     def source(self, symbol: Symbol, *through: type[Spec]) -> Symbol:

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 from transformers import GenerationConfig, PreTrainedConfig
 
+from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 from tensorlift.frontend.endings import Endings, endings_of, read_endings
 from tensorlift.frontend.tokenizer import chat_template, given_tokenizer, read_tokenizer
-from tensorlift.specs.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 
 
 def export_text(folder: Path, entry: Path, adapter: Path | None = None) -> None:

@@ -2,24 +2,25 @@
 
 from dataclasses import dataclass
 
+from tensorlift.plan.entries import HIDDEN_STATES, LOGITS, EntryPoint, entry_point, hidden_states_step
 from tensorlift.plan.fusion import fuse
-from tensorlift.plan.schedule import Schedule, schedule, select_rows_for_head
+from tensorlift.plan.previews import with_previews
+from tensorlift.plan.schedule import Schedule, narrow_to_wanted_rows, schedule
 from tensorlift.plan.statics import Statics
-from tensorlift.plan.steps import Buffer, Step
+from tensorlift.plan.steps import Step
 from tensorlift.plan.translate import Translator
+from tensorlift.plan.views import Buffer
 from tensorlift.specs import Program, Symbol
 from tensorlift.specs.indices import MAX_INDEX, Indices
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`body` runs on every row of a pass, and `head` on the rows whose logits are wanted."""
+    """A pass fills the `inputs`, and runs the steps of one entry point."""
 
-    body: list[Step]
-    head: list[Step]
-    ids: Buffer
-    positions: Buffer
-    logits: Buffer
+    steps: list[Step]
+    inputs: dict[str, Buffer]
+    entries: dict[str, EntryPoint]
     schedule: Schedule
     context: int
     embeddings: set[Symbol]  # the tables that token ids index
@@ -28,23 +29,25 @@ class Plan:
 
 
 def make_plan(program: Program, statics: Statics) -> Plan:
-    translator = Translator(program, statics)
-    body, head = select_rows_for_head(fuse(translator.translate()))
-    logits = head[-1].output.buffer
-    inputs = [translator.ids, translator.positions]
     assert program.context is not None
-    memory = schedule(body + head, inputs, logits)
-    indices = Indices(program)
-    id_limit = min(MAX_INDEX, indices.id_limit or MAX_INDEX)
+    translator = Translator(program, statics)
+    steps = translator.translate()
+    if program.preview:
+        steps = list(with_previews(steps, program, program.preview, statics))
+    steps = narrow_to_wanted_rows(fuse(steps))
+    outputs = {LOGITS: steps[-1].output.buffer}
+    if hidden := hidden_states_step(steps, outputs[LOGITS]):
+        steps.append(hidden)
+        outputs[HIDDEN_STATES] = hidden.output.buffer
+    inputs = {name: view.buffer for name, view in translator.inputs.items()}
+    memory, indices = schedule(steps, inputs.values(), outputs.values()), Indices(program)
     return Plan(
-        body,
-        head,
-        translator.ids,
-        translator.positions,
-        logits,
-        memory,
-        program.context,
-        indices.embeddings,
-        id_limit,
-        program.preview is not None,
+        steps=steps,
+        inputs=inputs,
+        entries={name: entry_point(steps, memory.waits, output) for name, output in outputs.items()},
+        schedule=memory,
+        context=program.context,
+        embeddings=indices.embeddings,
+        id_limit=min(MAX_INDEX, indices.id_limit or MAX_INDEX),
+        previews=program.preview is not None,
     )

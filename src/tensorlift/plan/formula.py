@@ -1,64 +1,103 @@
-"""A pointwise computation over a step's inputs."""
+"""Row programs: what a token computes from rows of values, as data that each backend's emitter reads.
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+A formula is made of maps, which work on each element, and folds, which give one value for the whole row. That value is
+broadcast wherever a map uses it:
 
-T = TypeVar("T")
+    x = Formula.input("x")
+    centred = x - x.mean()
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+FOLDS = ("sum", "amax")
 
 
 class Term(NamedTuple):
-    """("input", (), n) is input n, ("constant", (), c) is c, and a map op names earlier terms by position."""
+    """An "input" has a `name`, a "constant" a `value`, and "cols" is the row's length. Other ops read earlier terms."""
 
     op: str
     operands: tuple[int, ...] = ()
     value: float = 0
+    name: str = ""
 
 
 @dataclass(frozen=True)
 class Formula:
-    """Its value is that of its last term."""
+    """Its value is that of its last term. Kernels are named after it."""
 
     terms: tuple[Term, ...]
+    name: str = "map"
 
     @staticmethod
-    def input(number: int) -> "Formula":
-        return Formula((Term("input", (), number),))
+    def input(name: str) -> "Formula":
+        return Formula((Term("input", name=name),))
 
     @staticmethod
     def of(op: str, *operands: "Formula | float") -> "Formula":
-        arguments = [x if isinstance(x, Formula) else Formula((Term("constant", (), x),)) for x in operands]
-        inputs = [Term("input", (), number) for number in range(len(arguments))]
-        return Formula((*inputs, Term(op, tuple(range(len(arguments)))))).substituted(arguments)
+        terms: dict[Term, int] = {}
+        formulas = [x if isinstance(x, Formula) else Formula((Term("constant", value=x),)) for x in operands]
+        last = Term(op, tuple(formula._add_to(terms, {}) for formula in formulas))
+        return Formula((*terms, last))
 
-    def __add__(self, other: "Formula") -> "Formula":
+    def __add__(self, other: "Formula | float") -> "Formula":
         return Formula.of("add", self, other)
 
-    def __mul__(self, other: "Formula") -> "Formula":
+    def __sub__(self, other: "Formula | float") -> "Formula":
+        return self + other * -1.0
+
+    def __mul__(self, other: "Formula | float") -> "Formula":
         return Formula.of("mul", self, other)
 
-    def evaluate(self, inputs: Sequence[T], apply: Callable[[Term, list[T]], T]) -> T:
-        values: list[T] = []
+    def __truediv__(self, other: "Formula | float") -> "Formula":
+        return Formula.of("div", self, other)
+
+    def __pow__(self, exponent: float) -> "Formula":
+        return Formula.of("pow", self, exponent)
+
+    def map(self, op: str) -> "Formula":
+        return Formula.of(op, self)
+
+    def sum(self) -> "Formula":
+        return Formula.of("sum", self)
+
+    def amax(self) -> "Formula":
+        return Formula.of("amax", self)
+
+    def mean(self) -> "Formula":
+        return self.sum() / Formula.of("cols")
+
+    def named(self, name: str) -> "Formula":
+        return replace(self, name=name)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [term.name for term in self.terms if term.op == "input"]
+
+    @property
+    def has_folds(self) -> bool:
+        return any(term.op in FOLDS for term in self.terms)
+
+    @property
+    def is_fold(self) -> bool:
+        """Whether it gives one value for each row."""
+        return self.terms[-1].op in FOLDS
+
+    def substituted(self, inputs: Mapping[str, "Formula"]) -> "Formula":
+        """This formula with other formulas for some of its inputs."""
+        terms: dict[Term, int] = {}
+        last = self._add_to(terms, {name: formula._add_to(terms, {}) for name, formula in inputs.items()})
+        return Formula(tuple(terms)[: last + 1], self.name)
+
+    def _add_to(self, terms: dict[Term, int], inputs: Mapping[str, int]) -> int:
+        """Returns its value's position among `terms`, which keep equal terms once. Some `inputs` are there already."""
+        positions: list[int] = []
         for term in self.terms:
-            operands = [values[position] for position in term.operands]
-            values.append(inputs[int(term.value)] if term.op == "input" else apply(term, operands))
-        return values[-1]
-
-    def substituted(self, inputs: Sequence["Formula"]) -> "Formula":
-        """This formula with other formulas for its inputs. Equal terms are kept once."""
-        positions: dict[Term, int] = {}
-
-        def add(term: Term, operands: list[int]) -> int:
-            return positions.setdefault(term._replace(operands=tuple(operands)), len(positions))
-
-        def inline(formula: Formula) -> int:
-            local: list[int] = []
-            for term in formula.terms:
-                local.append(add(term, [local[position] for position in term.operands]))
-            return local[-1]
-
-        result = self.evaluate([inline(formula) for formula in inputs], add)
-        return Formula(tuple(positions)[: result + 1])
+            moved = term._replace(operands=tuple(positions[operand] for operand in term.operands))
+            positions.append(inputs[term.name] if term.name in inputs else terms.setdefault(moved, len(terms)))
+        return positions[-1]
 
 
-COPY = Formula.input(0)
+# The input of a formula that has only one.
+X = Formula.input("x")

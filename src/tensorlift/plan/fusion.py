@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import TypeGuard
 
 import numpy as np
 
 from tensorlift.plan.formula import Formula
-from tensorlift.plan.steps import Buffer, ConvStep, MapStep, MatmulStep, Matrix, Rows, RowStep, Step, View
+from tensorlift.plan.steps import ConvStep, MatmulStep, Matrix, Rows, RowStep, Step
+from tensorlift.plan.views import Buffer, Operands, View
 
 # Bounds a kernel's size, and the work of building its formula.
 MAX_TERMS = 96
@@ -26,23 +28,25 @@ def _readers(steps: list[Step]) -> dict[Buffer, set[Step]]:
     return readers
 
 
-def _sole_writers(steps: list[Step]) -> dict[Buffer, Step]:
-    return {step.output.buffer: step for step in steps if step.output.is_whole}
+def _is_map(step: Step) -> TypeGuard[RowStep]:
+    return isinstance(step, RowStep) and not step.formula.has_folds
 
 
-def _numbered(view: View, views: list[View]) -> Formula:
-    """The formula input that reads the view, which joins `views` unless it is there already."""
-    number = next((number for number, known in enumerate(views) if known.same_as(view)), len(views))
-    views[number : number + 1] = [view]
-    return Formula.input(number)
+def _views_of(step: RowStep, *buffers: Buffer) -> Operands:
+    """The different views that the step has of these buffers."""
+    views = Operands()
+    for view in step.inputs:
+        if view.buffer in buffers:
+            views.read(view)
+    return views
 
 
 def _inline_maps(steps: list[Step]) -> list[Step]:
     """Goes backwards, so that a value with several uses in one formula has one reader by the time it is met."""
     readers, kept = _readers(steps), []
     for step in reversed(steps):
-        match step, list(readers[step.output.buffer]):
-            case MapStep(), [MapStep() as reader] if step.output.is_whole and _inline(step, reader):
+        match list(readers[step.output.buffer]):
+            case [reader] if _is_map(step) and _is_map(reader) and step.output.is_whole and _inline(step, reader):
                 for view in step.inputs:
                     readers[view.buffer] = readers[view.buffer] - {step} | {reader}
             case _:
@@ -50,120 +54,104 @@ def _inline_maps(steps: list[Step]) -> list[Step]:
     return kept[::-1]
 
 
-def _inline(step: MapStep, reader: MapStep) -> bool:
-    parts: list[View] = []
-    for view in reader.inputs:
-        if view.buffer is step.output.buffer:
-            _numbered(view, parts)
-    computed_twice = sum(part.columns.size for part in parts) > step.output.columns.size
+def _inline(step: RowStep, reader: RowStep) -> bool:
+    parts = _views_of(reader, step.output.buffer).values()
+    computed_twice = sum(part.size for part in parts) > step.output.size
     if computed_twice or len(parts) * len(step.formula.terms) + len(reader.formula.terms) > MAX_TERMS:
         return False
-    inputs: list[View] = []
+    operands = Operands()
 
-    def operand(view: View) -> Formula:
+    def read(view: View) -> Formula:
         if view.buffer is not step.output.buffer:
-            return _numbered(view, inputs)
-        through = (View(x.buffer, x.columns.ravel()[view.columns]) for x in step.inputs)
-        return step.formula.substituted([_numbered(x, inputs) for x in through])
+            return operands.read(view)
+        through = {name: View(x.buffer, x.columns.ravel()[view.columns]) for name, x in step.operands.items()}
+        return step.formula.substituted({name: operands.read(x) for name, x in through.items()})
 
-    reader.formula, reader.inputs = reader.formula.substituted([operand(view) for view in reader.inputs]), inputs
-    reader.specs = step.specs + reader.specs
+    reader.formula = reader.formula.substituted({name: read(view) for name, view in reader.operands.items()})
+    reader.operands, reader.specs = operands, step.specs + reader.specs
     return True
 
 
 def _add_epilogues(steps: list[Step]) -> list[Step]:
-    readers, writers = _readers(steps), _sole_writers(steps)
+    readers = _readers(steps)
+    sole_writers = {step.output.buffer: step for step in steps if step.output.is_whole}
     fused: dict[Step, Step | None] = {}
     for step in steps:
-        if not isinstance(step, MapStep) or not step.output.is_whole:
+        if not (_is_map(step) and step.output.is_whole and step.output.buffer.dtype == "float32"):
             continue
-        sources = dict.fromkeys(writers.get(view.buffer) for view in step.inputs if readers[view.buffer] == {step})
+        sources = dict.fromkeys(sole_writers.get(x.buffer) for x in step.inputs if readers[x.buffer] == {step})
         matmuls = [source for source in sources if isinstance(source, MatmulStep)]
-        matmuls = [matmul for matmul in matmuls if _same_rows(matmul, matmuls[-1])]
+        matmuls = [matmul for matmul in matmuls if matmul.has_rows_of(matmuls[-1])]
         conv = next((source for source in sources if isinstance(source, ConvStep)), None)
         if matmuls and (product := _matmul_with_epilogue(matmuls, step)):
             fused |= dict.fromkeys(matmuls) | {step: product}
-        elif conv and (convolution := _conv_with_epilogue(conv, step)):
+        elif conv and (convolution := _with_epilogue(conv, Operands(x=conv.output), step)):
             fused |= {conv: None, step: convolution}
     return [kept for step in steps if (kept := fused.get(step, step))]
 
 
-def _same_rows(first: MatmulStep, second: MatmulStep) -> bool:
-    same_form = (first.repeat, first.routed, first.norm) == (second.repeat, second.routed, second.norm)
-    return same_form and all(map(View.same_as, first.prologue_inputs, second.prologue_inputs))
+def _with_epilogue(source: MatmulStep | ConvStep, results: Operands, step: RowStep) -> Step | None:
+    """The source followed by the map, if its kernel can read the map's other operands beside its own `results`."""
+    inputs = Operands(results)
+    epilogue = step.formula.substituted({name: inputs.read(view) for name, view in step.operands.items()})
+    operands = Operands({name: view for name, view in inputs.items() if name not in results})
+    produced = {result.buffer for result in results.values()}
+    for view in operands.values():
+        if view.buffer in produced or view.buffer.dtype != "float32" or not (view.is_shared or view.is_contiguous):
+            return None
+    return replace(source, epilogue=epilogue, operands=operands, output=step.output, specs=source.specs + step.specs)
 
 
-def _as_epilogue(step: MapStep, results: list[View]) -> tuple[Formula, list[View]] | None:
-    """The map's formula over `results` and then its other inputs, if a kernel can read those beside its output."""
-    inputs = list(results)
-    formula = step.formula.substituted([_numbered(view, inputs) for view in step.inputs])
-    others = inputs[len(results) :]
-    produced = {result.buffer for result in results}
-    readable = all((view.is_shared or view.is_contiguous) and view.buffer not in produced for view in others)
-    return (formula, others) if readable else None
-
-
-def _conv_with_epilogue(conv: ConvStep, step: MapStep) -> ConvStep | None:
-    if (epilogue := _as_epilogue(step, [conv.output])) is None:
-        return None
-    inputs, specs = conv.inputs + epilogue[1], conv.specs + step.specs
-    return replace(conv, inputs=inputs, output=step.output, epilogue=epilogue[0], specs=specs)
-
-
-def _matmul_with_epilogue(matmuls: list[MatmulStep], step: MapStep) -> MatmulStep | None:
+def _matmul_with_epilogue(matmuls: list[MatmulStep], step: RowStep) -> Step | None:
     """A view of a product's columns becomes a choice of its weight's rows, so that gate and up may share a weight."""
-    by_buffer, repeat = {matmul.output.buffer: matmul for matmul in matmuls}, matmuls[0].repeat
-    products: list[View] = []
-    for view in step.inputs:
-        if view.buffer in by_buffer:
-            _numbered(view, products)
-    epilogue = _as_epilogue(step, products)
-    computed_twice = sum(view.columns.size for view in products) > sum(buffer.width for buffer in by_buffer)
-    if epilogue is None or computed_twice or step.output.buffer.width % repeat:
+    weights = {matmul.output.buffer: matmul.matrices["x"] for matmul in matmuls}
+    products, repeat = _views_of(step, *weights), matmuls[0].repeat
+    computed_twice = sum(view.size for view in products.values()) > sum(buffer.width for buffer in weights)
+    if computed_twice or step.output.size % repeat:
         return None
-    matrices: list[Matrix] = []
-    for view in products:
-        ((whole,),), outputs = by_buffer[view.buffer].matrices, view.buffer.width // repeat
+    matrices: dict[str, Matrix] = {}
+    for name, view in products.items():
+        (weight,) = weights[view.buffer]
+        outputs = view.buffer.width // repeat
         chosen = view.columns.reshape(repeat, -1) - outputs * np.arange(repeat)[:, None]
         if (chosen != chosen[0]).any() or chosen.max() >= outputs:
             return None  # A token's rows would need different rows of the weight.
-        matrices.append((whole if view.is_whole else Rows(whole.symbol, tuple(chosen[0].tolist())),))
-    specs = [spec for source in (*matmuls, step) for spec in source.specs]
-    inputs = matmuls[0].inputs + epilogue[1]
-    return replace(matmuls[0], inputs=inputs, output=step.output, matrices=matrices, epilogue=epilogue[0], specs=specs)
+        matrices[name] = (weight if view.is_whole else Rows(weight.symbol, tuple(chosen[0].tolist())),)
+    specs = [spec for matmul in matmuls for spec in matmul.specs]
+    return _with_epilogue(replace(matmuls[0], matrices=matrices, specs=specs), products, step)
 
 
 def _add_prologues(steps: list[Step]) -> list[Step]:
     """A matmul copies its rows into its own format anyway, and can normalise them on the way."""
-
-    def only_multiplies(reader: Step, norm: RowStep) -> bool:
-        plain = isinstance(reader, MatmulStep) and reader.is_plain and reader.inputs[0].same_as(norm.output)
-        return plain and all(view.buffer is not norm.output.buffer for view in reader.inputs[1:])
-
     readers, kept = _readers(steps), []
     for step in steps:
         users = readers[step.output.buffer]
-        if (
-            isinstance(step, RowStep)
-            and step.op.kind in ("l2", "rms", "layer")
-            and step.op.cols == step.output.buffer.width
-            and users
-            and all(only_multiplies(reader, step) for reader in users)
-        ):
-            for reader in users:
-                assert isinstance(reader, MatmulStep)
-                reader.inputs[:1], reader.norm, reader.specs = step.inputs, step.op, step.specs + reader.specs
-        else:
+        matmuls = [user for user in users if isinstance(user, MatmulStep) and _only_multiplies(user, step.output)]
+        if not (isinstance(step, RowStep) and _can_be_prologue(step) and users and len(matmuls) == len(users)):
             kept.append(step)
+            continue
+        for matmul in matmuls:
+            matmul.x, matmul.prologue, matmul.specs = step.operands["x"], step.formula, step.specs + matmul.specs
+            matmul.vectors = Operands({name: view for name, view in step.operands.items() if name != "x"})
     return kept
+
+
+def _can_be_prologue(step: RowStep) -> bool:
+    own = [name for name, view in step.operands.items() if not view.is_shared]
+    return step.cols == step.output.size and not step.formula.is_fold and own == ["x"]
+
+
+def _only_multiplies(matmul: MatmulStep, x: View) -> bool:
+    in_epilogue = any(view.buffer is x.buffer for view in matmul.operands.values())
+    return matmul.is_plain and matmul.x.same_as(x) and not in_epilogue
 
 
 def _stack_matmuls(steps: list[Step]) -> list[Step]:
     """Projections of one input, such as q, k and v, become one matmul and one stream of weights."""
     families: dict[Buffer, list[list[MatmulStep]]] = defaultdict(list)
     for step in steps[:-1]:
-        if isinstance(step, MatmulStep) and step.is_plain and all(x.is_shared for x in step.epilogue_inputs):
-            candidates = families[step.inputs[0].buffer]
+        if isinstance(step, MatmulStep) and step.is_plain and all(x.is_shared for x in step.operands.values()):
+            candidates = families[step.x.buffer]
             if family := next((family for family in candidates if _stackable(family[0], step)), None):
                 family.append(step)
             else:
@@ -174,29 +162,27 @@ def _stack_matmuls(steps: list[Step]) -> list[Step]:
     for family in (family for candidates in families.values() for family in candidates if len(family) > 1):
         combined = _stacked(family)
         stacked |= dict.fromkeys(family) | {family[0]: combined}
-        ends = np.cumsum([member.output.buffer.width for member in family])
+        ends = np.cumsum([member.output.size for member in family])
         for member, columns in zip(family, np.split(combined.output.columns, ends[:-1]), strict=True):
             moved[member.output.buffer] = View(combined.output.buffer, columns)
     steps = [kept for step in steps if (kept := stacked.get(step, step))]
     for step in steps:
-        step.inputs = [
-            View(new.buffer, new.columns[x.columns]) if (new := moved.get(x.buffer)) else x for x in step.inputs
-        ]
+        step.replace_inputs(lambda x: View(new.buffer, new.columns[x.columns]) if (new := moved.get(x.buffer)) else x)
     return steps
 
 
 def _stackable(first: MatmulStep, second: MatmulStep) -> bool:
-    same_form = (first.epilogue, len(first.matrices)) == (second.epilogue, len(second.matrices))
-    return same_form and _same_rows(first, second)
+    same_form = (first.epilogue, list(first.matrices)) == (second.epilogue, list(second.matrices))
+    return same_form and first.has_rows_of(second)
 
 
 def _stacked(family: list[MatmulStep]) -> MatmulStep:
-    vectors = zip(*(member.epilogue_inputs for member in family), strict=True)
-    shared = [View.shared(np.concatenate([view.shared_values for view in views])) for views in vectors]
+    first = family[0]
+    vectors = {name: np.concatenate([x.operands[name].shared_values for x in family]) for name in first.operands}
     return replace(
-        family[0],
-        inputs=family[0].prologue_inputs + shared,
-        output=View.fresh(sum(member.output.buffer.width for member in family)),
-        matrices=[sum(parts, ()) for parts in zip(*(member.matrices for member in family), strict=True)],
+        first,
+        matrices={name: sum((member.matrices[name] for member in family), ()) for name in first.matrices},
+        operands=Operands({name: View.shared(values) for name, values in vectors.items()}),
+        output=View.fresh(sum(member.output.size for member in family)),
         specs=list(dict.fromkeys(spec for member in family for spec in member.specs)),
     )

@@ -1,46 +1,44 @@
 """Decides which rows each step runs on, where threads must wait, and which buffers share memory."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
-from tensorlift.plan.steps import Buffer, MixerStep, SelectStep, Step, View
+from tensorlift.plan.steps import MixerStep, SelectStep, Step
+from tensorlift.plan.views import Buffer, View
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """Offsets and `width` are in floats per row: a pass of up to R rows needs R times as much."""
+    """Offsets and `width` are in elements per row: a pass of up to R rows needs R times as much."""
 
     offsets: dict[Buffer, int]
     width: int
     waits: set[Step]  # these read what an earlier step may still be writing
 
 
-def select_rows_for_head(steps: list[Step]) -> tuple[list[Step], list[Step]]:
-    """Splits the steps after the last one that mixes tokens. From there on, only wanted rows matter."""
+def narrow_to_wanted_rows(steps: list[Step]) -> list[Step]:
+    """After the last step that mixes tokens, only the wanted rows matter. The last step gives just those."""
     cut = max((position + 1 for position, step in enumerate(steps) if isinstance(step, MixerStep)), default=0)
     body, head = steps[:cut], steps[cut:]
-    if not head:
-        whole = View.fresh(steps[-1].output.buffer.width)
-        return body, [SelectStep([View(steps[-1].output.buffer, whole.columns)], whole)]
-    in_body = {step.output.buffer for step in body}
-    in_head = {step.output.buffer for step in head} - in_body
+    in_head = {step.output.buffer for step in head} - {step.output.buffer for step in body}
     selected: dict[Buffer, Buffer] = {}
 
     def narrowed(view: View) -> View:
         if view.is_shared or view.buffer in in_head:
             return view
-        return View(selected.setdefault(view.buffer, Buffer(view.buffer.width)), view.columns)
+        return View(selected.setdefault(view.buffer, replace(view.buffer, space="wanted")), view.columns)
 
     for step in head:
-        step.inputs, step.output = [narrowed(view) for view in step.inputs], narrowed(step.output)
-    selects: list[Step] = []
-    for source, target in selected.items():
-        columns = View.fresh(source.width).columns
-        selects.append(SelectStep([View(source, columns)], View(target, columns)))
-    return body, selects + head
+        step.replace_inputs(narrowed)
+        step.output = narrowed(step.output)
+        step.output.buffer.space = "wanted"
+    if not head:
+        narrowed(steps[-1].output)
+    return [*body, *(SelectStep(View.whole(x), output=View.whole(y)) for x, y in selected.items()), *head]
 
 
-def schedule(steps: list[Step], inputs: list[Buffer], output: Buffer) -> Schedule:
-    """A buffer's memory is reused only after a wait, so that reuse never adds one. `output` lies elsewhere."""
+def schedule(steps: list[Step], inputs: Collection[Buffer], outputs: Collection[Buffer]) -> Schedule:
+    """A buffer's memory is reused only after a wait, so that reuse never adds one. The `outputs` lie elsewhere."""
     last_use = {view.buffer: position for position, step in enumerate(steps) for view in (*step.inputs, step.output)}
     offsets = {buffer: position for position, buffer in enumerate(inputs)}
     width = len(inputs)
@@ -54,7 +52,7 @@ def schedule(steps: list[Step], inputs: list[Buffer], output: Buffer) -> Schedul
             unfinished.clear()
             live = [buffer for buffer in live if last_use[buffer] >= position]
         unfinished[target] = step
-        if target not in offsets and target is not output:
+        if target not in offsets and target not in outputs:
             offsets[target] = _first_gap(target.width, len(inputs), [(offsets[x], x.width) for x in live])
             width = max(width, offsets[target] + target.width)
             live.append(target)

@@ -1,6 +1,7 @@
 """The values of a Program that do not depend on the tokens: parameters, constants, and whatever is made of them."""
 
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,13 @@ from tensorlift.specs import LayoutSpec, Program, Symbol, shape_at, token_axes
 
 # NumPy has no bfloat16, so its bits travel as this type.
 BFLOAT16 = np.dtype(np.uint16)
+
+FloatType = Literal["float32", "bfloat16", "float16"]
+
+
+def float_type(values: np.ndarray) -> FloatType:
+    """Of a stored value."""
+    return "bfloat16" if values.dtype == BFLOAT16 else "float16" if values.dtype == np.float16 else "float32"
 
 
 def widened(values: np.ndarray) -> np.ndarray:

@@ -1,73 +1,13 @@
-"""The steps of a plan. Every value is float32 and has one row per token."""
+"""The steps of a plan. Each names its operands, and writes one view."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from tensorlift.plan.formula import COPY, Formula
+from tensorlift.plan.formula import Formula, X
+from tensorlift.plan.statics import FloatType
+from tensorlift.plan.views import Operands, View
 from tensorlift.specs import Mask, Symbol
-
-
-@dataclass(eq=False)
-class Buffer:
-    """[rows, width], or, given `values`, one row that all tokens share."""
-
-    width: int
-    values: np.ndarray | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class View:
-    """A tensor as one token sees it: `columns` has its shape at T = 1, and says where each element lies in a row.
-
-    Layout specs only rearrange `columns`, so they cost nothing at run time.
-    """
-
-    buffer: Buffer
-    columns: np.ndarray
-
-    @staticmethod
-    def fresh(*shape: int) -> "View":
-        columns = np.arange(np.prod(shape, dtype=int), dtype=np.int32)
-        return View(Buffer(columns.size), columns.reshape(shape))
-
-    @staticmethod
-    def shared(values: np.ndarray) -> "View":
-        columns = np.arange(values.size, dtype=np.int32).reshape(values.shape)
-        return View(Buffer(values.size, values.astype(np.float32).ravel()), columns)
-
-    @property
-    def is_shared(self) -> bool:
-        return self.buffer.values is not None
-
-    @property
-    def shared_values(self) -> np.ndarray:
-        assert self.buffer.values is not None
-        return self.buffer.values[self.columns.ravel()]
-
-    @property
-    def is_contiguous(self) -> bool:
-        return self.runs(self.columns.size) is not None
-
-    @property
-    def is_whole(self) -> bool:
-        return self.columns.size == self.buffer.width and self.is_contiguous
-
-    def runs(self, length: int) -> tuple[int, ...] | None:
-        """Where each `length` elements start, if each such group is contiguous."""
-        groups = self.columns.reshape(-1, length)
-        return tuple(groups[:, 0].tolist()) if (np.diff(groups) == 1).all() else None
-
-    def grouped(self, size: int) -> "View":
-        return View(self.buffer, self.columns.reshape(-1, size))
-
-    def same_as(self, other: "View") -> bool:
-        return self.buffer is other.buffer and np.array_equal(self.columns.ravel(), other.columns.ravel())
-
-
-def row_strides(views: list[View]) -> tuple[int, ...]:
-    return tuple(0 if view.is_shared else view.buffer.width for view in views)
 
 
 class Rows(NamedTuple):
@@ -81,122 +21,138 @@ class Rows(NamedTuple):
 Matrix = tuple[Rows, ...]
 
 
-class RowOp(NamedTuple):
-    """Works on groups of `cols` elements. A norm's weight and bias, where it has them, follow x in the inputs."""
-
-    kind: Literal["l2", "rms", "layer", "softmax", "sum", "amax"]
-    cols: int
-    eps: float = 0.0
-    weighted: bool = False
-    biased: bool = False
-
-    @property
-    def inputs(self) -> int:
-        return 1 + self.weighted + self.biased
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Step:
     """`specs` are the positions in the Program of the specs that this step computes."""
 
-    inputs: list[View]
     output: View
-    specs: list[int] = field(default_factory=list, kw_only=True)
+    specs: list[int] = field(default_factory=list)
 
+    @property
+    def inputs(self) -> list[View]:
+        """Every view that it reads, for passes that follow the data and need no names."""
+        fields = [value for name, value in vars(self).items() if name != "output"]
+        named = [view for value in fields if isinstance(value, Operands) for view in value.values()]
+        return [value for value in fields if isinstance(value, View)] + named
 
-@dataclass(eq=False)
-class MapStep(Step):
-    formula: Formula = COPY
+    def replace_inputs(self, change: Callable[[View], View]) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, Operands):
+                setattr(self, name, Operands({key: change(view) for key, view in value.items()}))
+            elif isinstance(value, View) and name != "output":
+                setattr(self, name, change(value))
 
 
 @dataclass(eq=False)
 class RowStep(Step):
-    op: RowOp
+    """output = formula(operands). The operands have one shape. Under a fold that is [groups, cols], in runs of cols."""
+
+    formula: Formula
+    operands: Operands
+
+    @property
+    def cols(self) -> int | None:
+        return self.operands["x"].shape[-1] if self.formula.has_folds else None
 
 
 @dataclass(eq=False)
 class LookupStep(Step):
+    ids: View
     table: Matrix
 
 
 @dataclass(eq=False)
-class MatmulStep(Step):
-    """output = epilogue(x·W₀ᵀ, x·W₁ᵀ …, further inputs), where x is the first input after `norm`, if there is one.
+class SelectStep(Step):
+    """Copies the wanted rows of x."""
 
-    With `repeat` above 1, each token has that many rows. If `routed`, the matrices are cubes, and the input after x
-    holds each row's expert.
+    x: View
+
+
+@dataclass(eq=False)
+class MatmulStep(Step):
+    """output = epilogue(prologue(x, vectors)·Wᵀ for each of the `matrices`, operands).
+
+    The epilogue knows each product by its matrix's name. With `repeat` above 1, each token has that many rows. With
+    `expert_ids`, the matrices are cubes, and each row has its own expert.
     """
 
-    matrices: list[Matrix]
-    norm: RowOp | None = None
-    epilogue: Formula = COPY
+    x: View
+    matrices: dict[str, Matrix]
     repeat: int = 1
-    routed: bool = False
+    expert_ids: View | None = None
+    prologue: Formula = X
+    vectors: Operands = field(default_factory=Operands)
+    epilogue: Formula = X
+    operands: Operands = field(default_factory=Operands)
 
     @property
     def is_plain(self) -> bool:
-        return self.repeat == 1 and not self.routed
+        return self.repeat == 1 and self.expert_ids is None
 
-    @property
-    def prologue_inputs(self) -> list[View]:
-        return self.inputs[: self.norm.inputs if self.norm else 1 + self.routed]
-
-    @property
-    def epilogue_inputs(self) -> list[View]:
-        return self.inputs[len(self.prologue_inputs) :]
+    def has_rows_of(self, other: "MatmulStep") -> bool:
+        ids, other_ids = self.expert_ids, other.expert_ids
+        same_experts = ids.same_as(other_ids) if ids and other_ids else ids is other_ids
+        same_prologue = self.prologue == other.prologue and self.vectors.same_as(other.vectors)
+        return self.repeat == other.repeat and self.x.same_as(other.x) and same_experts and same_prologue
 
 
 @dataclass(eq=False)
 class TopKStep(Step):
-    """The input is [groups, candidates]."""
+    """x is [groups, candidates]."""
+
+    x: View
 
 
 @dataclass(eq=False)
 class GatherStep(Step):
-    """The inputs are values and indices, each as [groups, size]."""
+    """Both are [groups, size]."""
+
+    x: View
+    indices: View
 
 
-@dataclass(eq=False)
 class MixerStep(Step):
     """Reads other tokens, and so runs on every row."""
 
 
 @dataclass(eq=False)
+class AttentionStep(MixerStep):
+    """q, k and v are [heads, size]. Keys and values are kept in `cache_type`."""
+
+    q: View
+    k: View
+    v: View
+    sinks: View | None
+    scale: float
+    mask: Mask
+    softcap: float | None
+    cache_type: FloatType
+
+
+@dataclass(eq=False)
 class ConvStep(MixerStep):
-    """output = epilogue(the convolution, further inputs). The inputs start with x and the weights [taps, channels].
+    """output = epilogue(the convolution as "x", operands), for weights [taps, channels].
 
     The last `right_taps` of the weights meet the rows after a token's, in a preview only.
     """
 
-    epilogue: Formula = COPY
+    x: View
+    weights: View
+    epilogue: Formula = X
+    operands: Operands = field(default_factory=Operands)
     right_taps: int = 0
 
 
 @dataclass(eq=False)
 class DeltaStep(MixerStep):
-    """The inputs are q, k, v, g and beta, each as [heads, size], and then any preview's three weights as [heads, 3]."""
+    """Each operand is [heads, size]. A backend may round the factors of its products to `product_type`."""
 
+    q: View
+    k: View
+    v: View
+    g: View
+    beta: View
     scale: float
+    product_type: FloatType
+    preview_weights: Operands = field(default_factory=Operands)
     decay_history: bool = True
-
-
-@dataclass(eq=False)
-class CoresetStep(MixerStep):
-    """Copies a router's logits, and in a preview masks those of the experts that the block leaves out."""
-
-    count: int
-    top_p: float
-
-
-@dataclass(eq=False)
-class AttentionStep(MixerStep):
-    """The inputs are q, k and v as [heads, size], then any sinks."""
-
-    scale: float
-    mask: Mask
-    softcap: float | None
-
-
-@dataclass(eq=False)
-class SelectStep(Step):
-    """Copies the rows whose logits are wanted."""

@@ -1,8 +1,40 @@
 """The meaning of the row idioms. Each works along the last axis."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from tensorlift.reference.pointwise import apply_fold
+from tensorlift import specs
+from tensorlift.errors import TensorliftError
+from tensorlift.reference.pointwise import apply_fold, silu
+from tensorlift.specs import Spec, Symbol
+
+Reader = Callable[[Symbol], np.ndarray]
+
+
+def compute(spec: Spec, read: Reader) -> np.ndarray:
+    def optional(symbol: Symbol | None, default: float) -> np.ndarray | float:
+        return default if symbol is None else read(symbol)
+
+    match spec:
+        case specs.SwiGluSpec():
+            return silu(read(spec.gate)) * read(spec.up)
+        case specs.L2NormSpec():
+            return l2_norm(read(spec.x).reshape(-1, spec.cols), float(spec.eps))
+        case specs.ReductionSpec(eps=None):
+            return softmax(read(spec.x).reshape(-1, spec.cols))
+        case specs.ReductionSpec(eps=specs.Epsilon(eps)):
+            return rms_norm(read(spec.x).reshape(-1, spec.cols), eps) * (spec.offset + optional(spec.weight, 1))
+        case specs.LayerNormSpec():
+            normal = layer_norm(read(spec.x).reshape(-1, spec.cols), float(spec.eps))
+            return normal * optional(spec.weight, 1) + optional(spec.bias, 0)
+        case specs.LinearSpec():
+            return read(spec.x) @ read(spec.weight).T + optional(spec.bias, 0)
+        case specs.EmbeddingSpec():
+            return read(spec.table)[read(spec.ids).astype(np.int64)]
+        case specs.RopeSpec():
+            return rope(read(spec.x), read(spec.cos), read(spec.sin), spec.interleaved)
+    raise TensorliftError(f"{spec} has no reference")
 
 
 def l2_norm(x: np.ndarray, eps: float) -> np.ndarray:

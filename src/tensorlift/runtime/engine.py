@@ -1,32 +1,23 @@
 """A compiled model, ready to run passes."""
 
 import threading
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
-from tensorlift.backends.cpu import ceilings, jit, system
-from tensorlift.backends.cpu.executable import Executable
-from tensorlift.backends.cpu.targets import select_target
+from tensorlift.backends import files
+from tensorlift.backends.cpu import system
 from tensorlift.backends.image import MAX_BLOCK_ROWS, Image
+from tensorlift.backends.protocol import Backend, DeviceArray, SegmentWork
 from tensorlift.errors import BadValueError
 from tensorlift.forks import freed_in_children
-from tensorlift.runtime import files
-from tensorlift.runtime.memory import HOST, Memory
+from tensorlift.plan import HIDDEN_STATES, LOGITS
 from tensorlift.runtime.state import State
 from tensorlift.specs import Program
-
-# A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
-PASS_CYCLES_PER_THREAD = 3e9
-# ...unless that is too few rows to pay for reading the weights.
-MIN_PASS_ROWS = 48
-
-Meter = Callable[[], float]
 
 
 class Work(NamedTuple):
@@ -38,57 +29,39 @@ class Work(NamedTuple):
     rewindable: int | None = None
     previews: bool = False
 
-    def begin(self) -> tuple[int, ...]:
+    def begin(self) -> SegmentWork:
         state, tokens = self.state, len(self.ids)
-        return state.begin_preview(tokens) if self.previews else state.begin_pass(tokens, self.rewindable)
+        fields = state.begin_preview(tokens) if self.previews else state.begin_pass(tokens, self.rewindable)
+        return SegmentWork(self.ids, self.wanted, fields, state.page_tables)
 
 
 class Engine:
-    """Threads may share an engine: their passes take turns. This one runs on the CPU."""
+    """Threads may share an engine: their passes take turns."""
 
-    # Where logits stay on a device, this chooses tokens there.
-    draw_rows: Callable[..., Any] | None = None
-
-    def __init__(self, directory: Path, threads: int) -> None:
+    def __init__(self, directory: Path, backend: Backend) -> None:
         self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
-        self.threads = threads
+        self.threads = backend.threads
         # Mapped now, since the directory may be gone by the time it is read.
         self._program = system.map_file(directory / files.PROGRAM)
         weights = system.map_file(directory / files.WEIGHTS)
         self.weight_bytes = len(weights)
-        self.memory: Memory = HOST
         self._lock = freed_in_children(threading.Lock())
-        self._open(directory, weights)
-
-    def _open(self, directory: Path, weights: np.ndarray) -> None:
-        self._source = system.map_file(directory / files.SOURCE)
-        self._executable = Executable(self.image, (directory / files.CODE).read_bytes(), weights, self.threads)
+        self.executable = backend.open(self.image, weights, directory)
+        self.memory, self.to_host, self.draw_rows = (
+            self.executable.memory,
+            self.executable.to_host,
+            self.executable.draw_rows,
+        )
 
     @cached_property
     def program(self) -> Program:
         return Program.from_json(self._program.tobytes())
 
-    @property
-    def source(self) -> str:
-        """The kernels' LLVM IR."""
-        return self._source.tobytes().decode()
-
-    def listing(self, assembly: bool) -> str:
-        """The kernels' optimised IR, or their assembly."""
-        return (jit.assembly if assembly else jit.optimised)(self.source, select_target())
-
-    def meters(self, dtypes: Sequence[str]) -> tuple[Meter, dict[str, Meter]]:
-        """Of the bytes read per second, and of the operations per second in each type."""
-        return ceilings.bandwidth(self.threads), {dtype: ceilings.arithmetic(self.threads, dtype) for dtype in dtypes}
-
     def new_state(self) -> State:
         return State(self.image, self.memory)
 
     def pass_rows(self, position: int, share: float = 1.0) -> int:
-        """How many tokens to take at once from this position on, in a share of the usual time."""
-        per_row = 1 + self.image.cycles_per_row + position * self.image.cycles_per_key
-        rows = int(share * PASS_CYCLES_PER_THREAD * self.threads / per_row)
-        return min(max(rows, MIN_PASS_ROWS), self.image.max_rows)
+        return self.executable.pass_rows(position, share)
 
     def checked_ids(self, ids: object) -> list[int]:
         # After a pass NumPy's code has left the caches, and its checks would cost a few percent of a small step.
@@ -116,41 +89,28 @@ class Engine:
         if rows > MAX_BLOCK_ROWS:
             raise BadValueError(f"a block has at most {MAX_BLOCK_ROWS} rows, not {rows}")
 
-    def run(self, batch: Sequence[Work], profile: np.ndarray | None = None) -> Any:
-        """One pass. Returns the wanted logits, in the batch's order and in the device's memory."""
+    def run(self, batch: Sequence[Work], profile: np.ndarray | None = None, entry: str = LOGITS) -> DeviceArray:
+        """One pass. Returns the entry point's wanted rows, in the batch's order and in the device's memory."""
         self._check(batch)
         with self._lock:
-            logits = self._execute(batch, profile)
+            output = self.executable.run(entry, [work.begin() for work in batch], profile)
         for work in batch:
             if not work.previews:
                 work.state.end_pass(len(work.ids))
-        return logits
+        return output
 
-    def to_host(self, logits: Any) -> np.ndarray:
-        return logits
-
-    def _execute(self, batch: Sequence[Work], profile: np.ndarray | None) -> Any:
-        executable, segments, wanted, row = self._executable, array("q"), array("q"), 0
-        for work in batch:
-            end, position = row + len(work.ids), work.state.length
-            executable.ids[row:end] = array("f", work.ids)
-            executable.positions[row:end] = array("f", range(position, position + len(work.ids)))
-            segments.extend((row, len(work.ids), *work.begin()))
-            wanted.extend(range(end - work.wanted, end))
-            row = end
-        logits = np.empty((len(wanted), self.image.vocabulary), np.float32)
-        executable.run(
-            {
-                "rows": row,
-                "wanted_count": len(wanted),
-                "wanted": wanted.buffer_info()[0],
-                "segment_count": len(batch),
-                "segments": segments.buffer_info()[0],
-                "logits": logits.ctypes.data,
-            },
-            profile,
-        )
-        return logits
+    def hidden_states(self, ids: list[int]) -> np.ndarray:
+        if HIDDEN_STATES not in self.image.entries:
+            raise BadValueError("this model has no hidden states to give: its logits do not come from one linear head")
+        if len(ids) > self.image.context:
+            raise BadValueError(f"{len(ids)} tokens do not fit in the model's context of {self.image.context}")
+        state, rows = self.new_state(), np.empty((len(ids), self.image.entries[HIDDEN_STATES].width), np.float32)
+        while (start := state.length) < len(ids):
+            chunk = ids[start : start + self.pass_rows(start)]
+            rows[start : start + len(chunk)] = self.to_host(
+                self.run([Work(state, chunk, len(chunk), 0)], entry=HIDDEN_STATES)
+            )
+        return rows
 
     def _check(self, batch: Sequence[Work]) -> None:
         if sum(len(self.checked_ids(work.ids)) for work in batch) > self.image.max_rows:

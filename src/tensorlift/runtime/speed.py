@@ -33,7 +33,10 @@ class Limits(NamedTuple):
             keys = int(np.minimum(np.arange(depth, depth + tokens) + 1, cost.reach or depth + tokens).sum())
             if phase == "decode":
                 floors[call.kernel] += (cost.bytes * tokens + cost.bytes_per_key * keys) / self.bytes_per_second
-            elif operations := cost.operations * (1 if call.in_head else tokens) + cost.operations_per_key * keys:
+            elif (
+                operations := cost.operations * (1 if call.space == "wanted" else tokens)
+                + cost.operations_per_key * keys
+            ):
                 floors[call.kernel] += operations / self.operations_per_second[cost.dtype]
         return floors
 
@@ -44,7 +47,7 @@ class Gauge:
     def __init__(self, engine: Engine) -> None:
         costs = [call.cost for call in engine.image.calls]
         dtypes = sorted({cost.dtype for cost in costs if cost.operations or cost.operations_per_key})
-        self._bandwidth, self._arithmetic = engine.meters(dtypes)
+        self._bandwidth, self._arithmetic = engine.executable.meters(dtypes)
 
     def read(self) -> Limits:
         return Limits(self._bandwidth(), {dtype: meter() for dtype, meter in self._arithmetic.items()})

@@ -5,9 +5,10 @@ import math
 from array import array
 from typing import Any
 
+from tensorlift.backends.cpu.memory import HOST, MOST_SLAB_PAGES
 from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
+from tensorlift.backends.protocol import Memory
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime.memory import HOST, MOST_SLAB_PAGES, Memory
 
 
 def peak_bytes(image: Image, tokens: int) -> int:

@@ -17,13 +17,4 @@ from tensorlift.specs.generic import (
 from tensorlift.specs.mixers import AttentionSpec, CausalConvSpec, GatedDeltaSpec, Mask
 from tensorlift.specs.preview import CoresetSpec, GdnPreviewSpec, GdnPreviewWeights, Preview
 from tensorlift.specs.program import Program, Refusal, RefusedError, Tensor
-from tensorlift.specs.rows import (
-    EmbeddingSpec,
-    L2NormSpec,
-    LayerNormSpec,
-    LinearSpec,
-    ReductionKind,
-    ReductionSpec,
-    RopeSpec,
-    SwiGluSpec,
-)
+from tensorlift.specs.rows import *  # noqa: F403

@@ -9,7 +9,7 @@ from tensorlift.specs.generic import LayoutSpec, MapSpec
 from tensorlift.specs.program import Program
 from tensorlift.specs.rows import EmbeddingSpec
 
-# Ids and positions travel as float32, which counts exactly this far.
+# A formula may compute an index, in float32, which counts exactly this far.
 MAX_INDEX = 1 << 24
 
 

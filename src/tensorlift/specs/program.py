@@ -1,42 +1,29 @@
 """A Program: specs in execution order, their tensors, and what was refused."""
 
+import operator
 from collections.abc import Iterable
-from functools import cached_property
-from typing import Literal
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.specs import experts, generic, mixers, rows
-from tensorlift.specs.base import Shape, Symbol
+from tensorlift.specs import experts, generic, mixers, rows  # noqa: F401
+from tensorlift.specs.base import Shape, Spec, Symbol
 from tensorlift.specs.preview import Preview
 
 FORMAT_VERSION = 1
 
-AnySpec = (
-    rows.SwiGluSpec
-    | rows.L2NormSpec
-    | rows.ReductionSpec
-    | rows.LayerNormSpec
-    | rows.LinearSpec
-    | rows.EmbeddingSpec
-    | rows.RopeSpec
-    | mixers.AttentionSpec
-    | mixers.CausalConvSpec
-    | mixers.GatedDeltaSpec
-    | experts.TopKSpec
-    | experts.GatherSpec
-    | experts.ExpertLinearSpec
-    | generic.MapSpec
-    | generic.FoldSpec
-    | generic.ReshapeSpec
-    | generic.ExpandSpec
-    | generic.PermuteSpec
-    | generic.SliceSpec
-    | generic.TakeSpec
-    | generic.ConcatSpec
-    | generic.UnloweredSpec
-)
+
+def _kinds(base: type[Spec]) -> list[type[Spec]]:
+    return [kind for child in base.__subclasses__() for kind in _kinds(child)] or [base]
+
+
+# JSON is read into a union of every spec in this package.
+if TYPE_CHECKING:
+    AnySpec = Spec
+else:
+    AnySpec = reduce(operator.or_, _kinds(Spec))
 
 Role = Literal["input", "parameter", "constant", "value"]
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from tensorlift.checkpoint.source import locate, utf8_path
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.vetting import vet_config
-from tensorlift.runtime.source import locate, utf8_path
 from tensorlift.training import batches, checkpoints, export, format1, identity
 from tensorlift.training.choice import choose_experts
 from tensorlift.training.examples import Example, Reader

@@ -7,26 +7,15 @@ take turns panel by panel. A cube of experts is packed one expert after another.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div, round_up
-from tensorlift.plan.statics import BFLOAT16
+from tensorlift.plan.statics import FloatType
 from tensorlift.weights.quantised import QuantisedPanels
 
-FloatType = Literal["float32", "bfloat16", "float16"]
-
-_TYPES: dict[np.dtype, FloatType] = {
-    np.dtype(np.float32): "float32",
-    np.dtype(np.float16): "float16",
-    BFLOAT16: "bfloat16",
-}
 _PIECE_BYTES = 1 << 20
-
-
-def float_type(values: np.ndarray) -> FloatType:
-    return _TYPES[values.dtype]
 
 
 class Panels(NamedTuple):

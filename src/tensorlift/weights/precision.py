@@ -1,7 +1,8 @@
 """Which of a plan's matrices are quantised, and to how many bits."""
 
-from tensorlift.plan import Plan
-from tensorlift.plan.steps import AttentionStep, Buffer, LookupStep, MatmulStep, Step, TopKStep
+from tensorlift.plan import LOGITS, Plan
+from tensorlift.plan.steps import AttentionStep, LookupStep, MatmulStep, Step, TopKStep
+from tensorlift.plan.views import Buffer
 from tensorlift.weights.quantised import BLOCK
 
 # The bits of most matrices, and of those whose errors count most: the embedding, the head and attention's values.
@@ -13,12 +14,12 @@ def quantised_bits(plan: Plan, weights: str) -> dict[Step, int]:
     """Steps that are left out keep their stored type: routers, and tables of positions, biases or a few numbers."""
     if weights not in BITS:
         return {}
-    (usual, wider), steps = BITS[weights], plan.body + plan.head
+    (usual, wider), steps, vocabulary = BITS[weights], plan.steps, plan.entries[LOGITS].output.width
     # A small error in a router would swap a whole expert.
-    routers = _matmuls_behind(steps, {step.inputs[0].buffer for step in steps if isinstance(step, TopKStep)})
-    values = _matmuls_behind(steps, {step.inputs[2].buffer for step in steps if isinstance(step, AttentionStep)})
+    routers = _matmuls_behind(steps, {step.x.buffer for step in steps if isinstance(step, TopKStep)})
+    values = _matmuls_behind(steps, {step.v.buffer for step in steps if isinstance(step, AttentionStep)})
     matmuls = [step for step in steps if isinstance(step, MatmulStep) and step not in routers]
-    heads = [step for step in matmuls if step.output.buffer.width >= plan.logits.width and step in plan.head][-1:]
+    heads = [step for step in matmuls if step.output.size >= vocabulary and step.output.buffer.space == "wanted"][-1:]
     lookups = [step for step in steps if isinstance(step, LookupStep) and step.output.buffer.width >= BLOCK]
     tables = [step for step in lookups if step.table[0].symbol in plan.embeddings]
     return dict.fromkeys(matmuls, usual) | dict.fromkeys([*heads, *tables, *values - routers], wider)

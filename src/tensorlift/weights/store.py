@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import BinaryIO, NamedTuple, Protocol, cast
+from typing import BinaryIO, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from tensorlift.plan.statics import Statics, in_one_type
+from tensorlift.plan.statics import FloatType, Statics, float_type, in_one_type
 from tensorlift.plan.steps import Matrix
 from tensorlift.plan.tables import Table
 from tensorlift.specs import Symbol
-from tensorlift.weights.packing import AnyPanels, FloatType, Panels, float_type, pack
+from tensorlift.weights.packing import AnyPanels, Panels, pack
 from tensorlift.weights.quantised import QuantisedPanels, column_factors
 
 ALIGNMENT = 64
@@ -29,8 +29,8 @@ class Forms(Protocol):
 
 
 class Packed(NamedTuple):
+    file: Literal["weights"]
     offset: int
-    source: FloatType
     panels: AnyPanels
     outputs: int
     experts: int
@@ -74,7 +74,7 @@ class WeightStore(WeightFile):
             cubes = read_cubes(self._statics, matrices)
             source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
             panels = self._forms.quantised_panels(bits, depth) if bits else self._forms.panels(source, depth)
-            self._packed[key] = Packed(self.write(self._pack(cubes, panels)), source, panels, outputs, experts)
+            self._packed[key] = Packed("weights", self.write(self._pack(cubes, panels)), panels, outputs, experts)
         return self._packed[key]
 
     def _pack(self, cubes: Sequence[np.ndarray], panels: AnyPanels) -> Iterable[np.ndarray]:

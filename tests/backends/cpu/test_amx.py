@@ -76,7 +76,7 @@ def test_values_that_a_rewind_left_in_a_page_do_no_harm():
 def test_a_forked_process_and_an_interrupted_one_go_on_with_the_same_bits():
     sketch, (receiver, sender) = gated_mlp("bfloat16"), multiprocessing.Pipe()
     model = sketch.compile(AMX)
-    del model.engine._executable.run  # Guards have a signal handler of their own.
+    del model.engine.executable.launch  # Guards have a signal handler of their own.
 
     def logits():
         return model.sequence().commit(sketch.ids)
@@ -111,7 +111,7 @@ def test_a_prefill_matmul_loads_about_one_tile_for_each_product(weights, depth):
     sketch = Sketch(512, weights=weights)
     sketch.linear(sketch.linear(sketch.rows(depth, dtype="bfloat16"), 64, "bfloat16"), 1, "bfloat16")
     model, counts = sketch.compile(AMX, threads=2), tiles.install_emulator()
-    del model.engine._executable.run
+    del model.engine.executable.launch
     counts[:] = [0] * 4
     model.sequence().commit(sketch.ids, all_logits=True)
     _, loads, _, products = counts

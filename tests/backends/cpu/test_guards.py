@@ -9,8 +9,8 @@ from tensorlift import Mask, specs
 from tensorlift.backends.cpu import kernels
 from tensorlift.backends.cpu.kernels import delta, pages, ring
 from tensorlift.backends.cpu.kernels.blocks import most_block_rows
-from tensorlift.backends.cpu.kernels.pointwise import MapKernel
 from tensorlift.backends.cpu.kernels.products import tile_for
+from tensorlift.backends.cpu.kernels.rows import Access
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import Lanes
 from tests.backends.cpu import test_experts as experts
@@ -73,11 +73,11 @@ def test_a_write_far_from_every_buffer_is_a_fault_too():
 
 
 def test_a_missing_mask_is_a_fault_in_a_models_buffer(monkeypatch):
-    read = MapKernel._read
-    monkeypatch.setattr(MapKernel, "_read", lambda *arguments: read(*arguments[:-1], Lanes(arguments[-1].start)))
+    read = Access.read
+    monkeypatch.setattr(Access, "read", lambda *arguments: read(*arguments[:-1], Lanes(arguments[-1].start)))
     sketch = Sketch(2)
     sketch.map("exp", sketch.rows(5))
-    with pytest.raises(GuardFault, match=r"MapKernel \(map\) touched byte 40 of the output of lookup"):
+    with pytest.raises(GuardFault, match=r"RowKernel \(map\) touched byte 40 of the output of lookup"):
         sketch.check(Target())
 
 

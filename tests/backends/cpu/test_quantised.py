@@ -66,14 +66,14 @@ def decoded(panels, packed):
 def multiplier(target, panels, packed, outputs):
     """A function from rows to their products."""
     weights = np.concatenate([signs(panels).view(np.uint8), packed.ravel()])
-    stage = GuardedStandalone(target, 3, StageKernel(panels, Runs(panels.depth, (0,))).emit)
+    stage = GuardedStandalone(target, 3, StageKernel(panels, Runs(panels.depth, (0,), panels.depth)).emit)
     matmul = GuardedStandalone(target, 3, MatmulKernel(panels, outputs).emit)
 
     def multiply(x):
         staged = np.zeros(tile_for(target, panels).staged_bytes(len(x)), np.uint8)
         y = np.full((len(x), outputs), np.nan, np.float32)
-        stage(tokens=len(x), staged=staged, x=x, factors=signs(panels))
-        matmul(tokens=len(x), y=y, weights=weights, staged=staged)
+        stage(tokens=len(x), staged=staged, x=x, vectors={}, factors=signs(panels))
+        matmul(tokens=len(x), y=y, weights=weights, staged=staged, operands={})
         return y
 
     return multiply

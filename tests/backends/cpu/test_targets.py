@@ -90,7 +90,7 @@ def test_a_target_that_cannot_run_is_an_error(monkeypatch, name, message):
 def matmul_assembly(target, dtype):
     module = Module(target)
     panels = target.quantised_panels(int(dtype[3:]), 768) if dtype.startswith("int") else target.panels(dtype, 577)
-    types = dict(tokens=Int, y=Pointer, weights=Pointer, staged=Pointer)
+    types = dict(tokens=Int, y=Pointer, weights=Pointer, staged=Pointer, operands={})
     module.kernel("matmul", MatmulKernel(panels, 100).emit, types)
     return jit.assembly(str(module.ir), target)
 
@@ -151,4 +151,4 @@ def test_the_team_uses_arms_atomic_instructions_only_where_the_cpu_has_them(monk
 def test_an_argument_of_the_wrong_type_is_named():
     emit = MatmulKernel(Target().panels("float32", 3), 3).emit
     with pytest.raises(TypeError, match="as `y`, not Int"):
-        Module(Target()).kernel("matmul", emit, dict(tokens=Int, y=Int, weights=Pointer, staged=Pointer))
+        Module(Target()).kernel("matmul", emit, dict(tokens=Int, y=Int, weights=Pointer, staged=Pointer, operands={}))

@@ -80,8 +80,8 @@ def test_every_matmul_of_an_8b_model_goes_round_the_team(target, bits):
     unused, worst = np.zeros(1), Counter()
     for name, (depth, outputs, matrices) in MATMULS.items():
         panels = target.quantised_panels(bits, depth) if bits else target.panels("bfloat16", depth)
-        kernel = MatmulKernel(panels, outputs, matrices=matrices)
-        counted = CountedKernel(target, kernel, tokens=0, y=unused, weights=unused, staged=unused)
+        kernel = MatmulKernel(panels, outputs, products=("x", "x1")[:matrices])
+        counted = CountedKernel(target, kernel, tokens=0, y=unused, weights=unused, staged=unused, operands={})
         for threads in TEAMS:
             for phase, tokens in {"prefill": 512, "decode": 1, "batch": 16}.items():
                 worst[name, phase, threads] = counted.imbalance(threads, tokens=tokens)
@@ -91,7 +91,7 @@ def test_every_matmul_of_an_8b_model_goes_round_the_team(target, bits):
 def test_the_attention_of_an_8b_model_goes_round_the_team(target):
     keys, values = target.panels("bfloat16", HEAD_SIZE), target.panels("bfloat16", PAGE_TOKENS)
     splitting = Splitting(HEADS, HEAD_SIZE, Mask(True), CONTEXT)
-    queries = Runs(HEADS * HEAD_SIZE, tuple(range(0, HEADS * HEAD_SIZE, HEAD_SIZE)))
+    queries = Runs(HEADS * HEAD_SIZE, tuple(range(0, HEADS * HEAD_SIZE, HEAD_SIZE)), HEAD_SIZE)
     kernel = AttentionKernel(PageLayout(keys, values, KEY_HEADS, HEAD_SIZE), queries, 1.0, None, splitting)
     q, y = np.zeros((2, 512, HEADS * HEAD_SIZE), np.float32)
     pages = np.zeros(ceil_div(CONTEXT, PAGE_TOKENS), np.int64)
@@ -115,7 +115,7 @@ def test_a_pass_does_not_wait_for_threads_that_are_not_running():
     sketch = gated_mlp("bfloat16")
     model = sketch.compile(select_target(), threads=5)
     expected = model.sequence().commit(sketch.ids, all_logits=True)
-    model.engine._executable.team._crew.dismiss()
+    model.engine.executable.team._crew.dismiss()
     np.testing.assert_array_equal(model.sequence().commit(sketch.ids, all_logits=True), expected)
 
 

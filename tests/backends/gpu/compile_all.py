@@ -20,7 +20,6 @@ import tensorlift
 from benchmarks import gpu as shapes
 from tensorlift import Mask, ops, specs
 from tensorlift.backends.gpu import device, memory
-from tensorlift.backends.gpu.arena import MAX_ROWS
 from tensorlift.backends.gpu.chunks import MOST_KEY_SIZE
 from tensorlift.backends.gpu.kernels.attention import MOST_HEAD_SIZE
 from tensorlift.backends.gpu.pass_table import PassSizes
@@ -110,12 +109,12 @@ def launch_the_largest():
 
 def launch(sketch, *names):
     executable = sketch.on_gpu().engine.executable
-    for rows in 1, MAX_ROWS:
-        for _, function, grid, arguments, options in executable._launches(
-            PassSizes(rows, rows, 1, 1), executable._logits
+    for rows in 1, executable._image.max_rows:
+        for _, function, grid, arguments in executable._launches(
+            "logits", PassSizes(rows, rows, 1, 1), executable._short_output
         ):
             if function.__name__ in names:
-                function[grid](*arguments, **options)
+                function[grid](**arguments)
 
 
 def compiled_for(capability):

@@ -37,7 +37,7 @@ def test_a_gated_mlp_fuses_its_norm_and_its_swiglu(target):
     assert dense.gated_mlp("bfloat16").check(target, ROUNDING["bfloat16"])[3:] == [
         "rms_norm",
         "matmul_bfloat16_map",
-        "prepare",
+        "stage",
         "matmul_bfloat16_map",
     ]
 
@@ -79,7 +79,7 @@ def test_attention(target, tokens, dtype, options):
 @pytest.mark.parametrize(("tokens", "count", "k", "dtype"), [(5, 20, 3, "float32"), (131, 3, 2, "bfloat16")])
 def test_experts(target, tokens, count, k, dtype):
     kernels = experts.gated_experts(tokens, count, k, dtype).check(target, ROUNDING[dtype])
-    assert kernels[-4:] == [f"expert_matmul_{dtype}_map", "prepare", "sort_by_expert", f"expert_matmul_{dtype}"]
+    assert kernels[-4:] == [f"expert_matmul_{dtype}_map", "stage", "sort_by_expert", f"expert_matmul_{dtype}"]
 
 
 @pytest.mark.parametrize(("channels", "taps"), [(1, 1), (137, 4)])

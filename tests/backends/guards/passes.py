@@ -5,10 +5,10 @@ from unittest.mock import patch
 
 import numpy as np
 
-from tensorlift.backends.cpu import compile
-from tensorlift.backends.cpu.arguments import flattened
+from tensorlift.backends.arguments import flattened
+from tensorlift.backends.cpu import launches as cpu_launches
 from tensorlift.backends.cpu.kernels.products import tile_for
-from tensorlift.backends.cpu.launches import Launcher
+from tensorlift.backends.cpu.launches import CpuLauncher
 from tensorlift.backends.cpu.team import NativeCall
 from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Segment
 from tensorlift.backends.state import StateLayout
@@ -25,7 +25,7 @@ class Layout:
     def __init__(self):
         self.pieces, self.plan = Pieces(), None
         self.target = None
-        self.launches = []  # with their steps
+        self.launches = {}  # by step
         self.buffers = {}  # by an argument's identity: itself, its buffer and its column
         self.state_bytes = {}  # by the identity of an argument
         self.weight_bytes = {}  # by offset
@@ -34,11 +34,10 @@ class Layout:
     def recording(self):
         layout, write, reserve = self, WeightFile.write, StateLayout.reserve_recurrent
 
-        class RecordingLauncher(Launcher):
-            def launches(self, step, rows):
-                launches, layout.plan, layout.target = super().launches(step, rows), self._plan, self._target
-                layout.launches += [(step, launch) for launch in launches]
-                return launches
+        class RecordingLauncher(CpuLauncher):
+            def launches(self, step):
+                layout.launches[step], layout.plan, layout.target = super().launches(step), self.plan, self._target
+                return layout.launches[step]
 
             def address(self, buffer, column=0):
                 # Keeping the argument keeps its identity from being used again.
@@ -59,7 +58,7 @@ class Layout:
 
         with (
             self.pieces.movable(),
-            patch.object(compile, "Launcher", RecordingLauncher),
+            patch.object(cpu_launches, "CpuLauncher", RecordingLauncher),
             patch.object(WeightFile, "write", recording_write),
             patch.object(StateLayout, "reserve_recurrent", recording_reserve),
             guarded_quantiser(),
@@ -68,24 +67,24 @@ class Layout:
 
     def guard(self, engine):
         """From now on, the engine's passes run between guards too."""
-        executable, image = engine._executable, engine.image
-        run = executable.run
+        executable, image = engine.executable, engine.image
+        run = executable.launch
 
-        def guarded_run(values, profile=None):
+        def guarded_run(entry, values, profile):
             segments = view(values["segments"], values["segment_count"] * Segment.SLOTS, np.int64)
             segments = segments.reshape(-1, Segment.SLOTS)
             # One thread takes the largest blocks.
-            teams = {1, executable.team.threads} if values["rows"] > 1 else {1}
+            teams = {1, executable.team.threads} if values["tokens"] > 1 else {1}
             results = [
-                _Pass(self, executable, image, values, segments, Fence(side)).run(threads)
+                _Pass(self, executable, image, values, segments, Fence(side)).run(entry, threads)
                 for side in (SIDES if _is_awkward(segments) else ())
                 for threads in teams
             ]
-            run(values, profile)
-            logits = view(values["logits"], values["wanted_count"] * image.vocabulary, np.float32).tobytes()
-            assert all(result == logits for result in results), "the logits differ between guards"
+            run(entry, values, profile)
+            output = view(values["output"], values["wanted"] * image.entries[entry].width, np.float32).tobytes()
+            assert all(result == output for result in results), "the results differ between guards"
 
-        executable.run = guarded_run
+        executable.launch = guarded_run
 
 
 def _is_awkward(segments):
@@ -100,24 +99,26 @@ class _Pass:
         self._layout, self._executable, self._image = layout, executable, image
         self._values, self._segments, self._fence = values, segments, fence
         self._addresses = {
-            buffer: fence.array(name, np.asarray(getattr(executable, name))[: values["rows"]])
-            for name, buffer in (("ids", layout.plan.ids), ("positions", layout.plan.positions))
+            buffer: fence.array(name, np.asarray(executable.inputs[name])[: values["tokens"]])
+            for name, buffer in layout.plan.inputs.items()
         }
 
-    def run(self, threads):
+    def run(self, entry, threads):
         layout, fence = self._layout, self._fence
-        calls = zip(self._image.calls, self._executable._schedule.calls.tolist(), layout.launches, strict=True)
+        launches = [(step, launch) for step in layout.plan.entries[entry].steps for launch in layout.launches[step]]
+        natives = self._executable.tables[entry].schedule.calls.tolist()
+        calls = zip(self._image.entries[entry].calls, natives, launches, strict=True)
         with layout.pieces.moved_into(fence):
             for call, native, (step, launch) in calls:
-                output, rows = step.output.buffer, self._values["wanted_count" if call.in_head else "rows"]
+                output, rows = step.output.buffer, self._values[call.space]
                 self._once(output, fence.place, f"the output of {call.kernel}", 4 * rows * output.width)
                 for segments in self._segment_tables(step, launch):
                     slots = [self._slot(step, launch, rows, x, segments) for x in flattened(launch.arguments)]
                     arguments = fence.integers("the arguments", slots)
                     name = f"{type(launch.kernel).__name__} ({call.kernel})"
                     fence.run(name, NativeCall(*native).function, arguments, threads)
-        count = self._values["wanted_count"] * self._image.vocabulary
-        return view(self._addresses[layout.plan.logits], count, np.float32).tobytes()
+        output = layout.plan.entries[entry].output
+        return view(self._addresses[output], self._values["wanted"] * output.width, np.float32).tobytes()
 
     def _once(self, key, make, *arguments):
         if key not in self._addresses:
@@ -172,8 +173,8 @@ class _Pass:
                 return self._once(source, fence.copy, "a weight", source, layout.weight_bytes[argument.value])
             case "arena":
                 return self._once((step, "workspace"), self._workspace, launch, rows)
-            case "wanted":
-                return fence.copy("the wanted rows", values["wanted"], 8 * values["wanted_count"])
+            case "wanted_rows":
+                return fence.copy("the wanted rows", values["wanted_rows"], 8 * values["wanted"])
             case "segments":
                 return fence.array("the segments", segments)
             case "segment_count":

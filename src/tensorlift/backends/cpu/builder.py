@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args, get_type_hints
 
 import numpy as np
 from llvmlite import ir
 
 from tensorlift.arithmetic import round_up
-from tensorlift.backends.cpu.arguments import Named, check_types, mapped
+from tensorlift.backends.arguments import Named, mapped
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES, Header
 from tensorlift.backends.cpu.values import (
@@ -67,12 +67,21 @@ class Module:
 
     def kernel(self, name: str, emit: Callable[..., None], types: Named[type]) -> str:
         """Adds a team function whose arguments are each an `Int` or a float32 `Pointer`, and returns its name."""
-        check_types(emit, types)
+        _check_types(emit, types)
         k, table = self.team_function(name)
         slots = (table[slot] for slot in count())
         emit(k, **mapped(types, lambda kind: next(slots).as_pointer("float32") if kind is Pointer else next(slots)))
         k.finish()
         return k.ir.function.name
+
+
+def _check_types(emit: Callable[..., None], types: Named[type]) -> None:
+    """An address that was taken for a size, or a size for an address, would only show in native code."""
+    hints = get_type_hints(emit)
+    for name, given in types.items():
+        for kind in given.values() if isinstance(given, dict) else [given or type(None)]:
+            if kind not in (hints.get(name), *get_args(hints.get(name))):
+                raise TypeError(f"{emit.__qualname__} takes {hints.get(name)} as `{name}`, not {kind.__name__}")
 
 
 class Kernel:

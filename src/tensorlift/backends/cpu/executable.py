@@ -1,29 +1,92 @@
 """An image bound to its machine code, weights and memory."""
 
+from array import array
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from tensorlift.backends.cpu import system
-from tensorlift.backends.cpu.jit import Library
+from tensorlift.backends.arguments import flattened
+from tensorlift.backends.cpu import ceilings, jit, system
+from tensorlift.backends.cpu.memory import HOST
+from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, NativeCall, Schedule, Team
-from tensorlift.backends.image import Image, PassValue
+from tensorlift.backends.image import Entry, Image, PassValue
+from tensorlift.backends.protocol import Meter, SegmentWork
+
+# A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
+PASS_CYCLES_PER_THREAD = 3e9
+# ...unless that is too few rows to pay for reading the weights.
+MIN_PASS_ROWS = 48
 
 
-class Executable:
-    """The caller fills `ids` and `positions`, and has checked whatever it passes to `run`."""
+class CpuExecutable:
+    memory, draw_rows = HOST, None
 
-    def __init__(self, image: Image, code: bytes, weights: np.ndarray, threads: int) -> None:
-        library = Library(code, {*TEAM_FUNCTIONS, *(call.kernel for call in image.calls)})
+    def __init__(
+        self, image: Image, code: bytes, source: np.ndarray, weights: np.ndarray, target: Target, threads: int
+    ) -> None:
+        """`source` holds the code's LLVM IR."""
+        self._image, self._source, self._target = image, source, target
+        kernels = {call.kernel for entry in image.entries.values() for call in entry.calls}
+        library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
         self.team = Team(library, threads, image.scratch_bytes)
         self._weights, self._arena = weights, system.zeroed_memory(image.arena_bytes)
-        self.ids, self.positions = (
-            self._arena[offset:].view(np.float32)[: image.max_rows].data
-            for offset in (image.ids_offset, image.positions_offset)
-        )
+        self.inputs = {name: self._arena[offset:].view(np.int32).data for name, offset in image.inputs.items()}
+        bases = {"arena": self._arena.ctypes.data, "weights": weights.ctypes.data}
+        self.tables = {name: _CallTable(entry, library, bases) for name, entry in image.entries.items()}
+        costs = [call.cost for call in image.calls if call.space == "tokens"]
+        rates = {dtype: target.unit(dtype).operations_per_cycle for dtype in {cost.dtype for cost in costs}}
+        self._cycles_per_row = sum(cost.operations / rates[cost.dtype] for cost in costs)
+        self._cycles_per_key = sum(cost.operations_per_key / rates[cost.dtype] for cost in costs)
 
-        bases = {"integer": 0, "arena": self._arena.ctypes.data, "weights": weights.ctypes.data}
-        arguments = [argument for call in image.calls for argument in call.arguments]
+    def run(self, entry: str, batch: Sequence[SegmentWork], profile: np.ndarray | None) -> np.ndarray:
+        segments, wanted, row = array("q"), array("q"), 0
+        for work in batch:
+            end, (position, *_) = row + len(work.ids), work.fields
+            self.inputs["ids"][row:end] = array("i", work.ids)
+            self.inputs["positions"][row:end] = array("i", range(position, position + len(work.ids)))
+            segments.extend((row, len(work.ids), *work.fields))
+            wanted.extend(range(end - work.wanted, end))
+            row = end
+        output = np.empty((len(wanted), self._image.entries[entry].width), np.float32)
+        values: dict[PassValue, int] = {
+            "tokens": row,
+            "wanted": len(wanted),
+            "wanted_rows": wanted.buffer_info()[0],
+            "segment_count": len(batch),
+            "segments": segments.buffer_info()[0],
+            "output": output.ctypes.data,
+        }
+        self.launch(entry, values, profile)
+        return output
+
+    def launch(self, entry: str, values: dict[PassValue, int], profile: np.ndarray | None) -> None:
+        self.tables[entry].fill(values)
+        self.team.run(self.tables[entry].schedule, profile)
+
+    def pass_rows(self, position: int, share: float) -> int:
+        per_row = 1 + self._cycles_per_row + position * self._cycles_per_key
+        rows = int(share * PASS_CYCLES_PER_THREAD * self.team.threads / per_row)
+        return min(max(rows, MIN_PASS_ROWS), self._image.max_rows)
+
+    def to_host(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+    def meters(self, dtypes: Sequence[str]) -> tuple[Meter, dict[str, Meter]]:
+        threads = self.team.threads
+        return ceilings.bandwidth(threads), {dtype: ceilings.arithmetic(threads, dtype) for dtype in dtypes}
+
+    def listing(self, assembly: bool) -> str:
+        return (jit.assembly if assembly else jit.optimised)(self._source.tobytes().decode(), self._target)
+
+
+class _CallTable:
+    """An entry point's calls and the int64 slots of their arguments, as native code reads them."""
+
+    def __init__(self, entry: Entry, library: jit.Library, bases: Mapping[str, int]) -> None:
+        by_call = [flattened(call.arguments) for call in entry.calls]
+        arguments = [argument for own in by_call for argument in own]
         self._arguments = np.array([bases.get(x.kind, 0) + x.value for x in arguments], np.int64)
         slots = defaultdict(list)
         for slot, argument in enumerate(arguments):
@@ -32,15 +95,14 @@ class Executable:
         self._values: dict[PassValue, int] = {}
 
         calls, address = [], self._arguments.ctypes.data
-        for call in image.calls:
+        for call, own in zip(entry.calls, by_call, strict=True):
             stream = bases["weights"] + call.stream.offset, call.stream.items, call.stream.item_bytes
             calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
-            address += 8 * len(call.arguments)
-        self._schedule = Schedule(calls)
+            address += 8 * len(own)
+        self.schedule = Schedule(calls)
 
-    def run(self, values: dict[PassValue, int], profile: np.ndarray | None = None) -> None:
+    def fill(self, values: dict[PassValue, int]) -> None:
         for kind, value in values.items():
             if value != self._values.pop(kind, None):
                 self._arguments[self._slots[kind]] = value
             self._values[kind] = value
-        self.team.run(self._schedule, profile)

@@ -7,7 +7,8 @@ import numpy as np
 from tensorlift.backends.cpu.kernels.quantise import QuantiseKernel
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.weights.packing import float_type, in_pieces
+from tensorlift.plan.statics import float_type
+from tensorlift.weights.packing import in_pieces
 from tensorlift.weights.quantised import QuantisedPanels
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorlift.backends.arguments import Named, flattened, mapped
 from tensorlift.backends.cpu import jit
-from tensorlift.backends.cpu.arguments import Named, flattened, mapped
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.dispatch import add_team_functions
 from tensorlift.backends.cpu.targets import Target

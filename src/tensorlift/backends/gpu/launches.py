@@ -1,13 +1,13 @@
-"""Chooses the kernels for each step of a plan, and gives them their weights and state."""
-
-from typing import NamedTuple
+"""Chooses the GPU's kernels for each step of a plan."""
 
 import numpy as np
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends import costs
 from tensorlift.backends.gpu import kernels
-from tensorlift.backends.gpu.arena import MAX_ROWS, Arena
 from tensorlift.backends.gpu.chunks import MOST_KEY_SIZE
+from tensorlift.backends.gpu.formulas import Binding, Operand
+from tensorlift.backends.gpu.kernels import AnyKernel
 from tensorlift.backends.gpu.kernels.attention import MOST_HEAD_SIZE, MOST_SPLITS
 from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, Runs
 from tensorlift.backends.gpu.kernels.pages import Pages
@@ -15,64 +15,63 @@ from tensorlift.backends.gpu.kernels.ring import Ring
 from tensorlift.backends.gpu.kernels.routing import MOST_CANDIDATES
 from tensorlift.backends.gpu.layout import RowStore
 from tensorlift.backends.image import PAGE_TOKENS, Argument, Cost
-from tensorlift.backends.state import StateLayout
+from tensorlift.backends.launcher import Launch, Launcher
 from tensorlift.errors import TensorliftError
 from tensorlift.plan import Plan, steps
-from tensorlift.plan.formula import COPY, Formula
-from tensorlift.plan.steps import RowOp, Step, View
-from tensorlift.weights.precision import quantised_bits
+from tensorlift.plan.formula import Formula, X
+from tensorlift.plan.previews import CoresetStep
+from tensorlift.plan.views import Operands, View
 
-_SEGMENTS, _OWNERS, _TILES = Argument("segments"), Argument("owners"), Argument("tiles")
-_CACHE_LINE = 128
-
-
-class Launch(NamedTuple):
-    kernel: kernels.AnyKernel
-    arguments: list[Argument]
-    cost: Cost = Cost()
+_SEGMENTS, _TILES = Argument("segments"), Argument("tiles")
+_SPANS = {"rows": Argument("tokens"), "segments": _SEGMENTS, "owners": Argument("owners")}
 
 
-class Launcher:
+class GpuLauncher(Launcher[AnyKernel]):
+    # Twice the CPU's rows, so that an expert gets enough of them to fill a tile.
+    max_rows, cache_line = 1024, 128
+
     def __init__(self, plan: Plan, store: RowStore, weights: str) -> None:
-        self._plan, self._store, self._bits = plan, store, quantised_bits(plan, weights)
-        self.arena = Arena(plan, store)
-        self.state = StateLayout(_CACHE_LINE)
-        # Keys and values are cached in the type of the weights that came before them.
-        self._cache_type = "float32"
-        self._rows = Argument("rows")
-        self._launches: list[Launch] = []
+        super().__init__(plan, store, weights)
+        self._store = store
+        self.names: dict[AnyKernel, str] = {}
+        self._rows = Argument("tokens")
+        self._launches: list[Launch[AnyKernel]] = []
 
-    def inputs(self) -> Launch:
-        targets = map(self.arena.address, (self._plan.ids, self._plan.positions))
-        return Launch(kernels.InputKernel(), [Argument("rows"), _SEGMENTS, _OWNERS, Argument("ids"), *targets])
+    def define(self, launch: Launch[AnyKernel]) -> str:
+        if (kernel := launch.kernel) not in self.names:
+            namesakes = sum(other.name == kernel.name for other in self.names)
+            self.names[kernel] = f"{kernel.name}.{namesakes}" if namesakes else kernel.name
+        return self.names[kernel]
 
-    def launches(self, step: Step, rows: Argument) -> list[Launch]:
-        self._rows, self._launches = rows, []
-        self.arena.start_step()
-        y, x, width = self.arena.address(step.output.buffer), step.inputs[0], step.output.buffer.width
+    def first_launches(self) -> list[Launch[AnyKernel]]:
+        inputs = {name: self.address(buffer) for name, buffer in self.plan.inputs.items()}
+        return [Launch(kernels.InputKernel(), dict(_SPANS, given=Argument("ids"), **inputs))]
+
+    def launches(self, step: steps.Step) -> list[Launch[AnyKernel]]:
+        self._rows, self._launches = Argument(step.output.buffer.space), []
+        rows, y = self._rows, self.address(step.output.buffer)
         match step:
-            case steps.MapStep():
-                self._map(step.formula, y, step.output, step.inputs)
-            case steps.RowStep(op=op):
-                runs, source = self._runs(x, op.cols)
-                kernel = kernels.RowKernel(op.kind, runs, width // runs.groups, op.eps, op.weighted, op.biased)
-                self._add(kernel, rows, y, source, *map(self.arena.start, step.inputs[1:]))
+            case steps.RowStep(formula, operands) if cols := step.cols:
+                groups = {name: self._runs(view) for name, view in operands.items()}
+                self._fold(formula, groups, y, 1 if formula.is_fold else cols)
+            case steps.RowStep(formula, operands):
+                self._map(formula, operands, step.output, y)
             case steps.SelectStep():
-                self._add(kernels.SelectKernel(width), rows, y, self.arena.start(x), Argument("wanted"))
+                x, chosen = self.start(step.x), Argument("wanted_rows")
+                self._add(kernels.SelectKernel(step.x.size), rows=rows, y=y, x=x, chosen=chosen)
             case steps.LookupStep():
-                table, (ids, source) = self._store.matrices([step.table], self._bits.get(step)), self._runs(x, 0)
-                self._add(
-                    kernels.LookupKernel(table.layout, ids), rows, y, source, *_weights(table.offset, *table.rotating)
-                )
+                layout, table, rotating = self._store.matrices([step.table], self.bits.get(step))
+                runs, ids = self._runs(step.ids, step.ids.size)
+                self._add(kernels.LookupKernel(layout, runs), rows=rows, y=y, ids=ids, table=table, **rotating)
             case steps.TopKStep():
-                runs, source = self._candidates(x)
-                self._add(kernels.TopKKernel(runs, step.output.columns.shape[-1]), rows, y, source)
-            case steps.CoresetStep():
-                runs, source = self._candidates(x)
-                self._add(kernels.CoresetKernel(runs, step.count, step.top_p), _SEGMENTS, y, source)
+                runs, x = self._candidates(step.x)
+                self._add(kernels.TopKKernel(runs, step.output.shape[-1]), rows=rows, y=y, x=x)
+            case CoresetStep():
+                runs, x = self._candidates(step.x)
+                self._add(kernels.CoresetKernel(runs, step.count, step.top_p), segments=_SEGMENTS, y=y, x=x)
             case steps.GatherStep():
-                (values, indices), sources = zip(*map(self._runs, step.inputs), strict=True)
-                self._add(kernels.GatherKernel(values, indices, width), rows, y, *sources)
+                layouts, sources = self._all_runs(x=step.x, indices=step.indices)
+                self._add(kernels.GatherKernel(width=step.output.size, **layouts), rows=rows, y=y, **sources)
             case steps.MatmulStep():
                 self._matmul(step, y)
             case steps.AttentionStep():
@@ -85,93 +84,119 @@ class Launcher:
                 raise TypeError(f"{type(step).__name__} has no GPU kernel")
         return self._launches
 
-    def _add(self, kernel: kernels.AnyKernel, *arguments: Argument, cost: Cost | None = None) -> None:
-        self._launches.append(Launch(kernel, list(arguments), cost or Cost()))
+    def _add(
+        self, kernel: AnyKernel, cost: Cost | None = None, /, **arguments: Argument | dict[str, Argument] | None
+    ) -> None:
+        self._launches.append(Launch(kernel, arguments, cost or Cost()))
 
-    def _map(self, formula: Formula, y: Argument, output: View, inputs: list[View]) -> None:
-        views = [output, *inputs]
-        gathered = (not output.is_whole, *(not (x.is_shared or x.is_contiguous) for x in inputs))
-        tables = self.arena.table(np.stack([x.columns.ravel() for x in views])) if any(gathered) else y
-        sources = [self.arena.address(x.buffer) if far else self.arena.start(x) for x, far in zip(inputs, gathered[1:])]  # noqa: B905
-        kernel = kernels.MapKernel(formula, output.columns.size, steps.row_strides(views), gathered)
-        self._add(kernel, self._rows, y, tables, *sources)
+    def _map(self, formula: Formula, operands: Operands, output: View, y: Argument) -> None:
+        tables: list[np.ndarray] = []
 
-    def _runs(self, view: View, length: int | None = None) -> tuple[Runs, Argument]:
-        """Groups of `length`, of the last axis by default, or for 0 of all. They are copied unless evenly spaced."""
-        size = view.columns.shape[-1] if length is None else length or view.columns.size
-        starts = view.runs(size)
+        def operand(name: str, view: View, is_in_order: bool) -> Operand:
+            if not is_in_order:
+                tables.append(view.columns.ravel())
+            return Operand(name, view.stride, dtype=view.buffer.dtype, table=None if is_in_order else len(tables) - 1)
+
+        inputs = tuple(operand(name, x, x.is_shared or x.is_contiguous) for name, x in operands.items())
+        kernel = kernels.MapKernel(Binding(formula, inputs), operand("y", output, output.is_whole), output.size)
+        starts = {
+            x.name: self.start(view) if x.table is None else self.address(view.buffer)
+            for x, view in zip(inputs, operands.values(), strict=True)
+        }
+        stored = Argument("weights", self._store.write([np.array(tables, np.int32)])) if tables else None
+        self._add(kernel, rows=self._rows, y=y, tables=stored, operands=starts)
+
+    def _fold(
+        self,
+        formula: Formula,
+        operands: dict[str, tuple[Runs, Argument]],
+        y: Argument,
+        width: int,
+        dtype: str = "float32",
+        factors: Argument | None = None,
+        rotation: Argument | None = None,
+    ) -> None:
+        binding = Binding(formula, tuple(Operand(name, runs.stride, runs.step) for name, (runs, _) in operands.items()))
+        (x, _), starts = operands["x"], {name: start for name, (_, start) in operands.items()}
+        kernel = kernels.RowKernel(binding, x.groups, x.size, width, dtype, rotates=bool(rotation))
+        self._add(kernel, rows=self._rows, y=y, operands=starts, factors=factors, rotation=rotation)
+
+    def _runs(self, view: View, size: int | None = None) -> tuple[Runs, Argument]:
+        """By default, the groups lie along the view's last axis. They are copied unless they are evenly spaced."""
+        size = size or view.shape[-1]
+        starts = range(0, view.size, size) if view.is_shared else view.runs(size)
         assert starts is not None
         if len(gaps := set(np.diff(starts).tolist())) <= 1:
-            return Runs(view.buffer.width, min(gaps, default=0), len(starts), size), self.arena.start(view)
-        copy = self.arena.scratch(4 * MAX_ROWS * view.columns.size)
-        self._map(COPY, copy, View.fresh(view.columns.size), [view])
-        return Runs(view.columns.size, size, len(starts), size), copy
+            return Runs(view.stride, min(gaps, default=0), len(starts), size), self.start(view)
+        copy = self.workspace(4 * self.max_rows * view.size)
+        self._map(X, Operands(x=view), View.fresh(view.size, dtype=view.buffer.dtype), copy)
+        return Runs(view.size, size, len(starts), size), copy
+
+    def _all_runs(self, **views: View) -> tuple[dict[str, Runs], dict[str, Argument]]:
+        found = {name: self._runs(view) for name, view in views.items()}
+        return {name: runs for name, (runs, _) in found.items()}, {name: start for name, (_, start) in found.items()}
 
     def _candidates(self, view: View) -> tuple[Runs, Argument]:
-        _check_size("a top k", "candidates", view.columns.shape[-1], MOST_CANDIDATES)
+        _check_size("a top k", "candidates", view.shape[-1], MOST_CANDIDATES)
         return self._runs(view)
 
     def _matmul(self, step: steps.MatmulStep, y: Argument) -> None:
-        layout, offset, rotating = self._store.matrices(step.matrices, self._bits.get(step))
-        self._cache_type, depth = layout.dtype, layout.padded_depth
-        (x, source), order = self._runs(step.inputs[0], layout.depth), y
-        # A token's experts often share one row, which is then prepared once.
+        layout, matrices, rotating = self._store.matrices(list(step.matrices.values()), self.bits.get(step))
+        (x, source), depth, order = self._runs(step.x, layout.depth), layout.padded_depth, None
+        # A token's experts often share one row, which is then staged once.
         distinct = Runs(x.stride, x.step, x.groups if x.step else 1, x.size)
-        prepared, norm = self.arena.scratch(4 * MAX_ROWS * distinct.groups * depth), step.norm or RowOp("sum", 0)
-        kind, vectors = (norm.kind, step.prologue_inputs[1:]) if step.norm else ("copy", [])
-        prepare = kernels.RowKernel(kind, distinct, depth, *norm[2:], layout.row_type, bool(rotating))
-        self._add(prepare, self._rows, prepared, source, *map(self.arena.start, vectors), *_weights(*rotating))
-        if step.routed:
-            ids, source = self._runs(step.inputs[1], 1)
-            order = self.arena.scratch(4 * layout.experts * (1 + MAX_ROWS * ids.groups))
-            self._add(kernels.SortKernel(ids, layout.experts), self._rows, order, source)
-        rows, operands = Runs(distinct.groups * depth, depth * bool(x.step), x.groups, depth), step.epilogue_inputs
-        kernel = kernels.MatmulKernel(layout, rows, step.epilogue, steps.row_strides(operands), step.routed)
+        staged = self.workspace(4 * self.max_rows * distinct.groups * depth)
+        vectors = {name: self._runs(view) for name, view in step.vectors.items()}
+        self._fold(step.prologue, dict(vectors, x=(distinct, source)), staged, depth, layout.row_type, **rotating)
+        if step.expert_ids:
+            choices, ids = self._runs(step.expert_ids, 1)
+            order = self.workspace(4 * layout.experts * (1 + self.max_rows * choices.groups))
+            self._add(kernels.SortKernel(choices, layout.experts), rows=self._rows, y=order, ids=ids)
+        rows = Runs(distinct.groups * depth, depth * bool(x.step), x.groups, depth)
+        kernel = kernels.MatmulKernel(layout, rows, _epilogue(step, *step.matrices), routed=bool(order))
         cost = costs.matmul(step, layout.experts, layout.outputs, layout.depth, layout.row_bytes, layout.row_type)
-        self._add(
-            kernel, self._rows, y, prepared, *_weights(offset), order, *map(self.arena.start, operands), cost=cost
-        )
+        operands = self.starts(step.operands)
+        self._add(kernel, cost, rows=self._rows, y=y, x=staged, matrices=matrices, order=order, operands=operands)
 
     def _attention(self, step: steps.AttentionStep, y: Argument) -> None:
-        (q, k, v), (queries, *sources) = zip(*map(self._runs, step.inputs[:3]), strict=True)
+        (q, queries), (k, keys), (v, values) = map(self._runs, (step.q, step.k, step.v))
         _check_size("attention", "elements in a head", max(q.size, v.size), MOST_HEAD_SIZE)
-        cost, sinks = costs.attention(step, self._cache_type), list(map(self.arena.start, step.inputs[3:]))
-        pages = Pages(self._cache_type, self.state.pool(cost.reach), k.groups, k.size, v.size)
-        offset = self.state.reserve_in_pages(cost.reach, pages.bytes)
-        splits = min(MOST_SPLITS, -(-(cost.reach or self._plan.context) // PAGE_TOKENS))
-        partials = self.arena.scratch(4 * SHORT_ROWS * q.groups * splits * (v.size + 4))
-        attend, spans = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits), self._spans
-        self._add(kernels.StoreKernel(pages, k, v), *spans, offset, *sources)
-        self._add(attend, *spans, _TILES, offset, y, partials, queries, *sinks, cost=cost)
-        self._add(kernels.MergeKernel(q.groups, v.size, splits), y, partials, *sinks)
+        cost = costs.attention(step)
+        pages = Pages(step.cache_type, self.state.pool(cost.reach), k.groups, k.size, v.size)
+        state = dict(_SPANS, offset=self.state.reserve_in_pages(cost.reach, pages.bytes))
+        splits = min(MOST_SPLITS, ceil_div(cost.reach or self.plan.context, PAGE_TOKENS))
+        partials = self.workspace(4 * SHORT_ROWS * q.groups * splits * (v.size + 4))
+        results = dict(y=y, partials=partials, sinks=self.start(step.sinks) if step.sinks else None)
+        attend = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits)
+        self._add(kernels.StoreKernel(pages, k, v), k=keys, v=values, **state)
+        self._add(attend, cost, tiles=_TILES, q=queries, **state, **results)
+        self._add(kernels.MergeKernel(q.groups, v.size, splits), **results)
 
     def _conv(self, step: steps.ConvStep, y: Argument) -> None:
-        (x, source), others = self._runs(step.inputs[0], 0), map(self.arena.start, step.inputs[1:])
-        ring = Ring((x,), history=len(step.inputs[1].columns) - step.right_taps - 1)
-        kernel = kernels.ConvKernel(ring, step.epilogue, steps.row_strides(step.inputs[2:]), step.right_taps)
-        offset = self.state.reserve_recurrent(ring.floats)
-        self._add(kernel, *self._spans, offset, y, source, *others, cost=costs.conv(step))
-        self._add(kernels.RememberKernel(ring), *self._spans, offset, source)
+        (runs, x), (taps, _) = self._runs(step.x, step.x.size), step.weights.shape
+        ring = Ring(("x",), (runs,), history=taps - step.right_taps - 1)
+        state = dict(_SPANS, offset=self.state.reserve_recurrent(ring.floats))
+        kernel, weights = kernels.ConvKernel(ring, _epilogue(step, "x"), step.right_taps), self.start(step.weights)
+        self._add(kernel, costs.conv(step), y=y, x=x, weights=weights, operands=self.starts(step.operands), **state)
+        self._add(kernels.RememberKernel(ring), sources={"x": x}, **state)
 
     def _delta(self, step: steps.DeltaStep, y: Argument) -> None:
-        (q, k, v, g, beta), sources = zip(*map(self._runs, step.inputs[:5]), strict=True)
-        _check_size("a delta rule", "elements in a key", k.size, MOST_KEY_SIZE)
-        ring, exact = Ring((k, v, g, beta)), self._cache_type == "float32"
-        kernel = kernels.DeltaKernel(ring, q, v.groups, v.size, step.scale, exact)
+        queries, q = self._runs(step.q)
+        parts, sources = self._all_runs(k=step.k, v=step.v, g=step.g, beta=step.beta)
+        _check_size("a delta rule", "elements in a key", queries.size, MOST_KEY_SIZE)
+        ring, exact = Ring(tuple(parts), tuple(parts.values())), step.product_type == "float32"
+        kernel = kernels.DeltaKernel(ring, queries, parts["v"].groups, parts["v"].size, step.scale, exact)
         offset = self.state.reserve_recurrent(ring.floats + kernel.matrix_floats)
-        self._add(kernel, _SEGMENTS, offset, y, *sources, cost=costs.delta(step))
-        self._add(kernels.RememberKernel(ring), *self._spans, offset, *sources[1:])
-        for weights in step.inputs[5:]:
-            preview = kernels.PreviewKernel(q, k, v, g, step.decay_history, exact)
-            self._add(preview, _SEGMENTS, _TILES, y, *sources[:4], self.arena.start(weights))
-
-    @property
-    def _spans(self) -> list[Argument]:
-        return [self._rows, _SEGMENTS, _OWNERS]
+        self._add(kernel, costs.delta(step), segments=_SEGMENTS, offset=offset, y=y, q=q, sources=sources)
+        self._add(kernels.RememberKernel(ring), offset=offset, sources=sources, **_SPANS)
+        if step.preview_weights:
+            preview = kernels.PreviewKernel(queries, parts["k"], parts["v"], parts["g"], step.decay_history, exact)
+            inputs = {name: sources[name] for name in ("k", "v", "g")} | self.starts(step.preview_weights)
+            self._add(preview, segments=_SEGMENTS, tiles=_TILES, y=y, q=q, **inputs)
 
 
-def _weights(*offsets: int) -> list[Argument]:
-    return [Argument("weights", offset) for offset in offsets]
+def _epilogue(step: steps.MatmulStep | steps.ConvStep, *results: str) -> Binding:
+    return Binding(step.epilogue, tuple(Operand(name, view.stride) for name, view in step.operands.items()), results)
 
 
 def _check_size(what: str, of: str, size: int, most: int) -> None:

@@ -11,9 +11,10 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 import numpy as np
 
-from tensorlift.plan.statics import Statics
+from tensorlift.arithmetic import ceil_div, round_up
+from tensorlift.backends.image import Argument
+from tensorlift.plan.statics import Statics, float_type
 from tensorlift.plan.steps import Matrix
-from tensorlift.weights.packing import float_type
 from tensorlift.weights.quantised import BLOCK, QuantisedPanels, column_factors
 from tensorlift.weights.store import Quantise, WeightFile, read_cubes
 
@@ -41,7 +42,7 @@ class Layout(msgspec.Struct, frozen=True):
 
     @property
     def groups(self) -> int:
-        return -(-self.depth // BLOCK)
+        return ceil_div(self.depth, BLOCK)
 
     @property
     def zero(self) -> int:
@@ -53,7 +54,7 @@ class Layout(msgspec.Struct, frozen=True):
 
     @property
     def row_bytes(self) -> int:
-        return self.code_bytes + (-(-2 * self.groups // _LOAD_BYTES) * _LOAD_BYTES if self.bits else 0)
+        return self.code_bytes + (round_up(2 * self.groups, _LOAD_BYTES) if self.bits else 0)
 
 
 def rotation(bits: int) -> np.ndarray:
@@ -64,8 +65,8 @@ def rotation(bits: int) -> np.ndarray:
 
 class Stored(NamedTuple):
     layout: Layout
-    offset: int
-    rotating: tuple[int, ...]  # the offsets of a quantised matrix's factors and rotation
+    matrices: Argument
+    rotating: dict[str, Argument | None]  # a quantised matrix's factors and rotation
 
 
 class RowStore(WeightFile):
@@ -79,12 +80,13 @@ class RowStore(WeightFile):
         if (key := (bits, tuple(matrices))) not in self._stored:
             cubes = read_cubes(self._statics, matrices)
             layout = Layout(float_type(cubes[0]), bits, len(cubes[0]), len(cubes), *cubes[0].shape[1:])
-            pieces, rotating = _in_pieces(cubes), []
+            pieces, rotating = _in_pieces(cubes), dict[str, Argument | None](factors=None, rotation=None)
             if bits:
                 factors = column_factors(cubes)
-                rotating = [self.vector(factors), self.vector(rotation(bits))]
+                rotating["factors"] = Argument("weights", self.vector(factors))
+                rotating["rotation"] = Argument("weights", self.vector(rotation(bits)))
                 pieces = (self._quantised(rows, layout, bits, factors) for rows in pieces)
-            self._stored[key] = Stored(layout, self.write(pieces), tuple(rotating))
+            self._stored[key] = Stored(layout, Argument("weights", self.write(pieces)), rotating)
         return self._stored[key]
 
     def _quantised(self, rows: np.ndarray, layout: Layout, bits: int, factors: np.ndarray) -> np.ndarray:

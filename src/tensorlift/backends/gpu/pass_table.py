@@ -13,15 +13,9 @@ import torch
 
 from tensorlift.backends.gpu.kernels.base import TILE_ROWS
 from tensorlift.backends.image import PAGE_TOKENS, Image, Segment
+from tensorlift.backends.protocol import SegmentWork
 
-_SECTIONS = "segments", "ids", "owners", "wanted", "tiles"
-
-
-class SegmentWork(NamedTuple):
-    ids: list[int]
-    wanted: int
-    fields: Sequence[int]  # of its Segment, from POSITION on
-    page_tables: Sequence["array[int]"]
+_SECTIONS = "segments", "ids", "owners", "wanted_rows", "tiles"
 
 
 class PassSizes(NamedTuple):

@@ -5,11 +5,11 @@ from time import perf_counter
 
 import numpy as np
 
+from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.decoding.decoder import keep_common_prefix
 from tensorlift.decoding.drafting.costs import Costs
 from tensorlift.decoding.drafting.source import NeuralSource
 from tensorlift.runtime.sequence import Sequence
-from tensorlift.specs.blocks import BlockSettings
 
 # A prompt's row costs about this share of a decode step, and a reply is taken to last at least this many more rounds.
 _PREFILL_SHARE, _ROUNDS_AHEAD = 0.1, 16

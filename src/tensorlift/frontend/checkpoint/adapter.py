@@ -12,11 +12,11 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint.adapter_keys import OUTSIDE_TEXT, Place, Places
 from tensorlift.frontend.checkpoint.tensors import read_json, reading
 from tensorlift.frontend.checkpoint.wrapper import build_wrapper, path_of
-from tensorlift.specs.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 # Any other field that is set asks for something besides low-rank products and whole tensors.
 _UNDERSTOOD = re.compile(

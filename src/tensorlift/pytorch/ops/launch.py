@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from tensorlift.backends import files
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.ops.openmp import ArrayForm, Form, LoadedKernel, compile_kernel
 from tensorlift.backends.cpu.targets import Target, select_target
+from tensorlift.compiler import cache as stored
 from tensorlift.forks import awaited_by_forks
 from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
-from tensorlift.runtime import cache as stored
-from tensorlift.runtime import files
 
 # With fewer elements than this, waking other threads takes longer than it saves.
 _SERIAL_BELOW = 1 << 14

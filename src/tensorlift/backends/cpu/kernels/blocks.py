@@ -8,7 +8,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.tile import MANY_ROWS, Tile
 from tensorlift.backends.cpu.matrix import Matrix
-from tensorlift.backends.cpu.values import Int, Pointer, Variable
+from tensorlift.backends.cpu.values import I64, Int, Pointer, Variable
 from tensorlift.backends.image import MAX_ROWS
 
 # A large team gets smaller items, so that each thread has at least this many.
@@ -72,7 +72,7 @@ class SortedRows:
         self._blocks = Matrix(k.scratch("int64", 3 * (MAX_ROWS * choices // self.most_rows + routing.experts)), 3)
 
         def expert_of(row: Int) -> Int:
-            return routing.ids.at(ids, row // choices, row % choices)[0].to_int()
+            return routing.ids.at(ids.cast("int32"), row // choices, row % choices)[0].resized(I64)
 
         for expert in k.range(routing.experts):
             ends[expert] = 0

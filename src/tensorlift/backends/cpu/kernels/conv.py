@@ -1,14 +1,14 @@
 """The causal convolution."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.maths import compute
+from tensorlift.backends.cpu.kernels.formulas import Epilogue, RowEmitter
 from tensorlift.backends.cpu.kernels.ring import Ring
 from tensorlift.backends.cpu.kernels.spans import spans
 from tensorlift.backends.cpu.values import Int, Pointer, Variable
-from tensorlift.plan.formula import Formula
 
 
 @dataclass(frozen=True)
@@ -18,8 +18,7 @@ class ConvKernel:
     name: ClassVar[str] = "causal_conv"
 
     ring: Ring
-    epilogue: Formula
-    operand_strides: tuple[int, ...]
+    epilogue: Epilogue
     right_taps: int = 0
 
     def emit(
@@ -29,30 +28,28 @@ class ConvKernel:
         segments: Pointer,
         ring_offset: Int,
         y: Pointer,
-        x: Pointer,
+        sources: Mapping[str, Pointer],
         weights: Pointer,
-        operands: tuple[Pointer, ...],
+        operands: Mapping[str, Pointer],
     ) -> None:
-        ((runs, size),), taps = self.ring.parts, self.ring.history + 1
-        channels = len(runs) * size
+        x, runs, taps = sources["x"], self.ring["x"], self.ring.history + 1
+        channels = len(runs) * runs.size
         for span in spans(k, segment_count, segments):
             for item in k.share(span.rows * len(runs)):
                 token, group = item // len(runs), item % len(runs)
-                row, left, oldest = span.first_row + token, group * size, span.position + token - (taps - 1)
-                sources = [
-                    self.ring.read(span.recurrent + ring_offset, span, x, 0, oldest + tap, group) for tap in range(taps)
+                row, left, oldest = span.first_row + token, group * runs.size, span.position + token - (taps - 1)
+                window = [
+                    self.ring.read(span.recurrent + ring_offset, span, x, "x", oldest + tap, group)
+                    for tap in range(taps)
                 ]
                 later = span.previews.select((span.rows - 1 - token).min(self.right_taps), 0)
-                for lanes in k.vectors(size):
-                    (sources[-1] + (runs.stride + lanes.start)).prefetch(level=2)
+                for lanes in k.vectors(runs.size):
+                    (window[-1] + (runs.stride + lanes.start)).prefetch(level=2)
                     total = Variable(k.vector(0.0))
-                    for tap, source in enumerate(sources):
+                    for tap, source in enumerate(window):
                         total.value = source[lanes].fma((weights + (tap * channels + left))[lanes], total.value)
                     for step in k.range(later) if self.right_taps else ():
                         weight = (weights + ((taps + step) * channels + left))[lanes]
                         total.value = runs.at(x, row + 1 + step, group)[lanes].fma(weight, total.value)
-                    others = [
-                        (operand + (row * stride + left))[lanes]
-                        for operand, stride in zip(operands, self.operand_strides, strict=True)
-                    ]
-                    (y + (row * channels + left))[lanes] = compute(k, self.epilogue, [total.value, *others])
+                    inputs = self.epilogue.operands_at(operands, row, left) | {"x": total.value}
+                    (y + (row * channels + left))[lanes] = RowEmitter(k, self.epilogue.formula, inputs)(lanes)

@@ -1,6 +1,6 @@
 """The gated delta rule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -35,8 +35,13 @@ class DeltaKernel:
     @property
     def _sizes(self) -> tuple[int, int, int, int]:
         """Value heads, the key size, the value size and a slab's width."""
-        (_, key_size), (values, value_size) = self.ring.parts[:2]
-        return len(values), key_size, value_size, min(self.SLAB_VECTORS, ceil_div(value_size, self.lanes)) * self.lanes
+        keys, values = self.ring["k"], self.ring["v"]
+        return (
+            len(values),
+            keys.size,
+            values.size,
+            min(self.SLAB_VECTORS, ceil_div(values.size, self.lanes)) * self.lanes,
+        )
 
     @property
     def matrix_floats(self) -> int:
@@ -52,8 +57,8 @@ class DeltaKernel:
         matrices_offset: Int,
         y: Pointer,
         q: Pointer,
-        sources: tuple[Pointer, ...],
-        preview_weights: Pointer | None,
+        sources: Mapping[str, Pointer],
+        preview_weights: Mapping[str, Pointer],
     ) -> None:
         """`sources` hold the ring's parts for the rows of this pass."""
         heads, key_size, value_size, width = self._sizes
@@ -74,12 +79,12 @@ class DeltaKernel:
                 inputs = partial(self._inputs, span, span.recurrent + ring_offset, q, sources, head)
                 outputs = partial(self._outputs, span, y, head)
                 self._advance(k, span, inputs, kept, unsettled, columns, outputs)
-                if mixer and preview_weights:
+                if mixer:
                     with k.when(span.previews):
                         token = partial(self._of_row, span, q, sources, head)
                         with k.when(head.differs(weighed.value)):
                             weighed.value = head
-                            mixer.weigh(span.rows, token, preview_weights + 3 * head)
+                            mixer.weigh(span.rows, token, **{name: x[head] for name, x in preview_weights.items()})
                         slab = span.settled.equals(span.position).select(kept, unsettled)
                         mixer.mix(span.rows, token, slab, columns, outputs)
 
@@ -96,20 +101,20 @@ class DeltaKernel:
         """Takes a slab through the tokens that it lags behind, and through the pass's unless they are a preview."""
         _, key_size, value_size, width = self._sizes
         end = span.position + span.previews.select(0, span.rows)
-        recalled = self._recall(k, kept, inputs(span.settled).key, len(columns))
+        recalled = self._recall(k, kept, inputs(span.settled).k, len(columns))
         for position in k.range(span.settled, end):
             token, following, coming = (inputs((position + step).min(end - 1)) for step in range(3))
             for source, size in zip(coming, (key_size, key_size, value_size, 1, 1), strict=True):
                 source.prefetch_all(size)
             decay, beta = exp(token.g[0]), token.beta[0]
-            errors = [(token.value[at] - x.value * decay) * beta for at, x in zip(columns, recalled, strict=True)]
+            errors = [(token.v[at] - x.value * decay) * beta for at, x in zip(columns, recalled, strict=True)]
             before, after = ((position + step <= span.settles).select(kept, unsettled) for step in (0, 1))
             outputs = [Variable(k.vector(0.0)) for _ in columns]
             for total in recalled:
                 total.value = k.vector(0.0)
             # One sweep updates the slab, and applies it to this query and to the next key.
             for row in k.range(key_size):
-                key, query, next_key = token.key[row], token.query[row], following.key[row]
+                key, query, next_key = token.k[row], token.q[row], following.k[row]
                 for vector, error in enumerate(errors):
                     lanes = Lanes(row * width + vector * k.lanes)
                     after[lanes] = element = error.fma(key, before[lanes] * decay)
@@ -123,20 +128,25 @@ class DeltaKernel:
         heads, _, value_size, _ = self._sizes
         return y + ((span.first_row + row) * heads + head) * value_size
 
-    def _of_row(self, span: Span, q: Pointer, sources: tuple[Pointer, ...], head: Int, row: Int) -> Token:
-        parts = zip((self.queries, *(runs for runs, _ in self.ring.parts)), (q, *sources), strict=True)
-        return Token(*(runs.at(x, span.first_row + row, head // (self._sizes[0] // len(runs))) for runs, x in parts))
+    def _of_row(self, span: Span, q: Pointer, sources: Mapping[str, Pointer], head: Int, row: Int) -> Token:
+        row += span.first_row
+        parts = {part: runs.at(sources[part], row, self._group(runs, head)) for part, runs in self.ring.parts}
+        return Token(self.queries.at(q, row, self._group(self.queries, head)), **parts)
 
     def _inputs(
-        self, span: Span, ring: Pointer, q: Pointer, sources: tuple[Pointer, ...], head: Int, position: Int
+        self, span: Span, ring: Pointer, q: Pointer, sources: Mapping[str, Pointer], head: Int, position: Int
     ) -> Token:
         """A replayed token has no query any more, and its output is dropped."""
-        key_head = head // (self._sizes[0] // len(self.queries))
-        remembered = (
-            self.ring.read(ring, span, source, part, position, head if part else key_head)
-            for part, source in enumerate(sources)
-        )
-        return Token(self.queries.at(q, span.first_row + (position - span.position).max(0), key_head), *remembered)
+        row = span.first_row + (position - span.position).max(0)
+        parts = {
+            part: self.ring.read(ring, span, sources[part], part, position, self._group(runs, head))
+            for part, runs in self.ring.parts
+        }
+        return Token(self.queries.at(q, row, self._group(self.queries, head)), **parts)
+
+    def _group(self, runs: Runs, head: Int) -> Int:
+        """Several value heads may share a key head."""
+        return head // (len(self.ring["v"]) // len(runs))
 
     def _recall(self, k: Kernel, slab: Pointer, key: Pointer, vectors: int) -> list[Variable[Float]]:
         """key·slab for a pass's first token, summed as a sweep would."""

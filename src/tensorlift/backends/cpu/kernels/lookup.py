@@ -6,14 +6,14 @@ from typing import ClassVar
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import widened
 from tensorlift.backends.cpu.kernels.quantise import dequantise
-from tensorlift.backends.cpu.values import Int, Pointer
+from tensorlift.backends.cpu.values import I64, Int, Pointer
 from tensorlift.weights.packing import AnyPanels, Panels
 from tensorlift.weights.quantised import QuantisedPanels
 
 
 @dataclass(frozen=True)
 class LookupKernel:
-    """Reads rows out of a packed matrix. Each token has `per_row` ids, as floats, which the caller has checked."""
+    """Reads rows out of a packed matrix. Each token has `per_row` ids, which the caller has checked."""
 
     panels: AnyPanels
     per_row: int
@@ -26,7 +26,7 @@ class LookupKernel:
     def emit(self, k: Kernel, rows: Int, y: Pointer, ids: Pointer, table: Pointer) -> None:
         panels = self.panels
         for item in k.share(rows * self.per_row):
-            chosen = ids[item // self.per_row * self.ids_stride + item % self.per_row].to_int()
+            chosen = ids.cast("int32")[item // self.per_row * self.ids_stride + item % self.per_row].resized(I64)
             place = (
                 table.cast("byte") + panels.header_bytes + chosen // panels.width * panels.bytes,
                 chosen % panels.width,

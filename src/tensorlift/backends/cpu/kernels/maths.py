@@ -1,12 +1,9 @@
 """Elementary functions on float32 vectors, accurate to a few units in the last place."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import I32, Float, Int
-from tensorlift.plan.formula import Formula, Term
 
 # Adding this leaves a float's nearest integer in its lowest bits.
 ROUNDER = 1.5 * 2**23
@@ -118,31 +115,3 @@ def widened(stored: Float | Int, dtype: str) -> Float:
     if isinstance(stored, Float):
         return stored
     return (stored.resized(I32) << 16).as_float() if dtype == "bfloat16" else stored.k.target.from_float16(stored)
-
-
-_MAPS: dict[str, Callable[..., Float]] = {
-    "add": lambda x, y: x + y,
-    "mul": lambda x, y: x * y,
-    "max": maximum,
-    "min": lambda x, y: y.differs(y).select(y, x.min(y)),
-    "lt": lambda x, y: (x < y).to_float(),
-    "le": lambda x, y: (x <= y).to_float(),
-    "eq": lambda x, y: x.equals(y).to_float(),
-    "where": lambda condition, x, y: condition.differs(0.0).select(x, y),
-    "abs": abs,
-    # The portable rounding keeps subnormal numbers, as a cast in the model's code does.
-    "bfloat16": lambda x: widened(Target.to_bfloat16(x.k.target, x), "bfloat16"),
-    "float16": lambda x: widened(narrowed(x, "float16"), "float16"),
-    **{function.__name__: function for function in (exp, expm1, log, log1p, tanh, sigmoid, erf)},
-}
-
-
-def compute(k: Kernel, formula: Formula, inputs: Sequence[Float]) -> Float:
-    def apply(term: Term, operands: list[Float]) -> Float:
-        if term.op == "constant":
-            return k.vector(term.value)
-        if term.op == "pow":
-            return power(operands[0], formula.terms[term.operands[1]].value)
-        return _MAPS[term.op](*operands)
-
-    return formula.evaluate([x.splat() for x in inputs], apply)

@@ -1,14 +1,15 @@
 """Matmul of staged rows and packed weights, with any formula after it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
-from tensorlift.backends.cpu.kernels.maths import compute
+from tensorlift.backends.cpu.kernels.formulas import Epilogue, RowEmitter
 from tensorlift.backends.cpu.kernels.products import BlockProduct, tile_for
 from tensorlift.backends.cpu.kernels.tile import Tile
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
-from tensorlift.plan.formula import COPY, Formula
+from tensorlift.plan.formula import X
 from tensorlift.weights.packing import AnyPanels
 
 # The most outputs that a block's rows meet at a time. A row's piece of y is then a few cache lines long...
@@ -21,7 +22,7 @@ _STRIPS_PER_THREAD = 8
 
 @dataclass(frozen=True)
 class MatmulKernel:
-    """y = epilogue(x·W₀ᵀ … , operands), for `matrices` matrices whose panels take turns.
+    """y = epilogue(x·W₀ᵀ … , operands), for matrices whose panels take turns. `products` are their results' names.
 
     A token has `repeat` rows. With `routing`, each row has its expert's matrices, and only the experts that have rows
     are read.
@@ -30,14 +31,13 @@ class MatmulKernel:
     panels: AnyPanels
     outputs: int
     repeat: int = 1
-    matrices: int = 1
-    epilogue: Formula = COPY
-    operand_strides: tuple[int, ...] = ()
+    products: tuple[str, ...] = ("x",)
+    epilogue: Epilogue = field(default_factory=Epilogue)
     routing: Routing | None = None
 
     @property
     def name(self) -> str:
-        return f"{'expert_' if self.routing else ''}matmul_{self.panels.dtype}{'' if self.epilogue == COPY else '_map'}"
+        return "expert_" * bool(self.routing) + f"matmul_{self.panels.dtype}" + "_map" * (self.epilogue.formula != X)
 
     def emit(
         self,
@@ -46,8 +46,8 @@ class MatmulKernel:
         y: Pointer,
         weights: Pointer,
         staged: Pointer,
+        operands: Mapping[str, Pointer],
         expert_ids: Pointer | None = None,
-        operands: tuple[Pointer, ...] = (),
     ) -> None:
         """An item of work is a block of rows times a strip: a few neighbouring panels of each matrix."""
         tile, width, panels = tile_for(k.target, self.panels), self.panels.width, self.panels.count(self.outputs)
@@ -57,34 +57,37 @@ class MatmulKernel:
         else:
             blocks = PlainRows(k, tile, staged, tokens * self.repeat, panels)
         widest = self._widest_strip(tile)
-        product = BlockProduct(k, tile, blocks.most_rows, widest, self.matrices)
+        product = BlockProduct(k, tile, blocks.most_rows, widest, len(self.products))
         fair = blocks.count * panels // (_STRIPS_PER_THREAD * k.threads)
         strips = k.index(panels).ceil_div(fair.max(1).min(widest))
         for item in k.balance(blocks.count * strips):
             block, strip = blocks.block(item // strips), item % strips
             first, end = strip * panels // strips, (strip + 1) * panels // strips
             left, columns = first * width, (end * width).min(self.outputs) - first * width
-            skipped = (block.matrix * panels + first) * (self.matrices * self.panels.bytes)
+            skipped = (block.matrix * panels + first) * (len(self.products) * self.panels.bytes)
             strip_weights = weights.cast("byte") + self.panels.header_bytes + skipped
             for top, height in product.tiles(block.staged, block.rows, strip_weights, end - first):
                 for place in k.range(top, top + height):
-                    target, *beside = self._places(y, operands, blocks.row(block.first + place), left)
+                    target, beside = self._places(y, operands, blocks.row(block.first + place), left)
+                    sums = {name: product.sums(place, matrix) for matrix, name in enumerate(self.products)}
                     for lanes in k.vectors(columns):
-                        sums = [product.sums(place, matrix)[lanes] for matrix in range(self.matrices)]
-                        target[lanes] = compute(k, self.epilogue, sums + [x[lanes] for x in beside])
+                        target[lanes] = RowEmitter(k, self.epilogue.formula, sums | beside)(lanes)
                     # A strip's piece of each row is too short for the CPU to see the next one coming.
                     with k.when(place + tile.unit.height < block.rows):
-                        coming = self._places(y, operands, blocks.row(block.first + place + tile.unit.height), left)
+                        target, beside = self._places(
+                            y, operands, blocks.row(block.first + place + tile.unit.height), left
+                        )
                         for column in k.range(0, columns, CACHE_LINE // 4):
-                            for pointer in coming:
+                            for pointer in target, *beside.values():
                                 (pointer + column).prefetch()
 
     def _widest_strip(self, tile: Tile) -> int:
-        columns = _COLUMNS if tile.slices == 1 else _COLUMNS_OF_DEEP_ROWS // self.matrices
+        columns = _COLUMNS if tile.slices == 1 else _COLUMNS_OF_DEEP_ROWS // len(self.products)
         return max(1, min(columns // self.panels.width, self.panels.count(self.outputs)))
 
-    def _places(self, y: Pointer, operands: tuple[Pointer, ...], row: Int, left: Int) -> list[Pointer]:
-        """Where this row's outputs from `left` on go, and then where their operands lie."""
+    def _places(
+        self, y: Pointer, operands: Mapping[str, Pointer], row: Int, left: Int
+    ) -> tuple[Pointer, dict[str, Pointer]]:
+        """Where this row's outputs from `left` on go, and where their operands lie."""
         token, column = row // self.repeat, row % self.repeat * self.outputs + left
-        beside = [x + (token * stride + column) for x, stride in zip(operands, self.operand_strides, strict=True)]
-        return [y + (row * self.outputs + left), *beside]
+        return y + (row * self.outputs + left), self.epilogue.operands_at(operands, token, column)

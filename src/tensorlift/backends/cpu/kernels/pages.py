@@ -14,7 +14,8 @@ from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, span_items
 from tensorlift.backends.cpu.values import I32, Int, Lanes, Pointer
 from tensorlift.backends.image import PAGE_TOKENS
-from tensorlift.weights.packing import FloatType, Panels
+from tensorlift.plan.statics import FloatType
+from tensorlift.weights.packing import Panels
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,22 @@ from typing import NamedTuple
 
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.formulas import row_sum, write_row
 from tensorlift.backends.cpu.kernels.maths import exp, log
-from tensorlift.backends.cpu.kernels.rows import row_sum, softmax
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.units import Decoded
 from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer
 from tensorlift.backends.image import MAX_BLOCK_ROWS
+from tensorlift.plan.rows import SOFTMAX
 from tensorlift.specs.preview import HISTORY_ROWS
 
 
 class Token(NamedTuple):
     """One head's inputs."""
 
-    query: Pointer
-    key: Pointer
-    value: Pointer
+    q: Pointer
+    k: Pointer
+    v: Pointer
     g: Pointer
     beta: Pointer
 
@@ -37,29 +38,30 @@ class BlockMixer:
         rows = round_up(MAX_BLOCK_ROWS, self._height)
         self._queries, self._shares = Matrix.scratch(k, rows, key_size), Matrix.scratch(k, rows, MAX_BLOCK_ROWS + 1)
 
-    def weigh(self, rows: Int, token: Callable[[Int], Token], weights: Pointer) -> None:
+    def weigh(
+        self, rows: Int, token: Callable[[Int], Token], logit_scale: Float, history_bias: Float, history_c: Float
+    ) -> None:
         """Each row's softmax over the block and the history slot, whose share scales the row's query.
 
         The last row is repeated to fill its tile.
         """
         k = self._k
-        logit_scale, history_bias, history_c = (weights[n] for n in range(3))
         history = log((rows.to_float() * (1 / HISTORY_ROWS)).splat()).lane(0).fma(history_c, history_bias)
         for row in k.range(round_up(rows, self._height)):
             own, shares = token(row.min(rows - 1)), self._shares.row(row)
             for other in k.range(rows):
-                shares[other] = self._dot(own.query, token(other).key) * logit_scale
+                shares[other] = self._dot(own.q, token(other).k) * logit_scale
             shares[rows] = history
-            softmax(k, rows + 1, shares, shares)
+            write_row(k, shares, SOFTMAX, {"x": shares}, rows + 1)
             factor = shares[rows] * (exp(own.g[0]) * self._scale if self._decay_history else self._scale)
             for lanes in k.vectors(self._key_size):
-                self._queries.row(row)[lanes] = own.query[lanes] * factor
+                self._queries.row(row)[lanes] = own.q[lanes] * factor
 
     def mix(
         self, rows: Int, token: Callable[[Int], Token], slab: Pointer, columns: list[Lanes], y: Callable[[Int], Pointer]
     ) -> None:
         k = self._k
-        values = Decoded(1, lambda other: [[token(k.index(other)).value[lanes] for lanes in columns]])
+        values = Decoded(1, lambda other: [[token(k.index(other)).v[lanes] for lanes in columns]])
         for top in k.range(0, rows, self._height):
             sums = self._unit.sums(k, self._height, self._width)
             sums.add(self._queries.starting_at(top), Matrix(slab, self._width), self._key_size)

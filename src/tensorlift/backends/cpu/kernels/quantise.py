@@ -8,7 +8,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import ROUNDER, narrowed, widened
 from tensorlift.backends.cpu.kernels.rotation import LEAST_PEAK, fold, mix_blocks, rotate_blocks
 from tensorlift.backends.cpu.values import I8, I32, Float, Int, Pointer, Variable
-from tensorlift.weights.packing import FloatType
+from tensorlift.plan.statics import FloatType
 from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels
 
 

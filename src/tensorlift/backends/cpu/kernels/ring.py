@@ -5,7 +5,9 @@ matrix stays at the `settled` position, and the tokens since then are replayed f
 again therefore takes no work at all.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
@@ -17,10 +19,17 @@ from tensorlift.backends.image import FREE_REWIND
 
 @dataclass(frozen=True)
 class Ring:
-    """A slot holds, one after another, each part's groups of `size` floats. `history` slots precede `settled`."""
+    """A slot holds the groups of one named part after another. `history` slots precede `settled`."""
 
-    parts: tuple[tuple[Runs, int], ...]
+    parts: tuple[tuple[str, Runs], ...]
     history: int
+
+    @staticmethod
+    def of(history: int, **parts: Runs) -> "Ring":
+        return Ring(tuple(parts.items()), history)
+
+    def __getitem__(self, part: str) -> Runs:
+        return dict(self.parts)[part]
 
     @property
     def slots(self) -> int:
@@ -28,18 +37,19 @@ class Ring:
 
     @property
     def floats(self) -> int:
-        return self.slots * self._start(len(self.parts))
+        return self.slots * self._start()
 
-    def _start(self, part: int) -> int:
-        return sum(len(runs) * size for runs, size in self.parts[:part])
+    def _start(self, part: str | None = None) -> int:
+        """Within a slot. By default, its end."""
+        return sum(len(runs) * runs.size for _, runs in takewhile(lambda named: named[0] != part, self.parts))
 
-    def at(self, memory: Pointer, part: int, position: Int, group: Int) -> Pointer:
+    def at(self, memory: Pointer, part: str, position: Int, group: Int) -> Pointer:
         slot = (position + self.slots) % self.slots  # Positions before the start hold the ring's first zeros.
-        return memory + (slot * self._start(len(self.parts)) + self._start(part) + group * self.parts[part][1])
+        return memory + (slot * self._start() + self._start(part) + group * self[part].size)
 
-    def read(self, memory: Pointer, span: Span, source: Pointer, part: int, position: Int, group: Int) -> Pointer:
+    def read(self, memory: Pointer, span: Span, source: Pointer, part: str, position: Int, group: Int) -> Pointer:
         """From this pass's rows if the position is among them, and otherwise from the ring."""
-        fresh = self.parts[part][0].at(source, span.first_row + position - span.position, group)
+        fresh = self[part].at(source, span.first_row + position - span.position, group)
         return (position >= span.position).select(fresh, self.at(memory, part, position, group))
 
 
@@ -52,14 +62,14 @@ class RememberKernel:
     ring: Ring
 
     def emit(
-        self, k: Kernel, segment_count: Int, segments: Pointer, ring_offset: Int, sources: tuple[Pointer, ...]
+        self, k: Kernel, segment_count: Int, segments: Pointer, ring_offset: Int, sources: Mapping[str, Pointer]
     ) -> None:
         for span in spans(k, segment_count, segments):
             end = span.position + span.previews.select(0, span.rows)
             first = (span.settles - self.ring.history).max(span.position)
-            for part, ((runs, size), source) in enumerate(zip(self.ring.parts, sources, strict=True)):
+            for part, runs in self.ring.parts:
                 for item in k.share((end - first) * len(runs)):
                     position, group = first + item // len(runs), item % len(runs)
-                    row = runs.at(source, span.first_row + position - span.position, group)
-                    for lanes in k.vectors(size):
+                    row = runs.at(sources[part], span.first_row + position - span.position, group)
+                    for lanes in k.vectors(runs.size):
                         self.ring.at(span.recurrent + ring_offset, part, position, group)[lanes] = row[lanes]

@@ -6,23 +6,24 @@ from functools import partial
 from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.rows import row_sum, softmax
+from tensorlift.backends.cpu.kernels.formulas import row_sum, write_row
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, spans
-from tensorlift.backends.cpu.values import I32, Float, Int, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.values import I32, I64, Float, Int, Lanes, Pointer, Variable
+from tensorlift.plan.rows import SOFTMAX
 
 
 def _top_k(k: Kernel, row: Pointer, cols: int, count: int) -> Pointer:
     """An insertion sort that keeps k entries. Whatever the row holds, it gives k different indices below `cols`."""
     # One more slot takes whichever entry falls off the end.
-    values, indices = (k.scratch("float32", count + 1) for _ in range(2))
+    values, indices = k.scratch("float32", count + 1), k.scratch("int64", count + 1)
 
     def insert(value: Float, column: Int) -> None:
         slot = Variable(column.min(count))
         for _ in k.loop_while(lambda: (slot.value > 0) & (values[(slot.value - 1).max(0)] < value)):
             values[slot.value], indices[slot.value] = values[slot.value - 1], indices[slot.value - 1]
             slot.value -= 1
-        values[slot.value], indices[slot.value] = value, column.to_float()
+        values[slot.value], indices[slot.value] = value, column
 
     for column in k.range(cols):
         insert(row[column].differs(row[column]).select(math.inf, row[column]), column)
@@ -34,15 +35,14 @@ class TopKKernel:
     name: ClassVar[str] = "top_k"
 
     source: Runs
-    cols: int
     count: int
 
     def emit(self, k: Kernel, rows: Int, y: Pointer, x: Pointer) -> None:
         for item in k.share(rows * len(self.source)):
             row = self.source.at(x, item // len(self.source), item % len(self.source))
-            indices = _top_k(k, row, self.cols, self.count)
+            indices = _top_k(k, row, self.source.size, self.count)
             for rank in k.range(self.count):
-                y[item * self.count + rank] = indices[rank]
+                y.cast("int32")[item * self.count + rank] = indices[rank].resized(I32)
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,12 @@ class CoresetKernel:
     name: ClassVar[str] = "coreset"
 
     source: Runs
-    experts: int
     count: int
     top_p: float
+
+    @property
+    def experts(self) -> int:
+        return self.source.size
 
     def emit(self, k: Kernel, segment_count: Int, segments: Pointer, y: Pointer, x: Pointer) -> None:
         left_out = k.scratch("float32", self.experts)
@@ -74,10 +77,10 @@ class CoresetKernel:
         for lanes in k.vectors(self.experts):
             masses[lanes] = 0.0
         for row in k.range(span.first_row, span.first_row + span.rows):
-            softmax(k, self.experts, p, self.source.at(x, row, k.index(0)))
+            write_row(k, p, SOFTMAX, {"x": self.source.at(x, row, k.index(0))}, self.experts)
             chosen = _top_k(k, p, self.experts, self.count)
             for rank in k.range(self.count):
-                masses[chosen[rank].to_int()] += p[chosen[rank].to_int()]
+                masses[chosen[rank]] += p[chosen[rank]]
         return masses
 
     def _choose(self, k: Kernel, masses: Pointer, left_out: Pointer) -> None:
@@ -100,10 +103,10 @@ class GatherKernel:
 
     source: Runs
     indices: Runs
-    count: int
 
     def emit(self, k: Kernel, rows: Int, y: Pointer, x: Pointer, indices: Pointer) -> None:
         for item in k.share(rows * len(self.source)):
             at = item // len(self.source), item % len(self.source)
-            for rank in k.range(self.count):
-                y[item * self.count + rank] = self.source.at(x, *at)[self.indices.at(indices, *at)[rank].to_int()]
+            source, chosen = self.source.at(x, *at), self.indices.at(indices.cast("int32"), *at)
+            for rank in k.range(self.indices.size):
+                y[item * self.indices.size + rank] = source[chosen[rank].resized(I64)]

@@ -1,28 +1,29 @@
 """Brings a matmul's rows into the form that its tiles read, once for the whole team."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.formulas import RowEmitter
 from tensorlift.backends.cpu.kernels.products import tile_for
-from tensorlift.backends.cpu.kernels.rows import normalised
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.tile import FloatTile
 from tensorlift.backends.cpu.values import Int, Pointer
-from tensorlift.plan.steps import RowOp
+from tensorlift.plan.formula import Formula, X
 from tensorlift.weights.packing import AnyPanels
 
 
 @dataclass(frozen=True)
 class StageKernel:
-    """A token has a row for each of `source`'s runs. It may be normalised on the way."""
+    """A token has a row for each of `source`'s runs. It goes through the `prologue`, such as a norm, on the way."""
 
     panels: AnyPanels
     source: Runs
-    norm: RowOp | None = None
+    prologue: Formula = X
 
     @property
     def name(self) -> str:
-        return f"{f'{self.norm.kind}_norm_' if self.norm else ''}stage_{self.panels.dtype}"
+        return f"{'' if self.prologue == X else f'{self.prologue.name}_'}stage_{self.panels.dtype}"
 
     def emit(
         self,
@@ -30,21 +31,20 @@ class StageKernel:
         tokens: Int,
         staged: Pointer,
         x: Pointer,
-        factors: Pointer | None = None,
-        norm_weight: Pointer | None = None,
-        norm_bias: Pointer | None = None,
+        vectors: Mapping[str, Pointer],
+        factors: Pointer | None,
     ) -> None:
         """`factors` are a quantised matrix's."""
         tile, depth, repeat = tile_for(k.target, self.panels), self.panels.depth, len(self.source)
         rows = tile.staged(staged, tokens * repeat)
         for row in k.share(tokens * repeat):
             source = self.source.at(x, row // repeat, row % repeat)
-            values = normalised(k, self.norm, source, norm_weight, norm_bias) if self.norm else source.__getitem__
+            values = RowEmitter(k, self.prologue, dict(vectors, x=source), depth)
             if isinstance(tile, FloatTile):
                 tile.stage(k, rows, row, values)
                 continue
             padding = tile.panels.groups * tile.panels.group_depth - depth
-            if self.norm or padding:
+            if self.prologue != X or padding:
                 source = k.scratch("float32", depth + padding)
                 for lanes in k.vectors(depth):
                     source[lanes] = values(lanes)

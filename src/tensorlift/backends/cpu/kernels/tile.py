@@ -5,12 +5,13 @@ Slices are the same for any number of rows, and so are the sums.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
 from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.formulas import Row
 from tensorlift.backends.cpu.kernels.maths import narrowed, widened
 from tensorlift.backends.cpu.matrix import Matrix, odd_lines
 from tensorlift.backends.cpu.targets import Target
@@ -20,9 +21,6 @@ from tensorlift.weights.packing import AnyPanels, Panels
 
 # From this many rows on, unpacking a piece once costs less than unpacking it in each tile.
 MANY_ROWS = 16
-
-# A row's values, a vector at a time.
-Row = Callable[[Lanes], Float]
 
 
 class Prefetcher:

@@ -1,8 +1,8 @@
 """Cross entropy over logits [rows, classes]. A row whose label is negative has no loss."""
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.formulas import row_max, row_sum
 from tensorlift.backends.cpu.kernels.maths import exp, log
-from tensorlift.backends.cpu.kernels.rows import row_max, row_sum
 from tensorlift.backends.cpu.ops.arrays import Array
 
 
@@ -13,7 +13,7 @@ def cross_entropy(k: Kernel, losses: Array, moments: Array, logits: Array, label
         x, label = logits.at(row), labels.at(row)[0]
         losses.at(row)[0] = moments.at(row)[0] = moments.at(row)[1] = 0.0
         with k.when(label >= 0):
-            moments.at(row)[0] = peak = row_max(k, classes, x)
+            moments.at(row)[0] = peak = row_max(k, classes, x.__getitem__)
             moments.at(row)[1] = total = row_sum(k, classes, lambda lanes: exp(x[lanes] - peak))  # noqa: B023
             losses.at(row)[0] = log(total) - (x[label] - peak)
 

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels import rows
+from tensorlift.backends.cpu.kernels import formulas as rows
 from tensorlift.backends.cpu.kernels.maths import sigmoid
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer
+from tensorlift.plan.rows import SOFTMAX
 
 # Threads share a long row in pieces of this many elements.
 _PIECE = 4096
@@ -100,7 +101,7 @@ def norm_backward(
 
 def softmax(k: Kernel, y: Array, x: Array) -> None:
     for row in k.share(x.shape[0]):
-        rows.softmax(k, x.shape[1], y.at(row), x.at(row))
+        rows.write_row(k, y.at(row), SOFTMAX, {"x": x.at(row)}, x.shape[1])
 
 
 def softmax_backward(k: Kernel, dx: Array, dy: Array, y: Array) -> None:

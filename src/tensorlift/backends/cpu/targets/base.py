@@ -11,7 +11,8 @@ from llvmlite import ir
 
 from tensorlift.backends.cpu.targets.units import IntegerSums, MatrixUnit, ShortSums, VectorSums
 from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, retyped
-from tensorlift.weights.packing import FloatType, Panels
+from tensorlift.plan.statics import FloatType
+from tensorlift.weights.packing import Panels
 from tensorlift.weights.quantised import QuantisedPanels, blocks_per_group
 
 if TYPE_CHECKING:

@@ -1,6 +1,6 @@
 """Flash attention over pages. A short pass splits each token's keys over programs, and then merges their results."""
 
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import triton
@@ -12,7 +12,6 @@ from tensorlift.backends.gpu.maths import (
     INF,
     Block,
     Int,
-    Many,
     Pointer,
     dot,
     kernel,
@@ -36,7 +35,7 @@ def queries_per_tile(width: int, exact: bool) -> int:
 
 
 class AttentionKernel(Kernel, frozen=True):
-    """`others` holds any sinks. `partials` is [rows, heads, splits, value size + 4]: values, a peak and a sum."""
+    """`partials` is [rows, heads, splits, value size + 4]: values, a peak and a sum."""
 
     pages: Pages
     q: Runs
@@ -51,7 +50,7 @@ class AttentionKernel(Kernel, frozen=True):
         return f"attention_{self.pages.dtype}"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _attend_tiles if self.is_long else _attend_splits
 
     @property
@@ -129,16 +128,16 @@ def reweighed(scores: Block, peak: Block) -> tuple[Block, Block, Block]:
 
 
 @triton.jit
-def _with_sink(others: Many, head: Int, peak: Block, total: Block) -> Block:
-    if len(others) > 0:
-        total += tl.exp(tl.load(typed(others[0], "float32") + head) - peak)
+def _with_sink(sinks: Pointer, head: Int, peak: Block, total: Block) -> Block:
+    if sinks is not None:
+        total += tl.exp(tl.load(typed(sinks, "float32") + head) - peak)
     return total
 
 
 @kernel
 def _attend_tiles(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, tiles: Pointer, offset: Int, y: Pointer,
-    partials: Pointer, q: Pointer, others: Many,
+    partials: Pointer, q: Pointer, sinks: Pointer,
 ) -> None:  # fmt: skip
     span, top = span_of_tile(segments, tiles, tl.program_id(0))
     top += tl.program_id(2) * K.tile_queries
@@ -152,13 +151,13 @@ def _attend_tiles(
     peak, total, mixed = _attend(K, span, offset, head // K.group, queries, live, span.position + token, start, end)
     col = tl.arange(0, K.pages.value_tile)[None, :]
     target = y + (row * K.q.groups + head) * K.pages.value_size + col
-    tl.store(target, mixed / _with_sink(others, head, peak, total), live & (col < K.pages.value_size))
+    tl.store(target, mixed / _with_sink(sinks, head, peak, total), live & (col < K.pages.value_size))
 
 
 @kernel
 def _attend_splits(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, tiles: Pointer, offset: Int, y: Pointer,
-    partials: Pointer, q: Pointer, others: Many,
+    partials: Pointer, q: Pointer, sinks: Pointer,
 ) -> None:  # fmt: skip
     """The splits follow from the token's own position, so one graph serves every depth."""
     P: tl.constexpr = K.pages
@@ -187,7 +186,7 @@ class MergeKernel(Kernel, frozen=True):
     name = "merge_attention"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _merge
 
     @property
@@ -206,7 +205,7 @@ class MergeKernel(Kernel, frozen=True):
 
 
 @kernel
-def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, others: Many) -> None:
+def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, sinks: Pointer) -> None:
     head = tl.program_id(1) * K.tile_heads + tl.arange(0, K.tile_heads)[:, None]
     run, split, col = tl.program_id(0) * K.heads + head, tl.arange(0, K.tile_splits)[None, :], tl.arange(0, K.tile)
     partial, exists = partials + (run * K.splits + split) * (K.size + 4), (head < K.heads) & (split < K.splits)
@@ -214,7 +213,7 @@ def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, others: Many) -> None
     peak = tl.max(peaks, 1, keep_dims=True)
     weights = tl.exp(peaks - peak)
     total = tl.sum(weights * load(partial + K.size + 1, exists), 1, keep_dims=True)
-    total = _with_sink(others, tl.minimum(head, K.heads - 1), peak, total)
+    total = _with_sink(sinks, tl.minimum(head, K.heads - 1), peak, total)
     parts = load(partial[:, :, None] + col[None, None, :], exists[:, :, None] & (col[None, None, :] < K.size))
     mixed = tl.sum(parts * weights[:, :, None], 1)
     tl.store(y + run * K.size + col[None, :], mixed / total, (head < K.heads) & (col[None, :] < K.size))

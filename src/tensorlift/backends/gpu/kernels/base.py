@@ -30,7 +30,7 @@ class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
         raise NotImplementedError
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         raise NotImplementedError
 
     @property

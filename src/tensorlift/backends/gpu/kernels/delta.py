@@ -1,6 +1,6 @@
 """The gated delta rule: the plain recurrence in a short pass, and chunks in a long one."""
 
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import triton
@@ -8,12 +8,12 @@ import triton.language as tl
 
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, chunk_options, corrections, decays, outputs, solved
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, span_of
-from tensorlift.backends.gpu.kernels.ring import Ring, recalled
+from tensorlift.backends.gpu.kernels.ring import Ring, number_of, recalled
 from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, tile_for, tiles
 
 
 class DeltaKernel(Kernel, frozen=True):
-    """The ring's parts, and `others`, are k, v, g and beta. The matrices [heads, Dk, Dv] follow the ring in memory.
+    """The ring's parts are k, v, g and beta. The matrices [heads, Dk, Dv] follow the ring in memory.
 
     A preview's rows neither decay nor write, so their outputs are what the committed state recalls.
     """
@@ -29,7 +29,7 @@ class DeltaKernel(Kernel, frozen=True):
     name = "gated_delta"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _chunked if self.is_long else _recurrent
 
     @property
@@ -66,7 +66,7 @@ def _slab(K: tl.constexpr, span: Span, offset: Int) -> tuple[Pointer, Block, Blo
 
 @triton.jit
 def _tokens(
-    K: tl.constexpr, span: Span, offset: Int, q: Pointer, others: Many, position: Block, live: Block, key: Block,
+    K: tl.constexpr, span: Span, offset: Int, q: Pointer, sources: Many, position: Block, live: Block, key: Block,
     col: Block,
 ) -> tuple[Block, Block, Block, Block, Block]:  # fmt: skip
     """q, k, v, g and beta. A replayed token has no query any more."""
@@ -75,10 +75,10 @@ def _tokens(
     writes = live & (position < span.position + tl.where(span.previews, 0, span.rows))
     return (
         load(at(K.q, q, span.first_row + position - span.position, key_head) + key, live & fresh & (key < K.q.size)),
-        recalled(K.ring, 0, span, offset, others[0], position, key_head, key, writes),
-        recalled(K.ring, 1, span, offset, others[1], position, head, col, writes),
-        recalled(K.ring, 2, span, offset, others[2], position, head, first, writes),
-        recalled(K.ring, 3, span, offset, others[3], position, head, first, writes),
+        recalled(K.ring, "k", span, offset, sources[number_of(K.ring, "k")], position, key_head, key, writes),
+        recalled(K.ring, "v", span, offset, sources[number_of(K.ring, "v")], position, head, col, writes),
+        recalled(K.ring, "g", span, offset, sources[number_of(K.ring, "g")], position, head, first, writes),
+        recalled(K.ring, "beta", span, offset, sources[number_of(K.ring, "beta")], position, head, first, writes),
     )
 
 
@@ -89,13 +89,13 @@ def _emit(K: tl.constexpr, span: Span, y: Pointer, position: Block, live: Block,
 
 
 @kernel
-def _recurrent(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, others: Many) -> None:
+def _recurrent(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, sources: Many) -> None:
     span = span_of(segments, tl.program_id(0))
     kept, exists, col = _slab(K, span, offset)
     state, end = load(kept, exists), span.position + span.rows
     for step in range(span.settled, end):
         position, key = step + tl.zeros((1, 1), tl.int32), tl.arange(0, K.tile)[:, None]
-        query, k, v, g, beta = _tokens(K, span, offset, q, others, position, position < end, key, col)
+        query, k, v, g, beta = _tokens(K, span, offset, q, sources, position, position < end, key, col)
         state *= tl.exp(g)
         state += k * (beta * (v - tl.sum(k * state, 0, keep_dims=True)))
         _emit(K, span, y, position, position < end, col, tl.sum(query * state, 0, keep_dims=True))
@@ -103,7 +103,7 @@ def _recurrent(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: P
 
 
 @kernel
-def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, others: Many) -> None:
+def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, sources: Many) -> None:
     span = span_of(segments, tl.program_id(0))
     kept, exists, col = _slab(K, span, offset)
     state, start, end = load(kept, exists), span.settled, span.position + span.rows
@@ -111,7 +111,7 @@ def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Poi
         # A chunk ends where the state is to be kept.
         stop = tl.minimum(start + K.chunk, tl.where(start < span.settles, span.settles, end))
         position, key = start + tl.arange(0, K.chunk)[:, None], tl.arange(0, K.tile)[None, :]
-        query, k, v, g, beta = _tokens(K, span, offset, q, others, position, position < stop, key, col)
+        query, k, v, g, beta = _tokens(K, span, offset, q, sources, position, position < stop, key, col)
         decay = decays(g)
         u = corrections(K.exact, state, k, v, beta, decay, solved(K.exact, k, beta, decay.between))
         _emit(K, span, y, position, position < stop, col, outputs(K.exact, state, query, k, u, decay))

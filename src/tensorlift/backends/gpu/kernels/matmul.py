@@ -1,14 +1,14 @@
 """Matmuls with their epilogues, for dense layers and for experts, and lookups in the same matrices."""
 
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.formulas import evaluate
+from tensorlift.backends.gpu.formulas import Binding
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
-from tensorlift.backends.gpu.kernels.pointwise import with_operands
+from tensorlift.backends.gpu.kernels.pointwise import epilogue
 from tensorlift.backends.gpu.kernels.routing import expert_tile
 from tensorlift.backends.gpu.kernels.rows import rotation_at
 from tensorlift.backends.gpu.layout import Layout
@@ -25,7 +25,7 @@ from tensorlift.backends.gpu.maths import (
     tiles,
     typed,
 )
-from tensorlift.plan.formula import COPY, Formula
+from tensorlift.plan.formula import X
 from tensorlift.weights.quantised import BLOCK
 
 _BLOCK = tl.constexpr(BLOCK)
@@ -55,22 +55,21 @@ def _weights(W: tl.constexpr, matrices: Pointer, row: Block, live: Block, start:
 
 
 class MatmulKernel(Kernel, frozen=True):
-    """x holds rows that a RowKernel prepared. If `routed`, `order` holds the results of a SortKernel."""
+    """x holds rows that a RowKernel staged. If `routed`, `order` holds the results of a SortKernel."""
 
     weights: Layout
     x: Runs
-    epilogue: Formula = COPY
-    operand_strides: tuple[int, ...] = ()
+    epilogue: Binding
     routed: bool = False
     is_long: bool = False
 
     @property
     def name(self) -> str:
         weights = f"int{self.weights.bits}" if self.weights.bits else self.weights.dtype
-        return "expert_" * self.routed + f"matmul_{weights}" + "_map" * (self.epilogue != COPY)
+        return "expert_" * self.routed + f"matmul_{weights}" + "_map" * (self.epilogue.formula != X)
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _matmul
 
     def for_long_pass(self) -> Self:
@@ -118,7 +117,7 @@ class MatmulKernel(Kernel, frozen=True):
 
 @kernel
 def _matmul(
-    K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, matrices: Pointer, order: Pointer, others: Many
+    K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, matrices: Pointer, order: Pointer, operands: Many
 ) -> None:
     W: tl.constexpr = K.weights
     products: tl.constexpr = W.products
@@ -136,26 +135,24 @@ def _matmul(
     row, group = run // K.x.groups, run % K.x.groups
     source = at(K.x, typed(x, W.row_type), row, group)
     output = tl.program_id(1) * K.tile_outputs + tl.arange(0, K.tile_outputs)
-    totals = ()  # type: Any
+    totals = ()  # type: Many
     for _ in tl.static_range(products):
         totals += (tl.full((K.tile_rows, K.tile_outputs), 0, tl.float32),)
     for start in range(0, K.x.size, K.tile_depth):
         col = start + tl.arange(0, K.tile_depth)[None, :]
         factors = tl.load(source + col, live & (col < K.x.size), 0.0)
-        sums = ()  # type: Any
+        sums = ()  # type: Many
         for n in tl.static_range(products):
             stored = (expert * W.products + n) * W.outputs + output[:, None]
             weights = _weights(W, matrices, stored, output[:, None] < W.outputs, start, K.tile_depth)
             sums += (dot(factors, tl.trans(rounded(weights, factors.dtype)), totals[n]),)
         totals = sums
     mask, col = live & (output[None, :] < W.outputs), group * W.outputs + output[None, :]
-    result = evaluate(K.epilogue, with_operands(totals, K.operand_strides, others, row, col, mask))
+    result = epilogue(K.epilogue, totals, operands, row, col, mask)
     tl.store(y + row * (K.x.groups * W.outputs) + col, result, mask)
 
 
 class LookupKernel(Kernel, frozen=True):
-    """For a quantised table, `others` are its factors and the rotation."""
-
     table: Layout
     ids: Runs
     tile_rows: int = 16
@@ -163,7 +160,7 @@ class LookupKernel(Kernel, frozen=True):
     name = "lookup"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _lookup
 
     @property
@@ -175,12 +172,14 @@ class LookupKernel(Kernel, frozen=True):
 
 
 @kernel
-def _lookup(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer, table: Pointer, others: Many) -> None:
+def _lookup(
+    K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer, table: Pointer, factors: Pointer, rotation: Pointer
+) -> None:
     run = tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
     live, start = run < rows * K.ids.size, tl.program_id(1) * K.tile_cols
     col = start + tl.arange(0, K.tile_cols)[None, :]
-    row = load(at(K.ids, ids, run // K.ids.size, 0) + run % K.ids.size, live)
+    row = tl.load(at(K.ids, typed(ids, "int32"), run // K.ids.size, 0) + run % K.ids.size, live, 0)
     value = _weights(K.table, table, row, live, start, K.tile_cols).to(tl.float32)
     if K.table.bits is not None:
-        value = dot(value, tl.trans(rotation_at(others[1]))) * tl.load(typed(others[0], "float32") + col)
+        value = dot(value, tl.trans(rotation_at(rotation))) * tl.load(typed(factors, "float32") + col)
     tl.store(y + run * K.table.depth + col, value, live & (col < K.table.depth))

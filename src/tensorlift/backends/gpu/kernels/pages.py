@@ -1,7 +1,5 @@
 """The cache of keys and values."""
 
-from typing import Any
-
 import msgspec
 import triton
 import triton.language as tl
@@ -56,7 +54,7 @@ class StoreKernel(Kernel, frozen=True):
     name = "store_keys"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _store
 
     @property

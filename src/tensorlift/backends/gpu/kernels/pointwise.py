@@ -1,14 +1,11 @@
 """Maps, and the copies that begin a pass and its head."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.formulas import evaluate
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, item, span_of_row
-from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, tiles, typed
-from tensorlift.plan.formula import Formula
+from tensorlift.backends.gpu.formulas import Binding, Operand, evaluate, operand
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, span_of_row
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, store, tiles, typed
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(128)
@@ -27,25 +24,21 @@ def own_tile(rows: Int, width: tl.constexpr) -> tuple[Block, Block, Block]:
 
 
 @triton.jit
-def with_operands(values: Many, strides: tl.constexpr, operands: Many, row: Block, col: Block, mask: Block) -> Many:
-    """Appends an epilogue's further inputs to the results that it starts from."""
+def epilogue(B: tl.constexpr, results: Many, operands: Many, row: Block, col: Block, mask: Block) -> Block:
     for n in tl.static_range(len(operands)):
-        values += (load(typed(operands[n], "float32") + row * item(strides, n) + col, mask),)
-    return values
+        results += (load(_place(operand(B, n), operands[n], None, 0, row, col), mask),)
+    return evaluate(B, results, (), 0)
 
 
 class MapKernel(Kernel, frozen=True):
-    """The output and then each input has a row stride, and a table of its columns unless they are contiguous."""
-
-    formula: Formula
+    binding: Binding
+    y: Operand
     width: int
-    strides: tuple[int, ...]
-    gathered: tuple[bool, ...]
 
     name = "map"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _map
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -53,19 +46,19 @@ class MapKernel(Kernel, frozen=True):
 
 
 @triton.jit
-def _place(K: tl.constexpr, n: tl.constexpr, x: Pointer, tables: Pointer, row: Block, col: Block) -> Pointer:
-    if item(K.gathered, n):
-        col = tl.load(typed(tables, "int32") + n * K.width + col, col < K.width, 0)
-    return typed(x, "float32") + row * item(K.strides, n) + col
+def _place(X: tl.constexpr, x: Pointer, tables: Pointer, width: tl.constexpr, row: Block, col: Block) -> Pointer:
+    if X.table is not None:
+        col = tl.load(typed(tables, "int32") + X.table * width + col, col < width, 0)
+    return typed(x, X.dtype) + row * X.stride + col
 
 
 @kernel
-def _map(K: tl.constexpr, rows: Int, y: Pointer, tables: Pointer, others: Many) -> None:
+def _map(K: tl.constexpr, rows: Int, y: Pointer, tables: Pointer, operands: Many) -> None:
     row, col, mask = own_tile(rows, K.width)
-    inputs = ()  # type: Any
-    for n in tl.static_range(len(others)):
-        inputs += (load(_place(K, n + 1, others[n], tables, row, col), mask),)
-    tl.store(_place(K, 0, y, tables, row, col), evaluate(K.formula, inputs), mask)
+    inputs = ()  # type: Many
+    for n in tl.static_range(len(operands)):
+        inputs += (load(_place(operand(K.binding, n), operands[n], tables, K.width, row, col), mask),)
+    store(_place(K.y, y, tables, K.width, row, col), evaluate(K.binding, inputs, (), 0), mask)
 
 
 class SelectKernel(Kernel, frozen=True):
@@ -74,7 +67,7 @@ class SelectKernel(Kernel, frozen=True):
     name = "select"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _select
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -82,9 +75,9 @@ class SelectKernel(Kernel, frozen=True):
 
 
 @kernel
-def _select(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, wanted: Pointer) -> None:
+def _select(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, chosen: Pointer) -> None:
     row, col, mask = own_tile(rows, K.width)
-    tl.store(y + row * K.width + col, load(x + tl.load(wanted + row, row < rows, 0) * K.width + col, mask), mask)
+    tl.store(y + row * K.width + col, load(x + tl.load(chosen + row, row < rows, 0) * K.width + col, mask), mask)
 
 
 class InputKernel(Kernel, frozen=True):
@@ -95,7 +88,7 @@ class InputKernel(Kernel, frozen=True):
     name = "inputs"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _inputs
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -108,5 +101,5 @@ def _inputs(
 ) -> None:
     row = tl.program_id(0) * K.tile + tl.arange(0, K.tile)
     _span, position = span_of_row(segments, owners, row, rows)
-    tl.store(ids + row, load(given + row, row < rows), row < rows)
-    tl.store(positions + row, position.to(tl.float32), row < rows)
+    tl.store(typed(ids, "int32") + row, tl.load(given + row, row < rows, 0).to(tl.int32), row < rows)
+    tl.store(typed(positions, "int32") + row, position, row < rows)

@@ -1,7 +1,6 @@
 """A delta layer's preview: one softmax over the block's rows and a slot for the committed state."""
 
-from typing import Any
-
+import triton
 import triton.language as tl
 
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, chunk_options, product
@@ -14,7 +13,7 @@ _HISTORY_ROWS = tl.constexpr(HISTORY_ROWS)
 
 
 class PreviewKernel(Kernel, frozen=True):
-    """y comes holding what the committed state recalls. `weights` are [heads, 3]: λ, μ and κ."""
+    """y comes holding what the committed state recalls."""
 
     q: Runs
     k: Runs
@@ -26,7 +25,7 @@ class PreviewKernel(Kernel, frozen=True):
     name = "gdn_preview"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _preview
 
     @property
@@ -53,7 +52,7 @@ class PreviewKernel(Kernel, frozen=True):
 @kernel
 def _preview(
     K: tl.constexpr, segments: Pointer, tiles: Pointer, y: Pointer, q: Pointer, k: Pointer, v: Pointer, g: Pointer,
-    weights: Pointer,
+    logit_scale: Pointer, history_bias: Pointer, history_c: Pointer,
 ) -> None:  # fmt: skip
     span, top = span_of_tile(segments, tiles, tl.program_id(0) // K.parts)
     top += tl.program_id(0) % K.parts * K.tile_queries
@@ -61,10 +60,12 @@ def _preview(
         head, token = tl.program_id(1), top + tl.arange(0, K.tile_queries)[:, None]
         key, col = tl.arange(0, K.tile)[None, :], tl.program_id(2) * SLAB + tl.arange(0, SLAB)[None, :]
         key_head, row, live = head // (K.v.groups // K.q.groups), span.first_row + token, token < span.rows
-        own, mask = typed(weights, "float32") + 3 * head, live & (col < K.v.size)
+        mask = live & (col < K.v.size)
         target = y + (row * K.v.groups + head) * K.v.size + col
-        queries = load(at(K.q, q, row, key_head) + key, live & (key < K.q.size)) * tl.load(own)
-        history = tl.load(own + 1) + tl.load(own + 2) * tl.log(span.rows.to(tl.float32) / _HISTORY_ROWS)
+        queries = load(at(K.q, q, row, key_head) + key, live & (key < K.q.size))
+        queries *= tl.load(typed(logit_scale, "float32") + head)
+        history = tl.load(typed(history_c, "float32") + head) * tl.log(span.rows.to(tl.float32) / _HISTORY_ROWS)
+        history += tl.load(typed(history_bias, "float32") + head)
         total, mixed = tl.full(live.shape, 1, tl.float32), load(target, mask)
         peak = total * history
         if K.decay_history:

@@ -1,7 +1,6 @@
 """The rings of latest inputs that let a convolution and a delta rule rewind, as on the CPU."""
 
 from itertools import accumulate
-from typing import Any
 
 import msgspec
 import triton
@@ -16,6 +15,7 @@ from tensorlift.backends.image import FREE_REWIND
 class Ring(msgspec.Struct, frozen=True):
     """A slot holds each part's groups, one part after another. `history` slots precede `settled`."""
 
+    names: tuple[str, ...]
     parts: tuple[Runs, ...]
     history: int = 0
 
@@ -36,6 +36,16 @@ class Ring(msgspec.Struct, frozen=True):
         return self.slots * self.width
 
 
+@triton.constexpr_function
+def number_of(ring: Ring, part: str) -> int:
+    return ring.names.index(part)
+
+
+@triton.constexpr_function
+def runs_of(ring: Ring, part: str) -> Runs:
+    return ring.parts[ring.names.index(part)]
+
+
 @triton.jit
 def _slot(ring: tl.constexpr, part: tl.constexpr, span: Span, offset: Int, position: Int) -> Pointer:
     """Positions before the start hold the ring's first zeros."""
@@ -48,12 +58,11 @@ def recalled(
     live: Block,
 ) -> Block:  # fmt: skip
     """From this pass's rows if the position is among them, and otherwise from the ring."""
-    runs: tl.constexpr = item(ring.parts, part)
+    runs: tl.constexpr = runs_of(ring, part)
     fresh, mask = position >= span.position, live & (col < runs.size)
     new = load(at(runs, x, span.first_row + position - span.position, group) + col, mask & fresh)
-    return tl.where(
-        fresh, new, load(_slot(ring, part, span, offset, position) + group * runs.size + col, mask & ~fresh)
-    )
+    slot = _slot(ring, number_of(ring, part), span, offset, position)
+    return tl.where(fresh, new, load(slot + group * runs.size + col, mask & ~fresh))
 
 
 class RememberKernel(Kernel, frozen=True):
@@ -62,7 +71,7 @@ class RememberKernel(Kernel, frozen=True):
     name = "remember"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _remember
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -76,9 +85,9 @@ def _keep(runs: tl.constexpr, slot: Pointer, x: Pointer, row: Block, col: Block,
 
 
 @kernel
-def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, others: Many) -> None:
+def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, sources: Many) -> None:
     row, col, mask = own_tile(rows, K.ring.width)
     span, position = span_of_row(segments, owners, row, rows)
     mask &= (position >= span.settles - K.ring.history) & ~span.previews
-    for part in tl.static_range(len(others)):
-        _keep(item(K.ring.parts, part), _slot(K.ring, part, span, offset, position), others[part], row, col, mask)
+    for part in tl.static_range(len(sources)):
+        _keep(item(K.ring.parts, part), _slot(K.ring, part, span, offset, position), sources[part], row, col, mask)

@@ -1,7 +1,5 @@
 """Choosing experts, and bringing each one's rows together."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -39,7 +37,7 @@ class TopKKernel(_Choosing, frozen=True):
     name = "top_k"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _top_k
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -54,7 +52,7 @@ def _top_k(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer) -> None:
     scores = load(at(K.x, x, run // K.x.groups, run % K.x.groups) + col, free)
     for place in range(K.count):
         best = _best(scores, free)
-        tl.store(y + run * K.count + place, best.to(tl.float32), live)
+        tl.store(typed(y, "int32") + run * K.count + place, best, live)
         free &= col != best
 
 
@@ -64,7 +62,7 @@ class CoresetKernel(_Choosing, frozen=True):
     name = "coreset"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _coreset
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -111,7 +109,7 @@ class GatherKernel(Kernel, frozen=True):
     name = "gather"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _gather
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -122,7 +120,7 @@ class GatherKernel(Kernel, frozen=True):
 def _gather(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, indices: Pointer) -> None:
     row, col, mask = own_tile(rows, K.width)
     group = col // K.indices.size
-    index = load(at(K.indices, indices, row, group) + col % K.indices.size, mask).to(tl.int32)
+    index = tl.load(at(K.indices, typed(indices, "int32"), row, group) + col % K.indices.size, mask, 0)
     tl.store(y + row * K.width + col, load(at(K.x, x, row, group) + index, mask), mask)
 
 
@@ -136,7 +134,7 @@ class SortKernel(Kernel, frozen=True):
     name = "sort_by_expert"
 
     @property
-    def function(self) -> Any:
+    def function(self) -> triton.JITFunction:
         return _sort
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
@@ -148,7 +146,9 @@ def _sort(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer) -> None:
     expert, runs, counts, count = tl.program_id(0), rows * K.ids.groups, typed(y, "int32"), 0
     for start in range(0, runs, K.tile):
         run = start + tl.arange(0, K.tile)
-        chose = tl.load(at(K.ids, ids, run // K.ids.groups, run % K.ids.groups), run < runs, -1.0) == expert
+        chose = (
+            tl.load(at(K.ids, typed(ids, "int32"), run // K.ids.groups, run % K.ids.groups), run < runs, -1) == expert
+        )
         tl.store(counts + K.experts + expert * runs + count + tl.cumsum(chose.to(tl.int32), 0) - 1, run, chose)
         count += tl.sum(chose.to(tl.int32))
     tl.store(counts + expert, count)

@@ -3,10 +3,9 @@
 import triton.language as tl
 from torch import Tensor
 
-from tensorlift.backends.gpu.kernels.rows import fold
 from tensorlift.backends.gpu.maths import Int, kernel, load, store
 from tensorlift.backends.gpu.ops.arrays import Array, at
-from tensorlift.backends.gpu.ops.rows import columns, launch_rows, own_rows
+from tensorlift.backends.gpu.ops.rows import columns, fold, launch_rows, own_rows
 
 
 def cross_entropy(losses: Tensor, moments: Tensor, logits: Tensor, labels: Tensor) -> None:

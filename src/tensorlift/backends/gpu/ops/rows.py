@@ -6,8 +6,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tensorlift.backends.gpu.kernels.rows import fold
-from tensorlift.backends.gpu.maths import Block, Float, Int, Pointer, kernel, load, silu_slope, store, tile_for, tiles
+from tensorlift.backends.gpu.maths import (
+    INF,
+    Block,
+    Float,
+    Int,
+    Pointer,
+    kernel,
+    load,
+    silu_slope,
+    store,
+    tile_for,
+    tiles,
+)
 from tensorlift.backends.gpu.ops.arrays import Array, at, launch
 
 _TILE_ELEMENTS = 2048
@@ -39,6 +50,24 @@ def row_dot(left: Pointer, right: Pointer, live: Block, cols: Int, width: tl.con
     for start in range(0, cols, width):
         col, mask = columns(start, cols, live, width)
         total += tl.sum(load(left + col, mask) * load(right + col, mask), 1, keep_dims=True)
+    return total
+
+
+@triton.jit
+def fold(kind: tl.constexpr, x: Pointer, live: Block, cols: Int, centre: Block, tile: tl.constexpr) -> Block:
+    """Over the rows that start at x [R, 1]: the "amax", the "sum", or that of (x − centre)'s "square" or "exp"."""
+    total = tl.full(live.shape, -INF if kind == "amax" else 0, tl.float32)
+    for start in range(0, cols, tile):
+        col = start + tl.arange(0, tile)[None, :]
+        value = load(x + col, live & (col < cols)) - centre
+        if kind == "amax":
+            peak = tl.max(tl.where(col < cols, value, -INF), 1, keep_dims=True)
+            # A maximum passes over NaN, and a sum does not.
+            spoilt = tl.sum(tl.where(value != value, value, 0), 1, keep_dims=True)
+            total = tl.where(total < peak, peak, total) + spoilt
+        else:
+            value = tl.exp(value) if kind == "exp" else value * value if kind == "square" else value
+            total += tl.sum(tl.where(col < cols, value, 0), 1, keep_dims=True)
     return total
 
 

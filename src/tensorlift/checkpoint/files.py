@@ -10,6 +10,8 @@ import msgspec
 from tensorlift.errors import TensorliftError
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 TEMPLATES = "additional_chat_templates"

@@ -11,10 +11,17 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorlift.checkpoint.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    TEMPLATES,
+    small_files,
+    text_files,
+    weight_files,
+)
+from tensorlift.checkpoint.hub import Vet, hub_snapshot
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.runtime.checkpoint_files import CONFIG, TEMPLATES, small_files, text_files, weight_files
-from tensorlift.runtime.hub import Vet, hub_snapshot
-from tensorlift.specs.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # A revision becomes part of a path in the hub's cache, so no part of it may be "..".

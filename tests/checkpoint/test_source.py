@@ -14,8 +14,8 @@ import pytest
 from huggingface_hub import close_session, constants
 
 import tensorlift
+from tensorlift.checkpoint.source import locate
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime.source import locate
 
 REPO = "someone/model"
 INDEX = "model.safetensors.index.json"
@@ -231,7 +231,7 @@ def test_snapshot_is_used_when_the_hub_fails_hangs_or_is_unreachable(hub, monkey
     downloaded = locate(REPO)
     for hub.status in (503, 429, 404):
         assert locate(REPO) == downloaded
-    monkeypatch.setattr("tensorlift.runtime.hub._CHECK_SECONDS", 0.05)
+    monkeypatch.setattr("tensorlift.checkpoint.hub._CHECK_SECONDS", 0.05)
     hub.answering.clear()
     assert locate(REPO) == downloaded
     monkeypatch.setattr(constants, "ENDPOINT", closed_endpoint)
@@ -260,7 +260,8 @@ def test_warm_start_imports_nothing_heavy(tmp_path):
     locate(REPO)
     script = f"""
 import sys
-from tensorlift.runtime import cache, source
+from tensorlift.checkpoint import source
+from tensorlift.compiler import cache
 cache.entry(source.locate({REPO!r}), {{}}, lambda directory: None)
 assert not {{"torch", "transformers", "huggingface_hub.hf_api"}} & set(sys.modules)
 """

@@ -26,8 +26,8 @@ import msgspec
 import platformdirs
 
 from tensorlift.backends.digest import source_digest
+from tensorlift.checkpoint.source import Source, fingerprint
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime.source import Source, fingerprint
 
 KERNELS = "tensorlift.ops"
 

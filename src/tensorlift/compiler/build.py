@@ -8,16 +8,16 @@ from typing import Any
 
 from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
+from tensorlift.backends.files import NOTICE
+from tensorlift.checkpoint.source import Source
+from tensorlift.compiler.generate import build_program
+from tensorlift.compiler.settings import Settings
 from tensorlift.frontend.blocks import export_blocks
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.vetting import stand_in
 from tensorlift.frontend.language_model import lift_language_model
 from tensorlift.frontend.text import export_text
 from tensorlift.frontend.threads import torch_threads
-from tensorlift.runtime.files import NOTICE
-from tensorlift.runtime.generate import build_program
-from tensorlift.runtime.settings import Settings
-from tensorlift.runtime.source import Source
 
 
 def vet_checkpoint(folder: Path, settings: Settings) -> None:
@@ -63,4 +63,4 @@ def _tracing() -> Iterator[None]:
 
 def _torch_threads(settings: Settings) -> AbstractContextManager[None]:
     """PyTorch counts the host's cores, of which a container's quota may allow only a few."""
-    return torch_threads(min(settings.threads, system.default_threads()))
+    return torch_threads(min(settings.backend.threads, system.default_threads()))

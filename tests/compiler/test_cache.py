@@ -8,9 +8,9 @@ import pytest
 
 from tensorlift.backends import digest
 from tensorlift.backends.cpu import system
+from tensorlift.checkpoint.source import locate
+from tensorlift.compiler import cache
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime import cache
-from tensorlift.runtime.source import locate
 
 OPTIONS = {"weights": "auto", "cpu": "avx2"}
 LARGE = 8 << 20
@@ -18,7 +18,8 @@ LARGE = 8 << 20
 # Stops half way through its build until it is sent a line.
 BUILDER = f"""
 import sys
-from tensorlift.runtime import cache, source
+from tensorlift.checkpoint import source
+from tensorlift.compiler import cache
 
 def build(directory):
     (directory / "first").write_text("first")

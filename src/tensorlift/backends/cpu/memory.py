@@ -3,7 +3,6 @@
 import weakref
 from collections import deque
 from contextlib import suppress
-from typing import Any, Protocol
 
 import numpy as np
 
@@ -17,16 +16,6 @@ LARGEST_IDLE_BYTES = 64 << 20
 
 # The collector appends to this at any moment, so it is only ever used through single operations.
 _idle: deque[np.ndarray] = deque(maxlen=MOST_IDLE_BLOCKS)
-
-
-class Memory(Protocol):
-    def block(self, size: int) -> Any:
-        """Bytes with no defined contents, which can be assigned to as a slice."""
-
-    def pages(self, page_bytes: int) -> list[Any]:
-        """At least one."""
-
-    def address(self, block: Any) -> int: ...
 
 
 class HostMemory:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from tensorlift.checkpoint.files import CONFIG, small_files, weight_files
 from tensorlift.errors import TensorliftError
-from tensorlift.runtime.checkpoint_files import CONFIG, small_files, weight_files
 
 # With a snapshot in hand, a silent hub may delay the start only this long. Without one, waiting is all there is.
 _CHECK_SECONDS = 2.0

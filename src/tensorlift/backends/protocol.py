@@ -1,0 +1,80 @@
+"""What the compiler and the runtime ask of a backend. `cpu` and `gpu` implement it."""
+
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from tensorlift.backends.image import Image
+from tensorlift.plan import Plan
+from tensorlift.plan.statics import Statics
+
+# In the memory of a backend's device: a NumPy array on the CPU, and a tensor on a GPU.
+DeviceArray: TypeAlias = Any
+# Gives a rate, as it is now.
+Meter = Callable[[], float]
+# The stage, the work done, and all of that stage's work if it is known.
+Progress = Callable[[str, int, int | None], None]
+
+
+class SegmentWork(NamedTuple):
+    """One sequence's part in a pass."""
+
+    ids: list[int]
+    wanted: int
+    fields: Sequence[int]  # of its Segment, from POSITION on
+    page_tables: Sequence["array[int]"]
+
+
+class Memory(Protocol):
+    """For sequences' state."""
+
+    def block(self, size: int) -> DeviceArray:
+        """Bytes with no defined contents, which can be assigned to as a slice."""
+
+    def pages(self, page_bytes: int) -> list[DeviceArray]:
+        """At least one."""
+
+    def address(self, block: DeviceArray) -> int: ...
+
+
+class Executable(Protocol):
+    """An image bound to its code, weights and working memory. It runs one pass at a time."""
+
+    @property
+    def memory(self) -> Memory: ...
+
+    @property
+    def draw_rows(self) -> Callable[..., DeviceArray] | None:
+        """Where logits stay on a device, this chooses tokens there."""
+
+    def run(self, entry: str, batch: Sequence[SegmentWork], profile: np.ndarray | None) -> DeviceArray:
+        """The entry point's wanted rows, for a batch that has been checked. `profile` gets the time after each call."""
+
+    def pass_rows(self, position: int, share: float) -> int:
+        """How many tokens to take at once from this position on, in a share of the usual time."""
+
+    def to_host(self, values: DeviceArray) -> np.ndarray: ...
+
+    def meters(self, dtypes: Sequence[str]) -> tuple[Meter, dict[str, Meter]]:
+        """Of the bytes read per second, and of the operations per second in each type."""
+
+    def listing(self, assembly: bool) -> str:
+        """The kernels' optimised IR, or their assembly."""
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str:
+        """Backends of one name compile alike."""
+
+    @property
+    def threads(self) -> int: ...
+
+    def compile(self, plan: Plan, statics: Statics, weights: str, directory: Path, progress: Progress) -> Image:
+        """Writes the weights and the kernels to the directory."""
+
+    def open(self, image: Image, weights: np.ndarray, directory: Path) -> Executable:
+        """The directory may be gone afterwards."""

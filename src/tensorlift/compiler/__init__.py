@@ -1,0 +1,1 @@
+"""The driver from a checkpoint or a module to cache entries."""
