@@ -56,7 +56,9 @@ class BlockProduct:
                 number = by_slices.select(piece // count, piece % slices)
             return panel, number, weights.cast("byte") + (panel * tile.panels.bytes + number * tile.piece_bytes)
 
-        for piece in k.range(pieces):
+        paired = self._multiply_pairs(staged, rows, weights, count, steps) * slices
+        # The last piece yields, even if it is done.
+        for piece in k.range(paired.min(pieces - 1), pieces):
             (panel, number, stored), (*_, following) = locate(piece), locate(piece + 1)
             own_steps = (steps - number * tile.slice_steps).min(tile.slice_steps)
             if self._unpacked:
@@ -71,7 +73,7 @@ class BlockProduct:
                     steps=own_steps,
                     rows=staged.at(number, top),
                     piece=stored,
-                    out=self.sums(top, panel % self._matrices) + panel // self._matrices * tile.panels.width,
+                    out=self._panel_sums(top, panel),
                     out_stride=k.index(self._sums.stride),
                     resumes=number,
                     fetch_start=following + unpacks.select(down + 1, down) * share,
@@ -80,10 +82,24 @@ class BlockProduct:
                 if self._unpacked:
                     with k.when(unpacks):
                         tile.multiply(k, call._replace(piece=self._unpacked), is_unpacked=True)
-                with k.when(~unpacks):
+                with k.when(~unpacks & (piece >= paired)):
                     tile.multiply(k, call, is_unpacked=False)
                 with k.when(piece.equals(pieces - 1)):
                     yield top, call.height
+
+    def _panel_sums(self, row: Index, panel: Int) -> Pointer:
+        return self.sums(row, panel % self._matrices) + panel // self._matrices * self.tile.panels.width
+
+    def _multiply_pairs(self, staged: Matrix, rows: Int, weights: Pointer, count: Int, steps: Int) -> Int:
+        """A single row meets 16-bit panels two at a time, if the unit widens them. Returns how many it has met."""
+        k, tile = self._k, self.tile
+        if not (isinstance(tile, FloatTile) and tile.unpacked_bytes):
+            return k.index(0)
+        paired = rows.equals(1).select(count // 2 * 2, 0)
+        for panel in k.range(0, paired, 2):
+            first, second = self._panel_sums(0, panel), self._panel_sums(0, panel + 1)
+            tile.multiply_pair(k, staged, weights.cast("byte") + panel * tile.panels.bytes, steps, first, second)
+        return paired
 
 
 def _is_below(counter: Variable[Int], stop: Int) -> Bool:

@@ -7,6 +7,7 @@ Slices are the same for any number of rows, and so are the sums.
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from functools import partial
+from operator import add
 from typing import NamedTuple
 
 from tensorlift.arithmetic import ceil_div, round_up
@@ -167,6 +168,36 @@ class FloatTile(Tile):
             return [[widened(weights.cast("float16")[lanes], "float16") for lanes in columns]]
         pairs = [weights.cast("int32")[lanes] for lanes in columns]
         return [[(x << 16).as_float() for x in pairs], [(x & -65536).as_float() for x in pairs]]
+
+    def multiply_pair(
+        self, k: Kernel, row: Matrix, panel: Pointer, steps: Int, first: Pointer, second: Pointer
+    ) -> None:
+        """One row times a 16-bit panel and the next one, over all slices.
+
+        Each sum waits for its last FMA, and one panel has so few sums that they fall behind the memory.
+        """
+        key = f"pair_{self.panels.dtype}", self.panels, self.row_bytes
+        k.call(key, self._emit_pair, row.base, row.stride, panel, steps, first, second)
+
+    def _emit_pair(
+        self, k: Kernel, row: Pointer, stride: Int, panel: Pointer, steps: Int, first: Pointer, second: Pointer
+    ) -> None:
+        spread, size, width = self._spread, self.panels.bytes, self.panels.width
+        sums = self.unit.sums(k, 1, 2 * width)
+
+        def both(piece: Pointer, step: Index) -> list[list[Float]]:
+            return list(map(add, self._widened(piece, step // spread), self._widened(piece + size, step // spread)))
+
+        for start in k.range(0, steps, self.slice_steps):
+            left = Matrix((row + start // self.slice_steps * stride).cast("float32"), 0)
+            right = Decoded(spread, partial(both, panel + start * self.panels.step_bytes))
+            for step, _ in sums.adding(left, right, (steps - start).min(self.slice_steps) * spread):
+                ahead = (start + step // spread) * self.panels.step_bytes + k.target.stream_ahead_bytes // 2
+                # The two streams share the usual distance. Past a panel's end comes its place in the next pair.
+                for coming in panel, panel + size:
+                    (coming + (ahead < size).select(ahead, ahead + size)).prefetch_all(self.panels.step_bytes)
+        for _, lanes, total in sums.results():
+            (first if lanes.start < width else second)[Lanes(lanes.start % width)] = total
 
     def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
         key = f"tile_{self.panels.dtype}{'_unpacked' * is_unpacked}", self.row_bytes, self._left
