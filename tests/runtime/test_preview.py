@@ -56,7 +56,7 @@ def test_a_preview_matches_plain_pytorch(model, module, length, blocks):
 def memory_of(sequence):
     state = sequence._state
     pages = [page.tobytes() for pool in state._pools for page in pool.memory.values()]
-    return sequence.token_ids, state.length, state._settled, state._recurrent.tobytes(), pages
+    return sequence.token_ids, state.length, state._state_pos, state._recurrent.tobytes(), pages
 
 
 @pytest.mark.parametrize("length", [2, 120, 128])

@@ -1,6 +1,5 @@
 """A compiled model's calls and memory needs: what the compiler leaves in the cache for the runtime."""
 
-from enum import IntEnum
 from typing import Literal
 
 import msgspec
@@ -19,17 +18,6 @@ MAX_BLOCK_ROWS = 128
 # A row space stands for the number of its rows.
 PassCount = RowSpace | Literal["segment_count"]
 PassValue = PassCount | Literal["wanted_rows", "segments", "output", "ids", "owners", "tiles"]
-
-
-class Segment(IntEnum):
-    """The int64 slots that describe one sequence's rows in a pass.
-
-    Recurrent matrices hold the tokens before SETTLED, and the pass moves them on to SETTLES. RECURRENT is the address
-    of the matrices and rings, and POOLS that of each pool's page table. With PREVIEWS, the rows are a block
-    that sees itself, and only its pages are written.
-    """
-
-    FIRST_ROW, ROWS, POSITION, SETTLED, SETTLES, RECURRENT, POOLS, PREVIEWS, SLOTS = range(9)
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):

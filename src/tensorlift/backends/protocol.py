@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from tensorlift.backends.image import Image
+from tensorlift.backends.segment import Segment
 from tensorlift.plan import Plan
 from tensorlift.plan.statics import Statics
 
@@ -24,7 +25,7 @@ class SegmentWork(NamedTuple):
 
     ids: list[int]
     wanted: int
-    fields: Sequence[int]  # of its Segment, from POSITION on
+    segment: Segment  # as if it came first
     page_tables: Sequence["array[int]"]
 
 

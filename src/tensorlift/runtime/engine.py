@@ -31,8 +31,8 @@ class Work(NamedTuple):
 
     def begin(self) -> SegmentWork:
         state, tokens = self.state, len(self.ids)
-        fields = state.begin_preview(tokens) if self.previews else state.begin_pass(tokens, self.rewindable)
-        return SegmentWork(self.ids, self.wanted, fields, state.page_tables)
+        segment = state.begin_preview(tokens) if self.previews else state.begin_pass(tokens, self.rewindable)
+        return SegmentWork(self.ids, self.wanted, segment, state.page_tables)
 
 
 class Engine:

@@ -1,13 +1,13 @@
 """What a sequence remembers of its tokens, in the form that kernels read."""
 
 import copy
-import math
 from array import array
-from typing import Any
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.cpu.memory import HOST, MOST_SLAB_PAGES
 from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
-from tensorlift.backends.protocol import Memory
+from tensorlift.backends.protocol import DeviceArray, Memory
+from tensorlift.backends.segment import Segment
 from tensorlift.errors import TensorliftError
 
 
@@ -17,7 +17,7 @@ def peak_bytes(image: Image, tokens: int) -> int:
     for pool in image.pools:
         # A window need not start at a page's first token.
         held = tokens if pool.reach is None else min(tokens, pool.reach + FREE_REWIND + image.max_rows + PAGE_TOKENS)
-        total += (math.ceil(held / PAGE_TOKENS) + 1) * pool.page_bytes
+        total += (ceil_div(held, PAGE_TOKENS) + 1) * pool.page_bytes
     return total
 
 
@@ -31,11 +31,11 @@ class State:
         self._pools = [_Pages(pool, memory, in_slabs) for pool in image.pools]
         self.page_tables: list[array[int]] = []  # each pool's, for the pass that has begun
         self._tables = array("q")
-        self._recurrent: Any = None  # all zeros, until the first pass
+        self._recurrent: DeviceArray = None  # all zeros, until the first pass
         self._owns_recurrent = False
         # The tokens that the recurrent matrices hold, or None if a pass may have left them half way.
-        self._settled: int | None = 0
-        self._settles = 0
+        self._state_pos: int | None = 0
+        self._next_state_pos = 0
 
     @property
     def forgets(self) -> bool:
@@ -44,13 +44,13 @@ class State:
 
     @property
     def is_lost(self) -> bool:
-        return self._settled is None and bool(self.image.recurrent_bytes)
+        return self._state_pos is None and bool(self.image.recurrent_bytes)
 
     @property
     def bytes(self) -> int:
         return self.image.recurrent_bytes + sum(len(pages.memory) * pages.pool.page_bytes for pages in self._pools)
 
-    def blocks(self) -> list[Any]:
+    def blocks(self) -> list[DeviceArray]:
         """The bytes that hold it, some of which its forks share."""
         recurrent = [] if self._recurrent is None else [self._recurrent]
         return recurrent + [page for pages in self._pools for page in pages.memory.values()]
@@ -67,33 +67,33 @@ class State:
         if not self._owns_recurrent:
             self._own_recurrent()
 
-    def begin_pass(self, tokens: int, rewindable: int | None = None) -> tuple[int, ...]:
-        """Makes room for more tokens, and returns the fields of their `Segment` from POSITION on.
+    def begin_pass(self, tokens: int, rewindable: int | None = None) -> Segment:
+        """Makes room for more tokens, and returns their segment.
 
-        The last `rewindable` tokens stay unsettled. They are computed twice, which plain decoding should not pay for.
+        The last `rewindable` tokens stay out of the matrices. They are computed twice, so plain decoding has none.
         """
-        settled, end = self._checked_settled(), self.length + tokens
+        state_pos, end = self._checked_state_pos(), self.length + tokens
         if rewindable is None:
             rewindable = 0 if tokens == 1 else tokens
         self.make_room(tokens)
-        self._settled, self._settles = None, max(settled, end - min(rewindable, FREE_REWIND))
-        return self.length, settled, self._settles, *self._addresses(), 0
+        self._state_pos, self._next_state_pos = None, max(state_pos, end - min(rewindable, FREE_REWIND))
+        return self._segment(tokens, state_pos, self._next_state_pos, previews=False)
 
     def end_pass(self, tokens: int) -> None:
-        self.length, self._settled = self.length + tokens, self._settles
+        self.length, self._state_pos = self.length + tokens, self._next_state_pos
 
-    def begin_preview(self, tokens: int) -> tuple[int, ...]:
+    def begin_preview(self, tokens: int) -> Segment:
         """The same for a block that leaves no trace, and so has no end."""
-        settled = self._checked_settled()
+        state_pos = self._checked_state_pos()
         self.page_tables = [pages.lend(self.length, self.length + tokens) for pages in self._pools]
         if self._recurrent is None:
             self._own_recurrent()
-        return self.length, settled, settled, *self._addresses(), 1
+        return self._segment(tokens, state_pos, state_pos, previews=True)
 
-    def _checked_settled(self) -> int:
+    def _checked_state_pos(self) -> int:
         if self.is_lost:
             raise TensorliftError("this state was lost in a pass that did not finish")
-        return self._settled or 0
+        return self._state_pos or 0
 
     def _own_recurrent(self) -> None:
         if self.image.recurrent_bytes:
@@ -101,12 +101,14 @@ class State:
             own[:] = 0 if self._recurrent is None else self._recurrent
             self._recurrent, self._owns_recurrent = own, True
 
-    def _addresses(self) -> tuple[int, int]:
+    def _segment(self, tokens: int, state_pos_in: int, state_pos_out: int, previews: bool) -> Segment:
         self._tables = array("q", [table.buffer_info()[0] for table in self.page_tables])
-        return self.memory.address(self._recurrent) if self.image.recurrent_bytes else 0, self._tables.buffer_info()[0]
+        recurrent = self.memory.address(self._recurrent) if self.image.recurrent_bytes else 0
+        pools, _ = self._tables.buffer_info()
+        return Segment(0, tokens, self.length, state_pos_in, state_pos_out, recurrent, pools, previews)
 
     def can_rewind(self, length: int) -> bool:
-        if self.image.recurrent_bytes and (self._settled is None or length < self._settled):
+        if self.image.recurrent_bytes and (self._state_pos is None or length < self._state_pos):
             return False
         return length <= self.length and all(pages.holds_past_of(length) for pages in self._pools)
 
@@ -119,9 +121,9 @@ class State:
 class _Pages:
     def __init__(self, pool: Pool, source: Memory, in_slabs: bool) -> None:
         self.pool, self._source, self._in_slabs = pool, source, in_slabs
-        self.memory: dict[int, Any] = {}
+        self.memory: dict[int, DeviceArray] = {}
         self._owned: set[int] = set()
-        self._spare: list[Any] = []
+        self._spare: list[DeviceArray] = []
         self._table, self._lent = array("q"), array("q")
 
     def fork(self) -> "_Pages":
@@ -131,7 +133,7 @@ class _Pages:
         return twin
 
     def prepare(self, start: int, end: int) -> "array[int]":
-        for page in range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS)):
+        for page in range(start // PAGE_TOKENS, ceil_div(end, PAGE_TOKENS)):
             if page not in self._owned:
                 self._own(page)
                 self._drop([old for old in self.memory if old < self._first_seen(start - FREE_REWIND)])
@@ -139,7 +141,7 @@ class _Pages:
 
     def lend(self, start: int, end: int) -> "array[int]":
         """A table in which spare pages stand in for those that these positions would write."""
-        pages = range(start // PAGE_TOKENS, -(-end // PAGE_TOKENS))
+        pages = range(start // PAGE_TOKENS, ceil_div(end, PAGE_TOKENS))
         while len(self._spare) < len(pages):
             self._spare += self._new_pages()
         self._lent = self._table[: pages.start]
@@ -150,7 +152,7 @@ class _Pages:
         return self._lent
 
     def holds_past_of(self, position: int) -> bool:
-        return all(page in self.memory for page in range(self._first_seen(position), -(-position // PAGE_TOKENS)))
+        return all(page in self.memory for page in range(self._first_seen(position), ceil_div(position, PAGE_TOKENS)))
 
     def keep_before(self, position: int) -> None:
         self._drop([page for page in self.memory if page * PAGE_TOKENS >= position])
@@ -159,7 +161,7 @@ class _Pages:
         """The first page that the token at this position can attend to."""
         return 0 if self.pool.reach is None else max(0, position - self.pool.reach + 1) // PAGE_TOKENS
 
-    def _new_pages(self) -> list[Any]:
+    def _new_pages(self) -> list[DeviceArray]:
         size = self.pool.page_bytes
         return self._source.pages(size) if self._in_slabs else [self._source.block(size)]
 

@@ -11,6 +11,7 @@ import pytest
 
 from tensorlift import Mask
 from tensorlift.arithmetic import ceil_div
+from tensorlift.backends.arguments import flattened, mapped
 from tensorlift.backends.cpu import jit, system
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.kernels import page_softmax
@@ -24,7 +25,8 @@ from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.cpu.team import Header
 from tensorlift.backends.cpu.values import Int, Pointer
-from tensorlift.backends.image import PAGE_TOKENS, Segment
+from tensorlift.backends.image import PAGE_TOKENS
+from tensorlift.backends.segment import SLOTS
 from tensorlift.runtime.engine import Work
 from tests.backends.cpu.test_kernels import attention, gated_mlp
 
@@ -53,7 +55,7 @@ class CountedKernel:
             return ()
 
         module = Module(target)
-        types = {name: x if x is None else Int if isinstance(x, int) else Pointer for name, x in arguments.items()}
+        types = mapped(arguments, lambda x: Int if isinstance(x, int) else Pointer)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(BlockProduct, "tiles", count)
             name = module.kernel("counted", kernel.emit, types)
@@ -65,7 +67,7 @@ class CountedKernel:
 
     def imbalance(self, threads, **arguments):
         """The busiest thread's work over the mean. Threads run in turn, so that none can help another."""
-        values = [x for x in (self._arguments | arguments).values() if x is not None]
+        values = flattened(self._arguments | arguments)
         slots = np.array([x if isinstance(x, int) else x.ctypes.data for x in values], np.int64)
         scratch = system.zeroed_memory(threads * self._scratch_bytes).view(np.int64).reshape(threads, -1)
         scratch[:, Header.STRIDE], self._counts[:] = self._scratch_bytes, 0
@@ -103,9 +105,9 @@ def test_the_attention_of_an_8b_model_goes_round_the_team(target):
     passes = {"prefill": [(512, 4000)], "decode": [(1, 8000)], "batch": [(1, 200 + 30 * n * n) for n in range(16)]}
     worst = Counter()
     for phase, sequences in passes.items():
-        segments = np.zeros((len(sequences), Segment.SLOTS), np.int64)
-        segments[:, [Segment.ROWS, Segment.POSITION]] = sequences
-        segments[:, Segment.FIRST_ROW], segments[:, Segment.POOLS] = range(len(sequences)), pools.ctypes.data
+        segments = np.zeros((len(sequences), len(SLOTS)), np.int64)
+        segments[:, [SLOTS["rows"], SLOTS["position"]]] = sequences
+        segments[:, SLOTS["first_row"]], segments[:, SLOTS["pools"]] = range(len(sequences)), pools.ctypes.data
         for threads in TEAMS:
             worst[phase, threads] = counted.imbalance(threads, segment_count=len(sequences), segments=segments)
     assert max(worst.values()) <= 1.3, worst.most_common(3)

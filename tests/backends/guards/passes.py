@@ -10,7 +10,8 @@ from tensorlift.backends.cpu import launches as cpu_launches
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.launches import CpuLauncher
 from tensorlift.backends.cpu.team import NativeCall
-from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Segment
+from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS
+from tensorlift.backends.segment import SLOTS
 from tensorlift.backends.state import StateLayout
 from tensorlift.plan.steps import AttentionStep
 from tensorlift.weights.store import WeightFile
@@ -71,8 +72,8 @@ class Layout:
         run = executable.launch
 
         def guarded_run(entry, values, profile):
-            segments = view(values["segments"], values["segment_count"] * Segment.SLOTS, np.int64)
-            segments = segments.reshape(-1, Segment.SLOTS)
+            segments = view(values["segments"], values["segment_count"] * len(SLOTS), np.int64)
+            segments = segments.reshape(-1, len(SLOTS))
             # One thread takes the largest blocks.
             teams = {1, executable.team.threads} if values["tokens"] > 1 else {1}
             results = [
@@ -89,7 +90,7 @@ class Layout:
 
 def _is_awkward(segments):
     """Of the hundreds of single tokens in a test, only those at the edge of a ring or page are worth the time."""
-    return segments[:, Segment.ROWS].sum() > 1 or (segments[0, Segment.POSITION] + 1) % FREE_REWIND < 2
+    return segments[:, SLOTS["rows"]].sum() > 1 or (segments[0, SLOTS["position"]] + 1) % FREE_REWIND < 2
 
 
 class _Pass:
@@ -139,13 +140,13 @@ class _Pass:
         pool, offset = launch.arguments["pool"].value, launch.arguments["page_offset"].value
         size = launch.kernel.layout.bytes
         for segment in segments:
-            position, rows, pools = segment[[Segment.POSITION, Segment.ROWS, Segment.POOLS]].tolist()
+            position, rows, pools = segment[[SLOTS["position"], SLOTS["rows"], SLOTS["pools"]]].tolist()
             pools = view(pools, len(self._image.pools), np.int64).tolist()
             pages = view(pools[pool], -(-(position + rows) // PAGE_TOKENS), np.int64).tolist()
             first = max(0, position + 1 - (self._image.pools[pool].reach or position + 1)) // PAGE_TOKENS
             seen = [fence.copy("a page of keys and values", page + offset, size) - offset for page in pages[first:]]
             table = fence.integers("a page table", [0] * first + seen)
-            segment[Segment.POOLS] = fence.integers("the pools", [table * (n == pool) for n in range(len(pools))])
+            segment[SLOTS["pools"]] = fence.integers("the pools", [table * (n == pool) for n in range(len(pools))])
         return segments
 
     def _workspace(self, launch, rows):
@@ -162,7 +163,7 @@ class _Pass:
             _, buffer, column = layout.buffers[id(argument)]
             return self._addresses[buffer] + 4 * column
         if size := layout.state_bytes.get(id(argument)):
-            state = int(segments[0, Segment.RECURRENT])
+            state = int(segments[0, SLOTS["recurrent"]])
             source = state + 4 * argument.value
             return (self._once(source, fence.copy, "a ring or a layer's matrices", source, size) - state) // 4
         match argument.kind:

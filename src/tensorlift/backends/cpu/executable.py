@@ -10,7 +10,7 @@ from tensorlift.backends.arguments import flattened
 from tensorlift.backends.cpu import ceilings, jit, system
 from tensorlift.backends.cpu.memory import HOST
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, NativeCall, Schedule, Team
+from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, CallList, NativeCall, Team
 from tensorlift.backends.image import Entry, Image, PassValue
 from tensorlift.backends.protocol import Meter, SegmentWork
 
@@ -43,10 +43,10 @@ class CpuExecutable:
     def run(self, entry: str, batch: Sequence[SegmentWork], profile: np.ndarray | None) -> np.ndarray:
         segments, wanted, row = array("q"), array("q"), 0
         for work in batch:
-            end, (position, *_) = row + len(work.ids), work.fields
+            end, position = row + len(work.ids), work.segment.position
             self.inputs["ids"][row:end] = array("i", work.ids)
             self.inputs["positions"][row:end] = array("i", range(position, position + len(work.ids)))
-            segments.extend((row, len(work.ids), *work.fields))
+            segments.extend(work.segment._replace(first_row=row))
             wanted.extend(range(end - work.wanted, end))
             row = end
         output = np.empty((len(wanted), self._image.entries[entry].width), np.float32)
@@ -99,7 +99,7 @@ class _CallTable:
             stream = bases["weights"] + call.stream.offset, call.stream.items, call.stream.item_bytes
             calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
             address += 8 * len(own)
-        self.schedule = Schedule(calls)
+        self.schedule = CallList(calls)
 
     def fill(self, values: dict[PassValue, int]) -> None:
         for kind, value in values.items():

@@ -16,9 +16,10 @@ from tensorlift.backends.cpu.kernels.lookup import LookupKernel, SelectKernel
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.kernels.page_softmax import MergeKernel, Splitting
 from tensorlift.backends.cpu.kernels.pages import PageLayout, StoreKernel
+from tensorlift.backends.cpu.kernels.preview import CoresetKernel
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.ring import RememberKernel, Ring
-from tensorlift.backends.cpu.kernels.routing import CoresetKernel, GatherKernel, TopKKernel
+from tensorlift.backends.cpu.kernels.routing import GatherKernel, TopKKernel
 from tensorlift.backends.cpu.kernels.rows import RowKernel
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.staging import StageKernel

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from tensorlift.arithmetic import round_up
+from tensorlift.backends.cpu.control import Builder
 from tensorlift.backends.cpu.values import CACHE_LINE, Index, Pointer
-
-if TYPE_CHECKING:
-    from tensorlift.backends.cpu.builder import Kernel
 
 
 def odd_lines(size: int) -> int:
@@ -24,7 +22,7 @@ class Matrix(NamedTuple):
     column_stride: Index = 1
 
     @staticmethod
-    def scratch(k: Kernel, rows: int, cols: int) -> Matrix:
+    def scratch(k: Builder, rows: int, cols: int) -> Matrix:
         stride = odd_lines(4 * cols) // 4
         return Matrix(k.scratch("float32", rows * stride), stride)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.cpu import system
 
 # Large enough for huge pages, whose first touch is ten times cheaper per byte.
@@ -30,7 +31,7 @@ class HostMemory:
 
     def pages(self, page_bytes: int) -> list[np.ndarray]:
         """Some pages of one block, which lives as long as any of them."""
-        count = min(MOST_SLAB_PAGES, -(-SLAB_BYTES // page_bytes))
+        count = min(MOST_SLAB_PAGES, ceil_div(SLAB_BYTES, page_bytes))
         return np.split(self.block(count * page_bytes), count)
 
     def address(self, block: np.ndarray) -> int:

@@ -10,7 +10,7 @@ from tensorlift.backends.cpu import jit
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.dispatch import add_team_functions
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, NativeCall, Schedule, Team
+from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, CallList, NativeCall, Team
 from tensorlift.backends.cpu.values import Int, Pointer
 
 
@@ -37,5 +37,5 @@ class Standalone:
         library = jit.Library(jit.object_code(str(module.ir), self._target), [name, *TEAM_FUNCTIONS])
         self._team = Team(library, self._threads, module.scratch_bytes)
         self._slots = np.zeros(len(flattened(types)), np.int64)
-        self._schedule = Schedule([NativeCall(library[name], self._slots.ctypes.data, waits=False)])
+        self._schedule = CallList([NativeCall(library[name], self._slots.ctypes.data, waits=False)])
         self._types = types

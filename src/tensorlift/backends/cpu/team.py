@@ -38,7 +38,7 @@ class Header(IntEnum):
 SCRATCH_HEADER_BYTES = 8 * Header.SLOTS
 
 
-class Job(IntEnum):
+class Shared(IntEnum):
     """The int64 slots that the team shares. Phases are numbered on from pass to pass.
 
     The present pass has those from FIRST_PHASE up to END_PHASE, and FINISHED counts the shares of all phases so far.
@@ -71,7 +71,7 @@ class Phase(IntEnum):
 CALL_SLOTS = len(NativeCall._fields)
 
 
-class Schedule:
+class CallList:
     """A pass's calls, and their phases, as native code reads them."""
 
     def __init__(self, calls: Sequence[NativeCall]) -> None:
@@ -107,11 +107,11 @@ class Team:
         crew.start()
         self._crew = crew
 
-    def run(self, schedule: Schedule, profile: np.ndarray | None = None) -> None:
+    def run(self, calls: CallList, profile: np.ndarray | None = None) -> None:
         """`profile` receives the cycle counter at the start and after each call, at the price of a barrier each."""
         if self._crew.process != os.getpid():  # Threads do not survive a fork.
             self._start()
-        self._crew.run(schedule.phases if profile is None else schedule.profiled_phases, profile)
+        self._crew.run(calls.phases if profile is None else calls.profiled_phases, profile)
 
 
 class _Crew:
@@ -124,10 +124,10 @@ class _Crew:
         self._follow = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(library["follow"])
         self._scratch = system.zeroed_memory(threads * scratch_bytes)
         self._scratch.view(np.int64).reshape(threads, -1)[:, Header.STRIDE] = scratch_bytes
-        self._job = system.zeroed_memory(8 * Job.SLOTS).view(np.int64)
-        self._address = self._job.ctypes.data
+        self._shared = system.zeroed_memory(8 * Shared.SLOTS).view(np.int64)
+        self._address = self._shared.ctypes.data
         settings = threads, self._scratch.ctypes.data, scratch_bytes, system.yield_function()
-        self._job[[Job.THREADS, Job.SCRATCH, Job.SCRATCH_BYTES, Job.YIELD]] = settings
+        self._shared[[Shared.THREADS, Shared.SCRATCH, Shared.SCRATCH_BYTES, Shared.YIELD]] = settings
         # Each worker parks on its own queue: True is a pass, and False its dismissal. A queue takes no lock in Python,
         # which Ctrl-C could leave held, or which a worker could hold as the collector makes it dismiss the crew.
         self._orders: list[SimpleQueue[bool]] = [SimpleQueue() for _ in range(1, threads)]
@@ -142,12 +142,12 @@ class _Crew:
                 worker.start()
 
     def run(self, phases: np.ndarray, profile: np.ndarray | None) -> None:
-        job = self._job
+        shared = self._shared
         if phases is not self._phases:
-            self._phases = None  # An interrupt must not leave it naming a table that the job no longer has.
-            job[Job.PHASES], job[Job.PHASE_COUNT] = phases.ctypes.data, len(phases)
+            self._phases = None  # An interrupt must not leave it naming a table that the team no longer has.
+            shared[Shared.PHASES], shared[Shared.PHASE_COUNT] = phases.ctypes.data, len(phases)
             self._phases = phases
-        job[Job.PROFILE] = 0 if profile is None else profile.ctypes.data
+        shared[Shared.PROFILE] = 0 if profile is None else profile.ctypes.data
         for orders in self._orders:
             if orders.empty():
                 orders.put(True)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from hashlib import sha256
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
 from llvmlite import ir
 
 from tensorlift.arithmetic import ceil_div
-
-if TYPE_CHECKING:
-    from tensorlift.backends.cpu.builder import Kernel
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, PTR, VOID = ir.FloatType(), ir.PointerType(), ir.VoidType()
@@ -29,14 +28,92 @@ def constant(kind: ir.Type, value: float) -> ir.Constant:
     return ir.Constant(kind, float(value) if kind == F32 else int(value))
 
 
+class Instructions(Protocol):
+    """What values need to know of a target."""
+
+    lanes: ClassVar[int]
+    has_fma: ClassVar[bool]
+    vector_constraint: ClassVar[str | None]
+
+    def to_bfloat16(self, x: Float) -> Int: ...
+
+    def to_float16(self, x: Float) -> Int: ...
+
+    def from_float16(self, bits: Int) -> Float: ...
+
+    def pair_products(self, codes: Int, x: Int) -> Int: ...
+
+    def pair_sums(self, pairs: Int, factors: Int) -> Int: ...
+
+
+class Function:
+    """The function under construction that a value belongs to, and its constants and tables."""
+
+    def __init__(self, function: ir.Function, target: Instructions) -> None:
+        self.target, self.lanes = target, target.lanes
+        self.ir = ir.IRBuilder(function.append_basic_block("entry"))
+        # The entry block holds the stack's slots and the setups, and nothing else.
+        body = function.append_basic_block("body")
+        self.ir.branch(body)
+        self.ir.position_at_end(body)
+
+    def index(self, value: Index) -> Int:
+        return value if isinstance(value, Int) else Int(self, constant(I64, value))
+
+    def scalar(self, value: float) -> Float:
+        return Float(self, constant(F32, value))
+
+    def vector(self, value: float) -> Float:
+        return Float(self, constant(ir.VectorType(F32, self.lanes), value))
+
+    def floats(self, values: Iterable[float]) -> Float:
+        return Float(self, ir.Constant(ir.VectorType(F32, self.lanes), [constant(F32, x) for x in values]))
+
+    def lane_numbers(self) -> Int:
+        return Int(self, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
+
+    def intrinsic(self, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+        if name not in self.ir.module.globals:
+            ir.Function(self.ir.module, ir.FunctionType(result, [x.type for x in arguments]), name)
+        return self.ir.call(self.ir.module.globals[name], arguments)
+
+    def table(self, values: Sequence[int]) -> Pointer:
+        module, name = self.ir.module, f"table.{sha256(repr(list(values)).encode()).hexdigest()[:32]}"
+        if name not in module.globals:
+            kind = ir.ArrayType(I32, len(values))
+            data = ir.GlobalVariable(module, kind, name)
+            data.initializer, data.global_constant, data.linkage = ir.Constant(kind, list(values)), True, "private"
+        return Pointer(self, self.ir.inttoptr(self.ir.ptrtoint(module.globals[name], I64), PTR), "int32")
+
+    def pick(self, values: Sequence[int], index: Int) -> Int:
+        """values[index], by arithmetic if the values are evenly spaced."""
+        spacings = set(np.diff(values).tolist())
+        if len(spacings) <= 1:
+            return index * max(spacings, default=0) + values[0]
+        return self.table(values)[index].resized(I64)
+
+    def gather(self, source: Pointer, offsets: Int, mask: Bool | None) -> Float:
+        """A lane at a time, which on most CPUs is as fast as a gather instruction. Masked lanes read offset 0."""
+        offsets = offsets if mask is None else mask.select(offsets, 0)
+        elements = [source[offsets.lane(lane).resized(I64)] for lane in range(self.lanes)]
+        vector = elements[0].splat().raw
+        for lane, element in enumerate(elements):
+            vector = self.ir.insert_element(vector, element.raw, I32(lane))
+        return type(elements[0])(self, vector)
+
+    def whole_vectors(self, count: int) -> list[Lanes]:
+        """Covers range(count), a multiple of the lanes, without a loop."""
+        return [Lanes(start) for start in range(0, count, self.lanes)]
+
+
 class Value:
     """A scalar or a vector. A Python number or a scalar beside a vector stands for that value in every lane."""
 
-    def __init__(self, k: Kernel, raw: ir.Value) -> None:
+    def __init__(self, k: Function, raw: ir.Value) -> None:
         self.k, self.raw = k, raw
 
     def __bool__(self) -> bool:
-        raise TypeError("a kernel's value is not known yet: use Kernel.when or select")
+        raise TypeError("a kernel's value is not known yet: use k.when or select")
 
     @property
     def is_vector(self) -> bool:
@@ -237,7 +314,7 @@ class Lanes(NamedTuple):
 class Pointer:
     """Indexed by a number it gives an element, and by `Lanes` a vector. 16-bit floats come and go as their bits."""
 
-    def __init__(self, k: Kernel, raw: ir.Value, dtype: str = "float32") -> None:
+    def __init__(self, k: Function, raw: ir.Value, dtype: str = "float32") -> None:
         self.k, self.raw, self.dtype = k, raw, dtype
 
     def address(self) -> Int:

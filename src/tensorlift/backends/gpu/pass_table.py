@@ -7,13 +7,14 @@ row. The segments' page tables follow.
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from tensorlift.backends.gpu.kernels.base import TILE_ROWS
-from tensorlift.backends.image import PAGE_TOKENS, Image, Segment
+from tensorlift.backends.image import PAGE_TOKENS, Image
 from tensorlift.backends.protocol import SegmentWork
+from tensorlift.backends.segment import SLOTS
 
 _SECTIONS = "segments", "ids", "owners", "wanted_rows", "tiles"
 
@@ -27,7 +28,7 @@ class PassSizes(NamedTuple):
     @property
     def starts(self) -> list[int]:
         """Of the sections, and of what follows. Triton would compile a kernel again for an odd one."""
-        lengths = Segment.SLOTS * self.segments, self.rows, self.rows, self.wanted, 2 * self.tiles
+        lengths = len(SLOTS) * self.segments, self.rows, self.rows, self.wanted, 2 * self.tiles
         return list(accumulate((length + length % 2 for length in lengths), initial=0))
 
 
@@ -36,7 +37,7 @@ class PassTable:
         most, tables = image.max_rows, len(image.pools) * (2 + image.context // PAGE_TOKENS)
         self._memory = torch.empty(PassSizes(*[most] * 4).starts[-1] + most * tables, dtype=torch.int64, device=device)
 
-    def sections(self, sizes: PassSizes) -> dict[str, Any]:
+    def sections(self, sizes: PassSizes) -> dict[str, torch.Tensor]:
         return {name: self._memory[start:] for name, start in zip(_SECTIONS, sizes.starts, strict=False)}
 
     def upload(self, batch: Sequence[SegmentWork]) -> PassSizes:
@@ -45,12 +46,10 @@ class PassTable:
         segments, ids, owners, wanted, pages = (array("q") for _ in range(5))
         base = self._memory.data_ptr() + 8 * sizes.starts[-1]
         for number, work in enumerate(batch):
-            segment = [len(ids), len(work.ids), *work.fields]
             addresses = list(accumulate((8 * len(x) for x in work.page_tables), initial=base + 8 * len(pages)))
-            segment[Segment.POOLS] = addresses[-1]
             for table in (*work.page_tables, addresses[:-1]):
                 pages.extend(table)
-            segments.extend(segment)
+            segments.extend(work.segment._replace(first_row=len(ids), pools=addresses[-1]))
             ids.extend(work.ids)
             owners.extend([number] * len(work.ids))
             wanted.extend(range(len(ids) - work.wanted, len(ids)))

@@ -24,7 +24,7 @@ class Routing:
     share_input: bool
 
 
-class Block(NamedTuple):
+class RowBlock(NamedTuple):
     matrix: Int
     first: Int  # its first place in the order of the rows
     rows: Int
@@ -48,9 +48,9 @@ class PlainRows:
         fewest = max(2 * self._height, round_up(MANY_ROWS, self._height))
         self.count = rows.ceil_div(self.most_rows).max(spread.min(rows // fewest))
 
-    def block(self, number: Int) -> Block:
+    def block(self, number: Int) -> RowBlock:
         first, rows = _even_block(self._height, self._rows, self.count, number)
-        return Block(self._k.index(0), first, rows, self._staged.starting_at(0, first))
+        return RowBlock(self._k.index(0), first, rows, self._staged.starting_at(0, first))
 
     def row(self, place: Int) -> Int:
         return place
@@ -93,7 +93,7 @@ class SortedRows:
             ends[expert_of(row)] += 1
         self.count = blocks.value
 
-    def block(self, number: Int) -> Block:
+    def block(self, number: Int) -> RowBlock:
         """Gathers its staged rows, unless it was this thread's last block too."""
         k, tile = self._k, self._tile
         expert, first, rows = (self._blocks.row(number)[field] for field in range(3))
@@ -106,7 +106,7 @@ class SortedRows:
                     for lanes in k.vectors(tile.row_bytes // 4):
                         (coming + lanes.start).prefetch()
                         gathered.at(part, place).cast("int32")[lanes] = source[lanes]
-        return Block(expert, first, rows, gathered)
+        return RowBlock(expert, first, rows, gathered)
 
     def _source(self, part: Int, place: Int) -> Pointer:
         return self._staged.at(part, self.row(place) // self._rows_per_input).cast("int32")

@@ -85,7 +85,7 @@ class DeltaKernel:
                         with k.when(head.differs(weighed.value)):
                             weighed.value = head
                             mixer.weigh(span.rows, token, **{name: x[head] for name, x in preview_weights.items()})
-                        slab = span.settled.equals(span.position).select(kept, unsettled)
+                        slab = span.state_pos_in.equals(span.position).select(kept, unsettled)
                         mixer.mix(span.rows, token, slab, columns, outputs)
 
     def _advance(
@@ -101,14 +101,14 @@ class DeltaKernel:
         """Takes a slab through the tokens that it lags behind, and through the pass's unless they are a preview."""
         _, key_size, value_size, width = self._sizes
         end = span.position + span.previews.select(0, span.rows)
-        recalled = self._recall(k, kept, inputs(span.settled).k, len(columns))
-        for position in k.range(span.settled, end):
+        recalled = self._recall(k, kept, inputs(span.state_pos_in).k, len(columns))
+        for position in k.range(span.state_pos_in, end):
             token, following, coming = (inputs((position + step).min(end - 1)) for step in range(3))
             for source, size in zip(coming, (key_size, key_size, value_size, 1, 1), strict=True):
                 source.prefetch_all(size)
             decay, beta = exp(token.g[0]), token.beta[0]
             errors = [(token.v[at] - x.value * decay) * beta for at, x in zip(columns, recalled, strict=True)]
-            before, after = ((position + step <= span.settles).select(kept, unsettled) for step in (0, 1))
+            before, after = ((position + step <= span.state_pos_out).select(kept, unsettled) for step in (0, 1))
             outputs = [Variable(k.vector(0.0)) for _ in columns]
             for total in recalled:
                 total.value = k.vector(0.0)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import ROUNDER
-from tensorlift.backends.cpu.kernels.rotation import LEAST_PEAK, mix_blocks, partners, rotate_blocks
+from tensorlift.backends.cpu.kernels.rotation import LEAST_ABSMAX, mix_blocks, partners, rotate_blocks
 from tensorlift.backends.cpu.targets.units import MatrixUnit
 from tensorlift.backends.cpu.values import CACHE_LINE, I8, Float, Int, Lanes, Pointer, Variable
 from tensorlift.weights.quantised import BLOCK, QuantisedPanels
@@ -36,18 +36,18 @@ def quantise_group(
     k: Kernel, panels: QuantisedPanels, unit: MatrixUnit, staged: RowGroup, x: Pointer, factors: Pointer
 ) -> None:
     """`unit` is the vector unit that may read them. A NaN in x makes the scale NaN."""
-    rotated, peaks = k.stack("float32", panels.group_depth), Variable(k.vector(LEAST_PEAK))
+    rotated, absmax = k.stack("float32", panels.group_depth), Variable(k.vector(LEAST_ABSMAX))
 
-    def find_peak(vectors: list[Float]) -> None:
+    def find_absmax(vectors: list[Float]) -> None:
         sizes = [abs(vector) for vector in vectors]
         if unit.adds_pairs:
             # If the sum of two neighbours fits a byte too, their products with any two codes add up within 16 bits.
             sizes += [abs(vector + partners(vector, 1)) for vector in vectors]
-        peaks.value = reduce(Float.max, sizes).max(peaks.value)
+        absmax.value = reduce(Float.max, sizes).max(absmax.value)
 
     rotate_blocks(k, panels.blocks, rotated, x, factors)
-    mix_blocks(k, panels.blocks, rotated, find_peak)
-    staged.scale[0] = scale = peaks.value.across(Float.max) * (1 / 127)
+    mix_blocks(k, panels.blocks, rotated, find_absmax)
+    staged.scale[0] = scale = absmax.value.across(Float.max) * (1 / 127)
     inverse, totals = 1.0 / scale, Variable(k.lane_numbers() * 0)
     for block in k.range(panels.blocks):
         lane_sums = _round_block(k, staged.codes + block * BLOCK, rotated + block * BLOCK, inverse)

@@ -60,7 +60,7 @@ class IntegerTile(Tile):
 
     def _emit_unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
         panels, form, columns = self.panels, self._unpacked, k.whole_vectors(self.panels.width)
-        prefetcher = Prefetcher(ahead, pace)
+        prefetcher = Prefetcher(k, ahead, pace)
         for group in k.range(steps // panels.group_steps):
             prefetcher.keep_pace(panels.codes_offset)
             source, target = piece + group * panels.group_bytes, unpacked + group * form.group_bytes
@@ -88,7 +88,7 @@ class IntegerTile(Tile):
                 for lanes in k.whole_vectors(form.width):
                     call.sums.row(row)[lanes] = 0.0
         for height in each_height(k, unit, call.height, self.fewest_unpacking - 1 if decodes else None):
-            prefetcher = call.prefetcher(streams=height < self.unit.height and not is_unpacked)
+            prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
             groups = _Groups(k, form, call, self.row_bytes, prefetcher, self.panels.step_bytes)
             if unit.has_tile_registers:
                 groups.on_tile_registers(partial(unit.sums, k, height), height)

@@ -1,15 +1,21 @@
-"""What takes the place of the delta rule's recurrence in a previewed block."""
+"""What only a previewed block needs: a mixer in place of the delta rule's recurrence, and its coreset of experts."""
 
+import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar, NamedTuple
 
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.formulas import row_sum, write_row
 from tensorlift.backends.cpu.kernels.maths import exp, log
+from tensorlift.backends.cpu.kernels.routing import top_k
+from tensorlift.backends.cpu.kernels.runs import Runs
+from tensorlift.backends.cpu.kernels.spans import Span, spans
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.units import Decoded
-from tensorlift.backends.cpu.values import Float, Int, Lanes, Pointer
+from tensorlift.backends.cpu.values import I32, Float, Int, Lanes, Pointer
 from tensorlift.backends.image import MAX_BLOCK_ROWS
 from tensorlift.plan.rows import SOFTMAX
 from tensorlift.specs.preview import HISTORY_ROWS
@@ -71,3 +77,55 @@ class BlockMixer:
 
     def _dot(self, x: Pointer, y: Pointer) -> Float:
         return row_sum(self._k, self._key_size, lambda lanes: x[lanes] * y[lanes])
+
+
+@dataclass(frozen=True)
+class CoresetKernel:
+    """Every thread finds a block's coreset for itself, and then masks its share of the rows."""
+
+    name: ClassVar[str] = "coreset"
+
+    source: Runs
+    count: int
+    top_p: float
+
+    @property
+    def experts(self) -> int:
+        return self.source.size
+
+    def emit(self, k: Kernel, segment_count: Int, segments: Pointer, y: Pointer, x: Pointer) -> None:
+        left_out = k.scratch("float32", self.experts)
+        for span in spans(k, segment_count, segments):
+            for lanes in k.vectors(self.experts):
+                left_out[lanes] = 0.0
+            with k.when(span.previews):
+                self._choose(k, self._masses(k, span, x), left_out)
+            for token in k.share(span.rows):
+                row = span.first_row + token
+                for lanes in k.vectors(self.experts):
+                    logits = self.source.at(x, row, k.index(0))[lanes]
+                    (y + row * self.experts)[lanes] = (left_out[lanes] > 0.0).select(-math.inf, logits)
+
+    def _masses(self, k: Kernel, span: Span, x: Pointer) -> Pointer:
+        masses, p = (k.scratch("float32", self.experts) for _ in range(2))
+        for lanes in k.vectors(self.experts):
+            masses[lanes] = 0.0
+        for row in k.range(span.first_row, span.first_row + span.rows):
+            write_row(k, p, SOFTMAX, {"x": self.source.at(x, row, k.index(0))}, self.experts)
+            chosen = top_k(k, p, self.experts, self.count)
+            for rank in k.range(self.count):
+                masses[chosen[rank]] += p[chosen[rank]]
+        return masses
+
+    def _choose(self, k: Kernel, masses: Pointer, left_out: Pointer) -> None:
+        """Without sorting: an expert is left out if those that precede it hold enough."""
+
+        def preceding(expert: Int, lanes: Lanes) -> Float:
+            is_earlier = k.lane_numbers() < (expert - lanes.start).resized(I32)
+            precedes = (masses[lanes] > masses[expert]) | (masses[lanes].equals(masses[expert]) & is_earlier)
+            return precedes.select(masses[lanes], 0.0)
+
+        enough = row_sum(k, self.experts, masses.__getitem__) * self.top_p
+        for expert in k.range(self.experts):
+            before = row_sum(k, self.experts, partial(preceding, expert))
+            left_out[expert] = ((before > 0.0) & (before >= enough)).to_float()

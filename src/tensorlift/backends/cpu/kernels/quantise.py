@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import ROUNDER, narrowed, widened
-from tensorlift.backends.cpu.kernels.rotation import LEAST_PEAK, fold, mix_blocks, rotate_blocks
+from tensorlift.backends.cpu.kernels.rotation import LEAST_ABSMAX, fold, mix_blocks, rotate_blocks
 from tensorlift.backends.cpu.values import I8, I32, Float, Int, Pointer, Variable
 from tensorlift.plan.statics import FloatType
 from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels
@@ -84,7 +84,7 @@ class _Search:
     def __init__(self, k: Kernel, layout: QuantisedPanels, group: Pointer) -> None:
         self._k, self._layout, self._group = k, layout, group
         self._extremes = k.scratch("float32", layout.blocks)
-        extreme = Variable(k.scalar(-LEAST_PEAK))
+        extreme = Variable(k.scalar(-LEAST_ABSMAX))
         for block in k.range(layout.blocks):
             highest, lowest = fold(Float.max, self.block(block)), fold(Float.min, self.block(block))
             self._extremes[block] = own = (highest > -lowest).select(highest, lowest)

@@ -1,7 +1,7 @@
 """The rings that let a convolution and a delta rule rewind.
 
 A ring holds a spec's inputs for the latest positions, each at its position modulo the ring's size. A delta rule's
-matrix stays at the `settled` position, and the tokens since then are replayed from the ring. Dropping those tokens
+matrix stays at the `state_pos_in` position, and the tokens since then are replayed from the ring. Dropping those tokens
 again therefore takes no work at all.
 """
 
@@ -19,7 +19,7 @@ from tensorlift.backends.image import FREE_REWIND
 
 @dataclass(frozen=True)
 class Ring:
-    """A slot holds the groups of one named part after another. `history` slots precede `settled`."""
+    """A slot holds the groups of one named part after another. `history` slots precede `state_pos_in`."""
 
     parts: tuple[tuple[str, Runs], ...]
     history: int
@@ -66,7 +66,7 @@ class RememberKernel:
     ) -> None:
         for span in spans(k, segment_count, segments):
             end = span.position + span.previews.select(0, span.rows)
-            first = (span.settles - self.ring.history).max(span.position)
+            first = (span.state_pos_out - self.ring.history).max(span.position)
             for part, runs in self.ring.parts:
                 for item in k.share((end - first) * len(runs)):
                     position, group = first + item // len(runs), item % len(runs)

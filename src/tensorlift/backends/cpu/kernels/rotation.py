@@ -8,7 +8,7 @@ from tensorlift.backends.cpu.values import Float, Lanes, Pointer, V
 from tensorlift.weights.quantised import BLOCK, hartley
 
 # Keeps the scale of an all-zero group invertible.
-LEAST_PEAK = 1e-30
+LEAST_ABSMAX = 1e-30
 
 
 def rotate_blocks(k: Kernel, blocks: int, group: Pointer, x: Pointer, factors: Pointer | None = None) -> None:

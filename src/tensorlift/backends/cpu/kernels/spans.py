@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.values import Bool, Int, Pointer, Variable
-from tensorlift.backends.image import MAX_ROWS, Segment
+from tensorlift.backends.image import MAX_ROWS
+from tensorlift.backends.segment import SLOTS
 
 
 class Span(NamedTuple):
@@ -15,26 +16,17 @@ class Span(NamedTuple):
     first_row: Int
     rows: Int
     position: Int
-    settled: Int
-    settles: Int
+    state_pos_in: Int
+    state_pos_out: Int
     recurrent: Pointer
     pools: Pointer
     previews: Bool
 
 
 def _span(segments: Pointer, number: Int) -> Span:
-    slots = segments.cast("int64") + number * Segment.SLOTS
-    return Span(
-        number=number,
-        first_row=slots[Segment.FIRST_ROW],
-        rows=slots[Segment.ROWS],
-        position=slots[Segment.POSITION],
-        settled=slots[Segment.SETTLED],
-        settles=slots[Segment.SETTLES],
-        recurrent=slots[Segment.RECURRENT].as_pointer("float32"),
-        pools=slots[Segment.POOLS].as_pointer("int64"),
-        previews=slots[Segment.PREVIEWS].differs(0),
-    )
+    slots = {name: segments.cast("int64")[number * len(SLOTS) + slot] for name, slot in SLOTS.items()}
+    recurrent, pools = slots.pop("recurrent").as_pointer("float32"), slots.pop("pools").as_pointer("int64")
+    return Span(number, recurrent=recurrent, pools=pools, previews=slots.pop("previews").differs(0), **slots)
 
 
 def spans(k: Kernel, count: Int, segments: Pointer) -> Iterator[Span]:

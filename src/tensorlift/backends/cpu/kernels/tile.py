@@ -27,8 +27,8 @@ MANY_ROWS = 16
 class Prefetcher:
     """Asks for coming weights, from `start` on: `pace` bytes of them for each cache line that its kernel reads."""
 
-    def __init__(self, start: Pointer, pace: Index, level: int = 2) -> None:
-        self._k, self._pace, self._level = start.k, start.k.index(pace), level
+    def __init__(self, k: Kernel, start: Pointer, pace: Index, level: int = 2) -> None:
+        self._k, self._pace, self._level = k, k.index(pace), level
         self._next = Variable(start.address())
 
     def keep_pace(self, read_bytes: int) -> None:
@@ -63,11 +63,11 @@ class TileCall(NamedTuple):
     def sums(self) -> Matrix:
         return Matrix(self.out, self.out_stride)
 
-    def prefetcher(self, streams: bool) -> Prefetcher:
+    def prefetcher(self, k: Kernel, streams: bool) -> Prefetcher:
         """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly."""
         if streams:
-            return Prefetcher(self.piece + self.piece.k.target.stream_ahead_bytes, CACHE_LINE, level=1)
-        return Prefetcher(self.fetch_start, self.fetch_pace)
+            return Prefetcher(k, self.piece + k.target.stream_ahead_bytes, CACHE_LINE, level=1)
+        return Prefetcher(k, self.fetch_start, self.fetch_pace)
 
 
 class Tile(ABC):
@@ -154,7 +154,7 @@ class FloatTile(Tile):
 
     def _emit_unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
         floats = Matrix(unpacked.cast("float32"), self.panels.width)
-        prefetcher = Prefetcher(ahead, pace)
+        prefetcher = Prefetcher(k, ahead, pace)
         for step in k.range(steps):
             prefetcher.keep_pace(self.panels.step_bytes)
             for offset, vectors in enumerate(self._widened(piece, step)):
@@ -214,7 +214,7 @@ class FloatTile(Tile):
             sums = self.unit.sums(k, height)
             with k.when(call.resumes.differs(0)):
                 sums.load(call.sums)
-            prefetcher = call.prefetcher(streams=height < self.unit.height and not is_unpacked)
+            prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
             keep_pace = prefetcher.keep_pace_in_a_loop if self.unit.has_tile_registers else prefetcher.keep_pace
             for _, steps in sums.adding(left, right, call.steps * spread, unroll=spread):
                 keep_pace(steps // spread * step_bytes)

@@ -158,7 +158,7 @@ class _Scores:
         for keys in streamed_blocks(self._k, queries.batch, queries.head // self._group, 0, stop):
             for bias in self._masking.unless_hidden(queries, keys):
                 scores = held.dots(loaded, x.key, keys, x.scale)
-                bias.add_to(scores, held, holds_queries=True)
+                bias.add_to(self._k, scores, held, holds_queries=True)
                 yield keys, scores
 
     def of_keys(self, keys: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
@@ -168,5 +168,5 @@ class _Scores:
             for queries in streamed_blocks(self._k, keys.batch, head, start, x.query.shape[2]):
                 for bias in self._masking.unless_hidden(queries, keys):
                     scores = held.dots(loaded, x.query, queries, x.scale)
-                    bias.add_to(scores, held, holds_queries=False)
+                    bias.add_to(self._k, scores, held, holds_queries=False)
                     yield queries, scores

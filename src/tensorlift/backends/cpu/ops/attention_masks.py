@@ -22,8 +22,8 @@ class Bias(NamedTuple):
     queries: Tokens
     keys: Tokens
 
-    def add_to(self, scores: Matrix, held: Held, holds_queries: bool) -> None:
-        k, values = self.matters.k, self.values
+    def add_to(self, k: Kernel, scores: Matrix, held: Held, holds_queries: bool) -> None:
+        values = self.values
         with k.when(self.matters):
             if holds_queries:
                 values = Matrix.scratch(k, STREAMED, HELD)

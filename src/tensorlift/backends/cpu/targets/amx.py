@@ -10,18 +10,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
+from tensorlift.backends.cpu.control import Builder
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import Target
 from tensorlift.backends.cpu.targets.units import Decoded, Left, MatrixUnit, Streamed, Sums
 from tensorlift.backends.cpu.targets.x86 import Avx512
 from tensorlift.backends.cpu.values import I8, VOID, Index, Int, Lanes, Pointer
-
-if TYPE_CHECKING:
-    from tensorlift.backends.cpu.builder import Kernel
 
 AMX_FEATURES = frozenset({"amx-tile", "amx-bf16", "amx-int8"})
 SIDE = 16
@@ -43,17 +41,17 @@ def _configuration() -> list[int]:
 class _Configured:
     """The configuration belongs to a thread, on which PyTorch's own kernels may change it. So each call loads ours."""
 
-    def enter(self, k: Kernel) -> None:
+    def enter(self, k: Builder) -> None:
         k.intrinsic("llvm.x86.ldtilecfg", VOID, k.table(_configuration()).raw)
 
-    def leave(self, k: Kernel) -> None:
+    def leave(self, k: Builder) -> None:
         k.intrinsic("llvm.x86.tilerelease", VOID)
 
 
 class TileInstructions:
     """Registers are named by number, and keep their contents only within one function."""
 
-    def __init__(self, k: Kernel) -> None:
+    def __init__(self, k: Builder) -> None:
         self._k = k
         k.setups.add(_Configured())
 
@@ -77,7 +75,7 @@ class TileInstructions:
 
 
 class TileSums(Sums):
-    def __init__(self, instructions: Callable[[Kernel], Any], k: Kernel, unit: MatrixUnit, *shape: int) -> None:
+    def __init__(self, instructions: Callable[[Builder], Any], k: Builder, unit: MatrixUnit, *shape: int) -> None:
         super().__init__(k, unit, *shape)
         self._tiles = instructions(k)
         self._places = list(product(range(self.height // SIDE), range(self.width // SIDE)))
@@ -124,7 +122,7 @@ class TileSums(Sums):
 class TargetWithTiles(Target):
     """float32 and float16 stay with the vector unit: tiles would round them to bfloat16."""
 
-    tile_instructions: ClassVar[Callable[[Kernel], Any]] = TileInstructions
+    tile_instructions: ClassVar[Callable[[Builder], Any]] = TileInstructions
 
     def unit(self, dtype: str) -> MatrixUnit:
         if dtype in ("float32", "float16"):

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
+from tensorlift.backends.cpu.control import Builder
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import TargetWithHalves
 from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, Left, MatrixUnit, Sums
 from tensorlift.backends.cpu.values import I8, Index, Int, Lanes, Pointer
-
-if TYPE_CHECKING:
-    from tensorlift.backends.cpu.builder import Kernel
 
 
 class Neon(TargetWithHalves):
@@ -39,7 +37,7 @@ class Neon(TargetWithHalves):
         if not self.has_dot:
             return unit
 
-        def accumulator(k: Kernel, unit: MatrixUnit, height: int, width: int) -> Sums:
+        def accumulator(k: Builder, unit: MatrixUnit, height: int, width: int) -> Sums:
             if self.has_matrices and height > 1:
                 return _MatrixSums(partial(self.multiply_bytes, "usmmla"), k, unit, height, width)
             # Narrow codes mean the same as signed bytes.
@@ -72,7 +70,7 @@ class _MatrixSums(IntegerSums):
     So the registers of a pair of rows are two for each vector of columns: of its first two outputs, and of its last.
     """
 
-    def __init__(self, dot: partial[Int], k: Kernel, unit: MatrixUnit, height: int, width: int) -> None:
+    def __init__(self, dot: partial[Int], k: Builder, unit: MatrixUnit, height: int, width: int) -> None:
         super().__init__(dot, k, unit, height + height % 2, width)
         self._pairs = [(row, min(row + 1, height - 1)) for row in range(0, height, 2)]
         self.height = height

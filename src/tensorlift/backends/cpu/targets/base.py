@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
 
 from llvmlite import binding as llvm
 from llvmlite import ir
 
+from tensorlift.backends.cpu.control import Builder
 from tensorlift.backends.cpu.targets.units import IntegerSums, MatrixUnit, ShortSums, VectorSums
 from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, retyped
 from tensorlift.plan.statics import FloatType
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.quantised import QuantisedPanels, blocks_per_group
-
-if TYPE_CHECKING:
-    from tensorlift.backends.cpu.builder import Kernel
 
 # For how many steps products with codes of so many bits add up in 16 bits. 4-bit ones lose their zero on the way:
 # 32 · 8 · 127 < 2¹⁵. 6-bit ones meet pairs whose sum fits a byte: 4 · 63 · 128 < 2¹⁵.
@@ -135,7 +133,7 @@ class Target:
         finite = (abs(x) < 2.0**-14).select(subnormal, normal.min(0x7C00))
         return (x.differs(x).select(0x7E00, finite) | ((x.bits() >> 16) & 0x8000)).resized(I16)
 
-    def pause(self, k: Kernel) -> None:
+    def pause(self, k: Builder) -> None:
         """Tells the CPU that this thread is spinning."""
         if self.triple.startswith("x86_64"):
             k.intrinsic("llvm.x86.sse2.pause", ir.VoidType())

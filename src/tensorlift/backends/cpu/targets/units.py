@@ -13,13 +13,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from tensorlift.backends.cpu.control import Builder
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.values import I16, I32, SIZES, Index, Int, Lanes, Pointer, Variable
-
-if TYPE_CHECKING:
-    from tensorlift.backends.cpu.builder import Kernel
 
 # (total, a vector of right's words, one of left's in every lane) -> total + their products
 Dot = Callable[[Any, Any, Any], Any]
@@ -30,7 +28,7 @@ class MatrixUnit:
     dtype: str  # of the factors' elements: "float32", "bfloat16" or "byte"
     height: int  # of the fastest tile
     width: int
-    accumulator: Callable[[Kernel, MatrixUnit, int, int], Sums]
+    accumulator: Callable[[Builder, MatrixUnit, int, int], Sums]
     operations_per_cycle: int  # roughly
     # One instruction takes this many steps and rows. Zeros must pad the steps, and the rows need only be readable.
     steps: int = 1
@@ -61,7 +59,7 @@ class MatrixUnit:
         """Of all its tiles, the fastest first."""
         return sorted({self.height, *range(self.tallest_partial, 0, -self.rows)}, reverse=True)
 
-    def sums(self, k: Kernel, height: int | None = None, width: int | None = None) -> Sums:
+    def sums(self, k: Builder, height: int | None = None, width: int | None = None) -> Sums:
         """A tile of zeros."""
         return self.accumulator(k, self, height or self.height, width or self.width)
 
@@ -86,7 +84,7 @@ class Decoded(NamedTuple):
 class Sums(ABC):
     """A tile's accumulators."""
 
-    def __init__(self, k: Kernel, unit: MatrixUnit, height: int, width: int) -> None:
+    def __init__(self, k: Builder, unit: MatrixUnit, height: int, width: int) -> None:
         self.k, self.unit, self.height, self.width = k, unit, height, width
 
     def adding(
@@ -125,7 +123,7 @@ class Sums(ABC):
 class VectorSums(Sums):
     """In vector registers, whose lanes run along a row."""
 
-    def __init__(self, dot: Dot, k: Kernel, unit: MatrixUnit, height: int, width: int) -> None:
+    def __init__(self, dot: Dot, k: Builder, unit: MatrixUnit, height: int, width: int) -> None:
         super().__init__(k, unit, height, width)
         self._dot, self._columns = dot, k.whole_vectors(width)
         self._totals = [[Variable(self._zero()) for _ in self._columns] for _ in range(height)]
@@ -193,7 +191,7 @@ class IntegerSums(VectorSums):
 class ShortSums(IntegerSums):
     """Each lane holds two 16-bit sums: of the first two bytes of every step, and of the last two."""
 
-    def __init__(self, k: Kernel, unit: MatrixUnit, height: int, width: int) -> None:
+    def __init__(self, k: Builder, unit: MatrixUnit, height: int, width: int) -> None:
         super().__init__(self._add_pairs, k, unit, height, width)
 
     def _add_pairs(self, total: Int, codes: Int, x: Int) -> Int:

@@ -6,9 +6,9 @@ from tensorlift.backends.gpu.kernels.delta import DeltaKernel
 from tensorlift.backends.gpu.kernels.matmul import LookupKernel, MatmulKernel
 from tensorlift.backends.gpu.kernels.pages import StoreKernel
 from tensorlift.backends.gpu.kernels.pointwise import InputKernel, MapKernel, SelectKernel
-from tensorlift.backends.gpu.kernels.preview import PreviewKernel
+from tensorlift.backends.gpu.kernels.preview import CoresetKernel, PreviewKernel
 from tensorlift.backends.gpu.kernels.ring import RememberKernel
-from tensorlift.backends.gpu.kernels.routing import CoresetKernel, GatherKernel, SortKernel, TopKKernel
+from tensorlift.backends.gpu.kernels.routing import GatherKernel, SortKernel, TopKKernel
 from tensorlift.backends.gpu.kernels.rows import RowKernel
 
 AnyKernel = (

@@ -6,21 +6,10 @@ import msgspec
 import triton
 import triton.language as tl
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, Span, at, span_of_row, span_of_tile
 from tensorlift.backends.gpu.kernels.pages import Pages, entries
-from tensorlift.backends.gpu.maths import (
-    INF,
-    Block,
-    Int,
-    Pointer,
-    dot,
-    kernel,
-    load,
-    tanh,
-    tile_for,
-    tiles,
-    typed,
-)
+from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, dot, kernel, load, tanh, tile_for, typed
 from tensorlift.specs import Mask
 
 # Eight key heads then fill an H100.
@@ -35,7 +24,7 @@ def queries_per_tile(width: int, exact: bool) -> int:
 
 
 class AttentionKernel(Kernel, frozen=True):
-    """`partials` is [rows, heads, splits, value size + 4]: values, a peak and a sum."""
+    """`partials` is [rows, heads, splits, value size + 4]: values, a maximum and a sum."""
 
     pages: Pages
     q: Runs
@@ -63,7 +52,7 @@ class AttentionKernel(Kernel, frozen=True):
 
     @property
     def group_tiles(self) -> int:
-        return tiles(self.group, self.tile_group)
+        return ceil_div(self.group, self.tile_group)
 
     @property
     def tile_queries(self) -> int:
@@ -97,12 +86,12 @@ def _seen(K: tl.constexpr, span: Span, position: Int) -> tuple[Int, Int]:
 def _attend(
     K: tl.constexpr, span: Span, offset: Int, head: Int, q: Pointer, live: Block, position: Block, start: Int, end: Int
 ) -> tuple[Block, Block, Block]:
-    """Each query's peak, its Σexp(score − peak) and its values so weighted, over the keys from `start` to `end`."""
+    """Each query's maximum, its Σexp(score − maximum) and its values so weighted, over keys from `start` to `end`."""
     P: tl.constexpr = K.pages
     col, value_col, key = tl.arange(0, P.tile)[None, :], tl.arange(0, P.value_tile)[None, :], tl.arange(0, P.tile_keys)
     queries = load(q + col, live & (col < P.size))
     first, last = _seen(K, span, position)
-    peak, total = tl.full(live.shape, -INF, tl.float32), tl.zeros(live.shape, tl.float32)
+    row_max, total = tl.full(live.shape, -INF, tl.float32), tl.zeros(live.shape, tl.float32)
     mixed = tl.full((live.shape[0], P.value_tile), 0, tl.float32)
     for left in range(start - start % P.tile_keys, end, P.tile_keys):
         keys, values = entries(P, span, offset, head, left)
@@ -112,25 +101,25 @@ def _attend(
         if K.softcap is not None:
             scores = K.softcap * tanh(scores / K.softcap)
         scores = tl.where((left + key[None, :] >= first) & (left + key[None, :] < last), scores, -INF)
-        weights, decay, peak = reweighed(scores, peak)
+        weights, decay, row_max = reweighed(scores, row_max)
         total = total * decay + tl.sum(weights, 1, keep_dims=True)
         block = tl.load(values + key[:, None] * P.value_size + value_col, stored & (value_col < P.value_size), 0.0)
         mixed = dot(weights, block, mixed * decay)
-    return peak, total, mixed
+    return row_max, total, mixed
 
 
 @triton.jit
-def reweighed(scores: Block, peak: Block) -> tuple[Block, Block, Block]:
-    """A step of the running softmax: the weights of these scores, the factor for earlier ones, and the new peak."""
-    higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
+def reweighed(scores: Block, row_max: Block) -> tuple[Block, Block, Block]:
+    """A step of the running softmax: the weights of these scores, the factor for earlier ones, and the new maximum."""
+    higher = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True))
     base = tl.where(higher == -INF, 0, higher)
-    return tl.exp(scores - base), tl.exp(peak - base), higher
+    return tl.exp(scores - base), tl.exp(row_max - base), higher
 
 
 @triton.jit
-def _with_sink(sinks: Pointer, head: Int, peak: Block, total: Block) -> Block:
+def _with_sink(sinks: Pointer, head: Int, row_max: Block, total: Block) -> Block:
     if sinks is not None:
-        total += tl.exp(tl.load(typed(sinks, "float32") + head) - peak)
+        total += tl.exp(tl.load(typed(sinks, "float32") + head) - row_max)
     return total
 
 
@@ -148,10 +137,10 @@ def _attend_tiles(
     start = _seen(K, span, span.position + top)[0]
     end = _seen(K, span, span.position + tl.minimum(top + K.tile_queries, span.rows) - 1)[1]
     queries = at(K.q, q, row, head)
-    peak, total, mixed = _attend(K, span, offset, head // K.group, queries, live, span.position + token, start, end)
+    row_max, total, mixed = _attend(K, span, offset, head // K.group, queries, live, span.position + token, start, end)
     col = tl.arange(0, K.pages.value_tile)[None, :]
     target = y + (row * K.q.groups + head) * K.pages.value_size + col
-    tl.store(target, mixed / _with_sink(sinks, head, peak, total), live & (col < K.pages.value_size))
+    tl.store(target, mixed / _with_sink(sinks, head, row_max, total), live & (col < K.pages.value_size))
 
 
 @kernel
@@ -169,11 +158,11 @@ def _attend_splits(
     share = tl.cdiv(last - first, K.splits * P.tile_keys) * P.tile_keys
     start, head, live = first + split * share, key_head * K.group + member, member < K.group
     end = tl.minimum(start + share, last)
-    peak, total, mixed = _attend(K, span, offset, key_head, at(K.q, q, row, head), live, position, start, end)
+    row_max, total, mixed = _attend(K, span, offset, key_head, at(K.q, q, row, head), live, position, start, end)
     partial = partials + ((row * K.q.groups + head) * K.splits + split) * (P.value_size + 4)
     col = tl.arange(0, P.value_tile)[None, :]
     tl.store(partial + col, mixed, live & (col < P.value_size))
-    tl.store(partial + P.value_size, peak, live)
+    tl.store(partial + P.value_size, row_max, live)
     tl.store(partial + P.value_size + 1, total, live)
 
 
@@ -184,10 +173,6 @@ class MergeKernel(Kernel, frozen=True):
     tile_heads: int = 4
 
     name = "merge_attention"
-
-    @property
-    def function(self) -> triton.JITFunction:
-        return _merge
 
     @property
     def tile(self) -> int:
@@ -201,19 +186,20 @@ class MergeKernel(Kernel, frozen=True):
         return None
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return counts.rows, triton.cdiv(self.heads, self.tile_heads)
+        return counts.rows, ceil_div(self.heads, self.tile_heads)
 
 
+@MergeKernel.runs
 @kernel
 def _merge(K: tl.constexpr, y: Pointer, partials: Pointer, sinks: Pointer) -> None:
     head = tl.program_id(1) * K.tile_heads + tl.arange(0, K.tile_heads)[:, None]
     run, split, col = tl.program_id(0) * K.heads + head, tl.arange(0, K.tile_splits)[None, :], tl.arange(0, K.tile)
     partial, exists = partials + (run * K.splits + split) * (K.size + 4), (head < K.heads) & (split < K.splits)
-    peaks = tl.load(partial + K.size, exists, -INF)
-    peak = tl.max(peaks, 1, keep_dims=True)
-    weights = tl.exp(peaks - peak)
+    maxima = tl.load(partial + K.size, exists, -INF)
+    row_max = tl.max(maxima, 1, keep_dims=True)
+    weights = tl.exp(maxima - row_max)
     total = tl.sum(weights * load(partial + K.size + 1, exists), 1, keep_dims=True)
-    total = _with_sink(sinks, tl.minimum(head, K.heads - 1), peak, total)
+    total = _with_sink(sinks, tl.minimum(head, K.heads - 1), row_max, total)
     parts = load(partial[:, :, None] + col[None, None, :], exists[:, :, None] & (col[None, None, :] < K.size))
     mixed = tl.sum(parts * weights[:, :, None], 1)
     tl.store(y + run * K.size + col[None, :], mixed / total, (head < K.heads) & (col[None, :] < K.size))

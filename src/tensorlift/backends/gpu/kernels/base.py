@@ -1,6 +1,6 @@
 """A kernel is a description of its sizes, which its Triton function takes as the constant `K`."""
 
-from typing import Any, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self, TypeVar
 
 import msgspec
 import triton
@@ -8,12 +8,15 @@ import triton.language as tl
 
 from tensorlift.backends.digest import source_digest
 from tensorlift.backends.gpu.maths import Int, Pointer
-from tensorlift.backends.image import FREE_REWIND, Segment
+from tensorlift.backends.image import FREE_REWIND
+from tensorlift.backends.segment import SLOTS
 
 # A pass of up to this many rows is short. Its rows do not affect each other's sums, so verifying drafts is exact.
 SHORT_ROWS = FREE_REWIND
 # Kernels that work on one sequence's rows together take them in tiles of this many.
 TILE_ROWS = 64
+
+T = TypeVar("T")
 
 
 class Counts(NamedTuple):
@@ -25,13 +28,21 @@ class Counts(NamedTuple):
 
 
 class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    _function: ClassVar[triton.JITFunction]
+
     @property
     def name(self) -> str:
         raise NotImplementedError
 
+    @classmethod
+    def runs(cls, function: triton.JITFunction) -> triton.JITFunction:
+        """Marks the Triton function that this kind of description launches."""
+        cls._function = function
+        return function
+
     @property
     def function(self) -> triton.JITFunction:
-        raise NotImplementedError
+        return self._function
 
     @property
     def options(self) -> dict[str, int]:
@@ -60,7 +71,7 @@ class Runs(msgspec.Struct, frozen=True):
 
 
 @triton.constexpr_function
-def item(items: Any, position: int) -> Any:
+def item(items: tuple[T, ...], position: int) -> T:
     return items[position]
 
 
@@ -75,28 +86,33 @@ class Span(NamedTuple):
     first_row: Int
     rows: Int
     position: Int
-    settled: Int
-    settles: Int
+    state_pos_in: Int
+    state_pos_out: Int
     recurrent: Pointer
     pools: Pointer
     previews: Int
 
 
-_SLOTS = tl.constexpr(int(Segment.SLOTS))
+_SLOT_COUNT = tl.constexpr(len(SLOTS))
+
+
+@triton.constexpr_function
+def _slot(name: str) -> int:
+    return SLOTS[name]
 
 
 @triton.jit
 def span_of(segments: Pointer, segment: Int) -> Span:
-    slots = segments + segment * _SLOTS
+    slots = segments + segment * _SLOT_COUNT
     return Span(
-        tl.load(slots).to(tl.int32),
-        tl.load(slots + 1).to(tl.int32),
-        tl.load(slots + 2).to(tl.int32),
-        tl.load(slots + 3).to(tl.int32),
-        tl.load(slots + 4).to(tl.int32),
-        tl.load(slots + 5).to(tl.pointer_type(tl.float32)),
-        tl.load(slots + 6).to(tl.pointer_type(tl.int64)),
-        tl.load(slots + 7) != 0,
+        tl.load(slots + _slot("first_row")).to(tl.int32),
+        tl.load(slots + _slot("rows")).to(tl.int32),
+        tl.load(slots + _slot("position")).to(tl.int32),
+        tl.load(slots + _slot("state_pos_in")).to(tl.int32),
+        tl.load(slots + _slot("state_pos_out")).to(tl.int32),
+        tl.load(slots + _slot("recurrent")).to(tl.pointer_type(tl.float32)),
+        tl.load(slots + _slot("pools")).to(tl.pointer_type(tl.int64)),
+        tl.load(slots + _slot("previews")) != 0,
     )
 
 

@@ -1,6 +1,5 @@
 """The causal convolution."""
 
-import triton
 import triton.language as tl
 
 from tensorlift.backends.gpu.formulas import Binding
@@ -19,14 +18,11 @@ class ConvKernel(Kernel, frozen=True):
 
     name = "causal_conv"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _conv
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
         return tile_grid(counts.rows, self.ring.width)
 
 
+@ConvKernel.runs
 @kernel
 def _conv(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, y: Pointer, x: Pointer,

@@ -6,10 +6,11 @@ import msgspec
 import triton
 import triton.language as tl
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, chunk_options, corrections, decays, outputs, solved
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, span_of
 from tensorlift.backends.gpu.kernels.ring import Ring, number_of, recalled
-from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, tile_for, tiles
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, tile_for
 
 
 class DeltaKernel(Kernel, frozen=True):
@@ -53,7 +54,7 @@ class DeltaKernel(Kernel, frozen=True):
         return msgspec.structs.replace(self, is_long=True)
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return counts.segments, self.heads, tiles(self.value_size, SLAB.value)
+        return counts.segments, self.heads, ceil_div(self.value_size, SLAB.value)
 
 
 @triton.jit
@@ -93,28 +94,28 @@ def _recurrent(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: P
     span = span_of(segments, tl.program_id(0))
     kept, exists, col = _slab(K, span, offset)
     state, end = load(kept, exists), span.position + span.rows
-    for step in range(span.settled, end):
+    for step in range(span.state_pos_in, end):
         position, key = step + tl.zeros((1, 1), tl.int32), tl.arange(0, K.tile)[:, None]
         query, k, v, g, beta = _tokens(K, span, offset, q, sources, position, position < end, key, col)
         state *= tl.exp(g)
         state += k * (beta * (v - tl.sum(k * state, 0, keep_dims=True)))
         _emit(K, span, y, position, position < end, col, tl.sum(query * state, 0, keep_dims=True))
-        tl.store(kept, state, exists & (position + 1 == span.settles))
+        tl.store(kept, state, exists & (position + 1 == span.state_pos_out))
 
 
 @kernel
 def _chunked(K: tl.constexpr, segments: Pointer, offset: Int, y: Pointer, q: Pointer, sources: Many) -> None:
     span = span_of(segments, tl.program_id(0))
     kept, exists, col = _slab(K, span, offset)
-    state, start, end = load(kept, exists), span.settled, span.position + span.rows
+    state, start, end = load(kept, exists), span.state_pos_in, span.position + span.rows
     while start < end:
         # A chunk ends where the state is to be kept.
-        stop = tl.minimum(start + K.chunk, tl.where(start < span.settles, span.settles, end))
+        stop = tl.minimum(start + K.chunk, tl.where(start < span.state_pos_out, span.state_pos_out, end))
         position, key = start + tl.arange(0, K.chunk)[:, None], tl.arange(0, K.tile)[None, :]
         query, k, v, g, beta = _tokens(K, span, offset, q, sources, position, position < stop, key, col)
         decay = decays(g)
         u = corrections(K.exact, state, k, v, beta, decay, solved(K.exact, k, beta, decay.between))
         _emit(K, span, y, position, position < stop, col, outputs(K.exact, state, query, k, u, decay))
         state, start = advanced(K.exact, state, k, u, decay), stop
-        if stop == span.settles:
+        if stop == span.state_pos_out:
             tl.store(kept, state, exists)

@@ -6,25 +6,14 @@ import msgspec
 import triton
 import triton.language as tl
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.formulas import Binding
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
 from tensorlift.backends.gpu.kernels.pointwise import epilogue
 from tensorlift.backends.gpu.kernels.routing import expert_tile
 from tensorlift.backends.gpu.kernels.rows import rotation_at
 from tensorlift.backends.gpu.layout import Layout
-from tensorlift.backends.gpu.maths import (
-    Block,
-    Int,
-    Many,
-    Pointer,
-    dot,
-    kernel,
-    load,
-    rounded,
-    tile_for,
-    tiles,
-    typed,
-)
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, dot, kernel, load, rounded, tile_for, typed
 from tensorlift.plan.formula import X
 from tensorlift.weights.quantised import BLOCK
 
@@ -68,10 +57,6 @@ class MatmulKernel(Kernel, frozen=True):
         weights = f"int{self.weights.bits}" if self.weights.bits else self.weights.dtype
         return "expert_" * self.routed + f"matmul_{weights}" + "_map" * (self.epilogue.formula != X)
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _matmul
-
     def for_long_pass(self) -> Self:
         return msgspec.structs.replace(self, is_long=True)
 
@@ -111,10 +96,13 @@ class MatmulKernel(Kernel, frozen=True):
     def grid(self, counts: Counts) -> tuple[int, ...]:
         runs = counts.rows * self.x.groups
         # Each expert that has rows may leave a tile partly empty.
-        down = min(runs, self.weights.experts + runs // self.tile_rows) if self.routed else tiles(runs, self.tile_rows)
-        return down, tiles(self.weights.outputs, self.tile_outputs)
+        down = (
+            min(runs, self.weights.experts + runs // self.tile_rows) if self.routed else ceil_div(runs, self.tile_rows)
+        )
+        return down, ceil_div(self.weights.outputs, self.tile_outputs)
 
 
+@MatmulKernel.runs
 @kernel
 def _matmul(
     K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, matrices: Pointer, order: Pointer, operands: Many
@@ -160,17 +148,14 @@ class LookupKernel(Kernel, frozen=True):
     name = "lookup"
 
     @property
-    def function(self) -> triton.JITFunction:
-        return _lookup
-
-    @property
     def tile_cols(self) -> int:
         return BLOCK if self.table.bits else tile_for(self.table.depth, 256)
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return tiles(counts.rows * self.ids.size, self.tile_rows), tiles(self.table.depth, self.tile_cols)
+        return ceil_div(counts.rows * self.ids.size, self.tile_rows), ceil_div(self.table.depth, self.tile_cols)
 
 
+@LookupKernel.runs
 @kernel
 def _lookup(
     K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer, table: Pointer, factors: Pointer, rotation: Pointer

@@ -54,10 +54,6 @@ class StoreKernel(Kernel, frozen=True):
     name = "store_keys"
 
     @property
-    def function(self) -> triton.JITFunction:
-        return _store
-
-    @property
     def tile_heads(self) -> int:
         return triton.next_power_of_2(self.pages.heads)
 
@@ -65,6 +61,7 @@ class StoreKernel(Kernel, frozen=True):
         return (counts.rows,)
 
 
+@StoreKernel.runs
 @kernel
 def _store(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, k: Pointer, v: Pointer) -> None:
     row, head = tl.program_id(0), tl.arange(0, K.tile_heads)[:, None]

@@ -3,16 +3,17 @@
 import triton
 import triton.language as tl
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.formulas import Binding, Operand, evaluate, operand
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, span_of_row
-from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, store, tiles, typed
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, store, typed
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(128)
 
 
 def tile_grid(rows: int, width: int) -> tuple[int, int]:
-    return tiles(rows, ROWS.value), tiles(width, COLUMNS.value)
+    return ceil_div(rows, ROWS.value), ceil_div(width, COLUMNS.value)
 
 
 @triton.jit
@@ -37,10 +38,6 @@ class MapKernel(Kernel, frozen=True):
 
     name = "map"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _map
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
         return tile_grid(counts.rows, self.width)
 
@@ -52,6 +49,7 @@ def _place(X: tl.constexpr, x: Pointer, tables: Pointer, width: tl.constexpr, ro
     return typed(x, X.dtype) + row * X.stride + col
 
 
+@MapKernel.runs
 @kernel
 def _map(K: tl.constexpr, rows: Int, y: Pointer, tables: Pointer, operands: Many) -> None:
     row, col, mask = own_tile(rows, K.width)
@@ -66,14 +64,11 @@ class SelectKernel(Kernel, frozen=True):
 
     name = "select"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _select
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
         return tile_grid(counts.rows, self.width)
 
 
+@SelectKernel.runs
 @kernel
 def _select(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, chosen: Pointer) -> None:
     row, col, mask = own_tile(rows, K.width)
@@ -87,14 +82,11 @@ class InputKernel(Kernel, frozen=True):
 
     name = "inputs"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _inputs
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (tiles(counts.rows, self.tile),)
+        return (ceil_div(counts.rows, self.tile),)
 
 
+@InputKernel.runs
 @kernel
 def _inputs(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, given: Pointer, ids: Pointer, positions: Pointer

@@ -1,19 +1,21 @@
-"""A delta layer's preview: one softmax over the block's rows and a slot for the committed state."""
+"""What only a previewed block needs: a mixer in place of the delta rule's recurrence, and its coreset of experts."""
 
 import triton
 import triton.language as tl
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, chunk_options, product
 from tensorlift.backends.gpu.kernels.attention import queries_per_tile, reweighed
-from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, at, span_of_tile
-from tensorlift.backends.gpu.maths import INF, Pointer, kernel, load, tile_for, tiles, typed
+from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, Span, at, span_of, span_of_tile
+from tensorlift.backends.gpu.kernels.routing import Choosing, first_best
+from tensorlift.backends.gpu.maths import INF, Block, Pointer, kernel, load, tile_for, typed
 from tensorlift.specs.preview import HISTORY_ROWS
 
 _HISTORY_ROWS = tl.constexpr(HISTORY_ROWS)
 
 
 class PreviewKernel(Kernel, frozen=True):
-    """y comes holding what the committed state recalls."""
+    """One softmax over the block's rows and a slot for the committed state. y comes holding what that state recalls."""
 
     q: Runs
     k: Runs
@@ -23,10 +25,6 @@ class PreviewKernel(Kernel, frozen=True):
     exact: bool
 
     name = "gdn_preview"
-
-    @property
-    def function(self) -> triton.JITFunction:
-        return _preview
 
     @property
     def tile(self) -> int:
@@ -46,9 +44,10 @@ class PreviewKernel(Kernel, frozen=True):
         return chunk_options(self.q.size)
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return counts.tiles * self.parts, self.v.groups, tiles(self.v.size, SLAB.value)
+        return counts.tiles * self.parts, self.v.groups, ceil_div(self.v.size, SLAB.value)
 
 
+@PreviewKernel.runs
 @kernel
 def _preview(
     K: tl.constexpr, segments: Pointer, tiles: Pointer, y: Pointer, q: Pointer, k: Pointer, v: Pointer, g: Pointer,
@@ -67,15 +66,57 @@ def _preview(
         history = tl.load(typed(history_c, "float32") + head) * tl.log(span.rows.to(tl.float32) / _HISTORY_ROWS)
         history += tl.load(typed(history_bias, "float32") + head)
         total, mixed = tl.full(live.shape, 1, tl.float32), load(target, mask)
-        peak = total * history
+        row_max = total * history
         if K.decay_history:
             mixed *= tl.exp(load(at(K.g, g, row, head), live))
         for left in range(0, span.rows, CHUNK):
             other = left + tl.arange(0, CHUNK)[:, None]
             keys = load(at(K.k, k, span.first_row + other, key_head) + key, (other < span.rows) & (key < K.k.size))
             values = load(at(K.v, v, span.first_row + other, head) + col, (other < span.rows) & (col < K.v.size))
-            p, decay, peak = reweighed(
-                tl.where(tl.trans(other) < span.rows, product(K.exact, queries, tl.trans(keys)), -INF), peak
+            p, decay, row_max = reweighed(
+                tl.where(tl.trans(other) < span.rows, product(K.exact, queries, tl.trans(keys)), -INF), row_max
             )
             total, mixed = total * decay + tl.sum(p, 1, keep_dims=True), product(K.exact, p, values, mixed * decay)
         tl.store(target, mixed / total, mask)
+
+
+class CoresetKernel(Choosing, frozen=True):
+    top_p: float
+
+    name = "coreset"
+
+    def grid(self, counts: Counts) -> tuple[int, ...]:
+        return (counts.segments,)
+
+
+@triton.jit
+def _kept_experts(K: tl.constexpr, x: Pointer, span: Span) -> Block:
+    col, mass = tl.arange(0, K.tile_cols)[None, :], tl.full((1, K.tile_cols), 0, tl.float32)
+    for top in range(0, span.rows * K.x.groups, K.tile_rows):
+        run = top + tl.arange(0, K.tile_rows)[:, None]
+        exists = (run < span.rows * K.x.groups) & (col < K.x.size)
+        logits = tl.load(at(K.x, x, span.first_row + run // K.x.groups, run % K.x.groups) + col, exists, -INF)
+        p, free = tl.exp(logits - tl.max(logits, 1, keep_dims=True)), exists
+        for _ in range(K.count):
+            free &= col != first_best(p, free)
+        mass += tl.sum(tl.where(exists & ~free, p / tl.sum(p, 1, keep_dims=True), 0), 0, keep_dims=True)
+    kept = col == first_best(mass, col < K.x.size)
+    enough, count = K.top_p * tl.sum(mass), 1
+    while (tl.sum(tl.where(kept, mass, 0)) < enough) & (count < K.x.size):
+        kept |= col == first_best(mass, (col < K.x.size) & ~kept)
+        count += 1
+    return kept
+
+
+@CoresetKernel.runs
+@kernel
+def _coreset(K: tl.constexpr, segments: Pointer, y: Pointer, x: Pointer) -> None:
+    span, col = span_of(segments, tl.program_id(0)), tl.arange(0, K.tile_cols)[None, :]
+    kept = col < K.x.size
+    if span.previews:
+        kept = _kept_experts(K, x, span)
+    for top in range(0, span.rows * K.x.groups, K.tile_rows):
+        run = span.first_row * K.x.groups + top + tl.arange(0, K.tile_rows)[:, None]
+        mask = (run < (span.first_row + span.rows) * K.x.groups) & (col < K.x.size)
+        logits = load(at(K.x, x, run // K.x.groups, run % K.x.groups) + col, mask)
+        tl.store(y + run * K.x.size + col, tl.where(kept, logits, -INF), mask)

@@ -13,7 +13,7 @@ from tensorlift.backends.image import FREE_REWIND
 
 
 class Ring(msgspec.Struct, frozen=True):
-    """A slot holds each part's groups, one part after another. `history` slots precede `settled`."""
+    """A slot holds each part's groups, one part after another. `history` slots precede `state_pos_in`."""
 
     names: tuple[str, ...]
     parts: tuple[Runs, ...]
@@ -70,10 +70,6 @@ class RememberKernel(Kernel, frozen=True):
 
     name = "remember"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _remember
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
         return tile_grid(counts.rows, max(part.groups * part.size for part in self.ring.parts))
 
@@ -84,10 +80,11 @@ def _keep(runs: tl.constexpr, slot: Pointer, x: Pointer, row: Block, col: Block,
     tl.store(slot + col, load(at(runs, x, row, col // runs.size) + col % runs.size, mask), mask)
 
 
+@RememberKernel.runs
 @kernel
 def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, sources: Many) -> None:
     row, col, mask = own_tile(rows, K.ring.width)
     span, position = span_of_row(segments, owners, row, rows)
-    mask &= (position >= span.settles - K.ring.history) & ~span.previews
+    mask &= (position >= span.state_pos_out - K.ring.history) & ~span.previews
     for part in tl.static_range(len(sources)):
         _keep(item(K.ring.parts, part), _slot(K.ring, part, span, offset, position), sources[part], row, col, mask)

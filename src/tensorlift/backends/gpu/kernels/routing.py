@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, span_of
+from tensorlift.arithmetic import ceil_div
+from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
 from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid
-from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, kernel, load, tile_for, tiles, typed
+from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, kernel, load, tile_for, typed
 
 # A program holds all of a row's candidates in its registers.
 MOST_CANDIDATES = 1 << 14
@@ -13,14 +14,14 @@ _TILE_ELEMENTS = 1024
 
 
 @triton.jit
-def _best(x: Block, free: Block) -> Block:
+def first_best(x: Block, free: Block) -> Block:
     """In each row, the first of the largest that are still free. NaN counts as the largest, as in PyTorch."""
     x, col = tl.where(x != x, INF, x), tl.arange(0, x.shape[1])[None, :]
     peak = tl.max(tl.where(free, x, -INF), 1, keep_dims=True)
     return tl.min(tl.where(free & (x == peak), col, x.shape[1]), 1, keep_dims=True)
 
 
-class _Choosing(Kernel, frozen=True):
+class Choosing(Kernel, frozen=True):
     x: Runs
     count: int
 
@@ -33,17 +34,14 @@ class _Choosing(Kernel, frozen=True):
         return max(1, _TILE_ELEMENTS // self.tile_cols)
 
 
-class TopKKernel(_Choosing, frozen=True):
+class TopKKernel(Choosing, frozen=True):
     name = "top_k"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _top_k
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (tiles(counts.rows * self.x.groups, self.tile_rows),)
+        return (ceil_div(counts.rows * self.x.groups, self.tile_rows),)
 
 
+@TopKKernel.runs
 @kernel
 def _top_k(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer) -> None:
     run = tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
@@ -51,54 +49,9 @@ def _top_k(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer) -> None:
     free = live & (col < K.x.size)
     scores = load(at(K.x, x, run // K.x.groups, run % K.x.groups) + col, free)
     for place in range(K.count):
-        best = _best(scores, free)
+        best = first_best(scores, free)
         tl.store(typed(y, "int32") + run * K.count + place, best, live)
         free &= col != best
-
-
-class CoresetKernel(_Choosing, frozen=True):
-    top_p: float
-
-    name = "coreset"
-
-    @property
-    def function(self) -> triton.JITFunction:
-        return _coreset
-
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (counts.segments,)
-
-
-@triton.jit
-def _kept_experts(K: tl.constexpr, x: Pointer, span: Span) -> Block:
-    col, mass = tl.arange(0, K.tile_cols)[None, :], tl.full((1, K.tile_cols), 0, tl.float32)
-    for top in range(0, span.rows * K.x.groups, K.tile_rows):
-        run = top + tl.arange(0, K.tile_rows)[:, None]
-        exists = (run < span.rows * K.x.groups) & (col < K.x.size)
-        logits = tl.load(at(K.x, x, span.first_row + run // K.x.groups, run % K.x.groups) + col, exists, -INF)
-        p, free = tl.exp(logits - tl.max(logits, 1, keep_dims=True)), exists
-        for _ in range(K.count):
-            free &= col != _best(p, free)
-        mass += tl.sum(tl.where(exists & ~free, p / tl.sum(p, 1, keep_dims=True), 0), 0, keep_dims=True)
-    kept = col == _best(mass, col < K.x.size)
-    enough, count = K.top_p * tl.sum(mass), 1
-    while (tl.sum(tl.where(kept, mass, 0)) < enough) & (count < K.x.size):
-        kept |= col == _best(mass, (col < K.x.size) & ~kept)
-        count += 1
-    return kept
-
-
-@kernel
-def _coreset(K: tl.constexpr, segments: Pointer, y: Pointer, x: Pointer) -> None:
-    span, col = span_of(segments, tl.program_id(0)), tl.arange(0, K.tile_cols)[None, :]
-    kept = col < K.x.size
-    if span.previews:
-        kept = _kept_experts(K, x, span)
-    for top in range(0, span.rows * K.x.groups, K.tile_rows):
-        run = span.first_row * K.x.groups + top + tl.arange(0, K.tile_rows)[:, None]
-        mask = (run < (span.first_row + span.rows) * K.x.groups) & (col < K.x.size)
-        logits = load(at(K.x, x, run // K.x.groups, run % K.x.groups) + col, mask)
-        tl.store(y + run * K.x.size + col, tl.where(kept, logits, -INF), mask)
 
 
 class GatherKernel(Kernel, frozen=True):
@@ -108,14 +61,11 @@ class GatherKernel(Kernel, frozen=True):
 
     name = "gather"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _gather
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
         return tile_grid(counts.rows, self.width)
 
 
+@GatherKernel.runs
 @kernel
 def _gather(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, indices: Pointer) -> None:
     row, col, mask = own_tile(rows, K.width)
@@ -133,14 +83,11 @@ class SortKernel(Kernel, frozen=True):
 
     name = "sort_by_expert"
 
-    @property
-    def function(self) -> triton.JITFunction:
-        return _sort
-
     def grid(self, counts: Counts) -> tuple[int, ...]:
         return (self.experts,)
 
 
+@SortKernel.runs
 @kernel
 def _sort(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer) -> None:
     expert, runs, counts, count = tl.program_id(0), rows * K.ids.groups, typed(y, "int32"), 0

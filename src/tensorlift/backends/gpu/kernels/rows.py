@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.formulas import Binding, evaluate, fold_rows, load_tiles, operand
 from tensorlift.backends.gpu.kernels.base import Counts, Kernel, at
-from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, dot, kernel, load, store, tile_for, tiles, typed
+from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, dot, kernel, load, store, tile_for, typed
 from tensorlift.weights.quantised import BLOCK
 
 _TILE_ELEMENTS = 4096
@@ -27,10 +28,6 @@ class RowKernel(Kernel, frozen=True):
         return (self.binding.formula.name if self.binding.formula.has_folds else "stage") + "_rotate" * self.rotates
 
     @property
-    def function(self) -> triton.JITFunction:
-        return _rows
-
-    @property
     def tile_cols(self) -> int:
         return tile_for(max(self.cols, self.width), _TILE_ELEMENTS)
 
@@ -39,7 +36,7 @@ class RowKernel(Kernel, frozen=True):
         return _TILE_ELEMENTS // self.tile_cols
 
     def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (tiles(counts.rows * self.groups, self.tile_rows),)
+        return (ceil_div(counts.rows * self.groups, self.tile_rows),)
 
 
 @triton.jit
@@ -48,6 +45,7 @@ def rotation_at(rotation: Pointer) -> Block:
     return tl.load(typed(rotation, "float32") + index[:, None] * _BLOCK + index[None, :])
 
 
+@RowKernel.runs
 @kernel
 def _rows(K: tl.constexpr, rows: Int, y: Pointer, operands: Many, factors: Pointer, rotation: Pointer) -> None:
     run = tl.program_id(0) * K.tile_rows + tl.arange(0, K.tile_rows)[:, None]
