@@ -1,5 +1,8 @@
 """The base of every expected failure."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TensorliftError(Exception):
     """A failure whose message names its cause, and so needs no traceback."""
@@ -15,3 +18,12 @@ class PromptTooLongError(BadValueError):
 
 class BadTypeError(TensorliftError, TypeError):
     """An argument of a type that its function does not take."""
+
+
+@contextmanager
+def reporting(failure: str, *causes: type[Exception], kind: type[TensorliftError] = TensorliftError) -> Iterator[None]:
+    """Raises any of the `causes` again as one of ours, worded `failure: cause`."""
+    try:
+        yield
+    except causes as error:
+        raise kind(f"{failure}: {error}") from error

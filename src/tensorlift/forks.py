@@ -3,8 +3,9 @@
 import os
 import sys
 import weakref
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 _Lock = TypeVar("_Lock")
@@ -17,12 +18,9 @@ def freed_in_children(lock: _Lock) -> _Lock:
     return lock
 
 
-def awaited_by_forks(lock: Any) -> None:
+def awaited_by_forks(lock: AbstractContextManager[object]) -> None:
     """For a global lock on data that is not. A fork waits until the lock is free."""
-
-    def release() -> None:
-        lock.__exit__(None, None, None)
-
+    release = partial(lock.__exit__, None, None, None)
     _register(before=lock.__enter__, after_in_parent=release, after_in_child=release)
 
 
@@ -42,7 +40,7 @@ def _property_locks() -> Iterator[Any]:
         yield from (vars(x)["lock"] for kind in classes for x in vars(kind).values() if type(x) is cached_property)
 
 
-def _register(**hooks: Any) -> None:
+def _register(**hooks: Callable[[], object]) -> None:
     if sys.platform != "win32":
         os.register_at_fork(**hooks)
 

@@ -13,7 +13,7 @@ from benchmarks.small_models import small_model
 from tensorlift.training.network import Network
 from tensorlift.training.parts import parts_of
 from tensorlift.training.ranks import Ranks
-from tensorlift.training.settings import Recipe
+from tensorlift.training.settings import TrainingRecipe
 from tensorlift.training.trainables import choose_trainables
 from tests.frontend.test_adapter import assert_gives_logits_of
 from tests.frontend.test_checkpoint import CONFIGS, save
@@ -42,7 +42,7 @@ def test_gpt2_takes_lora(checkpoint, sums, tmp_path):
 
 def test_other_still_covers_the_layers_of_gpt2(checkpoint):
     network = Network(checkpoint("gpt2"), Ranks())
-    trainables = choose_trainables(network, Recipe(full=True, train=("other",)), {})
+    trainables = choose_trainables(network, TrainingRecipe(full=True, train=("other",)), {})
     assert [x.weight for x in trainables] == list(network.parts)
 
 

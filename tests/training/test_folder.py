@@ -12,7 +12,7 @@ import pytest
 from tensorlift import TensorliftError
 from tensorlift.training import finetune as run
 from tensorlift.training import folder, format1, identity
-from tensorlift.training.settings import Recipe, Schedule
+from tensorlift.training.settings import Schedule, TrainingRecipe
 from tests.training.support import finetune, metrics
 
 # `out` is as the last release of format 1 left it after the first of its three steps. Today `data.jsonl` gives other
@@ -67,7 +67,7 @@ def test_a_folder_is_written_under_the_rules_of_windows(tmp_path, monkeypatch):
     monkeypatch.setattr(folder, "_IS_WINDOWS", True)
     monkeypatch.setattr(os, "fsync", fsync)
     monkeypatch.setattr(Path, "unlink", unlink_closed)
-    out.open(folder.Run(recipe=Recipe(), schedule=Schedule(), started=""))
+    out.open(folder.Run(recipe=TrainingRecipe(), schedule=Schedule(), started=""))
     out.start_staging()
     (out.staging / "tensor").write_text("1")
     out.keep_checkpoint(1)

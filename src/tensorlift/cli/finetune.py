@@ -5,7 +5,7 @@ from collections import deque
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import mean
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -14,9 +14,9 @@ from tensorlift.cli.output import print_json
 from tensorlift.compiler.settings import DEVICES
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.loading import MAX_THREADS
-from tensorlift.training.settings import FULL_LR, PARTS, Recipe, Schedule, check_range, chosen
+from tensorlift.training.settings import FULL_LR, PARTS, Schedule, TrainingRecipe, check_range, chosen
 
-_RECIPE, _SCHEDULE = Recipe(), Schedule()
+_RECIPE, _SCHEDULE = TrainingRecipe(), Schedule()
 
 
 def finetune(
@@ -111,7 +111,7 @@ class _StepLines:
     def __init__(self) -> None:
         self._seconds: deque[float] = deque(maxlen=20)
 
-    def __call__(self, record: dict[str, Any], steps: int) -> None:
+    def __call__(self, record: dict[str, float], steps: int) -> None:
         step = f"step {record['step']}/{steps}"
         if "held_out_loss" in record:
             return _note(f"{step}  held-out loss {record['held_out_loss']:.4f}")

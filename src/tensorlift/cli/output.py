@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 import msgspec
 
@@ -10,15 +11,12 @@ from tensorlift.loading import load
 from tensorlift.model import Model
 
 
-class ProgressBar:
+class ProgressBar(AbstractContextManager["ProgressBar"]):
     """A `Progress` on stderr: a bar in a terminal, and otherwise a line per stage."""
 
     def __init__(self) -> None:
         self._stage: str | None = None
         self._bar: Any = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

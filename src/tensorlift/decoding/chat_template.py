@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -11,25 +11,21 @@ import jinja2
 import msgspec
 
 from tensorlift.decoding import sandbox
-from tensorlift.decoding.message_forms import MessageForms, with_arguments
+from tensorlift.decoding.message_forms import Message, MessageForms, with_arguments
 from tensorlift.decoding.metering import TemplateLimitError
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import TensorliftError, reporting
 
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 
 
 def render_chat(
-    source: str,
-    messages: Sequence[Mapping[str, Any]],
-    special_tokens: Mapping[str, Any],
-    asks: bool = True,
-    tools: Any = None,
+    source: str, messages: object, variables: Mapping[str, object], asks: bool = True, tools: object = None
 ) -> str:
     """If it `asks`, the text ends with the start of the assistant's next reply."""
     plain = plain_messages(messages)
-    forms = _forms(source, tuple((name, x) for name, x in special_tokens.items() if isinstance(x, str)))
+    forms = _forms(source, tuple((name, x) for name, x in variables.items() if isinstance(x, str)))
     fitted = [forms.fit(message, f"messages[{index}]") for index, message in enumerate(plain)]
-    return _render(source, fitted, special_tokens, asks, _plain(tools, "tools"))
+    return _render(source, fitted, variables, asks, _plain(tools, "tools"))
 
 
 @lru_cache(maxsize=8)
@@ -37,10 +33,10 @@ def _forms(source: str, special_tokens: tuple[tuple[str, str], ...]) -> MessageF
     return MessageForms(lambda messages, tools: _render(source, messages, dict(special_tokens), False, tools))
 
 
-def _render(source: str, messages: list[Any], special_tokens: Mapping[str, Any], asks: bool, tools: Any) -> str:
+def _render(source: str, messages: list[Message], variables: Mapping[str, object], asks: bool, tools: object) -> str:
     given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": asks}
     try:
-        return sandbox.render(source, {**special_tokens, **given})
+        return sandbox.render(source, {**variables, **given})
     except TemplateLimitError:
         raise
     except jinja2.TemplateSyntaxError as error:
@@ -49,13 +45,13 @@ def _render(source: str, messages: list[Any], special_tokens: Mapping[str, Any],
         raise TensorliftError(f"the chat template rejected the messages: {error}") from error
 
 
-def plain_messages(messages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def plain_messages(messages: object) -> list[Message]:
     if not isinstance(messages, list | tuple) or not messages:
         raise TensorliftError('messages must be a non-empty list, such as [{"role": "user", "content": "Hello"}]')
     return [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def _plain_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _plain_message(message: object, name: str) -> Message:
     if not isinstance(message, Mapping):
         raise TensorliftError(f'{name} must be a dict with "role" and "content", not {type(message).__name__}')
     # Templates test for absent keys, and would print a None.
@@ -80,14 +76,12 @@ def _plain_message(message: Mapping[str, Any], name: str) -> dict[str, Any]:
     return plain
 
 
-def _plain(value: Any, name: str) -> Any:
-    try:
+def _plain(value: object, name: str) -> Any:
+    with reporting(f"{name} must hold only JSON data", TypeError, RecursionError):
         return msgspec.to_builtins(value)
-    except (TypeError, RecursionError) as error:
-        raise TensorliftError(f"{name} must hold only JSON data: {error}") from error
 
 
-def _plain_part(part: Any) -> Any:
+def _plain_part(part: object) -> object:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, dict):
@@ -98,14 +92,14 @@ def _plain_part(part: Any) -> Any:
     return part | {"type": "text"} if is_text else part
 
 
-def _refuse_media(content: Any, name: str) -> None:
+def _refuse_media(content: object, name: str) -> None:
     """A template would write a placeholder, which the model reads as if the picture or the sound were there."""
     for part in content if isinstance(content, list | tuple) else ():
         if isinstance(part, Mapping) and _MEDIA.fullmatch(kind := str(part.get("type"))):
             raise TensorliftError(f"{name} has a part of type {kind!r}, and only text parts are supported")
 
 
-def _decoded(arguments: Any) -> Any:
+def _decoded(arguments: object) -> object:
     """OpenAI's form has a call's arguments as JSON text. Text that holds no object stays as it is."""
     value = arguments
     with suppress(ValueError, RecursionError):

@@ -3,11 +3,10 @@
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Any
 
 from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.chat_template import render_chat
-from tensorlift.decoding.message_forms import USER, calling, result
+from tensorlift.decoding.message_forms import USER, Message, calling, result
 from tensorlift.errors import TensorliftError
 
 _WORDS = USER["content"]
@@ -38,9 +37,8 @@ def turn_markers(settings: TextSettings, spellings: Collection[str]) -> set[str]
     return {x for x in markers if not _REASONING.search(x) and not _ORDINARY.fullmatch(x)}
 
 
-def _written(settings: TextSettings, messages: list[Any]) -> str:
-    tools: list[Any] | None
-    for tools in None, []:
+def _written(settings: TextSettings, messages: list[Message]) -> str:
+    for tools in None, list[Message]():
         with suppress(TensorliftError):
             return render_chat(settings.chat_template or "", messages, settings.special_tokens, False, tools)
     return ""

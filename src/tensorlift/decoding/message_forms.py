@@ -6,7 +6,7 @@ small conversation, to see whether its words come out.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -25,11 +25,11 @@ USER = {"role": "user", "content": "Hello"}
 _BLANKS = ("absent", "empty", "none")
 
 
-def is_text(part: Any) -> bool:
+def is_text(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
 
 
-def with_arguments(call: Any, convert: Callable[[Any], Any]) -> Any:
+def with_arguments(call: object, convert: Callable[[object], object]) -> object:
     """A copy of a tool call whose arguments are converted, whether or not they lie under "function"."""
     if isinstance(call, dict) and "function" in call:
         return call | {"function": with_arguments(call["function"], convert)}
@@ -39,7 +39,7 @@ def with_arguments(call: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 class MessageForms:
-    def __init__(self, render: Callable[[list[Message], Any], str]) -> None:
+    def __init__(self, render: Callable[[list[Message], object], str]) -> None:
         """`render` takes messages and tools."""
         self._render = render
         self._reads = cache(self._probe_content)
@@ -54,7 +54,7 @@ class MessageForms:
             message = self._fit_calls(message, name)
         return message
 
-    def _fit_content(self, content: Any, role: str, name: str) -> Any:
+    def _fit_content(self, content: str | list[Message], role: str, name: str) -> str | list[Message]:
         # Any other role is read as a user's is, which also bounds the number of probes.
         role = role if role in ("system", "assistant", "tool") else "user"
         if not isinstance(content, str):
@@ -68,7 +68,7 @@ class MessageForms:
             content = "\n".join(part["text"] for part in content)
         return [_part(content)] if not self._reads(role, "string") and self._reads(role, "part") else content
 
-    def _check_parts(self, parts: list[Any], role: str, name: str) -> None:
+    def _check_parts(self, parts: Sequence[object], role: str, name: str) -> None:
         """A tool's result may be any list, and a template that reads no text has a format of its own."""
         if role == "tool" or not self._reads_text(role):
             return
@@ -88,7 +88,7 @@ class MessageForms:
         forms = [(blank, as_text) for blank in blanks for as_text in (False, True)]
         blank, as_text = next((form for form in forms if self._writes_call(*form)), forms[0])
 
-        def convert(arguments: Any) -> Any:
+        def convert(arguments: object) -> object:
             if not isinstance(arguments, str):
                 return json.dumps(arguments, ensure_ascii=False) if as_text else arguments
             if self._writes_call(blank, False) and not self._writes_call(blank, True):
@@ -152,11 +152,11 @@ def _part(text: str) -> Message:
     return {"type": "text", "text": text}
 
 
-def result(content: Any) -> Message:
+def result(content: object) -> Message:
     """The answer to the call that `calling` makes."""
     return {"role": "tool", "content": content, "tool_call_id": _CALL_ID, "name": "look"}
 
 
-def calling(arguments: Any) -> Message:
+def calling(arguments: object) -> Message:
     call = {"id": _CALL_ID, "type": "function", "function": {"name": "look", "arguments": arguments}}
     return {"role": "assistant", "tool_calls": [call]}

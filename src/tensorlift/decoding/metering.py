@@ -6,11 +6,11 @@ stopped half way, so one that can make much out of little has its cost estimated
 
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, MappingView, Sized
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Sized, ValuesView
 from string import Formatter
 from time import monotonic, thread_time
 from types import GeneratorType
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorlift.errors import TensorliftError
 
@@ -25,10 +25,11 @@ _INTEGER_BITS = 4096
 # What any value counts for, beside its contents.
 _OVERHEAD = 8
 _SHORT_STRING = 128
-_CONTAINERS = (list, tuple, dict, set, MappingView)
+_CONTAINERS = (list, tuple, dict, set, KeysView, ValuesView, ItemsView)
 
 # Takes the meter and then a call's arguments, of which a method's object is the first. Returns about a size.
 Estimate = Callable[..., int]
+T = TypeVar("T")
 
 
 class TemplateLimitError(TensorliftError):
@@ -42,7 +43,7 @@ class Meter:
     def __init__(self, variables: dict[str, Any]) -> None:
         self._seconds = min(SECONDS + SECONDS_PER_MESSAGE * len(variables["messages"]), MOST_SECONDS)
         self._deadline, self._next_look = thread_time() + self._seconds, monotonic() + self._seconds
-        self._held: dict[int, tuple[Any, int]] = {}  # values and their sizes, by id
+        self._held: dict[int, tuple[object, int]] = {}  # values and their sizes, by id
         self._held_size = 0
         self._limit = self._next_sweep = sys.maxsize
         self._limit = self._next_sweep = CHARACTERS + CHARACTERS_PER_INPUT * self.size(variables)
@@ -62,7 +63,7 @@ class Meter:
         if estimate > _SLACK * self._limit:
             raise TemplateLimitError(f"asked for more work than {self._limit:,} characters take")
 
-    def made(self, value: Any) -> Any:
+    def made(self, value: object) -> object:
         self.tick()
         if value is None or type(value) is bool or (type(value) is str and len(value) <= _SHORT_STRING):
             return value
@@ -73,14 +74,14 @@ class Meter:
         self.check(self.size(value))
         return value
 
-    def counted(self, items: Iterable[Any]) -> Iterator[Any]:
+    def counted(self, items: Iterable[T]) -> Iterator[T]:
         total = 0
         for item in items:
             self.tick()
             self.check(total := total + self.size(item))
             yield item
 
-    def size(self, value: Any) -> int:
+    def size(self, value: object) -> int:
         if isinstance(value, str | bytes):
             if len(value) > _SHORT_STRING and id(value) not in self._held:
                 self._hold(value, len(value))
@@ -91,17 +92,17 @@ class Meter:
             return known[1]
         self.tick()
         self.expect(_OVERHEAD * len(value))
-        items: Any = (*value, *value.values()) if isinstance(value, dict) else value
+        items: Iterable[object] = (*value, *value.values()) if isinstance(value, dict) else value
         return self._hold(value, _OVERHEAD + sum(map(self.size, items)))
 
-    def added(self, left: Any, right: Any) -> Any:
+    def added(self, left: Any, right: Any) -> object:
         """Templates grow lists an item at a time, and measuring each anew would take quadratic time."""
         total = left + right
         if type(total) is list:
             self._hold(total, self.size(left) + self.size(right) - _OVERHEAD)
         return self.made(total)
 
-    def _hold(self, value: Any, size: int) -> int:
+    def _hold(self, value: object, size: int) -> int:
         self._held[id(value)] = value, size
         self._held_size += size
         if self._held_size > self._next_sweep:
@@ -120,63 +121,64 @@ class Meter:
         self._next_sweep = self._held_size + self._limit
 
 
-def _extent(meter: Meter, value: Any) -> int:
+def _extent(meter: Meter, value: object) -> int:
     return abs(value) if isinstance(value, int) else len(value) if isinstance(value, str) else meter.size(value)
 
 
-def _for_each_item(meter: Meter, subject: Any, /, *args: Any, **kwargs: Any) -> int:
+def _for_each_item(meter: Meter, subject: object, /, *args: object, **kwargs: object) -> int:
     """A width or a filler that may be applied to each item or character."""
     count = len(subject) if isinstance(subject, Sized) else 0
     return (count + 1) * max((_extent(meter, x) for x in (*args, *kwargs.values())), default=1)
 
 
-def _joined(meter: Meter, separator: Any, items: Any) -> int:
+def _joined(meter: Meter, separator: object, items: object) -> int:
     return _for_each_item(meter, items, separator)
 
 
-def _batched(meter: Meter, /, *args: Any, **kwargs: Any) -> int:
+def _batched(meter: Meter, /, *args: object, **kwargs: object) -> int:
     return _OVERHEAD * _for_each_item(meter, *args, **kwargs)
 
 
-def _searched(meter: Meter, text: Any, /, *args: Any, **kwargs: Any) -> int:
+def _searched(meter: Meter, text: object, /, *args: object, **kwargs: object) -> int:
     """Compares each character with each of an argument's, which is far quicker than making one."""
     return meter.size(text) * sum(len(x) for x in (*args, *kwargs.values()) if isinstance(x, str | bytes)) // 16
 
 
-def _quadratic(meter: Meter, /, *args: Any, **kwargs: Any) -> int:
+def _quadratic(meter: Meter, /, *args: object, **kwargs: object) -> int:
     """Of use in a chat template only on short values, if at all."""
     subject, *rest = *args, *kwargs.values()
     size = _OVERHEAD * len(subject) if isinstance(subject, range) else meter.size(subject)
     return (size + sum(_extent(meter, x) for x in rest)) ** 2
 
 
-def _replaced(meter: Meter, text: Any, /, old: Any, new: Any, count: Any = None) -> int:
+def _replaced(meter: Meter, text: object, /, old: object, new: object, count: object = None) -> int:
     return (len(text) if isinstance(text, bytes) else str(text).count(str(old))) * len(str(new))
 
 
-def _sorted(meter: Meter, items: Any, /, *args: Any, **kwargs: Any) -> int:
+def _sorted(meter: Meter, items: object, /, *args: object, **kwargs: object) -> int:
     """Each attribute in a list of them makes a key for each item."""
     return meter.size(items) * sum(x.count(",") for x in (*args, *kwargs.values()) if isinstance(x, str))
 
 
-def _summed(meter: Meter, items: Any, /, attribute: Any = None, start: Any = 0) -> int:
+def _summed(meter: Meter, items: Sized, /, attribute: object = None, start: object = 0) -> int:
     """A sum of lists copies the total for each one."""
     return len(items) * meter.size(items) // 128 if isinstance(start, list | tuple) else 0
 
 
-def _repeated(meter: Meter, left: Any, right: Any) -> int:
+def _repeated(meter: Meter, left: object, right: object) -> int:
     items, count = (right, left) if isinstance(left, int) else (left, right)
     if not isinstance(items, Sized) or not isinstance(count, int):
         return 0
     return count * (len(items) if isinstance(items, str) else meter.size(items))
 
 
-def _power(meter: Meter, base: Any, exponent: Any) -> int:
-    is_whole = isinstance(base, int) and isinstance(exponent, int)
-    return max(0, (base.bit_length() - 1) * exponent) ** 2 if is_whole and base else 0
+def _power(meter: Meter, base: object, exponent: object) -> int:
+    if not (isinstance(base, int) and isinstance(exponent, int) and base):
+        return 0
+    return max(0, (base.bit_length() - 1) * exponent) ** 2
 
 
-def _filled(meter: Meter, specs: list[str], mark: str, values: Iterable[Any]) -> int:
+def _filled(meter: Meter, specs: list[str], mark: str, values: Iterable[object]) -> int:
     """Any field may take any value. `mark` in a field's spec takes its width from a value too."""
     if any(mark in spec for spec in specs):
         raise TemplateLimitError("formats to a width that is not written out")
@@ -184,7 +186,7 @@ def _filled(meter: Meter, specs: list[str], mark: str, values: Iterable[Any]) ->
     return widths + len(specs) * max(map(meter.size, values), default=0)
 
 
-def _percent(meter: Meter, text: Any, /, *args: Any, **kwargs: Any) -> int:
+def _percent(meter: Meter, text: object, /, *args: object, **kwargs: object) -> int:
     if isinstance(text, int | float):
         return 0
     # A width follows the percent sign, or the bracket that closes a key.
@@ -192,18 +194,14 @@ def _percent(meter: Meter, text: Any, /, *args: Any, **kwargs: Any) -> int:
     return _filled(meter, re.findall(rf"{start}([-+ #\d.*]*)", str(text)), "*", (*args, *kwargs.values()))
 
 
-def _braces(meter: Meter, text: str, /, *args: Any, **kwargs: Any) -> int:
+def _braces(meter: Meter, text: str, /, *args: object, **kwargs: object) -> int:
     specs = [spec for _, _, spec, _ in Formatter().parse(text) if spec is not None]
     return _filled(meter, specs, "{", (*args, *kwargs.values()))
 
 
-def _coded(meter: Meter, text: Any, /, encoding: Any = "utf-8", errors: Any = None) -> int:
+def _coded(meter: Meter, text: object, /, encoding: object = "utf-8", errors: object = None) -> int:
     """Punycode takes quadratic time."""
     return 0 if str(encoding).lower() in ("utf-8", "utf8", "ascii") else _quadratic(meter, text)
-
-
-def _each(estimate: Estimate, *names: str) -> dict[str, Estimate]:
-    return dict.fromkeys(names, estimate)
 
 
 # Whatever is not listed takes time and memory in proportion to its arguments.
@@ -214,19 +212,18 @@ FILTER_COSTS: dict[str, Estimate] = {
     "sort": _sorted,
     "sum": _summed,
     "trim": _searched,
-    **_each(_for_each_item, "center", "groupby", "indent", "join"),
-    **_each(_quadratic, "pprint", "round", "striptags", "urlize", "wordwrap"),
+    **dict.fromkeys(("center", "groupby", "indent", "join"), _for_each_item),
+    **dict.fromkeys(("pprint", "round", "striptags", "urlize", "wordwrap"), _quadratic),
 }
 METHOD_COSTS: dict[str, Estimate] = {
     "join": _joined,
     "replace": _replaced,
-    **_each(_braces, "format", "format_map"),
-    **_each(_for_each_item, "center", "expandtabs", "ljust", "rjust", "zfill"),
-    **_each(_searched, "strip", "lstrip", "rstrip", "rfind", "rindex", "rpartition", "rsplit"),
-    **_each(_quadratic, "fromkeys", "strftime", "striptags", "to_bytes"),
-    **_each(_coded, "decode", "encode"),
-    "translate": _for_each_item,
+    **dict.fromkeys(("format", "format_map"), _braces),
+    **dict.fromkeys(("center", "expandtabs", "ljust", "rjust", "translate", "zfill"), _for_each_item),
+    **dict.fromkeys(("strip", "lstrip", "rstrip", "rfind", "rindex", "rpartition", "rsplit"), _searched),
+    **dict.fromkeys(("fromkeys", "strftime", "striptags", "to_bytes"), _quadratic),
+    **dict.fromkeys(("decode", "encode"), _coded),
 }
 # These take a remainder, which formats a string.
-TEST_COSTS = _each(_percent, "divisibleby", "even", "odd")
+TEST_COSTS = dict.fromkeys(("divisibleby", "even", "odd"), _percent)
 OPERATOR_COSTS: dict[str, Estimate] = {"*": _repeated, "**": _power, "%": _percent}

@@ -16,6 +16,7 @@ import tokenizers
 
 from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.markers import turn_markers
+from tensorlift.decoding.message_forms import Message
 from tensorlift.errors import BadValueError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -24,13 +25,16 @@ _CUTS = re.compile(r"(?=[^\w ])|(?<=[^\w ])|\Z")  # around each sign, and at the
 
 class Encoded(NamedTuple):
     ids: list[int]
-    offsets: np.ndarray  # [tokens, 2], where each starts and ends in the text
+    offsets: np.ndarray  # [tokens, 2], where each starts and ends in the text; empty unless they were asked for
 
     @staticmethod
-    def of(text: str, backend: tokenizers.Tokenizer, add_special_tokens: bool = False) -> "Encoded":
-        # Unlike `encode`, this lets other threads run meanwhile.
-        (encoding,) = backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return Encoded(encoding.ids, np.array(encoding.offsets, np.int64).reshape(-1, 2))
+    def of(
+        text: str, backend: tokenizers.Tokenizer, *, with_offsets: bool, add_special_tokens: bool = False
+    ) -> "Encoded":
+        # Unlike `encode`, these let other threads run meanwhile.
+        encode = backend.encode_batch if with_offsets else backend.encode_batch_fast
+        (encoding,) = encode([text], add_special_tokens=add_special_tokens)
+        return Encoded(encoding.ids, np.array(encoding.offsets if with_offsets else (), np.int64).reshape(-1, 2))
 
 
 class Quoting:
@@ -53,25 +57,25 @@ class Quoting:
         # Digits survive every filter of a template, and these cannot be guessed.
         self._hidden, self._stand_in = (f"{secrets.randbits(96):030}" for _ in range(2))
 
-    def hide(self, messages: Sequence[Any]) -> list[Any]:
+    def hide(self, messages: Sequence[Message]) -> list[Message]:
         """Takes plain messages. Equal to them if they spell no control token and have roles that the template knows."""
         return [
             self._hide(x, self._turns if x["role"] == "assistant" else self._any) | {"role": self._hide_role(x["role"])}
             for x in messages
         ]
 
-    def hide_tools(self, tools: Any) -> Any:
+    def hide_tools(self, tools: object) -> object:
         return self._hide(tools, self._any)
 
-    def encode(self, rendered: str) -> Encoded:
+    def encode(self, rendered: str, with_offsets: bool = False) -> Encoded:
         """The tokens of what the template wrote for hidden messages."""
         if self._hidden not in rendered:
-            encoded = Encoded.of(rendered, self._backend)
+            encoded = Encoded.of(rendered, self._backend, with_offsets=with_offsets)
             if not self._has_disguised(rendered, encoded.ids):
                 return encoded
         text, places = self._with_stand_ins(rendered)
         backend, real_ids = self._literal
-        ids, offsets = Encoded.of(text, backend)
+        ids, offsets = Encoded.of(text, backend, with_offsets=with_offsets)
         # A vocabulary may reach a control token through its ordinary pieces.
         for id_ in self._tokens.keys() & set(ids):
             if (spelling := self._tokens[id_].content) in text:
@@ -79,7 +83,7 @@ class Quoting:
         in_text, in_rendered = np.transpose(places)
         return Encoded([real_ids.get(id_, id_) for id_ in ids], np.interp(offsets, in_text, in_rendered))
 
-    def _hide(self, value: Any, spellings: re.Pattern[str]) -> Any:
+    def _hide(self, value: object, spellings: re.Pattern[str]) -> Any:
         if isinstance(value, str):
             return spellings.sub(lambda match: f"{self._hidden}{self._ids[match[0]]}.", value)
         if isinstance(value, Mapping):

@@ -25,7 +25,7 @@ MOST_SOURCE_CHARACTERS = 500_000
 _meter: ContextVar[Meter] = ContextVar("meter")
 
 
-def render(source: str, variables: dict[str, Any]) -> str:
+def render(source: str, variables: dict[str, object]) -> str:
     template = _compile(source)
     token = _meter.set(Meter(variables))
     try:
@@ -63,17 +63,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
         meter = _meter.get()
-        return meter.made("".join(meter.counted(pieces)))
+        meter.made(text := "".join(meter.counted(pieces)))
+        return text
 
-    def getitem(self, obj: Any, argument: Any) -> Any:
+    def getitem(self, obj: object, argument: object) -> object:
         _meter.get().tick()  # A filter may follow a long path for each item.
         return super().getitem(obj, argument)
 
-    def call_test(self, *args: Any, **kwargs: Any) -> Any:
+    def call_test(self, *args: Any, **kwargs: Any) -> object:
         _meter.get().tick()  # A filter may test any number of items and yield none.
         return super().call_test(*args, **kwargs)
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+    def call_binop(self, context: Context, operator: str, left: object, right: object) -> object:
         meter = _meter.get()
         if operator == "+":
             return meter.added(left, right)
@@ -81,7 +82,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             meter.expect(estimate(meter, left, right))
         return meter.made(self.binop_table[operator](left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, context: Context, function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         meter = _meter.get()
         if isinstance(function, Macro):
             # Its `varargs` and `kwargs` are containers that nothing else would measure.
@@ -95,11 +96,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return meter.made(super().call(context, function, *args, **kwargs))
 
 
-def _metered(function: Any, estimate: Estimate | None) -> Callable[..., Any]:
+def _metered(function: Any, estimate: Estimate | None) -> Callable[..., object]:
     first = int(hasattr(function, "jinja_pass_arg"))  # jinja2 then puts its own state first
 
     @wraps(function)
-    def metered(*args: Any, **kwargs: Any) -> Any:
+    def metered(*args: object, **kwargs: object) -> object:
         meter = _meter.get()
         if estimate:
             args = _listed(args)
@@ -109,30 +110,30 @@ def _metered(function: Any, estimate: Estimate | None) -> Callable[..., Any]:
     return metered
 
 
-def _given(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _given(kwargs: dict[str, object]) -> dict[str, object]:
     """Without those that jinja2 adds for itself."""
     return {name: x for name, x in kwargs.items() if name not in ("_loop_vars", "_block_vars")}
 
 
-def _listed(args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _listed(args: tuple[object, ...]) -> tuple[object, ...]:
     """An estimate needs an iterator's length."""
     return tuple(list(x) if isinstance(x, Iterator) else x for x in args)
 
 
 @jinja2.pass_context  # which keeps the compiler from evaluating it
-def _made(context: Context, value: Any) -> Any:
+def _made(context: Context, value: object) -> object:
     return _meter.get().made(value)
 
 
 @jinja2.pass_context
-def _written(context: Context, value: Any) -> str:
+def _written(context: Context, value: object) -> object:
     return _meter.get().made(value if isinstance(value, str) else str(value))
 
 
 class _Reporting(NodeTransformer):
     """Makes a template report to the meter wherever the environment has no hook."""
 
-    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
+    def generic_visit(self, node: nodes.Node, *args: object, **kwargs: object) -> Any:
         node = super().generic_visit(node)
         match node:
             case nodes.Compare(ops=[nodes.Operand(expr=nodes.Const(), op="eq" | "ne")]):
@@ -155,7 +156,7 @@ class _Reporting(NodeTransformer):
         return node
 
 
-def _through(name: str, node: Any) -> nodes.Filter:
+def _through(name: str, node: nodes.Node) -> nodes.Filter:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 
@@ -174,19 +175,19 @@ class _Dict:
 
     fromkeys = staticmethod(dict.fromkeys)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+    def __call__(self, /, *args: object, **kwargs: object) -> dict[str, object]:
         return dict(*args, **kwargs)
 
 
 class _Namespace(Namespace):
     """Python takes its entries for attributes, so one named like `__html__` would be called outside the sandbox."""
 
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, /, *args: object, **kwargs: object) -> None:
         super().__init__()
         for name, value in dict(*args, **kwargs).items():
             self[name] = value
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         if isinstance(name, str) and name.startswith("_"):
             raise SecurityError(f"a name in a namespace must not start with an underscore, as {name!r:.40} does")
         super().__setitem__(name, value)
@@ -205,7 +206,7 @@ def _raise(message: str) -> NoReturn:
 
 
 def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """jinja2's own filter sorts keys and escapes for HTML, which no model was trained on."""
     meter = _meter.get()

@@ -9,7 +9,7 @@ import msgspec
 import tokenizers
 
 from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
-from tensorlift.errors import PromptTooLongError, TensorliftError
+from tensorlift.errors import PromptTooLongError, TensorliftError, reporting
 
 if TYPE_CHECKING:
     from tensorlift.decoding.quoting import Quoting
@@ -38,10 +38,8 @@ class Tokenizer:
                 "this model has no tokenizer files (such as tokenizer.json), so it takes token ids but not text"
             )
         path = entry / TOKENIZER_FILE
-        try:
+        with reporting(f"{path} is truncated or unreadable", Exception):  # the tokenizers library raises no subclass
             backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # the tokenizers library raises plain Exception
-            raise TensorliftError(f"{path} is truncated or unreadable: {error}") from error
         return cls(backend, settings)
 
     @property
@@ -92,10 +90,8 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. Ids in the padding beyond the vocabulary have none."""
-        try:
+        with reporting("token ids must be a list of non-negative 32-bit integers", OverflowError, TypeError):
             return self._backend.decode(ids, skip_special_tokens=False)
-        except (OverflowError, TypeError) as error:
-            raise TensorliftError(f"token ids must be a list of non-negative 32-bit integers: {error}") from error
 
     def spelling(self, token_id: int) -> str:
         """The token as the vocabulary writes it, such as "Ġthe" or "<0xE2>"; empty beyond the vocabulary."""
@@ -116,10 +112,8 @@ class Tokenizer:
 
 def load_settings(entry: Path) -> TextSettings:
     path = entry / SETTINGS_FILE
-    try:
+    with reporting(f"{path} is truncated or unreadable", OSError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=TextSettings)
-    except (OSError, msgspec.DecodeError) as error:
-        raise TensorliftError(f"{path} is truncated or unreadable: {error}") from error
 
 
 def _refuse_early(text: str, limit: int | None, encode: Callable[[str], list[int]], characters: int) -> None:

@@ -6,7 +6,7 @@ A step's examples depend on the seed and its number alone, so a run resumes at a
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,14 +28,11 @@ class Pass(NamedTuple):
     targets: Tensor
 
     @staticmethod
-    def of(examples: Sequence[Example], device: Any = "cpu") -> "Pass":
+    def of(examples: Sequence[Example], device: torch.device) -> "Pass":
         """A rank without examples still has to serve its experts, and transformers needs a token to run on."""
-        columns: list[Any] = [
-            (x.ids[:-1], np.arange(len(x.ids) - 1), np.where(x.learnt[1:], x.ids[1:], IGNORED)) for x in examples
-        ] or [(np.zeros(1), np.zeros(1), np.full(1, IGNORED))]
-        return Pass(
-            *(torch.from_numpy(np.concatenate(parts)).to(device, torch.int64) for parts in zip(*columns, strict=True))
-        )
+        rows = [(x.ids[:-1], np.arange(len(x.ids) - 1), np.where(x.learnt[1:], x.ids[1:], IGNORED)) for x in examples]
+        idle = np.array([0]), np.array([0]), np.array([IGNORED])
+        return Pass(*torch.from_numpy(np.concatenate(rows or [idle], axis=1)).to(device, torch.int64))
 
     @property
     def is_idle(self) -> bool:

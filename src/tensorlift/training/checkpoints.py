@@ -8,17 +8,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import TensorliftError, reporting
 from tensorlift.training.folder import Folder
 from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
-    try:
+    with reporting(f"Cannot write {path}", SafetensorError):
         save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt", **metadata})
-    except SafetensorError as error:
-        raise TensorliftError(f"Cannot write {path}: {error}") from error
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves a file to its owner alone.
 
 
@@ -40,11 +38,8 @@ def restore(folder: Folder, step: int, optimiser: Optimiser, ranks: Ranks) -> No
 
 
 def _read_into(tensors: dict[str, Tensor], step: int, path: Path) -> None:
-    try:
-        with safe_open(path, "pt") as file:
-            stored, metadata = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
-    except (SafetensorError, OSError) as error:
-        raise TensorliftError(f"{path} is missing or damaged: {error}") from error
+    with reporting(f"{path} is missing or damaged", SafetensorError, OSError), safe_open(path, "pt") as file:
+        stored, metadata = {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
     if metadata.get("step") != str(step):
         raise TensorliftError(f"{path} is from step {metadata.get('step')}, not from step {step}")
     if {name: x.shape for name, x in stored.items()} != {name: x.shape for name, x in tensors.items()}:

@@ -1,9 +1,6 @@
 """Which experts of each layer train."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +12,13 @@ from tensorlift.training.loop import Passes
 from tensorlift.training.loss import decoded
 from tensorlift.training.network import Network
 from tensorlift.training.ranks import Ranks
-from tensorlift.training.settings import Recipe
+from tensorlift.training.settings import TrainingRecipe
 
 COUNTED_EXAMPLES = 128
 
 
 def choose_experts(
-    network: Network, recipe: Recipe, examples: Sequence[Example], passes: Passes, ranks: Ranks
+    network: Network, recipe: TrainingRecipe, examples: Sequence[Example], passes: Passes, ranks: Ranks
 ) -> dict[str, list[int]]:
     counts = {path: layer.ownership[-1] for path, layer in network.layers.items()}
     if recipe.chooses_experts and not counts:
@@ -44,14 +41,10 @@ def choose_experts(
 def _uses(network: Network, counts: dict[str, int], passes: list[batches.Pass]) -> dict[str, Tensor]:
     uses = {path: torch.zeros(count, dtype=torch.int64) for path, count in counts.items()}
 
-    def count(total: Tensor, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        total += torch.bincount((args[1] if args[1:] else kwargs["top_k_index"]).flatten(), minlength=len(total)).cpu()
-
     for one in passes:
-        with ExitStack() as hooks:
-            if not one.is_idle:
-                for path, total in uses.items():
-                    module = network.model.get_submodule(path)
-                    hooks.enter_context(module.register_forward_pre_hook(partial(count, total), with_kwargs=True))
-            decoded(network.model, one.ids, one.positions)
+        for path, layer in network.layers.items():
+            layer.uses = None if one.is_idle else uses[path]
+        decoded(network.model, one.ids, one.positions)
+    for layer in network.layers.values():
+        layer.uses = None
     return uses

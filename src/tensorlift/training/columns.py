@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, reporting
 
 # The columns that may hold each field. The first that a row has is read.
 _USUAL = {
@@ -50,7 +50,7 @@ class Columns:
         """A table has at least one of these."""
         return {name.lower() for field in _REQUIRED for name in self._names[field]}
 
-    def read(self, row: Any) -> tuple[dict[str, Any], list[str]]:
+    def read(self, row: object) -> tuple[dict[str, Any], list[str]]:
         """The fields of the row's form, and the columns that are ignored."""
         if not isinstance(row, dict):
             raise BadValueError(f"a row must be an object, not {type(row).__name__}")
@@ -110,17 +110,15 @@ class Columns:
         return next((form for form in forms if found.keys() >= set(form)), None)
 
 
-def _decoded(name: str, value: Any) -> Any:
+def _decoded(name: str, value: object) -> object:
     """A table holds lists as JSON text, and so do many other files."""
     if not isinstance(value, str):
         return value
-    try:
+    with reporting(f"{name} is not JSON", ValueError, RecursionError, kind=BadValueError):
         return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError) as error:
-        raise BadValueError(f"{name} is not JSON: {error}") from error
 
 
-def _in_current_form(message: Any) -> Any:
+def _in_current_form(message: object) -> object:
     """OpenAI's older `function_call`, calls as JSON text, and ShareGPT's way to give a reply no weight."""
     if not isinstance(message, dict):
         return message
@@ -134,7 +132,7 @@ def _in_current_form(message: Any) -> Any:
     return message | {"weight": 0} if message.get("loss") is False else message
 
 
-def _from_sharegpt(message: Any) -> Any:
+def _from_sharegpt(message: object) -> object:
     if not isinstance(message, dict) or "role" in message or not isinstance(message.get("from"), str):
         return message
     speaker, value = message["from"].lower(), message.get("value")

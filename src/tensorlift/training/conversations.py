@@ -6,13 +6,13 @@ after the last mark, and a mark that is missing shows a message that the templat
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tensorlift.decoding.message_forms import is_text, with_arguments
+from tensorlift.decoding.message_forms import Message, is_text, with_arguments
 from tensorlift.decoding.quoting import ROLES
 from tensorlift.errors import BadValueError, TensorliftError
 
@@ -22,7 +22,7 @@ _MARK = "730491865027"  # digits survive every filter of a template
 _MARKS = re.compile(rf"{_MARK}(\d+)\.")
 
 # Takes messages, and whether to open a reply after them.
-Render = Callable[[list[Any], bool], str]
+Render = Callable[[list[Message], bool], str]
 
 
 class Text(NamedTuple):
@@ -31,7 +31,7 @@ class Text(NamedTuple):
     is_chat: bool = False
 
 
-def checked_messages(name: str, value: Any) -> list[Any]:
+def checked_messages(name: str, value: object) -> list[Message]:
     if not isinstance(value, list) or not 1 <= len(value) <= MOST_MESSAGES:
         raise BadValueError(f"{name} must be a list of 1 to {MOST_MESSAGES} messages")
     for place, message in enumerate(value):
@@ -48,7 +48,7 @@ class Replies:
     stops: re.Pattern[str]  # the spellings of stop tokens
     note: Callable[[str], None]  # takes what is true of this conversation
 
-    def texts(self, messages: list[Any], first: int) -> Iterator[Text]:
+    def texts(self, messages: list[Message], first: int) -> Iterator[Text]:
         """A reply stands alone if the template rewrites it or its prompt once more follows."""
         replies = [
             n for n, x in enumerate(messages) if n >= first and x["role"] == "assistant" and x.get("weight") != 0
@@ -68,7 +68,7 @@ class Replies:
                 yield Text(text, [(start, end)], True)
         yield Text(whole, [*spans, (last_start, last_end)], True)
 
-    def _located(self, before: list[Any], reply: dict[str, Any]) -> tuple[str, int, int]:
+    def _located(self, before: list[Message], reply: Message) -> tuple[str, int, int]:
         """A text that ends with the reply, and the reply's start and end."""
         prompt, text = self.render(before, True), self.render([*before, reply], False)
         blank = self._attempt([*before, {"role": "assistant", "content": ""}])
@@ -94,7 +94,7 @@ class Replies:
         stop = self.stops.search(whole, start)
         return stop.end() if stop and stop.start() >= end and not whole[end : stop.start()].strip() else end
 
-    def _after_prompt(self, before: list[Any], reply: dict[str, Any], prompt: str, text: str) -> tuple[str, int]:
+    def _after_prompt(self, before: list[Message], reply: Message, prompt: str, text: str) -> tuple[str, int]:
         """The prompt as the model will be given it, as far as the template's reply allows, and then the reply."""
         marked = [_marked(message, f"{_MARK}{place}.") for place, message in enumerate(before)]
         marked_text = self.render([*marked, reply], False)
@@ -122,36 +122,36 @@ class Replies:
         is_in_opening = len(asked) - len(shared) <= len(opening)
         return context + written, len(context) + len(shared if is_in_opening else header)
 
-    def _check_after_calls(self, before: list[Any], reply: dict[str, Any], length: int) -> None:
+    def _check_after_calls(self, before: list[Message], reply: Message, length: int) -> None:
         """A message's calls follow its words, and so its mark."""
         if any(message.get("tool_calls") for message in before):
             text = self._attempt([*map(_with_marked_calls, before), reply])
             if text and length > len(_after_marks(text)):
                 raise _mixed(len(before))
 
-    def _note_missing(self, before: list[Any], marked: list[Any], text: str) -> None:
+    def _note_missing(self, before: list[Message], marked: list[Message], text: str) -> None:
         shown = set(map(int, _MARKS.findall(text)))
         for place, message in enumerate(before):
             if place not in shown and marked[place] != message and message["content"]:
                 self.note(f"the chat template leaves out a message with the role {message['role']}")
 
-    def _is_written_whole(self, before: list[Any], reply: dict[str, Any], text: str, start: int) -> bool:
+    def _is_written_whole(self, before: list[Message], reply: Message, text: str, start: int) -> bool:
         """The template leaves a part out if changing that part changes nothing."""
         others = [reply | {"tool_calls": None}] if reply.get("tool_calls") else []
         for field in ("content", "reasoning_content", "thinking"):
             value = reply.get(field)
             part = "".join(x["text"] for x in value if is_text(x)) if isinstance(value, list | tuple) else value
             if isinstance(part, str) and part.strip() not in text[start:]:
-                others.append(reply | {field: _with_other_start(value)})
+                others.append(reply | {field: _with_other_start(reply[field])})
         return all(self._attempt([*before, other]) != text for other in others)
 
-    def _attempt(self, messages: list[Any]) -> str:
+    def _attempt(self, messages: list[Message]) -> str:
         with suppress(TensorliftError):
             return self.render(messages, False)
         return ""
 
 
-def _marked(message: Any, mark: str) -> Any:
+def _marked(message: Message, mark: str) -> Message:
     """The message with the mark after its words. A reply with none stays so, or its calls might not be written."""
     content = message.get("content", "")
     if isinstance(content, str):
@@ -159,12 +159,12 @@ def _marked(message: Any, mark: str) -> Any:
         return message if is_kept else message | {"content": _after_words(content, mark)}
     parts = [x | {"text": _after_words(x["text"], mark)} if is_text(x) else x for x in content]
     if message["role"] == "tool" and not (parts and all(map(is_text, parts))):
-        parts = _marked_data(list(content), mark)
+        parts = [_marked_data(x, mark) for x in content]
         parts += [] if mark in str(parts) else [mark]
     return message | {"content": parts}
 
 
-def _marked_data(value: Any, mark: str) -> Any:
+def _marked_data(value: object, mark: str) -> object:
     if isinstance(value, dict):
         return {key: x if key == "type" else _marked_data(x, mark) for key, x in value.items()}
     if isinstance(value, list | tuple):
@@ -177,15 +177,15 @@ def _after_words(text: str, mark: str) -> str:
     return words + mark + text[len(words) :]
 
 
-def _with_marked_calls(message: Any) -> Any:
-    def mark(arguments: Any) -> Any:
+def _with_marked_calls(message: Message) -> Message:
+    def mark(arguments: object) -> object:
         return arguments | {"zz": f"{_MARK}0."} if isinstance(arguments, dict) else arguments
 
     calls = message.get("tool_calls")
     return message | {"tool_calls": [with_arguments(call, mark) for call in calls]} if calls else message
 
 
-def _with_other_start(content: Any) -> Any:
+def _with_other_start(content: str | Sequence[Message]) -> str | list[Message]:
     if not isinstance(content, str):
         return [x | {"text": _with_other_start(x["text"])} if is_text(x) else x for x in content]
     return content.replace(">", ">?", 1) if content.lstrip().startswith("<") else f"?{content}"

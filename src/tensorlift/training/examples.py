@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorlift.decoding.chat_template import plain_messages, render_chat
+from tensorlift.decoding.message_forms import Message
 from tensorlift.decoding.quoting import Encoded, Quoting
-from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.errors import BadValueError, TensorliftError, reporting
 from tensorlift.frontend.checkpoint.config import context_length, read_config
 from tensorlift.frontend.endings import read_endings
 from tensorlift.frontend.text import text_settings
@@ -33,13 +34,13 @@ class Example(NamedTuple):
 
 class Reader:
     def __init__(self, model: Path, max_length: int, now: datetime) -> None:
-        self.tokenizer = read_tokenizer(model)
-        if self.tokenizer is None:
+        if (tokenizer := read_tokenizer(model)) is None:
             raise BadValueError(f"{model} has no tokenizer, which finetune needs")
+        self.tokenizer = tokenizer
         config = read_config(model)
         settings = text_settings(self.tokenizer, read_endings(model, self.tokenizer))
         self._backend = self.tokenizer.backend_tokenizer
-        self._template: Any = settings.chat_template
+        self._template = settings.chat_template
         self._quoting = Quoting(self._backend, settings)
         self._variables = settings.special_tokens | {"strftime_now": now.strftime}
         self._stop_ids = sorted(settings.stop_ids)
@@ -55,15 +56,13 @@ class Reader:
             for line, row in read_rows(file, layout.headers):
                 place = line if file == path else f"{file.relative_to(path).as_posix()}, {line}"
                 remarks: list[str] = []
-                try:
+                with reporting(f"{file}, {line}", TensorliftError, kind=BadValueError):
                     if isinstance(row, Document):
                         examples = list(self._windows(row.text))
                     else:
                         fields, others = layout.read(row)
                         ignored |= dict.fromkeys(others)
                         examples = list(map(self._tokenised, self._texts(fields, remarks.append)))
-                except TensorliftError as error:
-                    raise BadValueError(f"{file}, {line}: {error}") from error
                 for remark in dict.fromkeys(remarks):
                     places_of[remark].append(place)
                 for ids, learnt in examples:
@@ -107,13 +106,13 @@ class Reader:
         )
         return self._conversation(history + before + after, len(history + before), fields, note)
 
-    def _conversation(self, messages: list[Any], first: int, fields: dict[str, Any], note: Note) -> Iterator[Text]:
-        if self._template is None:
+    def _conversation(self, messages: list[Message], first: int, fields: dict[str, Any], note: Note) -> Iterator[Text]:
+        if (template := self._template) is None:
             raise BadValueError("this model has no chat template, so it needs prompt and completion, or text")
         if not isinstance(fields.get("tools"), list | None):
             raise BadValueError(f"tools must be a list, not {type(fields['tools']).__name__}")
         messages, tools = plain_messages(messages), self._quoting.hide_tools(fields.get("tools"))
-        if "developer" not in self._template:
+        if "developer" not in template:
             messages = [x | {"role": "system"} if x["role"] == "developer" else x for x in messages]
         if system := _paragraphs(system=fields.get("system", "")):
             if messages[0]["role"] not in ("system", "developer"):
@@ -124,15 +123,15 @@ class Reader:
         if (messages := self._quoting.hide(given)) != given:
             note("a message spells a control token, which stays text")
 
-        def render(some: list[Any], asks: bool, tools: Any = tools) -> str:
-            return render_chat(self._template, some, self._variables, asks, tools)
+        def render(some: list[Message], asks: bool, tools: object = tools) -> str:
+            return render_chat(template, some, self._variables, asks, tools)
 
         with suppress(TensorliftError):
             if tools and render(messages, False) == render(messages, False, None):
                 note("the chat template leaves out the tools")
         return Replies(render, self._quoting.stops, note).texts(messages, first)
 
-    def _without_stop(self, message: dict[str, Any]) -> dict[str, Any]:
+    def _without_stop(self, message: Message) -> Message:
         """Replies are often saved with the token that ends them, which the template writes itself."""
         if message["role"] == "assistant" and isinstance(content := message.get("content"), str):
             for stop in self._quoting.stops.finditer(content := content.rstrip()):
@@ -145,8 +144,10 @@ class Reader:
             text.text.encode()
         except UnicodeEncodeError as error:
             raise BadValueError("the text holds half of a surrogate pair") from error
-        # A chat template writes its own special tokens.
-        encoded = self._quoting.encode(text.text) if text.is_chat else Encoded.of(text.text, self._backend, True)
+        if text.is_chat:  # A chat template writes its own special tokens.
+            encoded = self._quoting.encode(text.text, with_offsets=True)
+        else:
+            encoded = Encoded.of(text.text, self._backend, with_offsets=True, add_special_tokens=True)
         return self._checked(example_of(text, encoded, self._stop_ids, self.tokenizer.eos_token_id))
 
     def _windows(self, text: str) -> Iterator[Example]:
@@ -198,7 +199,7 @@ def _pieces(text: str) -> Iterator[str]:
     yield text[start:]
 
 
-def _history(pairs: Any) -> list[Any]:
+def _history(pairs: object) -> list[Message]:
     if not pairs:
         return []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -207,14 +208,16 @@ def _history(pairs: Any) -> list[Any]:
     return checked_messages("history", [{"role": role, "content": text} for role, text in turns])
 
 
-def _paragraphs(**texts: Any) -> str:
+def _paragraphs(**texts: object) -> str:
+    filled = []
     for name, value in texts.items():
         if not isinstance(value, str):
             raise BadValueError(f"{name} must be text, and is {value!r:.40}")
-    return "\n\n".join(text for text in texts.values() if text.strip())
+        filled += [value] if value.strip() else []
+    return "\n\n".join(filled)
 
 
-def _filled(name: str, value: Any) -> str:
+def _filled(name: str, value: object) -> str:
     if not isinstance(value, str) or not value.strip():
         raise BadValueError(f"{name} must be text that is not empty, and is {value!r:.40}")
     return value

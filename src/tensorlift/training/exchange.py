@@ -10,6 +10,7 @@ from torch import Tensor
 from tensorlift.errors import BadValueError
 from tensorlift.training.ranks import in_contact
 
+Group = dist.ProcessGroup | None
 _BAD_IDS = -1
 
 
@@ -29,7 +30,7 @@ def through_owners(
     expert_ids: Tensor,
     ownership: Sequence[int],
     experts: Callable[[Tensor, Tensor], Tensor],
-    group: Any = None,
+    group: Group = None,
 ) -> Tensor:
     """Each row of x [N, H] through `experts(rows, ids)` on the rank r whose ownership[r] ≤ id < ownership[r + 1].
 
@@ -51,7 +52,7 @@ def through_owners(
     return all_to_all(results, received, sent, group).index_select(0, order.argsort())
 
 
-def all_to_all(x: Tensor, sent: list[int], received: list[int], group: Any = None) -> Tensor:
+def all_to_all(x: Tensor, sent: list[int], received: list[int], group: Group = None) -> Tensor:
     """If any rank tracks its rows, then all take part in the backward pass, even one that trains nothing."""
     enabled = torch.is_grad_enabled()
     votes = x.new_tensor([enabled and x.requires_grad, not enabled], dtype=torch.int32)
@@ -65,17 +66,17 @@ def all_to_all(x: Tensor, sent: list[int], received: list[int], group: Any = Non
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, anchor: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
         ctx.way_back = received, sent, group
         return _all_to_all(x, sent, received, group)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         return _all_to_all(dy, *ctx.way_back), None, None, None, None
 
 
-def _all_to_all(x: Tensor, sent: list[int], received: list[int], group: Any) -> Tensor:
+def _all_to_all(x: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
     y = x.new_empty(sum(received), *x.shape[1:])
     with in_contact():
         dist.all_to_all_single(y, x.contiguous(), received, sent, group)

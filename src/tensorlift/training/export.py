@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from peft import LoraConfig
 from torch import Tensor
+from transformers import TokenizersBackend
 
 from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tensorlift.checkpoint.source import Source
@@ -23,7 +23,7 @@ from tensorlift.training.checkpoints import write_tensors
 from tensorlift.training.network import Network
 from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
-from tensorlift.training.settings import Recipe
+from tensorlift.training.settings import TrainingRecipe
 from tensorlift.training.trainables import Trainable
 
 SHARD_BYTES = 2 << 30
@@ -31,16 +31,16 @@ _COPIED = ("config.json", "generation_config.json", "preprocessor_config.json", 
 _TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-def result_names(recipe: Recipe, present: Iterable[str]) -> list[str]:
+def result_names(recipe: TrainingRecipe, out: Path) -> list[str]:
     """The files that the result would replace or be confused with, so that a clash shows before any training."""
     if not recipe.full:
         return [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "config.json"]
-    shards = [name for name in present if name.startswith("model-") and name.endswith(".safetensors")]
+    shards = [path.name for path in out.glob("model-*.safetensors")]
     return [*_COPIED, *_TOKENIZER, ADAPTER_CONFIG, WEIGHTS, INDEX, *shards]
 
 
 def write_adapter(
-    to: Path, source: Source, network: Network, recipe: Recipe, optimiser: Optimiser, ranks: Ranks
+    to: Path, source: Source, network: Network, recipe: TrainingRecipe, optimiser: Optimiser, ranks: Ranks
 ) -> None:
     factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for x, state in optimiser.states.items():
@@ -90,7 +90,9 @@ def _add_factors(tensors: dict[str, Tensor], path: str, factors: Iterable[Tensor
         tensors[f"{PREFIX}{path}.lora_{side}.weight"] = factor.clone()  # safetensors refuses shared memory
 
 
-def write_checkpoint(to: Path, network: Network, tokenizer: Any, optimiser: Optimiser, ranks: Ranks) -> None:
+def write_checkpoint(
+    to: Path, network: Network, tokenizer: TokenizersBackend, optimiser: Optimiser, ranks: Ranks
+) -> None:
     """Every stored tensor keeps its key and type, also one that the text model does not read."""
     checkpoint = network.checkpoint
     shards: list[list[str]] = [[]]

@@ -23,7 +23,7 @@ from tensorlift.training.loss import check_model
 from tensorlift.training.network import Network
 from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
-from tensorlift.training.settings import Recipe, Schedule, chosen
+from tensorlift.training.settings import Schedule, TrainingRecipe, chosen
 from tensorlift.training.trainables import Trainable, choose_trainables
 
 
@@ -34,8 +34,8 @@ class Listener(NamedTuple):
 
 def finetune(
     model: str, data: Path, out: Path, options: Mapping[str, Any], resume: bool, ranks: Ranks, tell: Listener
-) -> tuple[Recipe, Record]:
-    """`options` are the fields of Recipe and Schedule that the user gave. The record has the latest of each metric."""
+) -> tuple[TrainingRecipe, Record]:
+    """`options` are the recipe's and schedule's fields that the user gave. The record has the latest of each metric."""
     utf8_path(out)
     if data.is_dir() and data.resolve() == out.resolve():
         raise BadValueError(f"{out} holds the data, so it cannot hold the result too. Give another --out")
@@ -44,7 +44,7 @@ def finetune(
         recipe, schedule = chosen(options, (earlier.recipe, earlier.schedule) if earlier and resume else None)
         started = earlier.started if earlier else ranks.on_first(lambda: datetime.now().isoformat())
         run = Run(recipe=recipe, schedule=schedule, started=started, files=earlier.files if earlier else [])
-        ranks.on_first(lambda: folder.check_free(run, [METRICS, *export.result_names(recipe, _listed(out))]))
+        ranks.on_first(lambda: folder.check_free(run, [METRICS, *export.result_names(recipe, out)]))
         # A run from a hub id may go on from a copy in a folder, which has no revision.
         revision = options.get("revision") if os.path.isdir(os.path.expanduser(model)) else schedule.revision
         source = locate(model, revision=revision, vet=vet_config)
@@ -111,15 +111,11 @@ def _upgraded(earlier: Run, schedule: Schedule, model: Path, data: Path, note: C
     return msgspec.structs.replace(schedule, steps=_steps(recipe, schedule, training))
 
 
-def _steps(recipe: Recipe, schedule: Schedule, training: Sequence[Example]) -> int:
+def _steps(recipe: TrainingRecipe, schedule: Schedule, training: Sequence[Example]) -> int:
     return schedule.steps or math.ceil(schedule.epochs * len(training) / recipe.batch_size)
 
 
-def _listed(folder: Path) -> list[str]:
-    return [path.name for path in folder.glob("*")]
-
-
-def _counted(trainables: Sequence[Trainable], network: Network, recipe: Recipe) -> str:
+def _counted(trainables: Sequence[Trainable], network: Network, recipe: TrainingRecipe) -> str:
     """The weights in all, and any chosen part that has none."""
     found = {part for x in trainables for part in network.parts[x.weight]}
     absent = ", ".join(part for part in recipe.train if part not in found)

@@ -5,13 +5,12 @@ import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from filelock import FileLock
 
-from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.training.settings import Recipe, Schedule
+from tensorlift.errors import BadValueError, TensorliftError, reporting
+from tensorlift.training.settings import Schedule, TrainingRecipe
 
 # The formats differ only in how the data became the tokens of `Run.data`.
 FORMAT_VERSION = 2
@@ -26,7 +25,7 @@ class Run(msgspec.Struct, kw_only=True):
     """What the folder's checkpoints belong to."""
 
     version: int = FORMAT_VERSION
-    recipe: Recipe
+    recipe: TrainingRecipe
     schedule: Schedule  # the latest
     started: str  # a chat template may print the date, which must not change on resuming
     model: str = ""  # digests
@@ -44,6 +43,7 @@ class Folder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.staging = path / _STAGING
         self._lock = FileLock(path / _LOCK)
 
     def earlier_run(self, resume: bool) -> Run | None:
@@ -54,14 +54,12 @@ class Folder:
         if not resume and self.has_checkpoint():
             raise BadValueError(f"{self.path} holds a run already. Give --resume to go on with it, or another --out")
         text = (self.path / RUN).read_bytes()
-        try:
-            if (version := msgspec.json.decode(text, type=_Versioned).version) not in range(1, FORMAT_VERSION + 1):
+        with reporting(f"{self.path / RUN} is damaged", msgspec.DecodeError):
+            if (found := msgspec.json.decode(text, type=_Versioned).version) not in range(1, FORMAT_VERSION + 1):
                 raise TensorliftError(
-                    f"{self.path} has format {version}, and this tensorlift reads 1 to {FORMAT_VERSION}"
+                    f"{self.path} has format {found}, and this tensorlift reads 1 to {FORMAT_VERSION}"
                 )
             run = msgspec.json.decode(text, type=Run)
-        except msgspec.DecodeError as error:
-            raise TensorliftError(f"{self.path / RUN} is damaged: {error}") from error
         if run.files != [METRICS] and not self.has_checkpoint():
             raise BadValueError(f"{self.path} holds a result, but no checkpoint to go on from. Give another --out")
         return run
@@ -91,21 +89,17 @@ class Folder:
 
     def close(self) -> None:
         if self._lock.is_locked:
-            shutil.rmtree(self.path / _STAGING, ignore_errors=True)
+            shutil.rmtree(self.staging, ignore_errors=True)
             if not _IS_WINDOWS:  # There an open file cannot be removed, and releasing the lock removes it.
                 (self.path / _LOCK).unlink(missing_ok=True)
             self._lock.release()
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: dict[str, float]) -> None:
         with (self.path / METRICS).open("ab") as file:
             file.write(msgspec.json.encode(record) + b"\n")
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"tensorlift-checkpoint-{step}"
-
-    @property
-    def staging(self) -> Path:
-        return self.path / _STAGING
 
     def start_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)

@@ -11,12 +11,13 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
+from tensorlift.decoding.message_forms import Message
 from tensorlift.decoding.quoting import Encoded
 from tensorlift.frontend.checkpoint.config import context_length, read_config
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import read_json
+from tensorlift.frontend.endings import read_endings
 from tensorlift.frontend.tokenizer import chat_template
 from tensorlift.training.conversations import Render, Text
 from tensorlift.training.examples import Example, example_of
@@ -32,15 +33,14 @@ def examples(model: Path, data: Path, max_length: int, now: datetime) -> list[Ex
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    paths = [path for name in ("config.json", "generation_config.json") if (path := model / name).is_file()]
-    stop_ids = [x for path in paths for x in _stop_ids(read_json(path))]
-    stop_ids += _stop_ids({"eos_token_id": tokenizer.eos_token_id})
+    # Without a tokenizer to check them against, all the configs' stop ids count, as they did then.
+    stop_ids = [x for x in (*read_endings(model, None).stop_ids, tokenizer.eos_token_id) if x is not None]
     length = min(max_length, context_length(read_config(model)) or max_length)
     found = []
     try:
         for _, row in read_rows(data, _COLUMNS):
             for text in _texts(row, tokenizer, now):
-                encoded = Encoded.of(text.text, backend, add_special_tokens=not text.is_chat)
+                encoded = Encoded.of(text.text, backend, with_offsets=True, add_special_tokens=not text.is_chat)
                 ids, learnt = example_of(text, encoded, stop_ids, tokenizer.eos_token_id)
                 if learnt[1:length].any():
                     found.append(Example(ids[:length].copy(), learnt[:length].copy()))
@@ -49,21 +49,14 @@ def examples(model: Path, data: Path, max_length: int, now: datetime) -> list[Ex
     return found
 
 
-def _stop_ids(config: dict[str, Any]) -> list[int]:
-    own = config.get("eos_token_id")
-    inner = _stop_ids(config["text_config"]) if config.get("text_config") else []
-    return ([own] if isinstance(own, int) else own or []) + inner
-
-
-def _texts(row: dict[str, Any], tokenizer: Any, now: datetime) -> Iterator[Text]:
+def _texts(row: dict[str, Any], tokenizer: TokenizersBackend, now: datetime) -> Iterator[Text]:
     messages, tools = (json.loads(x) if isinstance(x, str) else x for x in map(row.get, ("messages", "tools")))
     prompt, completion, template = row.get("prompt"), row.get("completion"), chat_template(tokenizer)
 
-    def render(some: list[Any], asks: bool) -> str:
+    def render(some: list[Message], asks: bool) -> str:
         options = {"tools": tools, "chat_template": template, "strftime_now": now.strftime}
-        return tokenizer.apply_chat_template(
-            list(map(_plain, some)), add_generation_prompt=asks, tokenize=False, **options
-        )
+        plain = list(map(_plain, some))
+        return tokenizer.apply_chat_template(plain, add_generation_prompt=asks, tokenize=False, **options)
 
     if messages is not None:
         yield from _conversation(messages, 0, render)
@@ -77,7 +70,7 @@ def _texts(row: dict[str, Any], tokenizer: Any, now: datetime) -> Iterator[Text]
         yield from _conversation(before + after, len(before), render)
 
 
-def _plain(message: dict[str, Any]) -> dict[str, Any]:
+def _plain(message: Message) -> Message:
     fields = {key: value for key, value in message.items() if value is not None}
     if reasonings := [fields[key] for key in ("reasoning_content", "thinking", "reasoning") if key in fields]:
         fields["reasoning_content"] = reasonings[0]
@@ -85,7 +78,7 @@ def _plain(message: dict[str, Any]) -> dict[str, Any]:
     return fields
 
 
-def _conversation(messages: list[Any], first: int, render: Render) -> Iterator[Text]:
+def _conversation(messages: list[Message], first: int, render: Render) -> Iterator[Text]:
     replies = [n for n, x in enumerate(messages) if n >= first and x["role"] == "assistant" and x.get("weight") != 0]
     whole, spans = render(messages[: replies[-1] + 1], False), []
     for reply in replies:

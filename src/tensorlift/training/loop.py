@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 from tensorlift.errors import TensorliftError
 from tensorlift.training import checkpoints
@@ -19,20 +19,13 @@ from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
 from tensorlift.training.settings import Schedule
 
-Record = dict[str, Any]
+Record = dict[str, float]
 Passes = Callable[[Sequence[Example]], list[Pass]]
-
-
-def mean_loss(model: Any, examples: Sequence[Example], passes: Passes, ranks: Ranks) -> tuple[float, int]:
-    """Over all ranks, with the number of tokens that it is the mean of."""
-    total = torch.tensor(sum(summed_loss(model, one) for one in passes(examples)), dtype=torch.float64)
-    tokens = sum(int(example.learnt[1:].sum()) for example in examples)
-    return ranks.sum(total).item() / tokens, tokens
 
 
 @dataclass
 class Loop:
-    model: Any
+    model: PreTrainedModel
     optimiser: Optimiser
     folder: Folder
     ranks: Ranks
@@ -48,7 +41,7 @@ class Loop:
             self._evaluate(0, held_out)
         for step in range(self.saved + 1, steps + 1):
             started, examples = time.perf_counter(), of_step(step)
-            loss, learnt = mean_loss(self.model, examples, self.passes, self.ranks)
+            loss, learnt = self._mean_loss(examples)
             norm = self.optimiser.reduce(learnt)
             self._check_finite(f"the loss of step {step}", loss)
             self._check_finite(f"the gradient of step {step}", norm)
@@ -62,8 +55,14 @@ class Loop:
             learning = {"step": step, "loss": loss, "grad_norm": norm, "lr": self.schedule.rate(step)}
             self._log(learning | {"seconds": seconds, "tokens_per_second": speed})
         with torch.no_grad():
-            self._check_finite("the last loss", mean_loss(self.model, of_step(steps + 1), self.passes, self.ranks)[0])
+            self._check_finite("the last loss", self._mean_loss(of_step(steps + 1))[0])
         self._save(steps, held_out)
+
+    def _mean_loss(self, examples: Sequence[Example]) -> tuple[float, int]:
+        """Over all ranks, with the number of tokens that it is the mean of."""
+        total = torch.tensor(sum(summed_loss(self.model, one) for one in self.passes(examples)), dtype=torch.float64)
+        tokens = sum(int(example.learnt[1:].sum()) for example in examples)
+        return self.ranks.sum(total).item() / tokens, tokens
 
     def _save(self, step: int, held_out: Sequence[Example]) -> None:
         if step > self.saved:
@@ -74,7 +73,7 @@ class Loop:
     @torch.no_grad()
     def _evaluate(self, step: int, held_out: Sequence[Example]) -> None:
         if held_out:
-            loss, _ = mean_loss(self.model, held_out, self.passes, self.ranks)
+            loss, _ = self._mean_loss(held_out)
             self._check_finite(f"the held-out loss after step {step}", loss)
             self._log({"step": step, "held_out_loss": loss})
 

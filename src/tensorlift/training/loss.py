@@ -1,11 +1,11 @@
 """The loss of a pass, a few rows of logits at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.pytorch.ops.loss import cross_entropy
@@ -15,7 +15,7 @@ from tensorlift.training.batches import IGNORED, Pass
 LOGIT_ROWS = 256
 
 
-def summed_loss(model: Any, batch: Pass) -> float:
+def summed_loss(model: PreTrainedModel, batch: Pass) -> float:
     """With gradients enabled, this runs the backward pass too. Dividing later keeps 16-bit gradients in range."""
     output = decoded(model, batch.ids, batch.positions)
     hidden = output.last_hidden_state[0]
@@ -34,27 +34,19 @@ def summed_loss(model: Any, batch: Pass) -> float:
     return total
 
 
-def decoded(model: Any, ids: Tensor, positions: Tensor) -> Any:
+def decoded(model: PreTrainedModel, ids: Tensor, positions: Tensor) -> ModelOutput:
     return model.get_decoder()(input_ids=ids[None], position_ids=positions[None], use_cache=False)
 
 
-def _logits(model: Any, output_type: type, hidden: Tensor) -> Tensor:
+def _logits(model: PreTrainedModel, output_type: type, hidden: Tensor) -> Tensor:
     """The model's own code scales or caps its logits, so it runs here with its layers taken out."""
-    with _returning(model.get_decoder(), output_type(last_hidden_state=hidden[None])):
+    output = output_type(last_hidden_state=hidden[None])
+    with mock.patch.object(model.get_decoder(), "forward", lambda *args, **kwargs: output):
         return model(input_ids=hidden.new_zeros(1, len(hidden), dtype=torch.int64), use_cache=False).logits[0]
 
 
-@contextmanager
-def _returning(module: Any, result: Any) -> Iterator[None]:
-    module.forward = lambda *args, **kwargs: result
-    try:
-        yield
-    finally:
-        del module.forward
-
-
 @torch.no_grad()
-def check_model(model: Any, packing: bool) -> None:
+def check_model(model: PreTrainedModel, packing: bool) -> None:
     """What the loss assumes of a model's code. Every rank reaches the same verdict."""
     positions = torch.arange(12, device=model.get_input_embeddings().weight.device)
     ids = positions + 3

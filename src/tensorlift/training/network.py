@@ -4,14 +4,15 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.pytorch.ops.cubes import LowRank, Override
 from tensorlift.pytorch.ops.experts import routed_experts, run_experts
 from tensorlift.pytorch.ops.routing import combine_rows, spread_rows
 from tensorlift.pytorch.optimize import experts, optimize_module
@@ -25,10 +26,13 @@ class ExpertLayer:
     ownership: Sequence[int]
     owned: range
     cubes: dict[str, Tensor]
-    adapters: dict[str, Any] = field(default_factory=dict)
-    overrides: dict[str, Any] = field(default_factory=dict)
+    adapters: dict[str, LowRank] = field(default_factory=dict)
+    overrides: dict[str, Override] = field(default_factory=dict)
+    uses: Tensor | None = None  # while it is set, counts the rows that each expert is given
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if self.uses is not None:
+            self.uses += torch.bincount(top_k_index.flatten(), minlength=len(self.uses)).cpu()
         if len(self.ownership) == 2:
             return routed_experts(hidden_states, top_k_index, top_k_weights, self.cubes, self.adapters, self.overrides)
         places = torch.arange(top_k_index.numel(), device=top_k_index.device).view(top_k_index.shape)
@@ -48,16 +52,14 @@ class Network:
         self.checkpoint = Checkpoint(folder)
         if self.checkpoint.notice:
             warnings.warn(self.checkpoint.notice, stacklevel=1)
-        self.model: Any = self.checkpoint.model.requires_grad_(False)
+        self.model: PreTrainedModel = self.checkpoint.model.requires_grad_(False)
         self.device = ranks.device
         self.parts = parts_of(self.model)
         self.layers: dict[str, ExpertLayer] = {}
         self._choose_attention()
         optimize_module(self.model)
-        embedding = self.model.get_input_embeddings().weight
-        self.dtype = self.checkpoint.read(
-            next(n for n, x in self.model.named_parameters() if x is embedding), range(0)
-        ).dtype
+        embedding = next(n for n, x in self.model.named_parameters() if x is self.model.get_input_embeddings().weight)
+        self.dtype = self.checkpoint.read(embedding, range(0)).dtype
         for path, module in self.model.named_modules():
             if experts.is_taken_over(module):
                 self.layers[path] = self._own_experts(path, module, ranks, ownership)

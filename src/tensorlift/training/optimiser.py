@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,7 +58,8 @@ class Optimiser:
             x.tensor.copy_(state["value"])
 
 
-def _move_gradient(total: Tensor, leaf: Any) -> None:
+def _move_gradient(total: Tensor, leaf: Tensor) -> None:
+    assert leaf.grad is not None
     total += leaf.grad
     leaf.grad = None
 

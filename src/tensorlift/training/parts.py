@@ -4,9 +4,10 @@ import inspect
 import operator
 from collections.abc import Iterable, Iterator
 from copy import copy
-from typing import Any
+from typing import TypeGuard
 
 from torch import Tensor, fx, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from tensorlift.pytorch.linear import is_linear
@@ -17,10 +18,10 @@ Parts = tuple[str, ...]
 _FUSED = ("gate", "up")
 
 
-def parts_of(model: Any) -> dict[str, Parts]:
+def parts_of(model: PreTrainedModel) -> dict[str, Parts]:
     """For each parameter of the text model, by its first name. A matrix may be gate and up at once."""
     decoder = model.get_decoder()
-    found: dict[nn.Parameter, Parts] = {}
+    found: dict[Tensor, Parts] = {}
     stacks = [x for x in decoder.modules() if isinstance(x, nn.ModuleList)]
     for module in dict.fromkeys(module for stack in stacks for module in stack.modules()):
         for weight, parts in _claims(module):
@@ -30,12 +31,12 @@ def parts_of(model: Any) -> dict[str, Parts]:
     return {name: found.get(x, ("other",)) for name, x in model.named_parameters() if x in used or x in outside}
 
 
-def matrix_of(layer: Any) -> Tensor:
+def matrix_of(layer: nn.Linear | Conv1D) -> Tensor:
     """A projection's weight as [outputs, inputs]. GPT-2's layers store the transpose."""
     return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
-def _is_projection(module: nn.Module) -> bool:
+def _is_projection(module: nn.Module) -> TypeGuard[nn.Linear | Conv1D]:
     return is_linear(module) or type(module).forward is Conv1D.forward
 
 
@@ -46,7 +47,7 @@ def _graph(module: nn.Module, projections: Iterable[str]) -> fx.Graph | None:
     return symbolic_graph(twin)
 
 
-def _claims(module: Any) -> Iterator[tuple[nn.Parameter, Parts]]:
+def _claims(module: nn.Module) -> Iterator[tuple[Tensor, Parts]]:
     """Outer modules come first, so a linear layer that none of them has claimed belongs to a mixer."""
     if is_experts(module):
         for name, weight in module.named_parameters():
@@ -65,19 +66,19 @@ def _claims(module: Any) -> Iterator[tuple[nn.Parameter, Parts]]:
         yield from _mlp(module)
 
 
-def _mlp(module: nn.Module) -> Iterator[tuple[nn.Parameter, Parts]]:
+def _mlp(module: nn.Module) -> Iterator[tuple[Tensor, Parts]]:
     layers = {name: child for name, child in module.named_children() if _is_projection(child)}
     graph = _graph(module, layers) if len(layers) in (2, 3) else None
     calls = [node for node in graph.nodes if node.op == "call_module" and node.target in layers] if graph else []
     if len(calls) < 2:
         return
     *inner, down = calls
-    weights: dict[fx.Node, Any] = {node: layers[node.target].weight for node in calls}
-    yield weights[down], ("down",)
+    yield layers[down.target].weight, ("down",)
     for node in inner:
+        layer = layers[node.target]
         if len(inner) == 1:
-            width, down_inputs = matrix_of(layers[node.target]).shape[0], matrix_of(layers[down.target]).shape[1]
-            yield weights[node], _FUSED if width == 2 * down_inputs else ("up",)
+            width, down_inputs = matrix_of(layer).shape[0], matrix_of(layers[down.target]).shape[1]
+            yield layer.weight, _FUSED if width == 2 * down_inputs else ("up",)
         else:
             # Only the gate goes through an activation before the product.
-            yield weights[node], ("up",) if [user.target for user in node.users] == [operator.mul] else ("gate",)
+            yield layer.weight, ("up",) if [user.target for user in node.users] == [operator.mul] else ("gate",)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 import torch
@@ -53,7 +53,7 @@ class Ranks(NamedTuple):
                 dist.broadcast(x, source)
         return x
 
-    def on_first(self, work: Callable[[], Value], kind: Any = Any) -> Value:
+    def on_first(self, work: Callable[[], Value], kind: object = object) -> Value:
         """Only rank 0 touches the output folder. The others get its result or its error, as JSON."""
         if self.size == 1:
             return work()

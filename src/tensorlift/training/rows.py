@@ -21,7 +21,7 @@ _ENCODING = "utf-8-sig"
 _MOST_NAMED = 8
 _JSON_ROW = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 
-Rows = Iterator[tuple[str, Any]]
+PlacedRows = Iterator[tuple[str, Any]]
 
 
 class Document(NamedTuple):
@@ -58,7 +58,7 @@ def _named(files: list[Path], folder: Path) -> str:
     return ", ".join(x.relative_to(folder).as_posix() for x in files[:_MOST_NAMED]) + more
 
 
-def read_rows(path: Path, columns: Collection[str]) -> Rows:
+def read_rows(path: Path, columns: Collection[str]) -> PlacedRows:
     """Pairs such as ("line 3", the row). A table's header must name one of `columns`, which are in lower case."""
     if not path.is_file():
         raise BadValueError(f"{path} is neither a file nor a folder")
@@ -69,7 +69,7 @@ def read_rows(path: Path, columns: Collection[str]) -> Rows:
     return _csv(path, columns) if suffix in _TABLES else _READERS[suffix](path)
 
 
-def _read(load: Any, path: Path, **options: Any) -> list[dict[str, Any]]:
+def _read(load: Callable[..., Dataset], path: Path, **options: object) -> list[dict[str, Any]]:
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="tensorlift-") as cache:
@@ -86,7 +86,7 @@ def _not_utf8(path: Path) -> BadValueError:
     return BadValueError(f"{path} is not UTF-8 text. Save it as UTF-8")
 
 
-def _text(path: Path) -> Rows:
+def _text(path: Path) -> PlacedRows:
     try:
         text = path.read_text(encoding=_ENCODING)
     except UnicodeError as error:
@@ -115,18 +115,20 @@ def _decoded(text: str, path: Path, first_line: int) -> Any:
         ) from error
 
 
-def _json_lines(path: Path) -> Rows:
-    """Decoded one by one, since Arrow's reader would name no line and would turn text into dates."""
-    return ((f"line {n}", _decoded(line, path, n)) for n, line in enumerate(_lines(path), 1) if line.strip())
-
-
-def _json(path: Path) -> Rows:
+def _json(path: Path) -> PlacedRows:
     """A list of rows, or JSON Lines. People give either name to either kind."""
-    text = "\n".join(_lines(path))
-    if not text.lstrip().startswith("["):
-        first = text.lstrip().partition("\n")[0].rstrip()
-        yield from _json_lines(path) if first.endswith("}") or not first else [("line 1", _decoded(text, path, 1))]
-        return
+    lines = _lines(path)
+    text = "\n".join(lines)
+    first = text.lstrip().partition("\n")[0].rstrip()
+    if first.startswith("["):
+        return _json_list(text, path)
+    if first and not first.endswith("}"):
+        return iter([("line 1", _decoded(text, path, 1))])
+    # Decoded one by one, since Arrow's reader would name no line and would turn text into dates.
+    return ((f"line {n}", _decoded(line, path, n)) for n, line in enumerate(lines, 1) if line.strip())
+
+
+def _json_list(text: str, path: Path) -> PlacedRows:
     position, line, decoder = text.index("[") + 1, 1, json.JSONDecoder()
     counted = 0
     for row in _decoded(text, path, 1):
@@ -137,7 +139,7 @@ def _json(path: Path) -> Rows:
         position = decoder.raw_decode(text, position)[1]
 
 
-def _csv(path: Path, columns: Collection[str]) -> Rows:
+def _csv(path: Path, columns: Collection[str]) -> PlacedRows:
     lines = _lines(path)
     header = next(iter(lines), "")
     csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
@@ -154,7 +156,7 @@ def _csv(path: Path, columns: Collection[str]) -> Rows:
         raise BadValueError(f"{path}, line 1: there are two columns named {repeated[0]}")
     # Spaces are part of a text, unless the header shows that they pad the separators.
     padded = f"{separator} " in header
-    _check_quotes(path, csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True))
+    _check_quotes(path, lines, separator, padded)
     keys = [f"column{place}" for place in range(len(names))]
     dialect = {
         "sep": separator,
@@ -171,9 +173,9 @@ def _csv(path: Path, columns: Collection[str]) -> Rows:
         line += 1 + sum(cell.count("\n") for cell in cells)
 
 
-def _check_quotes(path: Path, records: Any) -> None:
+def _check_quotes(path: Path, lines: list[str], separator: str, padded: bool) -> None:
     """pandas would drop a stray quote, or join rows up to the next one."""
-    line = 1
+    records, line = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True), 1
     try:
         for _ in records:
             line = records.line_num + 1
@@ -183,11 +185,11 @@ def _check_quotes(path: Path, records: Any) -> None:
         ) from error
 
 
-def _parquet(path: Path) -> Rows:
+def _parquet(path: Path) -> PlacedRows:
     return ((f"row {n}", _without_nulls(row)) for n, row in enumerate(_read(Dataset.from_parquet, path), 1))
 
 
-def _without_nulls(value: Any) -> Any:
+def _without_nulls(value: object) -> object:
     """Parquet gives each object the keys of all the others, such as another tool's arguments."""
     if isinstance(value, dict):
         return {key: _without_nulls(x) for key, x in value.items() if x is not None or key == "content"}

@@ -16,7 +16,7 @@ MOST_EPOCHS = 1e9
 FULL_LR = 1e-5
 
 
-class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+class TrainingRecipe(msgspec.Struct, frozen=True, kw_only=True):
     """What decides the trained tensors and the examples of each step. A resumed run must keep it."""
 
     full: bool = False
@@ -87,7 +87,9 @@ class Schedule(msgspec.Struct, frozen=True, kw_only=True):
         return self.lr * min(1.0, step / max(1, self.warmup))
 
 
-def chosen(given: Mapping[str, Any], earlier: tuple[Recipe, Schedule] | None = None) -> tuple[Recipe, Schedule]:
+def chosen(
+    given: Mapping[str, Any], earlier: tuple[TrainingRecipe, Schedule] | None = None
+) -> tuple[TrainingRecipe, Schedule]:
     """An option that is not given keeps its value from the run to resume, or else has its default."""
     values: dict[str, Any] = {"train": tuple(sorted(PARTS)), "lr": FULL_LR} if given.get("full") else {}
     if earlier:
@@ -96,11 +98,9 @@ def chosen(given: Mapping[str, Any], earlier: tuple[Recipe, Schedule] | None = N
     elif "lora_rank" in given:
         values["lora_alpha"] = 2.0 * given["lora_rank"]
     values |= given
-
-    def made(kind: Any) -> Any:
-        return kind(**{name: values[name] for name in kind.__struct_fields__ if name in values})
-
-    return made(Recipe), made(Schedule)
+    recipe = {name: values[name] for name in TrainingRecipe.__struct_fields__ if name in values}
+    schedule = {name: values[name] for name in Schedule.__struct_fields__ if name in values}
+    return TrainingRecipe(**recipe), Schedule(**schedule)
 
 
 def check_range(name: str, value: float, least: float, most: float = math.inf) -> None:

@@ -4,7 +4,8 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from types import EllipsisType
+from typing import Literal
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ from tensorlift.pytorch.optimize.experts import CUBES, is_experts, refusal
 from tensorlift.training.network import ExpertLayer, Network
 from tensorlift.training.parts import matrix_of
 from tensorlift.training.ranks import Ranks
-from tensorlift.training.settings import Recipe
+from tensorlift.training.settings import TrainingRecipe
 
 
 @dataclass(eq=False)
@@ -54,13 +55,15 @@ class Trainable:
             ranks.broadcast(whole[self.share(rank)], rank)
         return whole.cpu()
 
-    def share(self, rank: int) -> Any:
+    def share(self, rank: int) -> slice | EllipsisType:
         if self.experts is None:
             return ...
         return slice(*np.searchsorted(self.experts, self.ownership[rank : rank + 2]).tolist())
 
 
-def choose_trainables(network: Network, recipe: Recipe, experts: Mapping[str, Sequence[int]]) -> list[Trainable]:
+def choose_trainables(
+    network: Network, recipe: TrainingRecipe, experts: Mapping[str, Sequence[int]]
+) -> list[Trainable]:
     """`experts` holds the chosen ones of each layer, in order."""
     found: list[Trainable] = []
     for name, parts in network.parts.items():
@@ -93,7 +96,9 @@ def choose_trainables(network: Network, recipe: Recipe, experts: Mapping[str, Se
     return found
 
 
-def _of_experts(name: str, layer: ExpertLayer, cube: str, chosen: Sequence[int], recipe: Recipe) -> Iterator[Trainable]:
+def _of_experts(
+    name: str, layer: ExpertLayer, cube: str, chosen: Sequence[int], recipe: TrainingRecipe
+) -> Iterator[Trainable]:
     rows = None
     if cube not in CUBES:
         layer.part_gate_from_up()
@@ -114,7 +119,7 @@ def _of_experts(name: str, layer: ExpertLayer, cube: str, chosen: Sequence[int],
         yield trainable("whole", layer.overrides[cube].matrices, rows=rows)
 
 
-def _factors(name: str, shape: Sequence[int], recipe: Recipe) -> tuple[Tensor, Tensor]:
+def _factors(name: str, shape: Sequence[int], recipe: TrainingRecipe) -> tuple[Tensor, Tensor]:
     """As PEFT starts them. The name seeds the draw, so that it is the same on every rank."""
     *experts, outputs, inputs = shape
     random = np.random.default_rng([recipe.seed, zlib.crc32(name.encode())])
@@ -122,7 +127,7 @@ def _factors(name: str, shape: Sequence[int], recipe: Recipe) -> tuple[Tensor, T
     return a, a.new_zeros(*experts, outputs, recipe.lora_rank)
 
 
-def _adapted(layer: Any, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
+def _adapted(layer: nn.Linear | Conv1D, a: Tensor, b: Tensor, scale: float, x: Tensor) -> Tensor:
     return linear(x, matrix_of(layer), layer.bias) + linear(linear(x, (a * scale).to(x.dtype)), b.to(x.dtype))
 
 
