@@ -13,7 +13,7 @@ import torch
 
 from tensorlift.frontend.constants import agree, checked_lengths, position_blocks
 from tensorlift.frontend.evaluate import evaluate
-from tensorlift.frontend.graph import Node, ancestors
+from tensorlift.frontend.graph import COMMUTATIVE_OPS, Node, ancestors
 from tensorlift.frontend.lengths import TRACED_TOKENS, WHOLE_MASK_TOKENS, Limit
 from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.trace import trace
@@ -21,13 +21,12 @@ from tensorlift.specs import RefusedError, shape_at, token_axes
 
 # Enough for a table that is kept for one length, or doubles twice before it follows the tokens.
 MAX_TRACES = 4
-_COMMUTATIVE = ("add", "mul", "max", "min")
 
 
 class _Branch:
     def __init__(self, module: torch.nn.Module, length: int, context: int) -> None:
         self._trace = trace(module, [torch.zeros(1, length, dtype=torch.int64)], token_axis=1)
-        self.span = self._trace.span(length, context)
+        self.lengths = self._trace.lengths(length, context)
 
     @cached_property
     def lowered(self) -> Lowered:
@@ -39,29 +38,29 @@ def lower_longest(module: torch.nn.Module, context: int) -> tuple[Lowered, Limit
     branches = [_Branch(module, TRACED_TOKENS, context)]
     # A length that cannot be traced is where the context ends.
     with suppress(RefusedError):
-        while len(branches) < MAX_TRACES and sum(x.span.is_fixed for x in branches) < 2:
+        while len(branches) < MAX_TRACES and sum(x.lengths.is_fixed for x in branches) < 2:
             if (length := _first_uncovered(branches)) > max(context, 2):
                 break
             branches.append(_Branch(module, length, context))
-    for branch in sorted(branches, key=lambda branch: -branch.span.last):
-        span = branch.span
-        shorter = [other for other in branches if other.span.last < span.last]
-        reaches = span.last >= min(context, TRACED_TOKENS) and _first_uncovered(shorter) >= span.first
-        if reaches and not span.is_fixed and all(_stands_for(branch, other) for other in shorter):
-            return branch.lowered, Limit(context).at_most(span.last, span.after)
-    assert branches[0].span.before is not None
-    raise RefusedError([branches[0].span.before])
+    for branch in sorted(branches, key=lambda branch: -branch.lengths.last):
+        first, last, _, after, is_fixed = branch.lengths
+        shorter = [other for other in branches if other.lengths.last < last]
+        reaches = last >= min(context, TRACED_TOKENS) and _first_uncovered(shorter) >= first
+        if reaches and not is_fixed and all(_stands_for(branch, other) for other in shorter):
+            return branch.lowered, Limit(context).at_most(last, after)
+    assert branches[0].lengths.before is not None
+    raise RefusedError([branches[0].lengths.before])
 
 
 def _first_uncovered(branches: list[_Branch]) -> int:
     length = 2
-    for first, last in sorted((x.span.first, x.span.last) for x in branches):
+    for first, last in sorted((x.lengths.first, x.lengths.last) for x in branches):
         length = max(length, last + 1) if first <= length else length
     return length
 
 
 def _stands_for(branch: _Branch, other: _Branch) -> bool:
-    forms = _Forms(checked_lengths(other.span.first, other.span.last))
+    forms = _Forms(checked_lengths(other.lengths.first, other.lengths.last))
     try:
         return forms.of(branch.lowered.outputs) == forms.of(other.lowered.outputs)
     except Exception:  # Outside its own lengths, the user's arithmetic may fail in any way.
@@ -84,7 +83,7 @@ class _Forms:
                 form: Hashable = self._first_equal(node, self._fixed.setdefault(shapes, []))
             else:
                 inputs = [numbers[x] for x in node.inputs]
-                form = node.op, node.attr, shapes, *(sorted(inputs) if node.op in _COMMUTATIVE else inputs)
+                form = node.op, node.attr, shapes, *(sorted(inputs) if node.op in COMMUTATIVE_OPS else inputs)
             numbers[node] = self._numbers.setdefault(form, len(self._numbers))
         return [numbers[node] for node in outputs]
 

@@ -5,7 +5,7 @@ they were written, and the matcher looks through their association.
 """
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, apply
+from tensorlift.frontend.graph import COMMUTATIVE_OPS, FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, apply
 from tensorlift.reference.pointwise import apply_map
 from tensorlift.specs import Shape
 
@@ -28,8 +28,8 @@ def _simplify_operands(node: Node) -> Node | None:
     if all(x.op == "scalar" for x in inputs):
         return node.graph.lift(float(apply_map(node.op, *(x.attr for x in inputs))))
     if any(x.op == "expand" for x in inputs):
-        return ops.expand(apply(node.op, *(x.inputs[0] if x.op == "expand" else x for x in inputs)), node.shape)
-    if node.op in ("add", "mul", "max", "min"):
+        return ops.expand(apply(node.op, *(x.only_input if x.op == "expand" else x for x in inputs)), node.shape)
+    if node.op in COMMUTATIVE_OPS:
         ordered = tuple(sorted(inputs, key=lambda x: (x.op.startswith("scalar"), x.index)))
         if ordered != inputs:
             return apply(node.op, *ordered)
@@ -60,8 +60,8 @@ def _is_never_negative(node: Node) -> bool:
             return value >= 0
         case Node("pow", (_, Node("scalar", (), 2))):
             return True
-        case Node("sum", (x,)) | Node("add" | "mul", (x, Node("scalar"))):
-            return _is_never_negative(x) and _is_never_negative(node.inputs[-1])
+        case Node("sum", operands) | Node("add" | "mul", (_, Node("scalar")) as operands):
+            return all(map(_is_never_negative, operands))
     return False
 
 
@@ -124,18 +124,19 @@ def _within_parts(joined: Node, start: int, count: int) -> Node | None:
 
 def _with_kept_axis(node: Node, shape: Shape) -> Node | None:
     """f(fold(x) with its axis dropped), given that axis back, is f(fold(x))."""
-    if node.op == "reshape":
-        (inner,) = node.inputs
-        return inner if inner.shape == shape and _is_of_fold(inner) else None
-    if node.op in MAP_OPS and all(x.op == "scalar" for x in node.inputs[1:]):
-        kept = _with_kept_axis(node.inputs[0], shape)
-        return kept and apply(node.op, kept, *node.inputs[1:])
+    match node:
+        case Node("reshape", (x,)) if x.shape == shape and _is_of_fold(x):
+            return x
+        case Node(op, (x, *others)) if op in MAP_OPS and all(y.op == "scalar" for y in others):
+            kept = _with_kept_axis(x, shape)
+            return kept and apply(op, kept, *others)
     return None
 
 
 def _is_of_fold(node: Node) -> bool:
-    while node.op in MAP_OPS and all(x.op == "scalar" for x in node.inputs[1:]):
-        node = node.inputs[0]
+    match node:
+        case Node(op, (x, *others)) if op in MAP_OPS and all(y.op == "scalar" for y in others):
+            return _is_of_fold(x)
     return node.op in FOLD_OPS
 
 
@@ -143,10 +144,11 @@ def _rejoined(parts: tuple[Node, ...], axis: int, shape: Shape) -> Node | None:
     """Adjacent slices of one tensor, joined again, are a slice of it."""
     if not all(part.op == "slice" and part.inputs == parts[0].inputs for part in parts):
         return None
-    start = end = parts[0].attr[1]
+    _, start, _ = parts[0].attr
+    end = start
     for part in parts:
         count = part.shape[axis]
         if part.attr != (axis, end, 1) or not isinstance(count, int):
             return None
         end += count
-    return ops.narrow(parts[0].inputs[0], axis, start, shape[axis])
+    return ops.narrow(parts[0].only_input, axis, start, shape[axis])

@@ -39,33 +39,33 @@ def unchecked_lookups(program: Program) -> Iterator[Refusal]:
 
 
 def _fault(spec: Spec, program: Program) -> str | None:
-    shapes = [program.shape(symbol) for symbol in spec.inputs]
-    out = program.shape(spec.outputs[0])
-    for shape in (*shapes, out):
+    shape_of = program.shape
+    shapes = list(map(shape_of, spec.inputs))
+    for shape in (*shapes, *map(shape_of, spec.outputs)):
         sizes = [size for size in shape if isinstance(size, Tokens)]
         if len(sizes) > 1:
             return "this holds a value for each pair of tokens"
         if any(size.plus for size in sizes):
             return "this adds or drops tokens"
     match spec:
-        case specs.AttentionSpec():
+        case specs.AttentionSpec(q=q, k=k, v=v):
             if not any(map(token_axes, shapes)):
                 return "this attention reads no tokens"
-            if any(token_axes(shape) != [len(shape) - 2] or shape[-2] != Tokens() for shape in shapes[:3]):
+            if any(token_axes(x) != [len(x) - 2] or x[-2] != Tokens() for x in map(shape_of, (q, k, v))):
                 return "this attention does not run along the tokens"
             if not spec.mask.causal:
                 return "this attention lets tokens see later ones"
-        case specs.FoldSpec() if isinstance(shapes[0][-1], Tokens):
+        case specs.FoldSpec(x=x) if isinstance(shape_of(x)[-1], Tokens):
             return "this reduces over the tokens"
         case specs.SliceSpec(axis=axis) | specs.TakeSpec(axis=axis) | specs.ConcatSpec(axis=axis):
             if any(axis in token_axes(shape) for shape in shapes):
                 return "this moves values between tokens"
-        case specs.ReshapeSpec() if _before_tokens(shapes[0]) != _before_tokens(out):
+        case specs.ReshapeSpec(x=x, y=y) if _before_tokens(shape_of(x)) != _before_tokens(shape_of(y)):
             return "this reshape interleaves the tokens with another axis"
         case specs.EmbeddingSpec(table=table) | specs.ExpertLinearSpec(weight=table):
-            if token_axes(program.shape(table)):
+            if token_axes(shape_of(table)):
                 return "this looks up other tokens"
-        case specs.CausalConvSpec() if shapes[0][::2] != (1, Tokens()) or token_axes(shapes[1]):
+        case specs.CausalConvSpec() if shape_of(spec.x)[::2] != (1, Tokens()) or token_axes(shape_of(spec.weight)):
             return "this convolution does not run along the tokens"
         case specs.GatedDeltaSpec() if any(shape[:2] != (1, Tokens()) for shape in shapes):
             return "this delta rule does not run along the tokens"

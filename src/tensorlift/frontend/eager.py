@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
 
 from tensorlift.frontend.checkpoint import load_reference
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.language_model import Logits
+from tensorlift.frontend.locations import Args, Kwargs, Op
 
 _PLAIN_GROUP = 32
 
@@ -38,7 +39,7 @@ def eager_logits(
         yield logits.float().numpy()
 
 
-def _widen(model: Any) -> None:
+def _widen(model: PreTrainedModel) -> None:
     """Buffers stay in float32. RoPE's angles are thus rounded as in every other run, and count as no one's error."""
     with quietly("transformers cannot run the model in float64"):
         model.set_experts_implementation("eager")  # The grouped matmul has no float64.
@@ -49,14 +50,15 @@ def _widen(model: Any) -> None:
 class _StayingInFloat64(TorchFunctionMode):
     """Norms and softmaxes cast to float32 to gain precision, which would here lose it."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         def wide(argument: object) -> object:
             return torch.float64 if argument is torch.float32 else argument
 
-        if not (args and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float64):
+        subject = next(iter(args), None)
+        if not (isinstance(subject, torch.Tensor) and subject.dtype == torch.float64):
             return func(*args, **(kwargs or {}))
         if func is torch.Tensor.float:
-            return args[0]
+            return subject
         return func(*map(wide, args), **{name: wide(x) for name, x in (kwargs or {}).items()})
 
 

@@ -1,15 +1,17 @@
 """What a model's configs say about ending a reply, and about the tokens that it must never hold."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import msgspec
+from transformers import TokenizersBackend
 
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import reporting
 from tensorlift.frontend.checkpoint.tensors import read_json
 
-_Fields = TypeVar("_Fields")
+T = TypeVar("T")
+Documents = Mapping[str, object]  # configs' fields, each under the name that an error gives it
 
 
 class Endings(NamedTuple):
@@ -31,20 +33,20 @@ class _Generation(_Config):
     stop_strings: str | list[str] | None = None
     suppress_tokens: list[Annotated[int, msgspec.Meta(ge=0)]] | None = None
     # One that transformers derived from config.json repeats its mistakes.
-    is_derived: Any = msgspec.field(default=False, name="_from_model_config")
+    is_derived: object = msgspec.field(default=False, name="_from_model_config")
 
 
-def read_endings(folder: Path, tokenizer: Any, adapter: Path | None = None) -> Endings:
-    def documents(*paths: Path | None) -> dict[str, Any]:
+def read_endings(folder: Path, tokenizer: TokenizersBackend | None, adapter: Path | None = None) -> Endings:
+    def documents(*paths: Path | None) -> Documents:
         return {str(path): read_json(path) for path in paths if path and path.is_file()}
 
     generation = documents(folder / "generation_config.json", adapter and adapter / "generation_config.json")
     return endings_of(documents(folder / "config.json"), generation, tokenizer)
 
 
-def endings_of(configs: Mapping[str, Any], generation_configs: Mapping[str, Any], tokenizer: Any) -> Endings:
-    """The union of what each says. The mappings are from a name for errors to a config's fields."""
-    generations = _checked(generation_configs, _Generation)
+def endings_of(configs: Documents, generation_configs: Documents, tokenizer: TokenizersBackend | None) -> Endings:
+    """The union of what each says."""
+    generations = list(_checked(generation_configs, _Generation))
     stop_ids = {x for config in _checked(configs, _Config) for x in config.stop_ids()}
     stale = {x for x in stop_ids if _is_ordinary(x, tokenizer)}
     for generation in generations:
@@ -61,20 +63,16 @@ def endings_of(configs: Mapping[str, Any], generation_configs: Mapping[str, Any]
     )
 
 
-def _is_ordinary(token_id: int, tokenizer: Any) -> bool:
+def _is_ordinary(token_id: int, tokenizer: TokenizersBackend | None) -> bool:
     """config.json often keeps its class's default, such as 2, which another vocabulary spells as "#"."""
     return tokenizer is not None and 0 <= token_id < len(tokenizer) and token_id not in tokenizer.added_tokens_decoder
 
 
-def _checked(documents: Mapping[str, Any], kind: type[_Fields]) -> list[_Fields]:
-    found = []
+def _checked(documents: Documents, kind: type[T]) -> Iterator[T]:
     for name, fields in documents.items():
-        try:
-            found.append(msgspec.convert(fields, kind))
-        except msgspec.ValidationError as error:
-            raise TensorliftError(f"{name} is invalid: {error}") from error
-    return found
+        with reporting(f"{name} is invalid", msgspec.ValidationError):
+            yield msgspec.convert(fields, kind)
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: T | list[T] | None) -> list[T]:
     return value if isinstance(value, list) else [] if value is None else [value]

@@ -38,31 +38,30 @@ def evaluate_in_blocks(root: Node, tokens: int) -> Iterator[np.ndarray]:
 
 
 def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
-    if node.op in MAP_OPS:
-        return apply_map(node.op, *inputs)
-    if node.op in FOLD_OPS:
-        return apply_fold(node.op, inputs[0], node.attr)
-    match node.op, node.attr:
-        case "scalar", value:
+    match node.op, inputs, node.attr:
+        case op, _, _ if op in MAP_OPS:
+            return apply_map(op, *inputs)
+        case op, [x], axis if op in FOLD_OPS:
+            return apply_fold(op, x, axis)
+        case "scalar", [], value:
             return np.array(value)
-        case "matmul", _:
-            return inputs[0] @ inputs[1]
-        case "conv", padding:
-            x, weight = inputs
+        case "matmul", [left, right], _:
+            return left @ right
+        case "conv", [x, weight], padding:
             windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (padding, weight.shape[1])]), weight.shape[1], -1)
             return np.einsum("bctk,ck->bct", windows[:, :, : shape[2]], weight)
-        case "embedding", _:
-            return inputs[0][inputs[1].astype(np.int64)]
-        case "reshape", _:
-            return inputs[0].reshape(shape)
-        case "expand", _:
-            return np.broadcast_to(inputs[0], shape)
-        case "permute", axes:
-            return inputs[0].transpose(axes)
-        case "slice", (axis, start, step):
-            return strided_slice(inputs[0], axis, start, step, shape[axis])
-        case "take", (axis, indices):
-            return inputs[0].take(indices, axis)
-        case "concat", axis:
-            return np.concatenate(inputs, axis)
+        case "embedding", [table, ids], _:
+            return table[ids.astype(np.int64)]
+        case "reshape", [x], _:
+            return x.reshape(shape)
+        case "expand", [x], _:
+            return np.broadcast_to(x, shape)
+        case "permute", [x], axes:
+            return x.transpose(axes)
+        case "slice", [x], (axis, start, step):
+            return strided_slice(x, axis, start, step, shape[axis])
+        case "take", [x], (axis, indices):
+            return x.take(indices, axis)
+        case "concat", parts, axis:
+            return np.concatenate(parts, axis)
     raise ValueError(f"{node} has no value")

@@ -21,11 +21,12 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple, get_args
 
-from tensorlift.specs import Shape
+from tensorlift.specs import Shape, Size
 from tensorlift.specs.generic import FoldOp, MapOp
 
 MAP_OPS = frozenset(get_args(MapOp))
 FOLD_OPS = frozenset(get_args(FoldOp))
+COMMUTATIVE_OPS = frozenset({"add", "mul", "max", "min"})
 LAYOUT_OPS = frozenset({"reshape", "expand", "permute", "slice", "take", "concat"})
 
 
@@ -50,6 +51,11 @@ class Node:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def only_input(self) -> Node:
+        (x,) = self.inputs
+        return x
 
     def __repr__(self) -> str:
         return f"%{self.index}={self.op}{list(self.shape)}"
@@ -102,13 +108,13 @@ class Graph:
         self.location = ""
         self.dtype = "float32"
 
-    def node(self, op: str, inputs: Iterable[Node], shape: Iterable[Any], attr: Hashable = None) -> Node:
+    def node(self, op: str, inputs: Iterable[Node], shape: Iterable[Size], attr: Hashable = None) -> Node:
         inputs, shape = tuple(inputs), tuple(shape)
         key = (op, inputs, attr, shape)
         if key not in self._nodes:
             self._made += 1
             fixed = op != "unlowered" and all(x.fixed for x in inputs) if inputs else op in ("scalar", "constant")
-            dtype = inputs[0].dtype if op in LAYOUT_OPS else self.dtype
+            dtype = next(x.dtype for x in inputs) if op in LAYOUT_OPS else self.dtype
             node = Node(op, inputs, attr, shape, dtype, self.location, self, self._made, fixed)
             self._nodes[key] = self._simplify(node) or node
         return self._nodes[key]
@@ -127,6 +133,11 @@ def apply(op: str, *operands: Operand) -> Node:
     graph = next(operand.graph for operand in operands if isinstance(operand, Node))
     inputs = [graph.lift(operand) for operand in operands]
     return graph.node(op, inputs, broadcast(*(x.shape for x in inputs)))
+
+
+def lookups(nodes: Iterable[Node]) -> list[tuple[Node, ...]]:
+    """Each embedding among the nodes, with its table and its ids."""
+    return [(node, *node.inputs) for node in nodes if node.op == "embedding"]
 
 
 def ancestors(roots: Iterable[Node], stop_at: Container[Node] = ()) -> list[Node]:

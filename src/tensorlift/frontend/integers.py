@@ -23,23 +23,23 @@ def inexact_integers(nodes: list[Node], id_limit: int, context: int) -> Iterator
     for node in nodes:
         if node.fixed or "int" not in node.dtype:
             continue
-        match node.op:
-            case "input":
+        match node.op, node.inputs:
+            case "input", _:
                 largest[node] = id_limit
-            case "top_k":
-                largest[node] = size_at(node.inputs[0].shape[-1], 1)
-            case "lt" | "le" | "eq":
+            case "top_k", [x]:
+                largest[node] = size_at(x.shape[-1], 1)
+            case "lt" | "le" | "eq", _:
                 largest[node] = 1
-            case op if op in LAYOUT_OPS or op in ("where", "max", "min", "abs", "amax", "gather", "embedding"):
-                largest[node] = max(map(magnitude, node.inputs))
-            case "add" | "mul" | "pow" | "sum":
-                first, *rest = map(magnitude, node.inputs)
-                if node.op == "sum":
-                    largest[node] = first * size_at(node.inputs[0].shape[node.attr], 1)
-                elif node.op == "pow":
-                    largest[node] = first ** min(rest[0], 32)
-                else:
-                    largest[node] = first + rest[0] if node.op == "add" else first * rest[0]
-                if largest[node] > min(MAX_INDEX, np.iinfo(node.dtype).max):
-                    yield Refusal("this integer may grow too large to be exact in float32.", node.location)
-                    return
+            case op, inputs if op in LAYOUT_OPS or op in ("where", "max", "min", "abs", "amax", "gather", "embedding"):
+                largest[node] = max(map(magnitude, inputs))
+            case "add", [x, y]:
+                largest[node] = magnitude(x) + magnitude(y)
+            case "mul", [x, y]:
+                largest[node] = magnitude(x) * magnitude(y)
+            case "pow", [base, exponent]:
+                largest[node] = magnitude(base) ** min(magnitude(exponent), 32)
+            case "sum", [x]:
+                largest[node] = magnitude(x) * size_at(x.shape[node.attr], 1)
+        if node.op in ("add", "mul", "pow", "sum") and largest[node] > min(MAX_INDEX, np.iinfo(node.dtype).max):
+            yield Refusal("this integer may grow too large to be exact in float32.", node.location)
+            return

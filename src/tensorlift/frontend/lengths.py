@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tensorlift.frontend.evaluate import evaluate_in_blocks
-from tensorlift.frontend.graph import Node
+from tensorlift.frontend.graph import Node, lookups
 from tensorlift.frontend.recipes import computed_whole
 from tensorlift.frontend.trace import name_of
 from tensorlift.specs import Refusal, RefusedError, Shape, shape_at, token_axes
@@ -45,17 +45,13 @@ def _varying(nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.op == "constant" and node.attr.varies]
 
 
-def _fixed_lookups(nodes: list[Node]) -> list[Node]:
-    return [node for node in nodes if node.op == "embedding" and node.inputs[1].fixed]
-
-
 def _changing(nodes: list[Node], length: int) -> Iterator[Node]:
     return (node for node in _varying(nodes) if not node.attr.ignores_length(length))
 
 
 def _affordable(nodes: list[Node], limit: Limit) -> Limit:
     """Keeps what cannot be computed in blocks within a bounded memory."""
-    for node in [*_varying(nodes), *(lookup.inputs[1] for lookup in _fixed_lookups(nodes))]:
+    for node in [*_varying(nodes), *(ids for _, _, ids in lookups(nodes) if ids.fixed)]:
         if len(token_axes(node.shape)) > 1:
             reason = "this mask uses ops that only PyTorch can evaluate, so it has to be checked whole."
             limit = limit.at_most(WHOLE_MASK_TOKENS, Refusal(reason, node.location))
@@ -73,16 +69,16 @@ def _whole_length(shape: Shape, context: int) -> int:
 
 def _defined(nodes: list[Node], limit: Limit) -> Limit:
     """The greatest length for which no table is read past its end."""
-    constants, lookups = _varying(nodes), _fixed_lookups(nodes)
 
     def fault(length: int) -> Refusal | None:
-        for node in constants:
+        for node in _varying(nodes):
             try:
                 deque(node.attr.in_blocks(length), maxlen=0)
             except (IndexError, RuntimeError) as error:
                 return Refusal(f"a table fails in PyTorch: {str(error).splitlines()[0]}", node.location)
-        for node in lookups:
-            (size, *_), blocks = node.inputs[0].shape, evaluate_in_blocks(node.inputs[1], length)
+        for node, table, ids in lookups(nodes):
+            size = table.shape[0]
+            blocks = evaluate_in_blocks(ids, length) if ids.fixed else ()
             if isinstance(size, int) and any(((read < 0) | (read >= size)).any() for read in blocks):
                 return Refusal(f"a table is read outside its {size:,} rows.", node.location)
         return None

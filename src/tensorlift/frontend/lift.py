@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -26,7 +26,7 @@ class LiftedModel(NamedTuple):
     shortened_by: Refusal | None  # why the Program's context is less than the one given
 
 
-def lift_function(function: Callable[..., Any], *examples: torch.Tensor) -> Recognised:
+def lift_function(function: Callable[..., object], *examples: torch.Tensor) -> Recognised:
     if not callable(function):
         raise BadValueError(f"lift takes a function or a module, not {type(function).__name__}")
     for position, example in enumerate(examples):

@@ -3,15 +3,20 @@
 import inspect
 import os
 import traceback
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable, Sized
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
 _LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+
+# A call, as a `TorchFunctionMode` is shown it.
+Op = Callable[..., object]
+Args = tuple[object, ...]
+Kwargs = dict[str, object] | None
 
 
 class Origin(NamedTuple):
@@ -30,14 +35,14 @@ class RecordLines(TorchFunctionMode):
         self._outermost, self._guards, self._origins = outermost, guards, origins
         self._attribute(Origin("", is_in_op=True))
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._attribute(Origin("", is_in_op=False))
         super().__exit__(*exception)
 
     def _attribute(self, origin: Origin) -> None:
         self._origins += [origin] * (len(self._guards) - len(self._origins))
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         line = user_line(traceback.walk_stack(inspect.currentframe()), self._outermost)
         fx_traceback.set_stack_trace([line])
         self._attribute(Origin(line, is_in_op=False))

@@ -2,25 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-from tensorlift.frontend.graph import Node, Operand, apply
+from tensorlift.frontend.graph import Node, apply
 from tensorlift.specs import Size, Tokens
 
-
-def exp(x: Node) -> Node:
-    return apply("exp", x)
-
-
-def log(x: Node) -> Node:
-    return apply("log", x)
-
-
-def tanh(x: Node) -> Node:
-    return apply("tanh", x)
-
-
-def sigmoid(x: Node) -> Node:
-    return apply("sigmoid", x)
+exp = partial(apply, "exp")
+log = partial(apply, "log")
+tanh = partial(apply, "tanh")
+sigmoid = partial(apply, "sigmoid")
+maximum = partial(apply, "max")
+minimum = partial(apply, "min")
+where = partial(apply, "where")  # of a condition, what it chooses, and what stands otherwise
 
 
 def silu(x: Node) -> Node:
@@ -33,18 +26,6 @@ def sqrt(x: Node) -> Node:
 
 def rsqrt(x: Node) -> Node:
     return x**-0.5
-
-
-def maximum(x: Node, y: Operand) -> Node:
-    return apply("max", x, y)
-
-
-def minimum(x: Node, y: Operand) -> Node:
-    return apply("min", x, y)
-
-
-def where(condition: Node, chosen: Operand, otherwise: Operand) -> Node:
-    return apply("where", condition, chosen, otherwise)
 
 
 def unless_infinite(x: Node, otherwise: Node) -> Node:

@@ -6,7 +6,7 @@ import msgspec
 from torch import nn
 
 from tensorlift import specs
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, reporting
 from tensorlift.frontend.checkpoint.clover import TENSORS
 from tensorlift.specs import Program, Refusal, RefusedError, Spec, Symbol, Tensor, product
 
@@ -22,10 +22,8 @@ def with_preview(program: Program, module: nn.Module, fields: dict[str, object])
     parameters = dict(module.named_parameters())
     if not any(name.endswith(TENSORS) for name in parameters):
         return program
-    try:
+    with reporting("the model's config is invalid", msgspec.ValidationError, kind=BadValueError):
         config = msgspec.convert(fields, _Config)
-    except msgspec.ValidationError as error:
-        raise BadValueError(f"the model's config is invalid: {error}") from error
     flow, layers, tensors = _Flow(program), [], list(program.tensors)
     for spec in program.specs:
         if isinstance(spec, specs.AttentionSpec) and (spec.mask.window or spec.mask.chunk):
@@ -50,7 +48,7 @@ def with_preview(program: Program, module: nn.Module, fields: dict[str, object])
 class _Flow:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._writers = {spec.outputs[0]: spec for spec in program.specs}
+        self._writers = {y: spec for spec in program.specs for y in spec.outputs}
 
     def refuse(self, spec: Spec, reason: str) -> NoReturn:
         location = dict(zip(self._program.specs, self._program.locations, strict=True))[spec]
@@ -58,7 +56,7 @@ class _Flow:
 
     def source(self, symbol: Symbol, *through: type[Spec]) -> Symbol:
         while (spec := self._writers.get(symbol)) and isinstance(spec, (specs.LayoutSpec, *through)):
-            symbol = spec.inputs[0]
+            symbol, *_ = spec.inputs  # Only a map or a concatenation has several, and theirs have no names.
         return symbol
 
     def convolution_before(self, delta: specs.GatedDeltaSpec) -> specs.CausalConvSpec:

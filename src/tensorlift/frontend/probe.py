@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorlift import reference
 from tensorlift.frontend.evaluate import evaluate
-from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, Node, ancestors
+from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, Node, ancestors, lookups
 from tensorlift.frontend.rule import Match
 from tensorlift.specs import Shape, Spec, Symbol, shape_at
 
@@ -45,13 +45,13 @@ class _Probe:
         """The nodes to give values to. Canonical form may have moved an operand past layout ops at the edge."""
         edge = {node for node in self._match.edge if node.op != "scalar"}
         # Two permutations of one tensor, such as keys that are also the values, cannot vary apart.
-        permuted = Counter(node.inputs[0] for node in edge if node.op == "permute")
-        edge = {node.inputs[0] if node.op == "permute" and permuted[node.inputs[0]] > 1 else node for node in edge}
+        permuted = Counter(node.only_input for node in edge if node.op == "permute")
+        edge = {node.only_input if node.op == "permute" and permuted[node.only_input] > 1 else node for node in edge}
         operands = self._match.operands.values()
         for node in sorted(edge, key=lambda node: node.index):
             behind = node
-            while behind.op in LAYOUT_OPS and len(behind.inputs) == 1 and behind.inputs[0].op != "scalar":
-                behind = behind.inputs[0]
+            while behind.op in LAYOUT_OPS and len(behind.inputs) == 1 and behind.only_input.op != "scalar":
+                behind = behind.only_input
                 if behind in ancestors(operands, stop_at=edge | {behind}):
                     edge = edge - {node} | {behind}
                     node = behind
@@ -94,8 +94,7 @@ class _Probe:
         return actual.shape == expected.shape and np.allclose(actual[defined], expected[defined], TOLERANCE, floor)
 
     def _sample(self, node: Node, random: np.random.Generator, scale: float) -> np.ndarray:
-        tables = [x.inputs[0] for x in self._inner if x.op == "embedding" and x.inputs[1] is node]
-        if tables:
+        if tables := [table for _, table, ids in lookups(self._inner) if ids is node]:
             return random.integers(self._sized(tables[0].shape)[0], size=self._sized(node.shape))
         return random.standard_normal(self._sized(node.shape)) * scale
 
@@ -104,5 +103,5 @@ class _Probe:
         sizes = shape_at(shape, len(self._positions))
         if any(node.op in ("reshape", "slice", "take", "concat", "constant", "conv") for node in self._inner):
             return sizes
-        folded = {node.inputs[0].shape[node.attr] for node in self._inner if node.op in FOLD_OPS}
+        folded = {node.only_input.shape[node.attr] for node in self._inner if node.op in FOLD_OPS}
         return tuple(size if size <= 16 or size in folded else 9 + size % 7 for size in sizes)

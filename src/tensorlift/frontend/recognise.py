@@ -14,8 +14,9 @@ from tensorlift.frontend.probe import Prober
 from tensorlift.frontend.rule import Match, NearMiss, NoMatch, Rule, symbol_of
 from tensorlift.frontend.rules import RULES
 from tensorlift.specs import Program, Refusal, Spec, Symbol, Tensor, product
+from tensorlift.specs.program import Role
 
-_LEAVES = ("input", "parameter", "constant", "scalar")
+_LEAVES: dict[str, Role] = {"input": "input", "parameter": "parameter", "constant": "constant", "scalar": "constant"}
 
 
 class Recognised(NamedTuple):
@@ -65,7 +66,7 @@ class _Recogniser:
 
     def run(self, lowered: Lowered) -> Recognised:
         """Works back from the outputs, so a value inside a match is computed again if something else reads it."""
-        order: dict[Node, Any] = {}
+        order: dict[Node, Spec | None] = {}  # None for a leaf
         pending = [self._resolved(node) for node in reversed(lowered.inputs + lowered.outputs)]
         while pending:
             node = pending[-1]
@@ -77,22 +78,22 @@ class _Recogniser:
             if waiting:
                 pending += reversed(waiting)
             else:
-                order[pending.pop()] = spec.renamed(lambda symbol: self._final(self._nodes.get(symbol), symbol))
-        computed = [node for node, spec in order.items() if spec is not None]
+                order[pending.pop()] = spec.renamed(self._final)
+        computed = {node: spec for node, spec in order.items() if spec is not None}
         program = Program(
-            tensors=tuple(Tensor(symbol_of(node), node.shape, node.dtype, _role(node)) for node in order),
+            tensors=tuple(Tensor(symbol_of(x), x.shape, x.dtype, _LEAVES.get(x.op, "value")) for x in order),
             inputs=tuple(map(symbol_of, lowered.inputs)),
             outputs=tuple(symbol_of(self._resolved(node)) for node in lowered.outputs),
-            specs=tuple(order[node] for node in computed),
+            specs=tuple(computed.values()),
             locations=tuple(node.location for node in computed),
             refusals=tuple(dict.fromkeys(reversed(self._refusals))),
             context=self._context or None,
         )
-        constants = {symbol_of(node): _constant(node) for node in order if _role(node) == "constant"}
+        constants = {symbol_of(node): _constant(node) for node in order if _LEAVES.get(node.op) == "constant"}
         return Recognised(program, constants, self._fatal[::-1])
 
-    def _final(self, node: Node | None, symbol: Symbol) -> Symbol:
-        return symbol if node is None else symbol_of(self._resolved(node))
+    def _final(self, symbol: Symbol) -> Symbol:
+        return symbol_of(self._resolved(self._nodes[symbol])) if symbol in self._nodes else symbol
 
     def _resolved(self, node: Node) -> Node:
         """The node that stands for this one in the Program, and that has a spec unless it is a leaf."""
@@ -119,16 +120,16 @@ class _Recogniser:
         elif near_miss:
             outcome = "Compiled as generic maps and reductions."
             self._refusals.append(Refusal(f"{near_miss.reason} {outcome}", near_miss.location, near_miss.nearest))
-        if node.op in FOLD_OPS and node.attr != node.rank - 1:
-            along_rows = ops.fold(node.op, ops.transpose(node.inputs[0], node.attr, -1), -1)
-            self._replacements[node] = ops.transpose(along_rows, node.attr, -1)
-        elif node.op == "embedding" and node.inputs[0].rank != 2:
-            table, ids = node.inputs
-            rows = ops.reshape(table, (table.shape[0], product(table.shape[1:])))
-            self._replacements[node] = ops.reshape(ops.embedding(rows, ids), node.shape)
-        else:
-            self._nodes |= {symbol_of(x): x for x in node.inputs}
-            self._specs[node] = _generic(node)
+        match node:
+            case Node(op, (x,), axis) if op in FOLD_OPS and axis != node.rank - 1:
+                along_rows = ops.fold(op, ops.transpose(x, axis, -1), -1)
+                self._replacements[node] = ops.transpose(along_rows, axis, -1)
+            case Node("embedding", (table, ids)) if table.rank != 2:
+                rows = ops.reshape(table, (table.shape[0], product(table.shape[1:])))
+                self._replacements[node] = ops.reshape(ops.embedding(rows, ids), node.shape)
+            case _:
+                self._nodes |= {symbol_of(x): x for x in node.inputs}
+                self._specs[node] = _generic(node)
 
     def _refuse(self, node: Node, near_miss: Refusal | None) -> None:
         if node.op != "unlowered":
@@ -147,37 +148,32 @@ class _Recogniser:
 def _generic(node: Node) -> Spec:
     inputs, y = tuple(map(symbol_of, node.inputs)), symbol_of(node)
     op: Any = node.op
-    if op in MAP_OPS:
-        # JSON has no infinity, so such a scalar is a constant tensor.
-        inline = (x.attr if x.op == "scalar" and math.isfinite(x.attr) else symbol_of(x) for x in node.inputs)
-        return specs.MapSpec(op, tuple(inline), y)
-    if op in FOLD_OPS:
-        return specs.FoldSpec(op, inputs[0], y)
-    match op:
-        case "reshape":
-            return specs.ReshapeSpec(inputs[0], y)
-        case "expand":
-            return specs.ExpandSpec(inputs[0], y)
-        case "permute":
-            return specs.PermuteSpec(inputs[0], y, node.attr)
-        case "slice":
-            return specs.SliceSpec(inputs[0], y, *node.attr)
-        case "take":
-            return specs.TakeSpec(inputs[0], y, *node.attr)
-        case "concat":
-            return specs.ConcatSpec(inputs, y, node.attr)
-        case "top_k":
-            return specs.TopKSpec(inputs[0], y, node.attr)
-        case "gather":
-            return specs.GatherSpec(inputs[0], inputs[1], y)
-        case "gated_delta":
-            q, k, v, g, beta = inputs
+    match node.op, inputs:
+        case _ if op in MAP_OPS:
+            # JSON has no infinity, so such a scalar is a constant tensor.
+            inline = (x.attr if x.op == "scalar" and math.isfinite(x.attr) else symbol_of(x) for x in node.inputs)
+            return specs.MapSpec(op, tuple(inline), y)
+        case _, [x] if op in FOLD_OPS:
+            return specs.FoldSpec(op, x, y)
+        case "reshape", [x]:
+            return specs.ReshapeSpec(x, y)
+        case "expand", [x]:
+            return specs.ExpandSpec(x, y)
+        case "permute", [x]:
+            return specs.PermuteSpec(x, y, node.attr)
+        case "slice", [x]:
+            return specs.SliceSpec(x, y, *node.attr)
+        case "take", [x]:
+            return specs.TakeSpec(x, y, *node.attr)
+        case "concat", parts:
+            return specs.ConcatSpec(parts, y, node.attr)
+        case "top_k", [x]:
+            return specs.TopKSpec(x, y, node.attr)
+        case "gather", [x, indices]:
+            return specs.GatherSpec(x, indices, y)
+        case "gated_delta", [q, k, v, g, beta]:
             return specs.GatedDeltaSpec(q, k, v, g, beta, y, node.attr)
     return specs.UnloweredSpec(node.attr.op if op == "unlowered" else op, inputs, y)
-
-
-def _role(node: Node) -> Any:
-    return "constant" if node.op == "scalar" else node.op if node.op in _LEAVES else "value"
 
 
 def _constant(node: Node) -> Constant:

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.locations import source_line
+from tensorlift.frontend.locations import Op, source_line
 from tensorlift.reference.contract import relative_rms_error
 from tensorlift.reference.mixers import gated_delta
 from tensorlift.reference.rows import l2_norm
@@ -40,20 +41,18 @@ _SWAPPING = threading.RLock()
 
 
 @torch.library.custom_op("tensorlift::held_gated_delta", mutates_args=())
-def held_gated_delta(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, scale: float
-) -> torch.Tensor:
+def held_gated_delta(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float) -> Tensor:
     return torch.from_numpy(scale * gated_delta(*(x.double().numpy() for x in (q, k, v, g, beta)))).to(v.dtype)
 
 
 @held_gated_delta.register_fake
-def _(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, g: torch.Tensor, beta: torch.Tensor, scale: float) -> Any:
+def _(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float) -> Tensor:
     return v.new_empty(v.shape)
 
 
 class DeltaCall(NamedTuple):
     function: Callable[..., Any]
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, object], ...]
     key_shape: tuple[int, int]
     value_shape: tuple[int, int]
     normalises: bool
@@ -61,12 +60,12 @@ class DeltaCall(NamedTuple):
 
 
 @contextmanager
-def loops_held(function: Callable[..., Any]) -> Iterator[None]:
+def loops_held(function: Op) -> Iterator[None]:
     modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
     calls: dict[DeltaCall, None] = {}
     with _SWAPPING, ExitStack() as undo:
 
-        def swap(namespace: dict[str, Any], name: str, value: object) -> None:
+        def swap(namespace: dict[str, object], name: str, value: object) -> None:
             undo.callback(namespace.__setitem__, name, namespace[name])
             namespace[name] = value
 
@@ -85,20 +84,19 @@ def loops_held(function: Callable[..., Any]) -> Iterator[None]:
         confirm(call)
 
 
-def looks_like_delta_rule(function: Callable[..., Any]) -> bool:
+def looks_like_delta_rule(function: Op) -> bool:
     names = list(inspect.signature(function).parameters)
     return names[:5] in _DELTA_OPERANDS and "output_final_state" in names
 
 
-def _holding(function: Callable[..., Any], calls: dict[DeltaCall, None]) -> Callable[..., Any]:
-    signature = inspect.signature(function)
+def _holding(function: Op, calls: dict[DeltaCall, None]) -> Op:
+    names = list(inspect.signature(function).parameters)
 
-    def held(*args: Any, **kwargs: Any) -> Any:
-        names = list(signature.parameters)
+    def held(*args: Any, **kwargs: Any) -> object:
         given = dict(zip(names, args, strict=False)) | kwargs
         q, k, v, g, beta = (given.pop(name, None) for name in names[:5])
         plain = all(isinstance(value, bool | int | float | str | None) for value in given.values())
-        tensors = all(isinstance(x, torch.Tensor) for x in (q, k, v, g, beta)) and is_fake(v)
+        tensors = all(isinstance(x, Tensor) for x in (q, k, v, g, beta)) and is_fake(v)
         if (
             not (plain and tensors)
             or given.get("output_final_state")
@@ -130,8 +128,9 @@ def confirm(call: DeltaCall) -> None:
         inputs = [x.astype(np.float32).astype(np.float64) for x in (q, k, v, -decay * rates, 2 * beta)]
         with torch.no_grad(), quietly("the model's delta rule fails on plain inputs"):
             expected = call.function(*(torch.from_numpy(x).float() for x in inputs), **dict(call.options))[0].numpy()
-        inputs[:2] = [l2_norm(x, _L2_EPS) if call.normalises else x for x in inputs[:2]]
-        actual = call.scale * gated_delta(*inputs)
+        q, k, v, g, beta = inputs
+        q, k = (l2_norm(x, _L2_EPS) if call.normalises else x for x in (q, k))
+        actual = call.scale * gated_delta(q, k, v, g, beta)
         if expected.shape != actual.shape or not relative_rms_error(actual, expected) <= _PROBE_TOLERANCE:
             code = inspect.unwrap(call.function).__code__
             reason = f"not a gated delta rule: it differs from the spec's reference on {kind} inputs."

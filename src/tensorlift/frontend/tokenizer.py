@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
+from tensorlift.checkpoint.files import TEMPLATES
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.frontend.checkpoint.config import read_config
 from tensorlift.frontend.checkpoint.quiet import quietly
@@ -23,11 +24,10 @@ _VOCABULARIES = (
     ("vocab.txt",),
 )
 _COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
-_TEMPLATES = "additional_chat_templates"
 _TOKENIZER_FILES = (*(name for group in _VOCABULARIES for name in group), *_COMPANIONS)
 
 
-def read_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
+def read_tokenizer(folder: Path, adapter: Path | None = None) -> TokenizersBackend | None:
     """None if there is none. Trainer saves a tokenizer beside an adapter, and that is the one it was trained with."""
     has_own = adapter is not None and any((adapter / name).is_file() for group in _VOCABULARIES for name in group)
     home = adapter if adapter and has_own else folder
@@ -44,28 +44,28 @@ def read_tokenizer(folder: Path, adapter: Path | None = None) -> Any:
     return _unbounded(tokenizer)
 
 
-def given_tokenizer(tokenizer: object) -> Any:
+def given_tokenizer(tokenizer: object) -> TokenizersBackend:
     """A copy, so that the caller's stays as it is."""
     if not isinstance(tokenizer, TokenizersBackend):
         raise BadValueError(f"tokenizer must be one from transformers' AutoTokenizer, not {type(tokenizer).__name__}")
     return _unbounded(copy.deepcopy(tokenizer))
 
 
-def chat_template(tokenizer: Any) -> str | None:
+def chat_template(tokenizer: TokenizersBackend) -> str | None:
     templates = tokenizer.chat_template
     return templates.get("default") if isinstance(templates, dict) else templates
 
 
-def _unbounded(tokenizer: Any) -> Any:
+def _unbounded(tokenizer: TokenizersBackend) -> TokenizersBackend:
     """transformers turns these off on each call, whatever the checkpoint saved."""
     tokenizer.backend_tokenizer.no_truncation()
     tokenizer.backend_tokenizer.no_padding()
     return tokenizer
 
 
-def _saved_template(folder: Path) -> Any:
+def _saved_template(folder: Path) -> str | dict[str, str] | None:
     """In the order of transformers' tokenizers, and then of its processors. Several come as a dict, by name."""
-    for name in "chat_template.jinja", f"{_TEMPLATES}/default.jinja":
+    for name in "chat_template.jinja", f"{TEMPLATES}/default.jinja":
         if (path := folder / name).is_file():
             return read_text(path)
     for name in "tokenizer_config.json", "processor_config.json", "chat_template.json":
@@ -76,10 +76,10 @@ def _saved_template(folder: Path) -> Any:
     return None
 
 
-def _take_special_tokens(tokenizer: Any, folder: Path) -> None:
+def _take_special_tokens(tokenizer: TokenizersBackend, folder: Path) -> None:
     """For a vocabulary and a config of which one is an adapter's, and the other its base model's."""
 
-    def spelling(token: Any) -> str:
+    def spelling(token: str | dict[str, str] | None) -> str | None:
         return token["content"] if isinstance(token, dict) else token
 
     with reading(path := folder / "tokenizer_config.json"):
@@ -97,7 +97,7 @@ def _take_special_tokens(tokenizer: Any, folder: Path) -> None:
         setattr(tokenizer, name, token)
 
 
-def _fields(path: Path) -> Any:
+def _fields(path: Path) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
@@ -130,7 +130,7 @@ def _build_tokenizer(folder: Path, present: list[str], checkpoint: Path) -> Toke
     # The model's type has a say in the tokenizer's class, and an adapter has no config of its own.
     config = read_config(checkpoint) if (checkpoint / "config.json").is_file() else None
     build = partial(AutoTokenizer.from_pretrained, config=config, trust_remote_code=False, local_files_only=True)
-    files = [*present, "config.json", *(f"{_TEMPLATES}/{path.name}" for path in folder.glob(f"{_TEMPLATES}/*.jinja"))]
+    files = [*present, "config.json", *(f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*.jinja"))]
     with quietly(f"cannot load {described}"), as_plain_utf8(folder, files) as plain:
         tokenizer = build(plain)
         if _needs_regex_fix(tokenizer):
@@ -144,9 +144,10 @@ def _build_tokenizer(folder: Path, present: list[str], checkpoint: Path) -> Toke
     return tokenizer
 
 
-def _needs_regex_fix(tokenizer: Any) -> bool:
+def _needs_regex_fix(tokenizer: PreTrainedTokenizerBase) -> bool:
     """transformers marks any large tokenizer of an older Mistral-shaped model, but only Mistral's own is wrong."""
-    backend: Any = getattr(tokenizer, "backend_tokenizer", None)
-    is_marked = getattr(backend, "fix_mistral_regex", None) is False
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None or getattr(backend, "fix_mistral_regex", None) is not False:
+        return False
     # Other large vocabularies have no byte-level pieces, or do not begin a text with <s>.
-    return is_marked and "<s>" in tokenizer.get_added_vocab() and backend.token_to_id("Ġ") is not None
+    return "<s>" in tokenizer.get_added_vocab() and backend.token_to_id("Ġ") is not None

@@ -5,7 +5,7 @@ import io
 import logging
 import operator
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -18,9 +18,9 @@ from torch import fx
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
-from tensorlift.frontend.locations import Origin, RecordLines, is_library, source_line, user_line
+from tensorlift.frontend.locations import Args, Kwargs, Op, Origin, RecordLines, is_library, source_line, user_line
 from tensorlift.frontend.seams import loops_held
-from tensorlift.frontend.untouched import untouched
+from tensorlift.frontend.untouched import SYMBOLIC, untouched
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
 
 UNKNOWN_SIZE = -1
@@ -28,7 +28,7 @@ _ROOT = "function."
 _LENGTHS_PER_CHECK = 1 << 16
 
 
-class Span(NamedTuple):
+class LengthRange(NamedTuple):
     """The numbers of tokens for which the code takes the branches of a trace, and what ends them on each side."""
 
     first: int
@@ -57,16 +57,16 @@ class Trace:
         return {node: name.removeprefix(_ROOT) for node, name in self._placeholders("PARAMETER")}
 
     @cached_property
-    def buffers(self) -> dict[fx.Node, Any]:
-        stored = self.exported.state_dict | self.exported.constants
+    def buffers(self) -> dict[fx.Node, torch.Tensor]:
+        stored: dict[str, Any] = self.exported.state_dict | self.exported.constants
         return {node: stored[name] for node, name in self._placeholders("BUFFER", "CONSTANT_TENSOR")}
 
     def buffer_named(self, name: str) -> fx.Node | None:
         return next((node for node, target in self._placeholders("BUFFER") if target == name), None)
 
-    def _placeholders(self, *kinds: str) -> list[tuple[fx.Node, Any]]:
+    def _placeholders(self, *kinds: str) -> list[tuple[fx.Node, str]]:
         pairs = zip(self.graph.find_nodes(op="placeholder"), self.exported.graph_signature.input_specs, strict=True)
-        return [(node, spec.target) for node, spec in pairs if spec.kind.name in kinds]
+        return [(node, spec.target or "") for node, spec in pairs if spec.kind.name in kinds]
 
     @cached_property
     def _token_count(self) -> torch.SymInt | None:
@@ -79,10 +79,9 @@ class Trace:
 
     def is_size(self, value: object) -> bool:
         """Whether the value is a number that the token count decides."""
-        symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-        return symbolic and value.node.expr.free_symbols <= self._symbols  # type: ignore[attr-defined]
+        return isinstance(value, SYMBOLIC) and value.node.expr.free_symbols <= self._symbols
 
-    def size_function(self, size: Any) -> Callable[[int], Any]:
+    def size_function(self, size: torch.SymInt | torch.SymFloat | torch.SymBool) -> Callable[[int], float]:
         """A size's value for any number of tokens."""
         kind, expression, symbols = size.node.pytype, size.node.expr, self._symbols
         return lambda tokens: kind(expression.xreplace(dict.fromkeys(symbols, sympy.Integer(tokens))))
@@ -97,13 +96,13 @@ class Trace:
             return UNKNOWN_SIZE
         return Tokens(int(times), int(plus)) if times else int(plus)
 
-    def span(self, traced: int, limit: int) -> Span:
+    def lengths(self, traced: int, limit: int) -> LengthRange:
         """The lengths around the traced one, looking no further than `limit`."""
         if self._token_count is None or not self._symbols:
             only = Refusal("the code works for one number of tokens only", self._where_fixed())
-            return Span(traced, traced, only, only, is_fixed=True)
+            return LengthRange(traced, traced, only, only, is_fixed=True)
         (symbol,) = self._symbols
-        span = Span(2, max(traced, limit), None, None)
+        span = LengthRange(2, max(traced, limit), None, None)
         for number, guard in enumerate(self._token_count.node.shape_env.guards):
             frame = guard.sloc.framework_loc
             origin = self.origins[number] if number < len(self.origins) else Origin("", is_in_op=True)
@@ -128,23 +127,24 @@ class Trace:
 
     def _where_fixed(self) -> str:
         """The line that turned the token count into a plain number. No guard follows that one."""
-        guards = self.inputs[0].meta["val"].fake_mode.shape_env.guards
+        (ids,) = self.inputs
+        guards = ids.meta["val"].fake_mode.shape_env.guards
         return next((source_line(x.sloc.framework_loc.filename, x.sloc.framework_loc.lineno) for x in guards[-1:]), "")
 
-    def decomposed(self, keep: Callable[[str], bool]) -> "Trace":
+    def decomposed(self, keep: Container[str]) -> "Trace":
         """The same computation with nothing done in place, and with ops broken up unless they are to be kept."""
         table = torch.export.default_decompositions().materialize()
         with _refusing_failures():
-            exported = self.exported.run_decompositions({op: f for op, f in table.items() if not keep(name_of(op))})
+            exported = self.exported.run_decompositions({op: f for op, f in table.items() if name_of(op) not in keep})
         return replace(self, exported=exported)
 
 
-_NUMPY_FORMS: dict[str, Any] = {"FloorDiv": operator.floordiv, "PythonMod": operator.mod, "Mod": operator.mod}
+_NUMPY_FORMS: dict[str, Op] = {"FloorDiv": operator.floordiv, "PythonMod": operator.mod, "Mod": operator.mod}
 _NUMPY_FORMS |= {"IntTrueDiv": operator.truediv, "FloatTrueDiv": operator.truediv, "ToFloat": np.float64}
 _NUMPY_FORMS |= {"CeilToInt": np.ceil, "FloorToInt": np.floor, "TruncToInt": np.trunc}
 
 
-def _first_failing(holds: Callable[[np.ndarray], Any], lengths: range) -> int | None:
+def _first_failing(holds: Callable[[np.ndarray], np.ndarray], lengths: range) -> int | None:
     for start in range(0, len(lengths), _LENGTHS_PER_CHECK):
         part = lengths[start : start + _LENGTHS_PER_CHECK]
         block = np.arange(part.start, part.stop, part.step)
@@ -153,7 +153,7 @@ def _first_failing(holds: Callable[[np.ndarray], Any], lengths: range) -> int | 
     return None
 
 
-def trace(function: Callable[..., Any], examples: Sequence[torch.Tensor], token_axis: int | None = None) -> Trace:
+def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None = None) -> Trace:
     """`token_axis` names an axis of the one example, whose size then stays symbolic."""
     # Export would take one tensor given twice for one input.
     examples = tuple(example.detach() for example in examples)
@@ -171,24 +171,24 @@ def op_name(node: fx.Node) -> str:
     return name_of(node.target)
 
 
-def name_of(target: Any) -> str:
+def name_of(target: object) -> str:
     """A custom op keeps its namespace, since it may compute anything under the name of one of PyTorch's."""
-    if not hasattr(target, "overloadpacket"):
+    if not (hasattr(target, "overloadpacket") and hasattr(target, "namespace")):
         return getattr(target, "__name__", str(target))
     name: str = target.overloadpacket.__name__
     return name if target.namespace in ("aten", "prims") else f"{target.namespace}::{name}"
 
 
 class _Located(torch.nn.Module):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Op) -> None:
         super().__init__()
         self.function = function
         self.replaced_buffers: list[str] = []
         self.origins: list[Origin] = []
 
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        sizes: list[Any] = [size for x in inputs for size in x.shape]
-        guards: Any = next((size.node.shape_env.guards for size in sizes if isinstance(size, torch.SymInt)), [])
+    def forward(self, *inputs: torch.Tensor) -> object:
+        sizes: list[object] = [size for x in inputs for size in x.shape]
+        guards: Sized = next((size.node.shape_env.guards for size in sizes if isinstance(size, torch.SymInt)), [])
         recorder = RecordLines(_Located.forward.__code__, guards, self.origins)
         buffers = dict(self.named_buffers(remove_duplicate=False))
         # Export fails on a submodule that replaces a buffer, so it is shown neither that nor any other assignment.
@@ -208,15 +208,15 @@ class _Casts(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._origins: dict[torch.Tensor, torch.Tensor] = {}
+        self._origins: dict[object, object] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", "") in self._NAMES and isinstance(result, torch.Tensor):
             self._origins[result] = self.origin(args[0])
         return result
 
-    def origin(self, tensor: Any) -> Any:
+    def origin(self, tensor: object) -> object:
         return self._origins.get(tensor, tensor)
 
 

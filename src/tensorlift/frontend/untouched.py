@@ -11,7 +11,9 @@ import torch
 from torch._subclasses import FakeTensor
 from torch.utils._pytree import tree_leaves
 
-_TRACED = FakeTensor | torch.SymInt | torch.SymFloat | torch.SymBool
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRACED = (FakeTensor, *SYMBOLIC)
+Contents = dict[Any, object]  # by name, key or index
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "transformers", "tensorlift"}
 
 
@@ -49,7 +51,7 @@ def on_copied_buffers(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def _new_values(holder: Any, contents: dict[Any, Any]) -> list[Any] | None:
+def _new_values(holder: object, contents: Contents) -> list[object] | None:
     """None if nothing has changed."""
     now = _contents(holder)
     new = [value for key, value in now.items() if key not in contents or contents[key] is not value]
@@ -57,7 +59,7 @@ def _new_values(holder: Any, contents: dict[Any, Any]) -> list[Any] | None:
 
 
 def _reachable(root: object, in_functions: bool) -> dict[int, Any]:
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     pending = [root]
     while pending:
         if id(item := pending.pop()) in seen:
@@ -87,7 +89,7 @@ def _is_followed(kind: type) -> bool:
     return kind is SimpleNamespace or kind.__module__.partition(".")[0] not in sys.stdlib_module_names
 
 
-def _contents(holder: Any) -> dict[Any, Any]:
+def _contents(holder: Any) -> Contents:
     if isinstance(holder, type):
         return {name: value for name, value in vars(holder).items() if not name.startswith("__")}
     if isinstance(holder, CellType):
@@ -97,7 +99,7 @@ def _contents(holder: Any) -> dict[Any, Any]:
     return dict(dict.items(holder) if isinstance(holder, dict) else enumerate(holder))
 
 
-def _restore(holder: Any, contents: dict[Any, Any]) -> None:
+def _restore(holder: Any, contents: Contents) -> None:
     if isinstance(holder, type):
         for name in _contents(holder).keys() - contents.keys():
             delattr(holder, name)

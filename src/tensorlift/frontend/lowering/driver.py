@@ -1,7 +1,6 @@
 """Walks a trace and lowers each op."""
 
 import operator
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,15 +9,8 @@ from torch import fx
 from tensorlift.frontend import canonical, ops
 from tensorlift.frontend.constants import StaticNodes
 from tensorlift.frontend.graph import Graph, Node, Unlowered, apply
-from tensorlift.frontend.lowering.table import (
-    LOWERINGS,
-    TAKES_SIZES,
-    Complex,
-    Result,
-    Unlowerable,
-    call_lowering,
-    lowering_of,
-)
+from tensorlift.frontend.lowering import table
+from tensorlift.frontend.lowering.table import LOWERINGS, TAKES_SIZES, Complex, Result, Unlowerable
 from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, op_name
 from tensorlift.specs import Refusal, RefusedError, Tokens, token_axes
 
@@ -33,17 +25,11 @@ class Lowered(NamedTuple):
 
 
 def lower(trace: Trace) -> Lowered:
-    if _needs_decomposing(trace):
-        trace = trace.decomposed(keep=lambda name: name in _lowered_ops())
-    return _Driver(trace).run()
+    known = {name.partition(".")[0] for name in LOWERINGS} - {"copy"}
+    return _Driver(trace.decomposed(keep=known) if _needs_decomposing(trace, known) else trace).run()
 
 
-@cache
-def _lowered_ops() -> set[str]:
-    return {name.partition(".")[0] for name in LOWERINGS} - {"copy"}
-
-
-def _needs_decomposing(trace: Trace) -> bool:
+def _needs_decomposing(trace: Trace, known: set[str]) -> bool:
     """Decomposing takes as long as tracing, and most models can do without."""
     static = StaticNodes(trace)
     for node in trace.graph.nodes:
@@ -51,7 +37,7 @@ def _needs_decomposing(trace: Trace) -> bool:
             schema = getattr(node.target, "_schema", None)
             if schema is not None and schema.is_mutable:
                 return True
-            if node not in static and op_name(node) not in _lowered_ops():
+            if node not in static and op_name(node) not in known:
                 return True
         elif node.op == "get_attr":
             return True
@@ -81,7 +67,7 @@ class _Driver:
             if not self._static.is_scratch(name):
                 raise RefusedError([Refusal(f"the code reads {name} and replaces it", self._graph.location)])
         results = []
-        for spec, node in zip(self._trace.exported.graph_signature.output_specs, output.args[0], strict=True):
+        for spec, node in zip(self._trace.exported.graph_signature.output_specs, *output.args, strict=True):
             if spec.kind.name != "USER_OUTPUT":
                 if not self._static.is_scratch(spec.target):
                     raise RefusedError([Refusal(f"the code changes {spec.target} in place", node.stack_trace or "")])
@@ -97,13 +83,13 @@ class _Driver:
             value.dtype = _dtype(node.meta["val"])
         return value
 
-    def _result(self, traced: Any) -> Result:
+    def _result(self, traced: object) -> Result:
         first = traced[0] if isinstance(traced, list | tuple) and traced else traced
         if not isinstance(first, torch.Tensor):
             return Result((), "float64")
         return Result(tuple(map(self._trace.size, first.shape)), _dtype(first))
 
-    def _lower(self, node: fx.Node) -> Any:
+    def _lower(self, node: fx.Node) -> object:
         traced = node.meta["val"]
         if self._trace.is_size(traced):
             return self._trace.size(traced) if isinstance(traced, torch.SymInt) else traced
@@ -122,7 +108,7 @@ class _Driver:
         except Unlowerable as error:
             return self._constant(node, out) if static else self._unlowered(node, str(error))
 
-    def _constant(self, node: fx.Node, out: Result) -> Any:
+    def _constant(self, node: fx.Node, out: Result) -> object:
         if not isinstance(node.meta["val"], torch.Tensor):
             return None  # Its parts are constants of their own.
         if "complex" in out.dtype:
@@ -133,21 +119,22 @@ class _Driver:
             return ops.expand(self._graph.lift(constant.at(0).item()), out.shape)
         return self._graph.node("constant", (), out.shape, constant)
 
-    def _lower_op(self, node: fx.Node, out: Result) -> Any:
+    def _lower_op(self, node: fx.Node, out: Result) -> object:
         name = op_name(node)
         arguments: Any = fx.node.map_arg((node.args, node.kwargs), self._values.get)
         args, kwargs = arguments
         if node.target is operator.getitem:
-            if not isinstance(args[0], list) or args[1] >= len(args[0]):
+            results, place = args
+            if not isinstance(results, list) or place >= len(results):
                 raise Unlowerable("no idiom or generic kernel covers it")
-            return args[0][args[1]]
+            return results[place]
         if name in _FILLS or name in _FILLS_BY_ARGUMENT:
             value = _FILLS[name] if name in _FILLS else args[_FILLS_BY_ARGUMENT[name]]
             if isinstance(value, int | float):
                 return ops.expand(self._graph.lift(value), out.shape)
-        lowering = lowering_of(node.target)
+        lowering = table.lowering_of(node.target)
         self._check_operands(node, out)
-        return self._conformed(call_lowering(lowering, out, args, kwargs), out)
+        return self._conformed(table.call_lowering(lowering, out, args, kwargs), out)
 
     def _check_operands(self, node: fx.Node, out: Result) -> None:
         name = op_name(node)
@@ -164,7 +151,7 @@ class _Driver:
                 if not (is_size and name in TAKES_SIZES):
                     raise Unlowerable("it depends on the number of tokens, or on a value read out of a tensor")
 
-    def _conformed(self, value: Any, out: Result) -> Any:
+    def _conformed(self, value: object, out: Result) -> object:
         if not isinstance(value, Node):
             return value
         if out.dtype in ("bfloat16", "float16") and out.dtype not in self._working_types and value.op != out.dtype:

@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
 from tensorlift.frontend import ops
 from tensorlift.frontend.constants import counting
 from tensorlift.frontend.graph import Node, apply
-from tensorlift.frontend.lowering.table import Complex, Result, Unlowerable, fixed_size, lowers
+from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable, fixed_size, lowers
 from tensorlift.specs import Size, Tokens, product
+
+LOWERINGS["permute"] = ops.permute
+LOWERINGS |= dict.fromkeys(("transpose", "swapaxes", "t", "mT"), ops.transpose)
 
 
 @lowers("view.default", "reshape", "_unsafe_view", "view_as", "reshape_as")
@@ -24,18 +26,8 @@ def _expand(out: Result, x: Node, sizes: object, implicit: bool = False) -> Node
     return ops.expand(x, out.shape)
 
 
-@lowers("permute")
-def _permute(out: Result, x: Node, axes: Sequence[int]) -> Node:
-    return ops.permute(x, axes)
-
-
-@lowers("transpose", "swapaxes", "t", "mT")
-def _transpose(out: Result, x: Node, first: int = -2, second: int = -1) -> Node:
-    return ops.transpose(x, first, second)
-
-
 @lowers("numpy_T")
-def _reverse_axes(out: Result, x: Node) -> Node:
+def _reverse_axes(x: Node) -> Node:
     return ops.permute(x, reversed(range(x.rank)))
 
 
@@ -43,7 +35,7 @@ def positions(like: Node, size: Size) -> Node:
     return like.graph.node("constant", (), (size,), counting(size))
 
 
-@lowers("slice")
+@lowers("slice", "narrow")  # Where they differ, in an end or a length, the result's shape tells.
 def _slice(out: Result, x: Node, axis: int = 0, start: Size | None = None, end: object = None, step: int = 1) -> Node:
     start, size, count = fixed_size(start or 0), x.shape[axis], out.shape[axis]
     if start < 0:
@@ -57,18 +49,13 @@ def _slice(out: Result, x: Node, axis: int = 0, start: Size | None = None, end: 
     return ops.narrow(x, axis, start, count, step)
 
 
-@lowers("narrow")
-def _narrow(out: Result, x: Node, axis: int, start: Size, length: Size) -> Node:
-    return _slice(out, x, axis, start)
-
-
 @lowers("select")
 def _select(out: Result, x: Node, axis: int, index: int) -> Node:
     return ops.reshape(ops.narrow(x, axis, index % fixed_size(x.shape[axis]), 1), out.shape)
 
 
 @lowers("split", "split_with_sizes", "unsafe_split")
-def _split(out: Result, x: Node, sizes: Size | Sequence[Size], axis: int = 0) -> list[Node]:
+def _split(x: Node, sizes: Size | Sequence[Size], axis: int = 0) -> list[Node]:
     total = fixed_size(x.shape[axis])
     if isinstance(sizes, Sequence):
         bounds = [0, *accumulate(map(fixed_size, sizes))]
@@ -88,7 +75,7 @@ def _split_at(out: Result, x: Node, cuts: Sequence[Size], axis: int = 0) -> list
 
 @lowers("chunk")
 def _chunk(out: Result, x: Node, chunks: int, axis: int = 0) -> list[Node]:
-    return _split(out, x, out.shape[axis], axis)
+    return _split(x, out.shape[axis], axis)
 
 
 @lowers("unbind")
@@ -103,7 +90,7 @@ def _concat(out: Result, parts: Sequence[Node], axis: int = 0) -> Node:
 
 
 @lowers("stack")
-def _stack(out: Result, parts: Sequence[Node], axis: int = 0) -> Node:
+def _stack(parts: Sequence[Node], axis: int = 0) -> Node:
     return ops.concat([ops.unsqueeze(part, axis) for part in parts], axis)
 
 
@@ -124,7 +111,7 @@ def _repeat(out: Result, x: Node, repeats: Sequence[Size]) -> Node:
 
 
 @lowers("flip")
-def _flip(out: Result, x: Node, axes: Sequence[int]) -> Node:
+def _flip(x: Node, axes: Sequence[int]) -> Node:
     for axis in axes:
         x = ops.take(x, axis, reversed(range(fixed_size(x.shape[axis]))))
     return x
@@ -152,7 +139,7 @@ def _index(out: Result, x: Node, indices: Sequence[Node | None]) -> Node:
 
 
 @lowers("index_put")
-def _put_where(out: Result, x: Node, indices: Sequence[Node | None], value: Node, accumulate: bool = False) -> Node:
+def _put_where(x: Node, indices: Sequence[Node | None], value: Node, accumulate: bool = False) -> Node:
     match indices:
         case [Node(dtype="bool") as mask] if mask.shape == x.shape and not value.shape and not accumulate:
             is_number = value.op == "constant" and not value.attr.varies
@@ -161,13 +148,13 @@ def _put_where(out: Result, x: Node, indices: Sequence[Node | None], value: Node
 
 
 @lowers("embedding")
-def _embedding(out: Result, table: Node, ids: Node, *training_options: object) -> Node:
+def _embedding(table: Node, ids: Node, *training_options: object) -> Node:
     return ops.embedding(table, ids)
 
 
 @lowers("slice_scatter")
 def _slice_scatter(
-    out: Result, x: Node, part: Node, axis: int = 0, start: Any = None, end: Any = None, step: int = 1
+    out: Result, x: Node, part: Node, axis: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Node:
     if part.shape == x.shape:
         return part
@@ -187,7 +174,7 @@ def _select_scatter(out: Result, x: Node, part: Node, axis: int, index: int) -> 
 
 
 @lowers("constant_pad_nd")
-def _pad_with(out: Result, x: Node, pads: Sequence[Size], value: float = 0) -> Node:
+def _pad_with(x: Node, pads: Sequence[Size], value: float = 0) -> Node:
     for axis, pair in zip(range(-1, -x.rank - 1, -1), zip(pads[::2], pads[1::2], strict=True), strict=False):
         before, after = map(fixed_size, pair)
         if min(before, after) < 0:
@@ -198,10 +185,10 @@ def _pad_with(out: Result, x: Node, pads: Sequence[Size], value: float = 0) -> N
 
 
 @lowers("pad")
-def _pad(out: Result, x: Node, pads: Sequence[Size], mode: str = "constant", value: float | None = None) -> Node:
+def _pad(x: Node, pads: Sequence[Size], mode: str = "constant", value: float | None = None) -> Node:
     if mode != "constant":
         raise Unlowerable(f"its mode is {mode}")
-    return _pad_with(out, x, pads, value or 0)
+    return _pad_with(x, pads, value or 0)
 
 
 def diagonal_offsets(like: Node, rows: Size, cols: Size) -> Node:
@@ -210,12 +197,12 @@ def diagonal_offsets(like: Node, rows: Size, cols: Size) -> Node:
 
 
 @lowers("tril")
-def _lower_triangle(out: Result, x: Node, diagonal: int = 0) -> Node:
+def _lower_triangle(x: Node, diagonal: int = 0) -> Node:
     return ops.where(apply("le", diagonal_offsets(x, *x.shape[-2:]), diagonal), x, 0)
 
 
 @lowers("triu")
-def _upper_triangle(out: Result, x: Node, diagonal: int = 0) -> Node:
+def _upper_triangle(x: Node, diagonal: int = 0) -> Node:
     return ops.where(apply("le", diagonal, diagonal_offsets(x, *x.shape[-2:])), x, 0)
 
 
@@ -225,7 +212,7 @@ def _as_complex(out: Result, x: Node) -> Complex:
 
 
 @lowers("view_as_real")
-def _as_real(out: Result, x: Complex | Node) -> Node:
+def _as_real(x: Complex | Node) -> Node:
     if not isinstance(x, Complex):
         raise Unlowerable("it works on complex numbers")
-    return _stack(out, x, -1)
+    return _stack(x, -1)

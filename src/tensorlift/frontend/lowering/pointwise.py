@@ -1,51 +1,35 @@
 """Lowerings of pointwise ops."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 from tensorlift.frontend import ops
 from tensorlift.frontend.graph import Node, Operand, apply
 from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable, lowers
 from tensorlift.frontend.ops import exp, maximum, minimum, sigmoid, tanh, where
 
-
-def _unary(formula: Callable[[Node], Node]) -> Callable[..., Node]:
-    return lambda out, x: formula(x)
-
-
-def _binary(formula: Callable[[Any, Any], Node]) -> Callable[..., Node]:
-    return lambda out, x, y: formula(x, y)
-
-
-def _primitive(op: str) -> Callable[..., Node]:
-    return _unary(lambda x: apply(op, x))
-
-
-LOWERINGS.update({op: _primitive(op) for op in ("abs", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf")})
-LOWERINGS.update(
-    {
-        "neg": _unary(lambda x: -x),
-        "square": _unary(lambda x: x**2),
-        "reciprocal": _unary(lambda x: 1 / x),
-        "sqrt": _unary(ops.sqrt),
-        "rsqrt": _unary(ops.rsqrt),
-        "silu": _unary(ops.silu),
-        "special_expit": _unary(sigmoid),
-        "relu": _unary(lambda x: maximum(x, 0)),
-        "logical_not": _unary(lambda x: apply("eq", x, 0)),
-        "div": _binary(lambda x, y: x / y),
-        "true_divide": _binary(lambda x, y: x / y),
-        "lt": _binary(lambda x, y: apply("lt", x, y)),
-        "le": _binary(lambda x, y: apply("le", x, y)),
-        "gt": _binary(lambda x, y: apply("lt", y, x)),
-        "ge": _binary(lambda x, y: apply("le", y, x)),
-        "eq": _binary(lambda x, y: apply("eq", x, y)),
-        "ne": _binary(lambda x, y: 1 - apply("eq", x, y)),
-        **dict.fromkeys(("maximum", "max.other", "clamp_min"), _binary(maximum)),
-        **dict.fromkeys(("minimum", "min.other", "clamp_max"), _binary(minimum)),
-    }
-)
+LOWERINGS |= {op: partial(apply, op) for op in ("abs", "exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf")}
+LOWERINGS |= {op: partial(apply, op) for op in ("lt", "le", "eq")}
+LOWERINGS |= {
+    "neg": lambda x: -x,
+    "square": lambda x: x**2,
+    "reciprocal": lambda x: 1 / x,
+    "sqrt": ops.sqrt,
+    "rsqrt": ops.rsqrt,
+    "silu": ops.silu,
+    "special_expit": sigmoid,
+    "relu": lambda x: maximum(x, 0),
+    "logical_not": lambda x: apply("eq", x, 0),
+    "gt": lambda x, y: apply("lt", y, x),
+    "ge": lambda x, y: apply("le", y, x),
+    "ne": lambda x, y: 1 - apply("eq", x, y),
+    "masked_fill": lambda x, mask, value: where(mask, value, x),
+    **dict.fromkeys(("div", "true_divide"), lambda x, y: x / y),
+    **dict.fromkeys(("maximum", "max.other", "clamp_min"), maximum),
+    **dict.fromkeys(("minimum", "min.other", "clamp_max"), minimum),
+    **dict.fromkeys(("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar"), where),
+    **dict.fromkeys(("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "positive"), lambda x: x),
+}
 
 
 @lowers("add")
@@ -54,17 +38,17 @@ def _add(out: Result, x: Node, y: Operand, alpha: float = 1) -> Node:
 
 
 @lowers("sub", "subtract")
-def _subtract(out: Result, x: Node, y: Operand, alpha: float = 1) -> Node:
+def _subtract(x: Node, y: Operand, alpha: float = 1) -> Node:
     return x - y * alpha
 
 
 @lowers("rsub")
-def _subtract_from(out: Result, x: Node, y: Operand, alpha: float = 1) -> Node:
+def _subtract_from(x: Node, y: Operand, alpha: float = 1) -> Node:
     return y - x * alpha
 
 
 @lowers("mul", "multiply")
-def _multiply(out: Result, x: Node | Complex, y: Any) -> Node | Complex:
+def _multiply(x: Node | Complex, y: Operand | Complex) -> Node | Complex:
     if isinstance(x, Complex) and isinstance(y, Complex):
         return Complex(x.real * y.real - x.imag * y.imag, x.imag * y.real + x.real * y.imag)
     if isinstance(x, Complex) or isinstance(y, Complex):
@@ -73,7 +57,7 @@ def _multiply(out: Result, x: Node | Complex, y: Any) -> Node | Complex:
 
 
 @lowers("pow")
-def _power(out: Result, base: Operand, exponent: Operand) -> Node:
+def _power(base: Operand, exponent: Operand) -> Node:
     if isinstance(base, Node):
         power = base.graph.lift(exponent)
         if power.op == "scalar" and math.isfinite(power.attr):
@@ -84,46 +68,36 @@ def _power(out: Result, base: Operand, exponent: Operand) -> Node:
 
 
 @lowers("gelu")
-def _gelu(out: Result, x: Node, approximate: str = "none") -> Node:
+def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
         return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
     return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
 @lowers("softplus")
-def _softplus(out: Result, x: Node, beta: float = 1, threshold: float = 20) -> Node:
+def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     return where(apply("lt", threshold, x * beta), x, apply("log1p", exp(x * beta)) / beta)
 
 
 @lowers("elu")
-def _elu(out: Result, x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
+def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
     return where(apply("lt", 0, x), x, alpha * apply("expm1", x * input_scale)) * scale
 
 
 @lowers("leaky_relu")
-def _leaky_relu(out: Result, x: Node, slope: float = 0.01) -> Node:
+def _leaky_relu(x: Node, slope: float = 0.01) -> Node:
     return where(apply("lt", 0, x), x, x * slope)
 
 
 @lowers("hardtanh")
-def _hardtanh(out: Result, x: Node, low: float = -1, high: float = 1) -> Node:
-    return _clamp(out, x, low, high)
+def _hardtanh(x: Node, low: float = -1, high: float = 1) -> Node:
+    return _clamp(x, low, high)
 
 
 @lowers("clamp", "clip")
-def _clamp(out: Result, x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
+def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else maximum(x, min)
     return x if max is None else minimum(x, max)
-
-
-@lowers("where.self", "where.ScalarSelf", "where.ScalarOther", "where.Scalar")
-def _where(out: Result, condition: Node, chosen: Operand, otherwise: Operand) -> Node:
-    return where(condition, chosen, otherwise)
-
-
-@lowers("masked_fill")
-def _masked_fill(out: Result, x: Node, mask: Node, value: Operand) -> Node:
-    return where(mask, value, x)
 
 
 def _truths(out: Result, *operands: Node) -> list[Node]:
@@ -160,14 +134,9 @@ def _cast(out: Result, x: Node, *target: object) -> Node:
 
 
 @lowers("dropout")
-def _dropout(out: Result, x: Node, probability: float, training: bool) -> Node:
+def _dropout(x: Node, probability: float, training: bool) -> Node:
     if training and probability:
         raise Unlowerable("dropout is random while training; call eval() on the module")
-    return x
-
-
-@lowers("clone", "contiguous", "detach", "alias", "lift_fresh_copy", "positive")
-def _same(out: Result, x: Any) -> Any:
     return x
 
 

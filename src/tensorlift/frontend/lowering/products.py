@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.graph import Node, apply
+from tensorlift.frontend.graph import Node, apply, lookups
 from tensorlift.frontend.lowering.layout import diagonal_offsets
 from tensorlift.frontend.lowering.reductions import fold_axes, softmax
 from tensorlift.frontend.lowering.table import Result, Unlowerable, fixed_size, lowers
@@ -29,7 +29,7 @@ def _linear(out: Result, x: Node, weight: Node, bias: Node | None = None) -> Nod
 
 
 @lowers("addmm.default", "baddbmm.default")
-def _add_product(out: Result, bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1) -> Node:
+def _add_product(bias: Node, x: Node, y: Node, beta: float = 1, alpha: float = 1) -> Node:
     return (x @ y) * alpha + bias * beta if beta else (x @ y) * alpha
 
 
@@ -61,7 +61,7 @@ def _einsum(out: Result, equation: str, operands: Sequence[Node], path: object =
 
     if len(operands) == 2 and summed and all(set(summed) <= set(label) for label in labels):
         row, col = own_axis(0), own_axis(1)
-        if any(x.op == "embedding" and x.inputs[0].rank == 3 for x in operands):
+        if any(table.rank == 3 for _, table, _ in lookups(operands)):
             # One row meets each matrix that an id picked, so that row needs an axis of its own.
             row, col = (row or spare[0], col) if col else (row, spare[0])
         if row and col:
@@ -81,7 +81,6 @@ def _einsum(out: Result, equation: str, operands: Sequence[Node], path: object =
 
 @lowers("scaled_dot_product_attention")
 def _attention(
-    out: Result,
     q: Node,
     k: Node,
     v: Node,

@@ -37,8 +37,8 @@ def softmax(x: Node, axis: int) -> Node:
 
 
 def _log_sum_exp(x: Node, axes: Axes) -> Node:
-    peak = fold_axes("amax", x, axes)
-    return log(fold_axes("sum", exp(x - peak), axes)) + peak
+    row_max = fold_axes("amax", x, axes)
+    return log(fold_axes("sum", exp(x - row_max), axes)) + row_max
 
 
 @lowers("sum")
@@ -89,18 +89,18 @@ def _norm(out: Result, x: Node, order: float | None = 2, dim: Axes = None, keepd
 
 
 @lowers("softmax", "_softmax", "_safe_softmax", "special_softmax")
-def _softmax_op(out: Result, x: Node, dim: int, result_type: object = None) -> Node:
+def _softmax_op(x: Node, dim: int, result_type: object = None) -> Node:
     return softmax(x, dim)
 
 
 @lowers("log_softmax", "_log_softmax")
-def _log_softmax(out: Result, x: Node, dim: int, result_type: object = None) -> Node:
+def _log_softmax(x: Node, dim: int, result_type: object = None) -> Node:
     return x - _log_sum_exp(x, dim)
 
 
 @lowers("logsumexp")
 def _logsumexp(out: Result, x: Node, dim: Axes, keepdim: bool = False) -> Node:
-    """An infinite peak is the result, as in a row that is all masked. Subtracting it would give NaN."""
+    """An infinite maximum is the result, as in a row that is all masked. Subtracting it would give NaN."""
     return reshape(ops.unless_infinite(fold_axes("amax", x, dim), _log_sum_exp(x, dim)), out.shape)
 
 
@@ -123,7 +123,6 @@ def _rms_norm(out: Result, x: Node, shape: Sequence[int], weight: Node | None = 
 
 @lowers("layer_norm")
 def _layer_norm(
-    out: Result,
     x: Node,
     shape: Sequence[int],
     weight: Node | None = None,

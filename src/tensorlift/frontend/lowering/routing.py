@@ -3,7 +3,7 @@
 from tensorlift.frontend import ops
 from tensorlift.frontend.graph import Node, Operand, apply
 from tensorlift.frontend.lowering.layout import positions
-from tensorlift.frontend.lowering.table import Result, Unlowerable, fixed_size, lowers
+from tensorlift.frontend.lowering.table import Unlowerable, fixed_size, lowers
 
 
 def _along_last(axis: int, x: Node) -> None:
@@ -19,16 +19,16 @@ def _top_indices(x: Node, k: int) -> Node:
 
 
 @lowers("topk")
-def _top_k(out: Result, x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
+def _top_k(x: Node, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Node]:
     _along_last(dim, x)
     if k == 0:
         raise Unlowerable("it chooses nothing")
     indices = _top_indices(x if largest else -x, k)
-    return [_gather(out, x, dim, indices), indices]
+    return [_gather(x, dim, indices), indices]
 
 
 @lowers("gather")
-def _gather(out: Result, x: Node, dim: int, indices: Node, sparse_grad: bool = False) -> Node:
+def _gather(x: Node, dim: int, indices: Node, sparse_grad: bool = False) -> Node:
     _along_last(dim, x)
     if x.shape[:-1] != indices.shape[:-1]:
         raise Unlowerable("its indices cover only some of the rows")
@@ -36,9 +36,9 @@ def _gather(out: Result, x: Node, dim: int, indices: Node, sparse_grad: bool = F
 
 
 @lowers("scatter.value", "scatter.src")
-def _scatter(out: Result, x: Node, dim: int, indices: Node, source: Operand) -> Node:
+def _scatter(x: Node, dim: int, indices: Node, source: Operand) -> Node:
     _along_last(dim, x)
-    if indices.op != "top_k" or indices.inputs[0].shape != x.shape:
+    if indices.op != "top_k" or indices.only_input.shape != x.shape:
         raise Unlowerable("its indices are not a top k, so they might repeat")
     hits = apply("eq", ops.unsqueeze(indices, -2), ops.unsqueeze(positions(x, x.shape[-1]), -1))
     if isinstance(source, Node):

@@ -1,7 +1,7 @@
 """The table of lowerings.
 
-A lowering takes the traced result's description, then the op's arguments with nodes for tensors. An argument that
-its signature does not name makes the op unlowerable, so that none is ignored by accident.
+A lowering takes the op's arguments with nodes for tensors, after the traced result's description if it names an `out`.
+An argument that its signature does not name makes the op unlowerable, so that none is ignored by accident.
 """
 
 import inspect
@@ -13,7 +13,8 @@ from tensorlift.frontend.graph import Node
 from tensorlift.frontend.trace import name_of
 from tensorlift.specs import Shape, Size, Tokens
 
-LOWERINGS: dict[str, Callable[..., Any]] = {}
+Lowering = Callable[..., object]
+LOWERINGS: dict[str, Lowering] = {}
 
 # A size may be an argument of these. Any other op would compute with it.
 TAKES_SIZES = frozenset(
@@ -21,8 +22,9 @@ TAKES_SIZES = frozenset(
     | {"split", "split_with_sizes", "tensor_split", "slice_scatter"}
 )
 _PLACEMENT = frozenset({"device", "layout", "pin_memory", "memory_format", "non_blocking", "copy", "dtype"})
+_signature: Callable[[Lowering], inspect.Signature] = cache(inspect.signature)
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Lowering)
 
 
 class Result(NamedTuple):
@@ -51,23 +53,22 @@ def lowers(*names: str) -> Callable[[Function], Function]:
     return register
 
 
-def lowering_of(op: Any) -> Callable[..., Any]:
+def lowering_of(op: object) -> Lowering:
     name = name_of(op)
     if lowering := LOWERINGS.get(f"{name}.{getattr(op, '_overloadname', '')}", LOWERINGS.get(name)):
         return lowering
     raise Unlowerable("no idiom or generic kernel covers it")
 
 
-def call_lowering(lowering: Callable[..., Any], out: Result, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def call_lowering(lowering: Lowering, out: Result, args: Sequence[object], kwargs: dict[str, object]) -> Any:
     kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
+    signature = _signature(lowering)
+    args = (out, *args) if "out" in signature.parameters else args
     try:
-        _signature(lowering).bind(out, *args, **kwargs)
+        signature.bind(*args, **kwargs)
     except TypeError as error:
         raise Unlowerable(f"it {error}") from None
-    return lowering(out, *args, **kwargs)
-
-
-_signature: Callable[[Callable[..., Any]], inspect.Signature] = cache(inspect.signature)
+    return lowering(*args, **kwargs)
 
 
 def fixed_size(size: Size) -> int:

@@ -60,7 +60,7 @@ def _heads(batch: Shape) -> int:
 
 def _regrouped(node: Node) -> Node:
     """Looks through a reshape that only regroups the heads."""
-    return node.inputs[0] if node.op == "reshape" and node.inputs[0].shape[-2:] == node.shape[-2:] else node
+    return node.only_input if node.op == "reshape" and node.only_input.shape[-2:] == node.shape[-2:] else node
 
 
 def _before_softmax(node: Node) -> tuple[Node, Node | None]:
@@ -68,7 +68,7 @@ def _before_softmax(node: Node) -> tuple[Node, Node | None]:
     node = _regrouped(node)
     keys = node.shape[-1]
     has_sinks = node.op == "slice" and node.attr == (node.rank - 1, 0, 1)
-    node = node.inputs[0] if has_sinks else node
+    node = node.only_input if has_sinks else node
     found = next((bound for form in softmax.softmax.patterns for bound in matches(form, node)), None)
     if found is None:
         raise NoMatch
@@ -84,7 +84,7 @@ def _before_softmax(node: Node) -> tuple[Node, Node | None]:
     match scores:
         case Node("concat", (real, sinks), axis) if axis == scores.rank - 1:
             if real.shape[-1] == keys and sinks.shape[-1] == 1:
-                return real, sinks.inputs[0] if sinks.op == "expand" else sinks
+                return real, sinks.only_input if sinks.op == "expand" else sinks
     raise NoMatch
 
 
@@ -128,7 +128,8 @@ def _hiding(filler: Node) -> Node:
 
 def _holds_product(node: Node, depth: int = 6) -> bool:
     if node.op == "matmul":
-        return node.inputs[1].rank > 2 or bool(token_axes(node.inputs[1].shape))
+        _, right = node.inputs
+        return right.rank > 2 or bool(token_axes(right.shape))
     return depth > 0 and any(_holds_product(x, depth - 1) for x in node.inputs)
 
 
@@ -148,7 +149,7 @@ def _shared(x: Node, batch: Shape) -> tuple[Node, int]:
     full = _regrouped(_per_head(x, batch))
     if full.op != "expand":
         return _per_head(x, batch), 1
-    (source,) = full.inputs
+    source = full.only_input
     own = broadcast(source.shape, (1,) * full.rank)
     kept = next((axis for axis in range(full.rank - 2, 0, -1) if own[axis - 1] != 1), 0)
     if own[:kept] != full.shape[:kept] or own[-2:] != full.shape[-2:]:

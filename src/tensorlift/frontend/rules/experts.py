@@ -1,7 +1,7 @@
 """Experts: each row times the matrix that its id picks out of a cube."""
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.graph import Node
+from tensorlift.frontend.graph import Node, lookups
 from tensorlift.frontend.matcher import variables
 from tensorlift.frontend.rule import Match, NoMatch, rule
 from tensorlift.specs import ExpertLinearSpec
@@ -31,7 +31,7 @@ def expert_linear(match: Match) -> ExpertLinearSpec:
 def _picked(node: Node) -> Node | None:
     """cube[ids], if the node is that or its transpose."""
     candidates = (node, ops.transpose(node)) if node.op == "permute" else (node,)
-    return next((x for x in candidates if x.op == "embedding" and x.inputs[0].rank == 3), None)
+    return next((x for x, cube, _ in lookups(candidates) if cube.rank == 3), None)
 
 
 RULES = (expert_linear,)

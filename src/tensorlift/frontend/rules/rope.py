@@ -43,7 +43,7 @@ def _rearranged_from(node: Node, rows: Node) -> Node | None:
     """`rows`, or what it is a view of, if the node is made from that by layout ops and signs alone."""
     views = [rows]
     while views[-1].op in LAYOUT_OPS and len(views[-1].inputs) == 1:
-        views.append(views[-1].inputs[0])
+        views.append(views[-1].only_input)
 
     def depth(part: Node) -> int | None:
         match part:
@@ -65,7 +65,8 @@ def halves(match: Match) -> RopeSpec:
     """The spelling that rotates two halves and joins them."""
     if match.node.attr != match.node.rank - 1:
         raise NoMatch
-    _pair_shape(match, match.node.inputs[0])
+    first_half, _ = match.node.inputs
+    _pair_shape(match, first_half)
     return RopeSpec(*_joined(match, lambda a, b: ops.concat([a, b], -1)), match.output())
 
 
@@ -73,7 +74,8 @@ def halves(match: Match) -> RopeSpec:
 def neighbours(match: Match) -> RopeSpec:
     """The spelling that stacks rotated even and odd columns, which is also what complex multiplication becomes."""
     node = match.node
-    shape = _pair_shape(match, node.inputs[0].inputs[0])
+    even, _ = node.inputs
+    shape = _pair_shape(match, even.only_input)
     if node.attr != node.rank - 1 or node.shape != (*shape, 2):
         raise NoMatch
 
@@ -81,9 +83,9 @@ def neighbours(match: Match) -> RopeSpec:
         stacked = ops.concat([ops.unsqueeze(a, -1), ops.unsqueeze(b, -1)], -1)
         return ops.reshape(stacked, (*a.shape[:-1], product(stacked.shape[-2:])))
 
-    operands = _joined(match, interleave)
-    y = match.output(match.operands[operands[0]], lambda y: ops.reshape(y, node.shape))
-    return RopeSpec(*operands, y, interleaved=True)
+    rows, cosines, sines = _joined(match, interleave)
+    y = match.output(match.operands[rows], lambda y: ops.reshape(y, node.shape))
+    return RopeSpec(rows, cosines, sines, y, interleaved=True)
 
 
 def _pair_shape(match: Match, part: Node) -> Shape:
