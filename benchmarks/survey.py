@@ -5,6 +5,7 @@ python benchmarks/survey.py TYPE ...   # only prints
 """
 
 import argparse
+import inspect
 import multiprocessing
 import os
 import sys
@@ -20,6 +21,7 @@ import numpy as np
 import torch
 import transformers
 from small_models import NOISE, VOCABULARY, small_model
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tensorlift
@@ -33,6 +35,19 @@ TIME_LIMIT = 300
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 MARKER = "<!-- benchmarks/survey.py writes the rest of this page. -->"
 RUNS, REFUSED, UNBUILT, WRONG, CRASHED = "runs", "refused", "could not be built", "WRONG", "CRASHED"
+# Each type's process starts as a fork of one that has these. PyTorch and we import most of them only on first use.
+PRELOADED = [
+    "__main__",
+    "tensorlift.backends.cpu.backend",
+    "tensorlift.compiler.build",
+    "tensorlift.frontend.checkpoint",
+    "tensorlift.frontend.language_model",
+    "tensorlift.loading",
+    "transformers.generation.utils",
+    "sympy.tensor.tensor",
+    "torch._dynamo",
+    "torch.export._trace",
+]
 
 
 class Verdict(NamedTuple):
@@ -98,14 +113,30 @@ def examine_apart(model_type: str) -> Verdict:
     return Verdict(*receiver.recv()) if receiver.poll() else Verdict(CRASHED, f"exit status {process.exitcode}")
 
 
+def is_decoder_half(model_type: str) -> bool:
+    """Whether the type is an encoder, or made to follow one, so that its causal class is not the model it names."""
+    config = CONFIG_MAPPING[model_type]()
+    if config.is_encoder_decoder or getattr(config, "is_decoder", True):
+        return config.is_encoder_decoder
+    # Some plain decoders leave `is_decoder` unset too.
+    return "encoder_hidden_states" in inspect.signature(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward).parameters
+
+
+def listed(details: dict[str, str]) -> str:
+    return ", ".join(f"`{name}` ({detail})" if detail else f"`{name}`" for name, detail in details.items())
+
+
 def tables(verdicts: dict[str, Verdict]) -> str:
     by_outcome = defaultdict(dict)
     for name, (outcome, detail) in verdicts.items():
         by_outcome[outcome][name] = detail.replace("|", "\\|")
     running = by_outcome.pop(RUNS, {})
-    names = (f"`{name}`{f' ({detail})' if detail else ''}" for name, detail in running.items())
-    lines = [f"Of the {len(verdicts)} causal types in transformers {transformers.__version__}, {len(running)} run.", ""]
-    lines += ["### Runs", "", ", ".join(names)]
+    halves = {name: detail for name, detail in running.items() if is_decoder_half(name)}
+    whole = {name: detail for name, detail in running.items() if name not in halves}
+    lines = [f"Of the {len(verdicts)} causal types in transformers {transformers.__version__}, {len(running)} run."]
+    lines += [f"Of those, {len(halves)} run only as a causal decoder."]
+    lines += ["", "### Runs", "", listed(whole)]
+    lines += ["", "### Runs only as a causal decoder", "", listed(halves)]
     for outcome in (WRONG, CRASHED, REFUSED, UNBUILT):
         if rows := by_outcome[outcome]:
             lines += ["", f"### {outcome[0].upper()}{outcome[1:]} ({len(rows)})", "", "| Type | Reason |", "|---|---|"]
@@ -120,9 +151,7 @@ def main() -> None:
     options = parser.parse_args()
     types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
-    multiprocessing.set_forkserver_preload(
-        ["__main__", "tensorlift.compiler.build", "torch._dynamo", "torch.export._trace"]
-    )
+    multiprocessing.set_forkserver_preload(PRELOADED)
     verdicts = {}
     with ThreadPoolExecutor(options.jobs) as pool:
         for name, verdict in zip(types, pool.map(examine_apart, types), strict=True):
@@ -131,6 +160,7 @@ def main() -> None:
     counts = Counter(verdict.outcome for verdict in verdicts.values())
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     if not options.types:
+        transformers.logging.set_verbosity_error()  # Default configs warn of their own token ids.
         prose = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
         PAGE.write_text(f"{prose}{MARKER}\n\n{tables(verdicts)}", encoding="utf-8")
     sys.exit(1 if counts[WRONG] or counts[CRASHED] else 0)
