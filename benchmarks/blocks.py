@@ -45,9 +45,9 @@ def in_steps(sequence, action, ids):
 
 
 def profile(sequence, ids, previews):
-    engine = sequence._engine
+    engine = sequence.engine
     clock, cycles = np.zeros(len(engine.image.calls) + 1, np.int64), Counter()
-    engine.run([Work(sequence._state.fork(), ids, len(ids), previews=previews)], clock)
+    engine.run([Work(sequence.state.fork(), ids, len(ids), previews=previews)], clock)
     for call, spent in zip(engine.image.calls, np.diff(clock), strict=True):
         cycles[call.kernel] += spent
     return ", ".join(f"{kernel} {spent / cycles.total():.0%}" for kernel, spent in cycles.most_common(5))

@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Items
-from typing import Any
+from typing import Any, SupportsIndex, TypeGuard
 
 import numpy as np
 
 from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.decoding.completion import Completion
-from tensorlift.decoding.decoder import Decoder, Request
-from tensorlift.decoding.denoising import Block
+from tensorlift.decoding.decoder import Reply
+from tensorlift.decoding.diffusion import Block
 from tensorlift.decoding.generation import Generation
 from tensorlift.decoding.modes import Modes, check_options
-from tensorlift.decoding.sampling import Sampling
+from tensorlift.decoding.sampling import Sampler, Sampling
+from tensorlift.decoding.scheduler import Scheduler
 from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Message, Tokenizer
+from tensorlift.decoding.transcript import Transcript
 from tensorlift.errors import BadValueError
 from tensorlift.runtime.engine import Engine
-from tensorlift.runtime.sequence import Sequence
+from tensorlift.runtime.sequence import Progress, Sequence
 from tensorlift.specs import Program
 
 Prompt = str | Items[Message] | Items[int]
@@ -37,19 +39,16 @@ class Model:
         suppress_tokens: Iterable[int] = (),
     ) -> None:
         self.engine = engine
+        self.context = engine.image.context
         self.tokenizer = tokenizer
         self.stop_ids = frozenset(stop_ids)
         self.stop_strings = tuple(stop_strings)
         self.suppress_tokens = tuple(x for x in suppress_tokens if x < engine.image.vocabulary)
-        self._modes = Modes(engine, blocks or BlockSettings())
+        self.modes = Modes(blocks or BlockSettings())
 
     @property
     def program(self) -> Program:
         return self.engine.program
-
-    @property
-    def context(self) -> int:
-        return self.engine.image.context
 
     def sequence(self) -> Sequence:
         return Sequence(self.engine)
@@ -59,15 +58,14 @@ class Model:
 
         Text of more than `limit` tokens raises PromptTooLongError, without being tokenised whole.
         """
-        prompt: Any = prompt_or_messages
-        is_text = isinstance(prompt, str) or (isinstance(prompt, Items) and any(hasattr(x, "keys") for x in prompt[:1]))
-        if not is_text:
+        prompt = prompt_or_messages
+        if not (isinstance(prompt, str) or _is_chat(prompt)):
             return self.engine.checked_ids(prompt)
         if self.tokenizer is None:
             raise BadValueError("this model has no tokenizer, so it takes token ids but not text")
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, limit=limit)
-        return self.tokenizer.encode_chat(prompt, limit=limit)
+        if _is_chat(prompt):
+            return self.tokenizer.encode_chat(prompt, limit=limit)
+        return self.tokenizer.encode(str(prompt), limit=limit)
 
     def hidden_states(self, prompt: Prompt) -> np.ndarray:
         """float32 [tokens, hidden], as the head reads them: after the final norm."""
@@ -89,7 +87,7 @@ class Model:
         frequency_penalty: float | None = None,
         stop: Items[str] = (),
         sequence: Sequence | None = None,
-        progress: Callable[[int, int], None] | None = None,
+        progress: Progress | None = None,
         draft: "Model | None" = None,
         draft_width: int | None = None,
         lossy: bool = False,
@@ -99,30 +97,25 @@ class Model:
         check_options(decode, draft is not None, draft_width, lossy)
         if sequence is not None and not (isinstance(sequence, Sequence) and sequence.engine is self.engine):
             raise BadValueError("sequence must come from this model's own sequence(), and not from another model's")
-        decoder: Callable[[Request], Decoder] = Decoder
-        if decode == "denoise":
-            decoder = self._modes.denoising(on_block)
-        elif decode != "causal":
-            decoder = self._modes.drafting(decode == "draft", self._drafting_engine(draft), draft_width, lossy)
-        defaults = self._modes.blocks if decode == "denoise" else Sampling()
+        if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
+            raise BadValueError(f"max_tokens must be an integer, 0 or more, not {max_tokens!r}")
+        if not (prompt := self.encode(prompt_or_messages, limit=self.context)):
+            raise BadValueError(f"the prompt is empty: it has 0 tokens, and the model takes 1 to {self.context}")
+        if len(prompt) > self.context:
+            raise BadValueError(f"the prompt has {len(prompt)} tokens, but the model's context is {self.context}")
+        defaults = self.modes.blocks if decode == "denoise" else Sampling()
         penalties = (
             defaults.repetition_penalty if repetition_penalty is None else repetition_penalty,
             defaults.presence_penalty if presence_penalty is None else presence_penalty,
             defaults.frequency_penalty if frequency_penalty is None else frequency_penalty,
         )
-        return Generation(
-            self.sequence() if sequence is None else sequence,
-            self.encode(prompt_or_messages, limit=self.context),
-            tokenizer=self.tokenizer,
-            sampling=Sampling(temperature, top_k, top_p, min_p, *penalties, seed),
-            max_tokens=max_tokens,
-            stop=(*StopStrings(stop).strings, *self.stop_strings),
-            stop_ids=self.stop_ids,
-            progress=progress,
-            decoder=decoder,
-            draw_rows=self.engine.draw_rows,
-            suppressed=self.suppress_tokens,
-        )
+        sampling = Sampling(temperature, top_k, top_p, min_p, *penalties, seed)
+        sampler = Sampler(sampling, self.engine.draw_rows, self.suppress_tokens)
+        budget, stop = min(max_tokens, self.context - len(prompt)), (*StopStrings(stop).strings, *self.stop_strings)
+        transcript = Transcript(self.tokenizer, prompt[-1], budget, stop, self.stop_ids)
+        reply = Reply(self.sequence() if sequence is None else sequence, prompt, sampler, transcript)
+        decoder = self.modes.decoder(reply, decode, self._drafting_engine(draft), draft_width, lossy, on_block)
+        return Generation(Scheduler(self.engine, self.modes.pacers), decoder, progress)
 
     def generate(
         self,
@@ -144,3 +137,7 @@ class Model:
         if self.tokenizer and draft.tokenizer and not self.tokenizer.spells_like(draft.tokenizer):
             raise BadValueError("the draft model has another vocabulary, so its drafts would mean nothing to this one")
         return draft.engine
+
+
+def _is_chat(prompt: object) -> TypeGuard[Items[Message]]:
+    return isinstance(prompt, Items) and any(hasattr(x, "keys") for x in prompt[:1])

@@ -1,45 +1,40 @@
-"""A stand-in for a model's sequence."""
+"""A stand-in for a model's engine."""
+
+from types import SimpleNamespace
 
 import numpy as np
 
-from tensorlift.decoding.generation import Generation
-from tensorlift.decoding.sampling import Sampling
+from tensorlift import Model
+from tensorlift.runtime.engine import Engine
 
 VOCABULARY = 49152
 END = 2
 
 
-class ScriptedSequence:
-    """Favours script[n] after n tokens, and keeps a log of its passes."""
+class ScriptedEngine(Engine):
+    """Favours script[n] after n tokens, and keeps a log of the tokens in each pass."""
 
-    def __init__(self, script, context=100):
-        self.script, self.context, self.token_ids, self.passes = script, context, (), []
+    def __init__(self, script, context=100, vocabulary=VOCABULARY):
+        self.script, self.passes = script, []
+        self.memory, self.to_host, self.draw_rows = None, np.asarray, None
+        sizes = {"context": context, "vocabulary": vocabulary, "id_limit": vocabulary, "max_rows": 512}
+        self.image = SimpleNamespace(**sizes, pools=(), recurrent_bytes=0, previews=False)
 
-    def __len__(self):
-        return len(self.token_ids)
+    def pass_rows(self, position, share=1.0):
+        return 512
 
-    def rewind(self, length):
-        self.token_ids = self.token_ids[:length]
+    def run(self, batch):
+        self._check(batch)
+        if committed := [token_id for work in batch if not work.previews for token_id in work.ids]:
+            self.passes.append(committed)
+        return np.concatenate([(self.preview if work.previews else self.commit)(work) for work in batch])
 
-    withhold = rewind
-
-    def advance(self, *arguments, **options):
-        return np.atleast_2d(self.commit(*arguments, **options))
-
-    def release(self, token_id):
-        self.token_ids += (token_id,)
-
-    def commit(self, ids, all_logits=False, progress=None, rewindable=None):
-        self.token_ids += tuple(ids)
-        self.passes.append(list(ids))
-        assert len(self) <= self.context
-        if progress:
-            progress(len(ids), len(ids))
-        logits = np.zeros((len(ids) if all_logits else 1, VOCABULARY), np.float32)
-        logits[range(len(logits)), self.script[len(self) - len(logits) + 1 : len(self) + 1]] = 1
-        return logits if all_logits else logits[0]
+    def commit(self, work):
+        work.state.end_pass(len(work.ids))
+        logits, end = np.zeros((work.wanted, self.image.vocabulary), np.float32), work.state.length + 1
+        logits[range(work.wanted), self.script[end - work.wanted : end]] = 1
+        return logits
 
 
-def generation(sequence, prompt, **options):
-    defaults = {"tokenizer": None, "sampling": Sampling(), "max_tokens": 50, "stop": (), "stop_ids": {END}}
-    return Generation(sequence, prompt, **defaults | options)
+def generation(engine, prompt, max_tokens=50, tokenizer=None, blocks=None, decode="causal", **options):
+    return Model(engine, tokenizer, {END}, blocks).stream(prompt, max_tokens, decode=decode, **options)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import tensorlift
 from tensorlift import Model, TensorliftError
+from tensorlift.decoding.scheduler import Scheduler
 from tests.previews import small_previewer
 from tests.support import random_ids, small_model
 
@@ -92,7 +93,7 @@ def test_a_drafter_reads_only_the_new_part_of_a_chat(models):
     prompt = random_ids(100).tolist()
     prompt += model.generate(prompt, 3, sequence=sequence, **options).token_ids
     model.generate([*prompt, 1, 2], 3, sequence=sequence, **options)
-    assert 100 < model._modes._drafters[models["moe"].engine].sequences[sequence].computed_tokens < 110
+    assert 100 < model.modes._drafters[models["moe"].engine][sequence].computed_tokens < 110
 
 
 def test_the_lossy_rule_takes_drafts_that_plain_decoding_would_not_and_repeats(models):
@@ -148,3 +149,17 @@ def test_a_stop_string_inside_accepted_drafts(models, byte_level):
     model = Model(models["hybrid"].engine, byte_level)
     text = model.generate(PROMPT, 20, decode="causal").text
     assert same_reply(model, PROMPT, 20, {"stop": text[3:6]}, draft=model, draft_width=16).finish_reason == "stop"
+
+
+def test_one_scheduler_batches_every_kind_of_decoder(models):
+    model = models["hybrid"]
+    kinds = [{"decode": x} for x in ("causal", "auto", "draft", "denoise")]
+    kinds += [{"draft": draft, "draft_width": 4} for draft in (None, model, models["dense"])]
+    calls = [(random_ids(5 + n, seed=n).tolist() * 2, 20, 0.1, n, options) for n, options in enumerate(kinds * 2)]
+    decoders = [model.stream(*arguments, **options)._decoder for *arguments, options in calls]
+    scheduler = Scheduler(model.engine, model.modes.pacers, slots=9)
+    scheduler.add(*decoders)
+    while scheduler.running or scheduler.waiting:
+        scheduler.step()
+    alone = [model.generate(*arguments, **options).token_ids for *arguments, options in calls]
+    assert [decoder.transcript.token_ids for decoder in decoders] == alone

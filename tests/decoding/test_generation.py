@@ -1,13 +1,13 @@
 import pytest
 
-from tensorlift.decoding.sampling import Sampling
+from tensorlift import Sequence
 from tensorlift.errors import TensorliftError
-from tests.decoding.scripted import END, ScriptedSequence, generation
+from tests.decoding.scripted import END, ScriptedEngine, generation
 
 
 def saying(tokenizer, text, **options):
     script = [*tokenizer.encode("Say"), *tokenizer.encode(text), END]
-    return generation(ScriptedSequence(script), tokenizer.encode("Say"), tokenizer=tokenizer, **options)
+    return generation(ScriptedEngine(script), tokenizer.encode("Say"), tokenizer=tokenizer, **options)
 
 
 @pytest.mark.parametrize(
@@ -21,9 +21,9 @@ def saying(tokenizer, text, **options):
     ],
 )
 def test_endings_waste_no_pass(max_tokens, context, token_ids, reason, passes):
-    sequence = ScriptedSequence([5, 6, 7, 8, 9, END], context)
-    result = generation(sequence, [5, 6], max_tokens=max_tokens).result()
-    assert (result.text, result.token_ids, result.finish_reason, sequence.passes) == ("", token_ids, reason, passes)
+    engine = ScriptedEngine([5, 6, 7, 8, 9, END], context)
+    result = generation(engine, [5, 6], max_tokens=max_tokens).result()
+    assert (result.text, result.token_ids, result.finish_reason, engine.passes) == ("", token_ids, reason, passes)
     assert (result.timings.generated_tokens, result.timings.decode_steps) == (len(token_ids), len(passes[1:]))
 
 
@@ -53,30 +53,30 @@ def test_result_finishes_a_stream_that_was_left(byte_level):
 
 @pytest.mark.parametrize(("prompt", "reused"), [([5, 6, 7, 8, 9], 4), ([5, 6, 3, 3], 2), ([5, 6], 1), ([3], 0)])
 def test_the_common_prefix_is_reused(prompt, reused):
-    sequence, reports = ScriptedSequence([9] * 10), []
-    sequence.token_ids = (5, 6, 7, 8)
-    result = generation(sequence, prompt, max_tokens=1, progress=lambda *report: reports.append(report)).result()
-    assert (sequence.token_ids, sequence.passes) == (tuple(prompt), [prompt[reused:]])
+    sequence, reports = Sequence(engine := ScriptedEngine([9] * 10)), []
+    sequence.commit([5, 6, 7, 8])
+    result = generation(engine, prompt, 1, sequence=sequence, progress=lambda *report: reports.append(report)).result()
+    assert (sequence.token_ids, engine.passes[1:]) == (tuple(prompt), [prompt[reused:]])
     assert (result.timings.prompt_tokens, result.timings.reused_tokens) == (len(prompt), reused)
     assert reports == [(len(prompt) - reused,) * 2]
 
 
 def test_a_seeded_reply_can_be_resumed_from_its_middle():
-    options = {"sampling": Sampling(temperature=1.0, seed=4)}
-    whole = generation(ScriptedSequence([9] * 10), [5], max_tokens=8, **options).result().token_ids
-    rest = generation(ScriptedSequence([9] * 10), [5, *whole[:3]], max_tokens=5, **options).result().token_ids
+    options = {"temperature": 1.0, "seed": 4}
+    whole = generation(ScriptedEngine([9] * 10), [5], max_tokens=8, **options).result().token_ids
+    rest = generation(ScriptedEngine([9] * 10), [5, *whole[:3]], max_tokens=5, **options).result().token_ids
     assert rest == whole[3:]
 
 
 def test_penalties_count_the_reply_but_not_the_prompt():
-    reply = generation(ScriptedSequence([9] * 5), [9], max_tokens=2, sampling=Sampling(presence_penalty=2.0))
+    reply = generation(ScriptedEngine([9] * 5), [9], max_tokens=2, presence_penalty=2.0)
     assert reply.result().token_ids == [9, 0]
 
 
 @pytest.mark.parametrize(
     ("prompt", "options", "cause"),
     [
-        ([], {}, "0 tokens.*100"),
+        ([], {}, "at least one"),
         ([1] * 101, {}, "101 tokens.*100"),
         ([1.5], {}, "integers"),
         ([1], {"max_tokens": -1}, "max_tokens"),
@@ -86,12 +86,31 @@ def test_penalties_count_the_reply_but_not_the_prompt():
 )
 def test_arguments_are_checked_at_once(prompt, options, cause):
     with pytest.raises(TensorliftError, match=cause):
-        generation(ScriptedSequence([]), prompt, **options)
+        generation(ScriptedEngine([]), prompt, **options)
+
+
+def test_an_empty_text_is_refused(byte_level):
+    with pytest.raises(TensorliftError, match=r"0 tokens.*100"):
+        generation(ScriptedEngine([]), "", tokenizer=byte_level)
+
+
+def test_an_interrupted_prompt_leaves_the_common_prefix():
+    sequence, reports = Sequence(engine := ScriptedEngine([9] * 2000, context=2000)), []
+    sequence.commit([5, 6, 7])
+
+    def progress(*report):
+        reports.append(report)
+        if len(reports) == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        generation(engine, [5, 6] * 600, sequence=sequence, progress=progress).result()
+    assert (reports, sequence.token_ids) == ([(512, 1198), (1024, 1198)], (5, 6))
 
 
 def test_a_sequence_changed_midway_is_noticed(byte_level):
-    sequence = ScriptedSequence(byte_level.encode("one two three four"))
-    reply = generation(sequence, sequence.script[:1], tokenizer=byte_level)
+    sequence = Sequence(engine := ScriptedEngine(byte_level.encode("one two three four")))
+    reply = generation(engine, engine.script[:1], tokenizer=byte_level, sequence=sequence)
     next(reply)
     sequence.rewind(0)
     with pytest.raises(TensorliftError, match="changed in the middle"):

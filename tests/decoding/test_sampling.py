@@ -7,7 +7,6 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from tensorlift.decoding import distribution
 from tensorlift.decoding.filters import top_k_indices, top_p_indices
-from tensorlift.decoding.penalties import Penalties
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.errors import TensorliftError
 
@@ -78,11 +77,11 @@ def test_a_draw_depends_only_on_seed_and_position():
 
 
 def test_penalties_apply_in_order():
-    penalties = Penalties(frequency=0.5, presence=1.0, repetition=2.0)
+    penalties = Sampler(Sampling(frequency_penalty=0.5, presence_penalty=1.0, repetition_penalty=2.0))
     for token_id in (0, 0, 1, 2):
         penalties.record(token_id)
     logits = np.array([6, 1, -1, 3], np.float32)
-    assert penalties.apply(logits).tolist() == [2, -1, -5, 3]
+    assert penalties.penalised(logits).tolist() == [2, -1, -5, 3]
     assert logits.tolist() == [6, 1, -1, 3]
 
 

@@ -54,7 +54,7 @@ def test_a_preview_matches_plain_pytorch(model, module, length, blocks):
 
 
 def memory_of(sequence):
-    state = sequence._state
+    state = sequence.state
     pages = [page.tobytes() for pool in state._pools for page in pool.memory.values()]
     return sequence.token_ids, state.length, state._state_pos, state._recurrent.tobytes(), pages
 

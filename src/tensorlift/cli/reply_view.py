@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from tensorlift.decoding.denoising import Block
+from tensorlift.decoding.diffusion import Block
 from tensorlift.decoding.tokenizer import Tokenizer
 
 _PENDING = "░"

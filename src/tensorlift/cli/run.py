@@ -55,13 +55,7 @@ def run(
 ) -> None:
     """Stream a reply to a prompt, or chat."""
     penalties = {"repetition": repetition_penalty, "presence": presence_penalty, "frequency": frequency_penalty}
-    sampling: dict[str, Any] = {
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "seed": seed,
-    }
+    sampling: dict[str, Any] = dict(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, seed=seed)
     sampling |= {f"{name}_penalty": value for name, value in penalties.items() if value is not None}
     # Checked before the model is loaded, which may take a while.
     Sampling(**sampling)

@@ -34,6 +34,7 @@ def serve(
     drain_seconds: Annotated[
         int, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
     ] = _DEFAULTS.drain_seconds,
+    decode: Annotated[str, typer.Option(help="auto drafts where that pays, and causal never does.")] = "auto",
     weights: options.Weights = "auto",
     device: options.Device = "cpu",
     threads: options.Threads = None,
@@ -46,9 +47,11 @@ def serve(
         raise TensorliftError('serve needs the serve extra: in a clone, pip install -c constraints.txt ".[serve]"')
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise BadValueError("the API key must not be empty, or have white space around it")
+    if decode not in ("auto", "causal"):
+        raise BadValueError(f"the server's decode must be 'auto' or 'causal', not {decode!r}")
     from tensorlift.server import listener
 
     with listener.bind(host, port) as bound:
         loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
-        settings = Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key, memory_mb)
+        settings = Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key, memory_mb, decode)
         listener.serve(loaded, settings, bound)

@@ -1,1 +1,1 @@
-"""From text to tokens and back: templates, sampling and streaming."""
+"""From text to tokens and back: templates, sampling, decoders and their scheduler."""

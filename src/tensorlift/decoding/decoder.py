@@ -1,66 +1,99 @@
 """Plain decoding, one token per pass, and what the other ways of decoding share with it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
+from tensorlift.backends.image import FREE_REWIND
+from tensorlift.backends.protocol import DeviceArray
+from tensorlift.decoding.drafting.source import DraftSource
+from tensorlift.decoding.feed import Feed, Round
 from tensorlift.decoding.sampling import Sampler
-from tensorlift.runtime.sequence import Sequence as ModelSequence
+from tensorlift.decoding.transcript import Piece, Transcript
+from tensorlift.runtime.engine import Work
+from tensorlift.runtime.sequence import Sequence
 
 
-class Request(NamedTuple):
-    sequence: ModelSequence
+class Reply(NamedTuple):
+    sequence: Sequence
     prompt: list[int]
     sampler: Sampler
-    budget: int  # the most tokens to choose, which fit in the context
-    stop_ids: frozenset[int]
-    progress: Callable[[int, int], None] | None
+    transcript: Transcript
+    leader: "Decoder | None" = None  # another choice for this prompt, which reads it first
 
 
 class Decoder:
-    """Chooses a reply's tokens. A token is fed to the model only when one after it is wanted, so no pass is wasted."""
+    """Chooses a reply's tokens in rounds, the first of which reads the prompt. It never runs the model.
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._sequence, self._sampler = request, request.sequence, request.sampler
-        self._ids = list(request.prompt)  # and every token chosen since
+    A token is fed only when one after it is wanted, so no pass is wasted. Other threads may set `is_cancelled`.
+    """
+
+    always_drafts = False  # even where a plain step promises more
+
+    def __init__(self, reply: Reply) -> None:
+        self.sequence, self.prompt, self._sampler, self.transcript, self.leader = reply
+        self.ids = list(reply.prompt)  # and every token chosen since
+        self.feed = Feed(reply.sequence, [])  # what the round is waiting for
+        self.is_reading, self.is_in_round, self.is_cancelled = True, False, False
         self.reused = self.passes = self.drafted = self.accepted = 0
 
-    def start(self) -> list[int]:
-        """Reads the prompt, and returns the tokens that this alone gives."""
-        return [self._choose(self._prefill())]
+    def offers(self, most: int) -> dict[DraftSource, int]:
+        """The sources that could draft for the next round, and how much of `most` each may."""
+        return {}
 
-    def advance(self) -> list[int]:
-        """The next tokens, if any are ready after one more round. They end at a stop token or with the budget."""
-        self.passes += 1
-        return [self._choose(self._sequence.advance(self._ids[-1:]))]
+    def begin(self, allotted: list[DraftSource]) -> None:
+        """Starts a round. A source is in `allotted` once for each draft that it is to make."""
+        self._round, self.is_in_round = self._next_round(allotted), True
+        self._resume(None)
+
+    def accept(self, work: Work, logits: DeviceArray) -> list[Piece]:
+        """Takes the logits of a part of the feed. If that ends the round, returns what it adds to the reply."""
+        sequence, transcript = self.feed.sequence, self.transcript
+        if not work.previews:
+            sequence.computed_tokens += len(work.ids)
+            if self.feed.block or work.state.length < len(sequence):
+                return []
+        tokens = self._resume(logits)
+        rows = [None] * len(tokens) if transcript.alternatives is None else sequence.engine.to_host(logits)
+        return [transcript.push(x, row) for x, row in zip(tokens, rows, strict=False) if not transcript.finish_reason]
 
     def report(self) -> None:
         """Tells the caller about the last round. The time that this takes is the caller's."""
 
     @property
-    def _generated(self) -> int:
-        return len(self._ids) - len(self._request.prompt)
-
-    @property
     def _room(self) -> int:
-        return self._request.budget - self._generated
+        return self.transcript.budget - len(self.transcript.token_ids)
 
-    def _prefill(self) -> Any:
-        self.reused = keep_common_prefix(self._sequence, self._ids)
-        return self._sequence.advance(self._ids[self.reused :], progress=self._request.progress)
+    def _resume(self, logits: DeviceArray | None) -> list[int]:
+        try:
+            self.feed = feed = self._round.send(logits)
+        except StopIteration as end:
+            self.is_reading = self.is_in_round = False
+            return list(end.value)
+        feed.sequence.extend(feed.ids)
+        self.passes += feed.sequence is self.sequence and not self.is_reading
+        return []
 
-    def _choose(self, logits: Any) -> int:
-        return self._append(next(self._sampler.picks(logits, len(self._ids))))
+    def _next_round(self, allotted: list[DraftSource]) -> Round:
+        return self._verify([])
+
+    def _verify(self, drafts: list[int]) -> Round:
+        """The drafts that are the tokens drawn, and one token more."""
+        # A retry drops the prompt's last token, and the next turn may drop how the template opened the reply.
+        rewindable = FREE_REWIND if self.is_reading else len(drafts)
+        logits = yield Feed(self.sequence, self.ids[len(self.sequence) :] + drafts, 1 + len(drafts), rewindable)
+        tokens = []
+        for token_id, draft in zip(self._picks(logits, drafts), [*drafts, None], strict=True):
+            tokens.append(self._append(token_id))
+            if token_id != draft:
+                break
+        if len(tokens) <= len(drafts):
+            self.sequence.rewind(len(self.ids) - 1)
+        return tokens
+
+    def _picks(self, logits: DeviceArray, drafts: list[int]) -> Iterator[int]:
+        return self._sampler.picks(logits, len(self.ids), drafts)
 
     def _append(self, token_id: int) -> int:
-        self._ids.append(token_id)
+        self.ids.append(token_id)
         self._sampler.record(token_id)
         return token_id
-
-
-def keep_common_prefix(sequence: ModelSequence, ids: Sequence[int]) -> int:
-    """Drops what the sequence holds beyond the start of `ids`. Their last must be run, since logits are not stored."""
-    held = sequence.token_ids
-    differences = (index for index, (a, b) in enumerate(zip(held, ids[:-1], strict=False)) if a != b)
-    if (length := next(differences, min(len(held), len(ids) - 1))) < len(held):
-        sequence.rewind(length)
-    return length

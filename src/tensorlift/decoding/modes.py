@@ -1,18 +1,18 @@
 """From the `decode` option to a decoder, with what a model has learnt about its costs."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from numbers import Integral
 from weakref import WeakKeyDictionary
 
-from tensorlift.checkpoint.blocks import BlockSettings, Denoising
-from tensorlift.decoding.decoder import Decoder, Request
-from tensorlift.decoding.denoising import Block, Denoiser
-from tensorlift.decoding.drafting.costs import Costs, Step
+from tensorlift.checkpoint.blocks import BlockSettings
+from tensorlift.decoding.decoder import Decoder, Reply
+from tensorlift.decoding.diffusion import Block, Denoiser, OwnPreview
 from tensorlift.decoding.drafting.lookup import Lookup
-from tensorlift.decoding.drafting.loop import MAX_WIDTH, Policy, Speculator
-from tensorlift.decoding.drafting.neural import OwnPreview, SmallerModel
-from tensorlift.decoding.drafting.source import Source
+from tensorlift.decoding.drafting.pacer import MAX_WIDTH, Pacer
+from tensorlift.decoding.drafting.smaller_model import SmallerModel
+from tensorlift.decoding.drafting.source import DraftSource, id_count
+from tensorlift.decoding.drafting.speculator import LossySpeculator, Speculator
 from tensorlift.errors import BadValueError
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Sequence
@@ -36,57 +36,35 @@ def check_options(decode: str, has_draft: bool, draft_width: int | None, lossy: 
 
 
 class Modes:
-    def __init__(self, engine: Engine, blocks: BlockSettings) -> None:
-        self._engine, self.blocks = engine, blocks
-        self._step = Step()
-        self._verifying, self._previewing = Costs(self._step), Costs(self._step)
-        self._drafters: WeakKeyDictionary[Engine, _Drafter] = WeakKeyDictionary()
+    def __init__(self, blocks: BlockSettings) -> None:
+        self.blocks, self.pacers = blocks, cache(Pacer)
+        # A smaller model's sequence beside each of the larger one's, so that a chat reuses both.
+        self._drafters: WeakKeyDictionary[Engine, WeakKeyDictionary[Sequence, Sequence]] = WeakKeyDictionary()
 
-    def denoising(self, on_block: Callable[[Block], None] | None) -> Callable[[Request], Decoder]:
-        self._engine.check_block(self.blocks.block_size)
-        if on_block is not None and not callable(on_block):
-            raise BadValueError(f"on_block must be a function, not {on_block!r}")
-        if (algorithm := self.blocks.denoising_config.algorithm) != Denoising().algorithm:
-            raise BadValueError(f"the model denoises by {algorithm!r}, but only {Denoising().algorithm!r} is supported")
-        for name in "mask_token_id", "dllm_think_end_token_id":
-            if not self._is_token(token_id := getattr(self.blocks, name) or 0):
-                raise BadValueError(f"the model's {name}, {token_id}, is outside its vocabulary")
-        return partial(Denoiser, settings=self.blocks, on_block=on_block)
+    def decoder(
+        self,
+        reply: Reply,
+        decode: str,
+        draft: Engine | None = None,
+        width: int | None = None,
+        lossy: bool = False,
+        on_block: Callable[[Block], None] | None = None,
+    ) -> Decoder:
+        if decode == "causal":
+            return Decoder(reply)
+        if decode == "denoise":
+            return Denoiser(reply, self.blocks, on_block)
+        sources = partial(self._sources, reply.sequence, draft)
+        if lossy:
+            return LossySpeculator(reply, sources, width=width or _LOSSY_WIDTH)
+        return Speculator(reply, sources, always=decode == "draft", width=width)
 
-    def drafting(
-        self, always: bool, draft: Engine | None, width: int | None, lossy: bool
-    ) -> Callable[[Request], Decoder]:
-        policy = Policy(always, int(width) if width else _LOSSY_WIDTH if lossy else None, lossy)
-
-        def decoder(request: Request) -> Decoder:
-            sources = partial(self._sources, request.sequence, draft)
-            return Speculator(request, sources, policy, self._step, self._verifying)
-
-        return decoder
-
-    def _sources(self, sequence: Sequence, draft: Engine | None, ids: list[int]) -> list[Source]:
-        sources: list[Source] = []
+    def _sources(self, sequence: Sequence, draft: Engine | None, ids: list[int]) -> list[DraftSource]:
+        engine = sequence.engine
+        sources: list[DraftSource] = []
         if draft:
-            drafter = self._drafters.setdefault(draft, _Drafter(self._engine, draft, self._step))
-            if sequence not in drafter.sequences:
-                drafter.sequences[sequence] = Sequence(draft)
-            sources.append(SmallerModel(ids, drafter.sequences[sequence], drafter.shared_ids, drafter.costs))
-        if self._engine.image.previews and self._is_token(self.blocks.mask_token_id):
-            sources.append(OwnPreview(ids, sequence, self.blocks, self._previewing))
+            beside = self._drafters.setdefault(draft, WeakKeyDictionary())
+            sources.append(SmallerModel(ids, beside.setdefault(sequence, Sequence(draft)), engine))
+        if engine.image.previews and self.blocks.mask_token_id < id_count(engine):
+            sources.append(OwnPreview(ids, sequence, self.blocks))
         return [*sources, Lookup(ids)]
-
-    def _is_token(self, token_id: int) -> bool:
-        return token_id < _id_count(self._engine)
-
-
-class _Drafter:
-    """A smaller model's costs, and its sequence beside each of the larger one's, so that a chat reuses both."""
-
-    def __init__(self, engine: Engine, draft: Engine, step: Step) -> None:
-        self.shared_ids = min(_id_count(engine), _id_count(draft))
-        self.costs = Costs(step, 0.0, min(draft.weight_bytes / engine.weight_bytes, 1.0))
-        self.sequences: WeakKeyDictionary[Sequence, Sequence] = WeakKeyDictionary()
-
-
-def _id_count(engine: Engine) -> int:
-    return min(engine.image.id_limit, engine.image.vocabulary)

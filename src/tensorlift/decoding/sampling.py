@@ -6,17 +6,16 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
-from typing import Any
 
 import msgspec
 import numpy as np
 
+from tensorlift.backends.protocol import DeviceArray
 from tensorlift.decoding.distribution import Distribution
-from tensorlift.decoding.penalties import Penalties
 from tensorlift.errors import TensorliftError
 
 # Draws on a device. It gives −1 for a row with NaN, and −2 for one whose largest logit is infinite.
-DrawRows = Callable[..., Any]
+DrawRows = Callable[..., DeviceArray]
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -55,22 +54,25 @@ class Sampler:
         self._sampling, self._draw_rows, self._suppressed = sampling, draw_rows, list(suppressed)
         self._recorded: list[int] = []
         self.seed = int.from_bytes(os.urandom(8)) if sampling.seed is None else int(sampling.seed)
-        self._penalties = Penalties(
-            frequency=sampling.frequency_penalty,
-            presence=sampling.presence_penalty,
-            repetition=sampling.repetition_penalty,
-        )
+        penalties = sampling.frequency_penalty, sampling.presence_penalty, sampling.repetition_penalty
+        self._has_penalties = penalties != (0, 0, 1)
+        # Only for the distinct tokens seen, so that the arithmetic does not scale with the vocabulary.
+        self._slots: dict[int, int] = {}
+        self._seen, self._counts = np.empty(0, np.intp), np.empty(0, np.float32)
 
     def record(self, token_id: int) -> None:
         """Count a generated token towards the penalties."""
-        self._penalties.record(token_id)
-        self._recorded.append(token_id)
+        if self._has_penalties:
+            self._recorded.append(token_id)
+            if self._slots.setdefault(token_id, len(self._seen)) == len(self._seen):
+                self._seen, self._counts = np.append(self._seen, token_id), np.append(self._counts, np.float32(0))
+            self._counts[self._slots[token_id]] += 1
 
     def pick(self, logits: np.ndarray, position: int) -> int:
         """The token at index `position` of the sequence, prompt included, from its float32 logits [vocab]."""
         return self.draw(self.penalised(logits), position)
 
-    def picks(self, rows: Any, position: int, drafts: Sequence[int] = ()) -> Iterator[int]:
+    def picks(self, rows: DeviceArray, position: int, drafts: Sequence[int] = ()) -> Iterator[int]:
         """`pick` for each row of a pass. The caller records each token, and goes on only while they are the drafts."""
         if self._draw_rows is None or isinstance(rows, np.ndarray):
             yield from (self.pick(row, at) for at, row in enumerate(rows, position))
@@ -86,10 +88,16 @@ class Sampler:
             yield token_id
 
     def penalised(self, logits: np.ndarray) -> np.ndarray:
-        if self._suppressed:
-            logits = logits.copy()
-            logits[self._suppressed] = -math.inf
-        return self._penalties.apply(logits)
+        """The argument is left as it is."""
+        if not (self._suppressed or self._slots):
+            return logits
+        logits, sampling = logits.copy(), self._sampling
+        logits[self._suppressed] = -math.inf
+        with np.errstate(all="ignore"):  # Drawing reports a result that is not finite.
+            seen = logits[self._seen] - sampling.frequency_penalty * self._counts - sampling.presence_penalty
+            repetition = sampling.repetition_penalty
+            logits[self._seen] = np.where(seen < 0, seen * repetition, seen / repetition)
+        return logits
 
     @np.errstate(all="ignore")  # overflow to -inf is a weight of 0, and anything worse is reported below
     def draw(self, logits: np.ndarray, position: int) -> int:

@@ -1,18 +1,18 @@
 """Runs a request while its client stays, and sends what comes of it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
+from tensorlift.decoding.transcript import Piece
 from tensorlift.server import settings
 from tensorlift.server.bodies import Bodies, Json
 from tensorlift.server.errors import ApiError
-from tensorlift.server.job import Event, Piece
+from tensorlift.server.runner import EventQueue
 
 _SLICE_BYTES = 256 << 10
 _STREAM_HEADERS = [
@@ -22,7 +22,7 @@ _STREAM_HEADERS = [
 ]
 
 
-def json_response(body: Json, status: int = 200, headers: Any = None) -> Response:
+def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
@@ -46,11 +46,8 @@ class Answer(Response):
                 except ApiError as error:
                     await writer.fail(error)
 
-        async def watch() -> None:
-            # The body has been read, so the only message left is the disconnection.
-            await receive()
-
-        tasks = [asyncio.create_task(write()), asyncio.create_task(watch())]
+        # The body has been read, so the only message left is the disconnection.
+        tasks: list[asyncio.Future[object]] = [asyncio.ensure_future(write()), asyncio.ensure_future(receive())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -65,7 +62,7 @@ class Writer:
         self._scope, self._receive, self._send_now = scope, receive, send
         self._is_streaming = False
 
-    async def whole(self, events: asyncio.Queue[Event], choices: int, bodies: Bodies) -> None:
+    async def whole(self, events: EventQueue, choices: int, bodies: Bodies) -> None:
         async for ready in _pieces(events, choices):
             for piece in ready:
                 bodies.gather(piece)
@@ -76,7 +73,7 @@ class Writer:
             end = start + _SLICE_BYTES
             await self._send({"type": "http.response.body", "body": response.body[start:end], "more_body": end < size})
 
-    async def stream(self, events: asyncio.Queue[Event], choices: int, bodies: Bodies, with_usage: bool) -> None:
+    async def stream(self, events: EventQueue, choices: int, bodies: Bodies, with_usage: bool) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._is_streaming = True
         await self._send_chunks(bodies.opening())
@@ -95,12 +92,12 @@ class Writer:
         if body := b"".join(b"data: %s\n\n" % line for line in lines):
             await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    async def _send(self, message: Any) -> None:
+    async def _send(self, message: Message) -> None:
         async with asyncio.timeout(settings.PATIENCE_SECONDS):
             await self._send_now(message)
 
 
-async def _pieces(events: asyncio.Queue[Event], choices: int) -> AsyncIterator[list[Piece]]:
+async def _pieces(events: EventQueue, choices: int) -> AsyncIterator[list[Piece]]:
     """Whatever is ready, until every choice has finished."""
     while choices:
         ready: list[Piece] = []

@@ -2,12 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from importlib.metadata import version
 from pathlib import PurePath
-from typing import Any
 
 import msgspec
 import prometheus_client
@@ -18,22 +15,29 @@ from starlette.exceptions import HTTPException
 from tensorlift.model import Model
 from tensorlift.server import requests
 from tensorlift.server.answer import Answer, Writer, error_response, json_response
-from tensorlift.server.bodies import Bodies, ChatBodies, TextBodies
+from tensorlift.server.bodies import Bodies, ChatBodies, Json, TextBodies
 from tensorlift.server.errors import ApiError
 from tensorlift.server.gate import LOCAL_ORIGIN, Gate
 from tensorlift.server.metrics import Counted, Metrics
-from tensorlift.server.prompts import jobs_of
-from tensorlift.server.scheduler import Scheduler
+from tensorlift.server.prompts import decoders_of
+from tensorlift.server.runner import Runner
 from tensorlift.server.settings import Settings
+
+_NAME = "tensorlift"
 
 
 class Routes:
-    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler, gate: Gate) -> None:
-        self._model, self._settings, self._scheduler, self._gate = model, settings, scheduler, gate
-        self._card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": "tensorlift"}
+    def __init__(self, model: Model, settings: Settings, runner: Runner, gate: Gate) -> None:
+        self._model, self._settings, self._runner, self._gate = model, settings, runner, gate
+        self._card: Json = {
+            "id": settings.name,
+            "object": "model",
+            "created": int(time.time()),
+            "owned_by": _NAME,
+        }
         # Two, so that a long prompt does not hold up short ones, and many cannot fill the memory.
         self._tokenising = ThreadPoolExecutor(2, "tokenising")
-        self.measured = Metrics(scheduler)
+        self.measured = Metrics(runner)
 
     async def health(self) -> Response:
         return json_response({"status": "ok"})
@@ -55,20 +59,20 @@ class Routes:
     async def completions(self, request: Request) -> Response:
         return self._answer(requests.TextRequest.parse(await self._gate.read_body(request)), TextBodies)
 
-    def _answer(self, request: requests.Request, make_bodies: type[Bodies]) -> Answer:
+    def _answer(self, request: requests.CompletionRequest, make_bodies: type[Bodies]) -> Answer:
         self._check_name(request.model)
-        prompts = request.prompts
+        choices, runner = request.n * len(request.prompts), self._runner
 
         async def write(writer: Writer) -> None:
-            with self._scheduler.room_for(request.n * len(prompts)):
-                made = self._tokenising.submit(jobs_of, request, prompts, self._model, self._scheduler.batch.budget)
-                jobs = await asyncio.wrap_future(made)
-                bodies = make_bodies(self._settings.name, jobs, request.alternatives is not None)
-                with self._scheduler.running(jobs) as events:
+            with runner.room_for(choices):
+                made = self._tokenising.submit(decoders_of, request, self._model, runner.budget, self._settings.decode)
+                decoders = await asyncio.wrap_future(made)
+                bodies = make_bodies(self._settings.name, decoders, request.alternatives is not None)
+                with runner.running(decoders) as events:
                     if request.stream:
-                        await writer.stream(events, len(jobs), bodies, bool(request.stream_options.include_usage))
+                        await writer.stream(events, choices, bodies, bool(request.stream_options.include_usage))
                     else:
-                        await writer.whole(events, len(jobs), bodies)
+                        await writer.whole(events, choices, bodies)
 
         return Answer(write)
 
@@ -77,15 +81,10 @@ class Routes:
             raise ApiError(404, f"this server has the model `{own}`, and not `{name}`", "model", "model_not_found")
 
 
-def build_app(model: Model, settings: Settings, scheduler: Scheduler, gate: Gate) -> FastAPI:
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with scheduler.started():
-            yield
-
+def build_app(model: Model, settings: Settings, runner: Runner, gate: Gate) -> FastAPI:
     # The documentation pages would load scripts from other sites.
-    app = FastAPI(title="tensorlift", version=version("tensorlift"), lifespan=lifespan, docs_url=None, redoc_url=None)
-    routes = Routes(model, settings, scheduler, gate)
+    app = FastAPI(title=_NAME, version=version(_NAME), lifespan=runner.started, docs_url=None, redoc_url=None)
+    routes = Routes(model, settings, runner, gate)
     guarded = [Depends(gate.check_caller)]
     app.get("/health")(routes.health)
     app.head("/health", include_in_schema=False)(routes.health)
@@ -117,7 +116,7 @@ async def _not_routed(request: Request, error: HTTPException) -> Response:
     return json_response(refusal.body, error.status_code, error.headers)
 
 
-def _inlined(schema: Any, components: dict[str, Any]) -> Any:
+def _inlined(schema: object, components: dict[str, object]) -> object:
     if isinstance(schema, list):
         return [_inlined(item, components) for item in schema]
     if not isinstance(schema, dict):

@@ -3,14 +3,17 @@
 import secrets
 import time
 from collections import Counter, defaultdict
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import msgspec
 
-from tensorlift.server.job import Job, Piece
-from tensorlift.server.logprobs import Logprob
+from tensorlift.decoding.decoder import Decoder
+from tensorlift.decoding.logprobs import Logprob
+from tensorlift.decoding.transcript import Piece
 
-Json = dict[str, Any]
+Json = dict[str, object]
+Columns = Mapping[str, Sequence[object]]
 
 
 class Bodies:
@@ -20,12 +23,16 @@ class Bodies:
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, model: str, jobs: list[Job], has_logprobs: bool) -> None:
-        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._jobs, self._has_logprobs = jobs, has_logprobs
+    def __init__(self, model: str, decoders: list[Decoder], has_logprobs: bool) -> None:
+        self._head: Json = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._decoders, self._has_logprobs = decoders, has_logprobs
         self._offsets: Counter[int] = Counter()
-        self._pieces: list[list[Piece]] = [[] for _ in jobs]
-        self._gathered: list[Json] = [defaultdict(list) for _ in jobs]
+        self._pieces: list[list[Piece]] = [[] for _ in decoders]
+        self._gathered: list[dict[str, list[msgspec.Raw]]] = [defaultdict(list) for _ in decoders]
 
     def gather(self, piece: Piece) -> None:
         """Logprobs are encoded as they come: as objects they take ten times the memory."""
@@ -62,20 +69,20 @@ class Bodies:
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        firsts = [job for job in self._jobs if job.leader is None]
-        prompt = sum(len(job.prompt) for job in firsts)
-        completion = sum(len(job.transcript.token_ids) for job in self._jobs)
+        firsts = [x for x in self._decoders if x.leader is None]
+        prompt = sum(len(x.prompt) for x in firsts)
+        completion = sum(len(x.transcript.token_ids) for x in self._decoders)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(job.cached_tokens for job in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(x.reused for x in firsts)},
         }
 
     def _text(self, text: str, is_chunk: bool) -> Json:
         raise NotImplementedError
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, piece: Piece) -> Columns:
         raise NotImplementedError
 
 
@@ -83,15 +90,15 @@ class ChatBodies(Bodies):
     id_prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def opening(self) -> list[Json]:
-        start = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": job.choice} | start]) for job in self._jobs]
+        start: Json = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk([{"index": choice} | start]) for choice in range(len(self._decoders))]
 
     def _text(self, text: str, is_chunk: bool) -> Json:
         if is_chunk:
             return {"delta": {"content": text} if text else {}}
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, piece: Piece) -> Columns:
         def entry(token: Logprob) -> Json:
             return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
@@ -105,7 +112,7 @@ class TextBodies(Bodies):
     def _text(self, text: str, is_chunk: bool) -> Json:
         return {"text": text}
 
-    def _logprobs(self, piece: Piece) -> Json:
+    def _logprobs(self, piece: Piece) -> Columns:
         offsets = []
         for chosen, _ in piece.logprobs:
             offsets.append(self._offsets[piece.choice])
@@ -119,5 +126,5 @@ class TextBodies(Bodies):
         }
 
 
-def _choice(piece: Piece, logprobs: Json | None) -> Json:
+def _choice(piece: Piece, logprobs: Columns | None) -> Json:
     return {"index": piece.choice, "logprobs": logprobs or None, "finish_reason": piece.finish_reason}

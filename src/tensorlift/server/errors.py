@@ -1,7 +1,8 @@
 """Failures as OpenAI's clients expect them."""
 
-from typing import Any
+import logging
 
+from tensorlift.decoding.budget import is_out_of_memory
 from tensorlift.errors import TensorliftError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -17,9 +18,19 @@ class ApiError(TensorliftError):
         self.headers = _HEADERS.get(status, {})
 
     @property
-    def body(self) -> dict[str, Any]:
+    def body(self) -> dict[str, object]:
         kind = _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def failure(error: Exception) -> ApiError:
+    """Of a reply that had begun."""
+    if is_out_of_memory(error):
+        return ApiError(503, "the server could not get memory")
+    if isinstance(error, TensorliftError):
+        return ApiError(500, str(error))
+    logging.getLogger(__name__).error("a pass failed", exc_info=error)
+    return ApiError(500, f"the model failed: {error}")
 
 
 def shutting_down() -> ApiError:

@@ -24,12 +24,11 @@ class Gate:
     async def check_caller(self, request: Request) -> None:
         if self._api_key is not None:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not secrets.compare_digest(
-                given.encode("latin-1"), self._api_key.encode()
-            ):
+            is_right = secrets.compare_digest(given.encode("latin-1"), self._api_key.encode())
+            if scheme.lower() != "bearer" or not is_right:
                 message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
                 raise ApiError(401, message, code="invalid_api_key")
-        # Any page in the user's browser can reach the loopback address.
+        # Every page in the user's browser can reach the loopback address.
         elif (origin := request.headers.get("origin")) and not re.fullmatch(LOCAL_ORIGIN, origin):
             raise ApiError(403, "a web page from another site may call only a server that has an API key")
 

@@ -16,7 +16,7 @@ from tensorlift.errors import TensorliftError
 from tensorlift.model import Model
 from tensorlift.server.app import build_app
 from tensorlift.server.gate import Gate
-from tensorlift.server.scheduler import Scheduler
+from tensorlift.server.runner import Runner
 from tensorlift.server.settings import MAX_CONNECTIONS, PATIENCE_SECONDS, Settings
 
 # For the errors that end a drain to reach their clients.
@@ -43,10 +43,10 @@ def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
     host, port, *_ = bound.getsockname()
     if not ipaddress.ip_address(host).is_loopback and settings.api_key is None:
         print("Anyone who can reach this address can use the model. --api-key restricts that.", file=sys.stderr)
-    scheduler = Scheduler(model.engine, settings)
-    if (budget := scheduler.batch.budget).most_tokens < model.context:
+    runner = Runner(model, settings)
+    if (budget := runner.budget).most_tokens < model.context:
         print(f"{budget}, which is less than the context of {model.context}.", file=sys.stderr)
-    server = _Server(model, settings, scheduler)
+    server = _Server(model, settings, runner)
     for stop in HANDLED_SIGNALS:  # from now, and not only once uvicorn has started. Windows adds Ctrl-Break
         signal.signal(stop, server.handle_exit)
     bound.listen()
@@ -55,17 +55,17 @@ def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, model: Model, settings: Settings, scheduler: Scheduler) -> None:
-        self._scheduler, self._gate = scheduler, Gate(settings.api_key)
+    def __init__(self, model: Model, settings: Settings, runner: Runner) -> None:
+        self._runner, self._gate = runner, Gate(settings.api_key)
         self._drain_seconds = settings.drain_seconds
-        self._idle_since: dict[tuple[Any, Any], float] = {}
+        self._idle_since: dict[tuple[Any, object], float] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         config = uvicorn.Config(
-            build_app(model, settings, self._scheduler, self._gate),
+            build_app(model, settings, self._runner, self._gate),
             log_level="error",
             access_log=False,
             ws="none",
-            limit_concurrency=MAX_CONNECTIONS + self._scheduler.capacity,
+            limit_concurrency=MAX_CONNECTIONS + self._runner.capacity,
         )
         super().__init__(config)
 
@@ -102,13 +102,13 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.call_later(self._drain_seconds, self._end_drain)
-        if self._scheduler.reserved:
+        if self._runner.reserved:
             print(f"Finishing the open requests, for up to {self._drain_seconds} s. Ctrl-C ends them.", file=sys.stderr)
         await super().shutdown(sockets)
 
     def _end_drain(self) -> None:
         self._gate.close()
-        self._scheduler.stop()
+        self._runner.stop()
         asyncio.get_running_loop().call_later(_LAST_SECONDS, self._drop_all_connections)
 
     def _drop_all_connections(self) -> None:

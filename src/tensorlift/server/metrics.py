@@ -7,14 +7,24 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensorlift.server.scheduler import Scheduler
+from tensorlift.server.runner import Runner
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_COUNTERS = {
+    "passes": "Passes of the model.",
+    "computed_prompt_tokens": "Prompt tokens that were computed.",
+    "cached_prompt_tokens": "Prompt tokens that were reused.",
+    "generated_tokens": "Tokens chosen, stop tokens included.",
+    "drafted_tokens": "Drafts that were verified.",
+    "accepted_tokens": "Drafts that stood.",
+    "cancelled": "Choices dropped before their end.",
+    "preempted": "Times that a choice went back to the queue for lack of memory.",
+}
 
 
 class Metrics:
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._batch = scheduler.batch
+    def __init__(self, runner: Runner) -> None:
+        self._scheduler, self._budget = runner.scheduler, runner.budget
         self.registry = registry = prometheus_client.CollectorRegistry()
         self.requests = prometheus_client.Counter(
             "tensorlift_requests", "Responses begun.", ["route", "status"], registry=registry
@@ -26,23 +36,16 @@ class Metrics:
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        batch, counts = self._batch, self._batch.counts
+        scheduler = self._scheduler
         for name, meaning, value in [
-            ("running", "Choices in the batch.", len(batch.running)),
-            ("waiting", "Choices in the queue.", len(batch.waiting)),
-            ("prefix_cache_bytes", "Memory that holds reusable prefixes.", batch.prefixes.bytes),
-            ("memory_budget_bytes", "Memory that running choices and prefixes may hold.", batch.budget.bytes),
+            ("running", "Choices in the batch.", len(scheduler.running)),
+            ("waiting", "Choices in the queue.", len(scheduler.waiting)),
+            ("prefix_cache_bytes", "Memory that holds reusable prefixes.", scheduler.prefixes.bytes),
+            ("memory_budget_bytes", "Memory that running choices and prefixes may hold.", self._budget.bytes),
         ]:
             yield GaugeMetricFamily(f"tensorlift_{name}", meaning, value)
-        for name, meaning, value in [
-            ("passes", "Passes of the model.", counts.passes),
-            ("computed_prompt_tokens", "Prompt tokens that were computed.", counts.computed_prompt_tokens),
-            ("cached_prompt_tokens", "Prompt tokens that were reused.", counts.cached_prompt_tokens),
-            ("generated_tokens", "Tokens chosen, stop tokens included.", counts.generated_tokens),
-            ("cancelled", "Choices dropped before their end.", counts.cancelled),
-            ("preempted", "Times that a choice went back to the queue for lack of memory.", counts.preempted),
-        ]:
-            yield CounterMetricFamily(f"tensorlift_{name}", meaning, value)
+        for name, meaning in _COUNTERS.items():
+            yield CounterMetricFamily(f"tensorlift_{name}", meaning, scheduler.counts[name])
 
 
 class Counted:

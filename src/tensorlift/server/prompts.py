@@ -1,48 +1,39 @@
-"""From a request to its jobs, with every check that needs the model."""
+"""From a request to its decoders, with every check that needs the model."""
 
-from typing import Any
+import msgspec
 
+from tensorlift.decoding.budget import Budget
+from tensorlift.decoding.decoder import Decoder, Reply
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.transcript import Transcript
 from tensorlift.errors import PromptTooLongError, TensorliftError
-from tensorlift.model import Model
-from tensorlift.server.budget import Budget
+from tensorlift.model import Model, Prompt
 from tensorlift.server.errors import ApiError
-from tensorlift.server.job import Job
-from tensorlift.server.requests import Request
+from tensorlift.server.requests import CompletionRequest
 
 
-def jobs_of(request: Request, prompts: list[Any], model: Model, budget: Budget) -> list[Job]:
+def decoders_of(request: CompletionRequest, model: Model, budget: Budget, decode: str) -> list[Decoder]:
     """`n` for each prompt. The k-th of them samples with the seed plus k."""
     stop = [text for text in ([request.stop] if isinstance(request.stop, str) else request.stop) if text]
     stop_ids = frozenset() if request.ignore_eos else model.stop_ids
     stop += () if request.ignore_eos else model.stop_strings
-    jobs: list[Job] = []
-    for prompt in prompts:
+    sampling, alternatives = msgspec.convert(request, Sampling, from_attributes=True), request.alternatives
+    decoders: list[Decoder] = []
+    for prompt in request.prompts:
         ids = _encode(prompt, model, request.prompt_field)
         tokens = _reply_tokens(request, len(ids), budget)
         for choice in range(request.n):
-            sampler = Sampler(_sampling(request, choice), model.engine.draw_rows, model.suppress_tokens)
-            transcript = Transcript(model.tokenizer, ids[-1], tokens, stop, stop_ids)
-            leader = jobs[-choice] if choice else None
-            jobs.append(Job(len(jobs), ids, sampler, transcript, request.alternatives, leader))
-    return jobs
+            seed = None if request.seed is None else request.seed + choice
+            sampler = Sampler(
+                msgspec.structs.replace(sampling, seed=seed), model.engine.draw_rows, model.suppress_tokens
+            )
+            transcript = Transcript(model.tokenizer, ids[-1], tokens, stop, stop_ids, alternatives, len(decoders))
+            leader = decoders[-choice] if choice else None
+            decoders.append(model.modes.decoder(Reply(model.sequence(), ids, sampler, transcript, leader), decode))
+    return decoders
 
 
-def _sampling(request: Request, choice: int) -> Sampling:
-    return Sampling(
-        temperature=request.temperature,
-        top_k=max(request.top_k, 0),
-        top_p=request.top_p,
-        min_p=request.min_p,
-        repetition_penalty=request.repetition_penalty,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        seed=None if request.seed is None else request.seed + choice,
-    )
-
-
-def _encode(prompt: Any, model: Model, field: str) -> list[int]:
+def _encode(prompt: Prompt, model: Model, field: str) -> list[int]:
     try:
         ids = model.encode(prompt, limit=model.context)
         ids = ids and model.engine.checked_ids(ids)
@@ -62,9 +53,9 @@ def _too_long(cause: str, model: Model, field: str) -> ApiError:
     return ApiError(400, message, field, "context_length_exceeded")
 
 
-def _reply_tokens(request: Request, prompt_tokens: int, budget: Budget) -> int:
+def _reply_tokens(request: CompletionRequest, prompt_tokens: int, budget: Budget) -> int:
     """A reply ends when it fills the memory, as when it fills the context. Clients often send a generous limit."""
     if (room := budget.most_tokens - prompt_tokens) <= 0:
         message = f"this request can never fit. {budget}. The prompt has {prompt_tokens}"
         raise ApiError(400, message, request.prompt_field, "context_length_exceeded")
-    return min(request.token_limit or room, room)
+    return min(request.max_tokens or room, room)

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta
 
+from tensorlift.model import Prompt
 from tensorlift.server.errors import ApiError
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -23,7 +24,7 @@ _IGNORED = {
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
 # These would, except at the values that clients send when they are not in use.
-_UNSUPPORTED: dict[str, list[Any]] = {
+_UNSUPPORTED: dict[str, list[object]] = {
     "tools": [[]],
     "tool_choice": ["none", "auto"],
     "functions": [[]],
@@ -41,9 +42,7 @@ class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
 
 
-class Request(msgspec.Struct, kw_only=True):
-    prompt_field: ClassVar[str]
-
+class _Shared(msgspec.Struct, kw_only=True):
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
@@ -60,10 +59,13 @@ class Request(msgspec.Struct, kw_only=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     ignore_eos: bool = False
 
+    def __post_init__(self) -> None:
+        self.top_k = max(self.top_k, 0)
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            given = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, Any])
+            given = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, object])
         except (ValueError, RecursionError) as error:
             raise ApiError(400, f"the body must be a JSON object in UTF-8: {error}", code="invalid_json") from error
         fields = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
@@ -78,20 +80,6 @@ class Request(msgspec.Struct, kw_only=True):
             place = re.search(r"at `\$\.([^`]+)`|field `(\w+)`$", str(error))
             message = str(error).replace("`$.", "`").replace("Invalid enum value", "This server does not support")
             raise ApiError(400, message, place and (place[1] or place[2])) from error
-
-    @property
-    def prompts(self) -> list[Any]:
-        """Each in a form that `Model.encode` takes."""
-        raise NotImplementedError
-
-    @property
-    def token_limit(self) -> int | None:
-        raise NotImplementedError
-
-    @property
-    def alternatives(self) -> int | None:
-        """How many of the likeliest tokens to report at each position, or None for no logprobs."""
-        raise NotImplementedError
 
 
 class Part(msgspec.Struct):
@@ -108,13 +96,13 @@ class Message(msgspec.Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: Any = None
-    function_call: Any = None
-    audio: Any = None
-    images: Any = None
-    prefix: Any = None
+    tool_calls: object = None
+    function_call: object = None
+    audio: object = None
+    images: object = None
+    prefix: object = None
 
-    def for_template(self, place: str) -> dict[str, Any]:
+    def for_template(self, place: str) -> dict[str, object]:
         for name in ("tool_calls", "function_call", "audio", "images", "prefix"):
             if getattr(self, name):
                 raise _unsupported(f"{place}.{name}")
@@ -128,7 +116,7 @@ class Message(msgspec.Struct):
         }
 
 
-class ChatRequest(Request):
+class ChatRequest(_Shared):
     prompt_field = "messages"
 
     messages: Annotated[list[Message], Meta(min_length=1, max_length=10_000)]
@@ -137,22 +125,23 @@ class ChatRequest(Request):
     logprobs: bool = False
     top_logprobs: Alternatives = 0
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+
     @property
-    def prompts(self) -> list[Any]:
+    def prompts(self) -> Sequence[Prompt]:
         return [[message.for_template(f"messages[{place}]") for place, message in enumerate(self.messages)]]
 
     @property
-    def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
-
-    @property
     def alternatives(self) -> int | None:
+        """How many of the likeliest tokens to report at each position, or None for no logprobs."""
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "`top_logprobs` needs `logprobs` to be true", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
 
-class TextRequest(Request):
+class TextRequest(_Shared):
     prompt_field = "prompt"
 
     prompt: str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
@@ -160,20 +149,20 @@ class TextRequest(Request):
     logprobs: Alternatives | None = None
 
     @property
-    def prompts(self) -> list[Any]:
-        if isinstance(self.prompt, str) or all(isinstance(x, int) for x in self.prompt):
+    def prompts(self) -> Sequence[Prompt]:
+        if isinstance(self.prompt, str):
             return [self.prompt]
-        if any(isinstance(x, int) for x in self.prompt):
+        ids, whole = [x for x in self.prompt if isinstance(x, int)], [x for x in self.prompt if not isinstance(x, int)]
+        if ids and whole:
             raise ApiError(400, "`prompt` mixes token ids with whole prompts", "prompt")
-        return self.prompt
-
-    @property
-    def token_limit(self) -> int | None:
-        return self.max_tokens
+        return whole or [ids]
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
+
+
+CompletionRequest = ChatRequest | TextRequest
 
 
 def _unsupported(name: str, similar: Sequence[str] = ()) -> ApiError:

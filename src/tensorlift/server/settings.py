@@ -18,3 +18,4 @@ class Settings(NamedTuple):
     drain_seconds: int = 60
     api_key: str | None = None
     memory_mb: int | None = None
+    decode: str = "auto"

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count, cycle, islice
 
-from tensorlift.decoding.drafting.source import Source
+from tensorlift.decoding.drafting.source import DraftSource
+from tensorlift.decoding.feed import Round
 
 # By its strength, how often a match is taken to go on, until the reply shows otherwise. The last is for any stronger.
 _PRIOR = (0.12, 0.3, 0.5, *[0.7] * 4, *[0.87] * 8, 0.97)
@@ -17,7 +18,7 @@ _COPY_LENGTH, _RESUMES_WITHIN, _RESUMING_BONUS = 4, 12, 2
 _MOST_MATCHES, _PROMPT_TAIL = 64, 32
 
 
-class Lookup(Source):
+class Lookup(DraftSource):
     """A guess is free, so the best match is scored at every token, drafted or not."""
 
     def __init__(self, ids: list[int]) -> None:
@@ -39,10 +40,8 @@ class Lookup(Source):
             for kind in map(_class_of, count(self._matches[self._best])):
                 yield self._hits[kind] / self._trials[kind]
 
-    def cost(self, width: int) -> float:
-        return 0.0
-
-    def propose(self, count: int) -> list[int]:
+    def propose(self, count: int) -> Round:
+        yield from ()  # It needs no pass.
         assert self._best is not None
         # A copy that reaches the end of the text goes on with what it has itself copied.
         return list(islice(cycle(self._ids[self._best + 1 : self._best + 1 + count]), count))

@@ -1,4 +1,4 @@
-"""How much memory the states of running jobs and of the prefix cache may take together."""
+"""How much memory the states of running replies and of the prefix cache may take together."""
 
 import sys
 from bisect import bisect_right
@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from functools import partial
 
 from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.memory import HostMemory
 from tensorlift.backends.image import Image
+from tensorlift.decoding.prefixes import Prefixes
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.state import peak_bytes
@@ -18,10 +20,11 @@ _HOST_RESERVE_BYTES = 256 << 20
 
 
 class Budget:
-    def __init__(self, image: Image, limit: int) -> None:
+    def __init__(self, image: Image, limit: int, prefix_bytes: int) -> None:
+        self.prefixes = Prefixes(prefix_bytes)
         self._limit = self.bytes = limit
         self._needs = partial(peak_bytes, image)
-        # For one job, alone.
+        # For one reply, alone.
         self.most_tokens = bisect_right(range(1, image.context + 1), limit, key=self._needs)
         if not self.most_tokens:
             needed = f"one reply needs {self._needs(1) / 2**20:.1f} MiB"
@@ -45,10 +48,10 @@ class Budget:
 
 def default_bytes(engine: Engine) -> int:
     """Most of what is free where the engine keeps its states."""
-    if device := getattr(engine, "device", None):
+    if not isinstance(engine.memory, HostMemory):
         from tensorlift.backends.gpu.device import free_bytes
 
-        return int(_SHARE_OF_FREE * free_bytes(device))
+        return int(_SHARE_OF_FREE * free_bytes(engine.memory.block(1).device))
     free = system.available_memory()
     # Mapped weights and the untouched arena both count as free. Weights that do not fit are read again for each pass.
     left = free - engine.weight_bytes - engine.image.arena_bytes - _HOST_RESERVE_BYTES

@@ -1,0 +1,66 @@
+"""Draft and verify. A draft stands only if it is the token that plain decoding would have drawn."""
+
+from collections.abc import Callable, Iterator
+from itertools import islice, takewhile
+
+import numpy as np
+
+from tensorlift.backends.protocol import DeviceArray
+from tensorlift.decoding.decoder import Decoder, Reply
+from tensorlift.decoding.drafting.source import DraftSource
+from tensorlift.decoding.feed import Round
+
+# Makes a reply's sources, given the decoder's own list of ids.
+Sources = Callable[[list[int]], list[DraftSource]]
+
+
+class Speculator(Decoder):
+    def __init__(self, reply: Reply, sources: Sources, always: bool = False, width: int | None = None) -> None:
+        """`width` is the rows per pass, if they are not to be chosen by measurement."""
+        super().__init__(reply)
+        self._make_sources, self.always_drafts, self._width = sources, always, width
+
+    def offers(self, most: int) -> dict[DraftSource, int]:
+        if self._width:
+            return {}
+        most = min(most, self._room - 1)
+        return dict.fromkeys(self._first_drafts(most) if self.always_drafts else self._sources, most)
+
+    def _first_drafts(self, most: int) -> list[DraftSource]:
+        """The first source that has any, once for each."""
+        return next(filter(None, ([x for _ in islice(x.chances(), most)] for x in self._sources)), [])
+
+    def _next_round(self, allotted: list[DraftSource]) -> Round:
+        if self.is_reading:
+            first = yield from self._verify([])
+            self._sources = self._make_sources(self.ids)
+            return first
+        if self._width:
+            allotted = self._first_drafts(min(self._width, self._room) - 1)
+        own, drafts = [source for source in allotted if source in self._sources], []
+        if own:
+            proposed = yield from own[0].propose(len(own))
+            drafts = list(takewhile(lambda x: x not in self.transcript.stop_ids, proposed))
+        tokens = yield from self._verify(drafts)
+        hits = len(tokens) - 1
+        self.drafted, self.accepted = self.drafted + len(drafts), self.accepted + hits
+        # A stop token that was drafted and cut off is a miss too, if the reply goes on.
+        for source in self._sources:
+            source.learn(*((hits, min(hits + 1, len(own))) if source in own else (0, 0)))
+        return tokens
+
+
+class LossySpeculator(Speculator):
+    def _picks(self, logits: DeviceArray, drafts: list[int]) -> Iterator[int]:
+        rows = self.sequence.engine.to_host(logits)
+        for row, token_id, draft in zip(rows, super()._picks(rows, drafts), [*drafts, None], strict=True):
+            yield draft if draft is not None and is_plausible(self._sampler.penalised(row), draft) else token_id
+
+
+@np.errstate(all="ignore")  # Logits that are not finite fail the test, and drawing from them reports it.
+def is_plausible(logits: np.ndarray, draft: int) -> bool:
+    """Clover's lossy rule: p(draft) ≥ min(0.9, 0.6·exp(−entropy(p))), at temperature 1."""
+    p = np.exp(logits - logits.max())
+    p /= p.sum()
+    entropy = -p @ np.log(p, where=p > 0, out=np.zeros_like(p))
+    return draft < len(p) and bool(p[draft] >= min(0.9, 0.6 * np.exp(-entropy)))

@@ -1,0 +1,38 @@
+"""The work that a decoder asks of the scheduler."""
+
+from collections.abc import Generator
+from typing import NamedTuple
+
+from tensorlift.backends.protocol import DeviceArray
+from tensorlift.runtime.engine import Work
+from tensorlift.runtime.sequence import Sequence
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a sequence, and for how many of the last ones logits are wanted. It may take many passes."""
+
+    sequence: Sequence
+    ids: list[int]
+    wanted: int = 0
+    rewindable: int = 0
+    block: list[int] | None = None  # to preview after them, for its logits instead
+    is_draft: bool = False
+
+    @property
+    def lag(self) -> int:
+        """How many tokens the state lacks before the wanted ones, once `ids` are appended."""
+        return len(self.sequence) - self.sequence.state.length - self.wanted
+
+    def work(self, rows: int) -> Work:
+        """The next pass's part: at most `rows` tokens while there is a lag. The wanted rows are never parted."""
+        lag = self.lag
+        if self.block and not lag:
+            return Work(self.sequence.state, self.block, len(self.block), previews=True)
+        if not lag or lag + self.wanted <= rows:
+            return self.sequence.next_work(lag + self.wanted, self.wanted, self.rewindable)
+        later = self.wanted + max(lag - rows, 0)
+        return self.sequence.next_work(min(rows, lag), 0, max(self.rewindable - later, 0))
+
+
+# Yields feeds, is sent the logits [rows, vocab] of each, and returns tokens.
+Round = Generator[Feed, DeviceArray, list[int]]

@@ -1,0 +1,244 @@
+"""The one decoding loop: which rows go into each pass, and who gets its logits."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable
+
+from tensorlift.backends.protocol import DeviceArray
+from tensorlift.decoding.budget import Budget, is_out_of_memory
+from tensorlift.decoding.decoder import Decoder
+from tensorlift.decoding.drafting.pacer import MAX_WIDTH, Allotment, Pacer
+from tensorlift.decoding.drafting.source import DraftSource
+from tensorlift.decoding.prefixes import SPACING, Prefixes
+from tensorlift.decoding.transcript import Piece
+from tensorlift.errors import TensorliftError
+from tensorlift.runtime.engine import Engine, Work
+from tensorlift.runtime.state import State
+
+# Of a pass's usual work. Streams pause for each chunk of a prompt, and smaller chunks would waste reads of the weights.
+_SHARE_BESIDE_STREAMS = 0.04
+# Few replies reach their limit, and room for all of one that has none would keep every other out.
+_RESERVED_REPLY_TOKENS = 256
+
+_log = logging.getLogger(__name__)
+
+Events = list[tuple[Decoder, Piece | Exception]]
+Pacers = Callable[[int], Pacer]  # by the number of replies in a pass
+
+
+class Scheduler:
+    """Decoders join and leave between passes. Since logits do not depend on the batch, neither does a reply.
+
+    Without a `budget`, each sequence's state is its owner's. With one, the scheduler lends the states, shares their
+    prefixes, and takes them back when memory is short.
+    """
+
+    def __init__(self, engine: Engine, pacers: Pacers, slots: int = 1, budget: Budget | None = None) -> None:
+        self._engine, self._pacers, self._slots = engine, pacers, slots
+        self.budget, self.prefixes = budget, budget.prefixes if budget else Prefixes(0)
+        self.counts: Counter[str] = Counter()
+        self.waiting: deque[Decoder] = deque()
+        self.running: list[Decoder] = []  # oldest first
+        self._allotment: Allotment | None = None  # of the round that is being timed
+
+    def add(self, *decoders: Decoder) -> None:
+        """Another thread may call this during a step."""
+        for decoder in decoders:
+            decoder.reused = decoder.sequence.keep_common_prefix(decoder.ids)
+            self._forget(decoder)
+        self.waiting.extend(decoders)
+
+    def step(self) -> Events:
+        """One pass, if there is anything to do. If the model fails, the running replies end and the waiting go on."""
+        events: Events = []
+        try:
+            self._admit()
+            self._begin_rounds()
+            self._run_what_fits(events)
+        except Exception as error:
+            while self.running:
+                self._fail(self.running[0], error, events)
+        return events
+
+    def _admit(self) -> None:
+        for decoder in [x for x in (*self.running, *self.waiting) if x.is_cancelled]:
+            (self._release if decoder in self.running else self.waiting.remove)(decoder)
+            self.counts["cancelled"] += 1
+        # The oldest always runs, so each one finishes in the end.
+        while len(self.running) > 1 and self.budget and self.budget.room(len(x.ids) for x in self.running) < 0:
+            self.waiting.appendleft(self._preempt())
+        while self.waiting and len(self.running) < self._slots:
+            if self.running and not self._has_reserve(*self.running, self.waiting[0]):
+                break
+            self.running.append(self.waiting.popleft())
+
+    def _has_reserve(self, *decoders: Decoder) -> bool:
+        lengths = (min(len(x.prompt) + x.transcript.budget, len(x.ids) + _RESERVED_REPLY_TOKENS) for x in decoders)
+        return not self.budget or self.budget.room(lengths) >= 0
+
+    def _forget(self, decoder: Decoder) -> None:
+        """Lends an empty state. It has no slabs, which would keep memory alive that the budget does not see."""
+        if self.budget:
+            decoder.sequence.borrow(State(self._engine.image, self._engine.memory, in_slabs=False))
+            if decoder.is_reading:
+                decoder.reused = 0
+
+    def _release(self, decoder: Decoder) -> None:
+        self.prefixes.keep(decoder.ids, decoder.sequence.state)
+        self.running.remove(decoder)
+        self._forget(decoder)
+
+    def _fail(self, decoder: Decoder, error: Exception, events: Events) -> None:
+        events.append((decoder, error))
+        self.running.remove(decoder)
+        self._forget(decoder)
+
+    def _preempt(self) -> Decoder:
+        """Takes the youngest out. It later reads its tokens again, or those that the prefix cache has lost."""
+        self._release(decoder := self.running[-1])
+        self.counts["preempted"] += 1
+        return decoder
+
+    def _begin_rounds(self) -> None:
+        """Drafts are allotted only to a pass of replies alone, whose cost is known, and while memory is ample."""
+        beginning, allotted = [x for x in self.running if not x.is_in_round], []
+        if len(beginning) == len(self.running) and not any(x.is_reading for x in beginning):
+            self._allotment = None
+            offers: dict[DraftSource, int] = {}
+            for decoder in beginning:
+                offers |= decoder.offers(self._rows_until_kept(decoder, len(decoder.ids) - 1, MAX_WIDTH) - 1)
+            if offers and self._has_reserve(*beginning):
+                always = any(x.always_drafts for x in beginning)
+                self._allotment = self._pacers(len(beginning)).allot(offers, always)
+                allotted = self._allotment.sources
+        for decoder in beginning:
+            decoder.begin(allotted)
+
+    def _rows_until_kept(self, decoder: Decoder, position: int, rows: int) -> int:
+        """A state that forgets must stop at each length at which the prefix cache keeps it."""
+        return min(rows, SPACING - position % SPACING) if self.budget and decoder.sequence.state.forgets else rows
+
+    def _run_what_fits(self, events: Events) -> None:
+        """The system may refuse memory that the budget allows. A reply then fails only if it cannot run alone."""
+        preempted: list[Decoder] = []
+        try:
+            while self.running and not self._try_pass(events):
+                if self.prefixes.bytes:
+                    self.prefixes.shrink(0)
+                elif len(self.running) > 1:
+                    preempted.append(self._preempt())
+                    self.prefixes.shrink(0)  # which has just been given its state
+                else:
+                    self._fail(self.running[0], MemoryError(), events)
+                    if preempted:
+                        self.running.append(preempted.pop())
+        finally:
+            self.waiting.extendleft(preempted)
+
+    def _try_pass(self, events: Events) -> bool:
+        """Whether there was memory for it."""
+        try:
+            engine, plan = self._plan()
+            if self.budget:
+                self._make_room(self.budget, plan)
+            logits = engine.run(list(plan.values()))
+        except Exception as error:
+            self._allotment = None
+            if not (self.budget and is_out_of_memory(error)):
+                raise
+            self.budget.lower(self.prefixes.bytes + sum(x.sequence.state_bytes for x in self.running))
+            _log.warning("The system refused memory, so fewer requests run at once for a while. See --memory-mb.")
+            for decoder in self.running:
+                if decoder.sequence.state.is_lost:
+                    self._forget(decoder)
+            return False
+        self._deliver(plan, logits, events)
+        return True
+
+    def _make_room(self, budget: Budget, plan: dict[Decoder, Work]) -> None:
+        """Before the pass, since a recurrent state is lost in one that fails."""
+        lengths = (x.sequence.state.length + len(plan[x].ids if x in plan else ()) for x in self.running)
+        self.prefixes.shrink(budget.room(lengths), (x.sequence.state for x in self.running))
+        for work in plan.values():
+            if not work.previews:
+                work.state.make_room(len(work.ids))
+
+    def _plan(self) -> tuple[Engine, dict[Decoder, Work]]:
+        """The replies in progress, and then chunks of prompts. Drafts are made first, for one pass to verify them."""
+        decoders = [x for x in self.running if x.feed.is_draft] or self.running
+        engine = decoders[0].feed.sequence.engine
+        plan, readers, room = {}, [], engine.image.max_rows
+        for decoder in decoders:
+            feed = decoder.feed
+            if feed.sequence.engine is not engine:
+                continue
+            # A reply lags after it is preempted.
+            if decoder.is_reading or feed.lag:
+                readers.append(decoder)
+            elif len(feed.block or feed.ids) <= room:
+                plan[decoder] = feed.work(room)
+                room -= len(plan[decoder].ids)
+        if readers:
+            plan |= self._chunks(engine, readers, room, _SHARE_BESIDE_STREAMS if plan else 1.0)
+        return engine, plan
+
+    def _chunks(self, engine: Engine, readers: list[Decoder], room: int, share: float) -> dict[Decoder, Work]:
+        # A prompt's other choices wait for the first, whose state they then reuse.
+        readers = [x for x in readers if x.leader not in readers]
+        # Oldest first and shortest first take turns, so that a long prompt neither blocks nor starves.
+        if self.counts["passes"] % 2:
+            readers.sort(key=lambda x: x.feed.lag)
+        plan, taken = {}, 0
+        for decoder in readers:
+            sequence = decoder.feed.sequence
+            if taken < min(room, engine.pass_rows(sequence.state.length, share)):
+                self._reuse(decoder)
+                if (rows := min(room, engine.pass_rows(sequence.state.length, share)) - taken) > 0:
+                    work = decoder.feed.work(self._rows_until_kept(decoder, sequence.state.length, rows))
+                    if (taken := taken + len(work.ids)) <= room:
+                        plan[decoder] = work
+        return plan
+
+    def _reuse(self, decoder: Decoder) -> None:
+        """Asked before each chunk, since another may have got further. The last token must run, for its logits."""
+        length = decoder.sequence.state.length
+        if state := self.prefixes.longest(decoder.ids[:-1], beyond=length):
+            decoder.sequence.borrow(state)
+            decoder.reused += decoder.is_reading * (state.length - length)
+            self.counts["cached_prompt_tokens"] += decoder.is_reading * (state.length - length)
+
+    def _deliver(self, plan: dict[Decoder, Work], logits: DeviceArray, events: Events) -> None:
+        self.counts["passes"] += 1
+        row = 0
+        for decoder, work in plan.items():
+            try:
+                events += [(decoder, piece) for piece in self._accept(decoder, work, logits[row : row + work.wanted])]
+            except (TensorliftError, MemoryError) as error:
+                self._fail(decoder, error, events)
+            row += work.wanted
+        # A GPU has finished the pass only now that its tokens are drawn.
+        if (allotment := self._allotment) and not any(x.is_in_round for x in plan):
+            self._allotment = None
+            if len(plan) == allotment.pacer.replies and row == sum(len(work.ids) for work in plan.values()):
+                allotment.pacer.record(allotment, drafts=row - len(plan))
+
+    def _accept(self, decoder: Decoder, work: Work, logits: DeviceArray) -> list[Piece]:
+        self.counts["computed_prompt_tokens"] += decoder.is_reading * len(work.ids)
+        pieces = decoder.accept(work, logits)
+        self.counts["generated_tokens"] += len(pieces)
+        if work.wanted > 1 and not work.previews:
+            self.counts.update(drafted_tokens=work.wanted - 1, accepted_tokens=len(pieces) - 1)
+        if self.budget and _is_worth_keeping(decoder.sequence.state, len(decoder.prompt)):
+            self.prefixes.keep(decoder.ids, decoder.sequence.state)
+        if decoder.transcript.finish_reason:
+            self._release(decoder)
+            if self.budget:
+                self.budget.recover()
+        return pieces
+
+
+def _is_worth_keeping(state: State, prompt_tokens: int) -> bool:
+    """Before the reply's end. A state that does not forget is kept early only for requests that run beside this one."""
+    if state.forgets:
+        return state.length % SPACING == 0 or state.length == prompt_tokens
+    return state.length <= prompt_tokens
