@@ -148,6 +148,19 @@ def test_clients_together_get_what_each_gets_alone(server, model):
     assert texts == [model.generate("ab " * 40 * seed + "c", 40, 1.0, seed).text for seed in range(8)]
 
 
+def test_drafts_change_neither_replies_nor_logprobs(server, start):
+    def choices(server):
+        body = {"prompt": "one two " * 9, "max_tokens": 60, "logprobs": 2, "seed": 3, "top_k": -1}
+        variants = [{"temperature": 0}, {"temperature": 0.002, "n": 3}, {"temperature": 0, "presence_penalty": 0.01}]
+        return [server.call(TEXT, body | variant)[1]["choices"] for variant in variants]
+
+    before = server.metrics()["accepted_tokens_total"]
+    with start("--decode", "causal") as causal:
+        assert choices(server) == choices(causal)
+        assert causal.metrics()["drafted_tokens_total"] == 0
+    assert before < server.metrics()["accepted_tokens_total"] <= server.metrics()["drafted_tokens_total"]
+
+
 def test_a_special_token_in_a_message_stays_text(server):
     def prompt_tokens(content):
         _, answer = server.call(CHAT, {"messages": [{"role": "user", "content": content}], "max_tokens": 1})

@@ -17,6 +17,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Alternatives = Annotated[int, Meta(ge=0, le=20)]
 Stop = Annotated[str, Meta(max_length=256)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Refused = Annotated[object, Meta(description="Refused, unless it is empty.")]
 
 # These cannot change an answer.
 _IGNORED = {
@@ -96,11 +97,11 @@ class Message(msgspec.Struct):
     reasoning_content: str | None = None
     reasoning: str | None = None
     thinking: str | None = None
-    tool_calls: object = None
-    function_call: object = None
-    audio: object = None
-    images: object = None
-    prefix: object = None
+    tool_calls: Refused = None
+    function_call: Refused = None
+    audio: Refused = None
+    images: Refused = None
+    prefix: Refused = None
 
     def for_template(self, place: str) -> dict[str, object]:
         for name in ("tool_calls", "function_call", "audio", "images", "prefix"):
