@@ -1,8 +1,6 @@
 """Builds Programs by hand, to test kernels against their references without tracing anything."""
 
-import tempfile
 from contextlib import nullcontext
-from pathlib import Path
 
 import numpy as np
 
@@ -11,8 +9,10 @@ from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.kernels.page_softmax import SPLIT_TOKENS
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.cpu.team import SCRATCH_HEADER_BYTES
-from tensorlift.compiler.generate import build_program
+from tensorlift.compiler.cache import uncached
+from tensorlift.compiler.generate import build_image
 from tensorlift.compiler.settings import Settings, backend_for
+from tensorlift.compiler.traced import write_trace
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
@@ -97,11 +97,15 @@ class Sketch:
     def expected(self):
         return self.value().reshape(len(self.ids), -1)
 
+    def _engine(self, backend):
+        with system.temporary_folder() as directory:
+            write_trace(directory, self.program(), constants={}, tables={}, context_note=None)
+            settings = Settings(backend, self.weights)
+            build_image(directory, self._weights.__getitem__, directory, settings, uncached(directory))
+            return Engine(directory, backend)
+
     def on_gpu(self):
-        with tempfile.TemporaryDirectory() as directory:
-            settings = Settings(backend_for("cuda", select_target(), 1), self.weights)
-            build_program(self.program(), self._weights.__getitem__, Path(directory), settings)
-            engine = Engine(Path(directory), settings.backend)
+        engine = self._engine(backend_for("cuda", select_target(), 1))
         engine.executable._arena.fill_(np.nan)
         return Model(engine)
 
@@ -109,10 +113,9 @@ class Sketch:
         """With NaN in all working memory, so that reading what was never written shows, and with guard pages."""
         if target == "cuda":
             return self.on_gpu()
-        layout, backend = Layout(), backend_for("cpu", target, threads)
-        with system.temporary_folder() as directory, layout.recording() if HAS_GUARDS else nullcontext():
-            build_program(self.program(), self._weights.__getitem__, directory, Settings(backend, self.weights))
-            engine = Engine(directory, backend)
+        layout = Layout()
+        with layout.recording() if HAS_GUARDS else nullcontext():
+            engine = self._engine(backend_for("cpu", target, threads))
         if HAS_GUARDS:
             layout.guard(engine)
         engine.executable._arena[:] = 0xFF

@@ -4,21 +4,16 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable
-from importlib import import_module
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 import msgspec
 
-from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.targets import select_target
-from tensorlift.backends.files import NOTICE
 from tensorlift.backends.protocol import Progress
 from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.checkpoint.source import locate
-from tensorlift.compiler import cache
+from tensorlift.compiler import driver
 from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import BadValueError
@@ -31,7 +26,7 @@ MAX_THREADS = 1024
 
 
 def load(
-    hub_id_or_folder: Any,
+    hub_id_or_folder: object,
     weights: str = "auto",
     device: str = "cpu",
     threads: int | None = None,
@@ -40,7 +35,7 @@ def load(
     progress: Progress = silent,
     adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
-    tokenizer: Any = None,
+    tokenizer: object = None,
     stop_ids: Iterable[int] | None = None,
 ) -> Model:
     """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached.
@@ -62,37 +57,25 @@ def load(
         return load_module(hub_id_or_folder, settings, tokenizer, _checked_stop_ids(stop_ids))
     if tokenizer is not None or stop_ids is not None:
         raise BadValueError("tokenizer and stop_ids go with a module. A checkpoint has its own")
-
-    def builder() -> ModuleType:
-        progress("Importing PyTorch", 0, None)
-        with collector_paused():
-            return import_module("tensorlift.compiler.build")
-
-    source = locate(hub_id_or_folder, adapter, revision, lambda folder: builder().vet_checkpoint(folder, settings))
-    options = {"weights": weights, "target": settings.backend.name}
-    options |= {"context": str(context)} if context else {}
-    options |= {"adapter": str(source.adapter)} if source.adapter else {}
-    options |= {"revision": revision} if revision not in (None, "main") else {}
-    options |= {"machine": target.triple.partition("-")[0]}
-    return _open(cache.entry(source, options, lambda to: builder().build_checkpoint(source, to, settings)), settings)
+    source = locate(hub_id_or_folder, adapter, revision, lambda folder: driver.vet(folder, settings))
+    return _open(driver.compiled(source, settings), settings, source.name)
 
 
-def load_module(module: Any, settings: Settings, tokenizer: Any = None, stop_ids: list[int] | None = None) -> Model:
-    """A module has no files to tell whether it changed, so it is never cached."""
+def load_module(
+    module: object, settings: Settings, tokenizer: object = None, stop_ids: list[int] | None = None
+) -> Model:
     from tensorlift.compiler.build import build_module
-    from tensorlift.frontend.text import export_module_text
 
     with system.temporary_folder() as directory:
-        export_module_text(module, tokenizer, stop_ids, directory)
-        build_module(module, directory, settings)
+        build_module(module, directory, settings, tokenizer, stop_ids)
         return _open(directory, settings)
 
 
-def _open(directory: Path, settings: Settings) -> Model:
+def _open(directory: Path, settings: Settings, name: str = "") -> Model:
     text = load_settings(directory)
     engine = Engine(directory, settings.backend)
-    if (directory / NOTICE).is_file():
-        warnings.warn((directory / NOTICE).read_text(encoding="utf-8"), stacklevel=3)
+    if engine.image.checkpoint_note:
+        warnings.warn(f"{name} {engine.image.checkpoint_note}", stacklevel=3)
     if engine.image.context_note:
         warnings.warn(engine.image.context_note, stacklevel=3)
     return Model(

@@ -14,7 +14,7 @@ import pytest
 from huggingface_hub import close_session, constants
 
 import tensorlift
-from tensorlift.checkpoint.source import locate
+from tensorlift.checkpoint.source import content_hashes, locate
 from tensorlift.errors import TensorliftError
 
 REPO = "someone/model"
@@ -190,6 +190,13 @@ def test_downloads_only_what_is_needed_and_only_once(hub, capfd):
     assert capfd.readouterr() == ("", "")
 
 
+def test_a_blob_that_is_edited_in_place_is_not_taken_for_what_its_name_says():
+    before = content_hashes(locate(REPO).fingerprint)
+    (locate(REPO).folder / SHARDS[0]).resolve().write_text("frost")
+    after = content_hashes(locate(REPO).fingerprint)
+    assert [name for name in NEEDED if after[name] != before[name]] == [SHARDS[0]]
+
+
 @pytest.mark.parametrize("private", [False, True])
 def test_new_revision_is_fetched_and_then_used_offline(hub, monkeypatch, private):
     hub.private = private
@@ -261,8 +268,8 @@ def test_warm_start_imports_nothing_heavy(tmp_path):
     script = f"""
 import sys
 from tensorlift.checkpoint import source
-from tensorlift.compiler import cache
-cache.entry(source.locate({REPO!r}), {{}}, lambda directory: None)
+from tests.compiler.entries import entry
+entry(source.locate({REPO!r}), {{}}, lambda directory: None)
 assert not {{"torch", "transformers", "huggingface_hub.hf_api"}} & set(sys.modules)
 """
     paths = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HUB_CACHE": constants.HF_HUB_CACHE, "TENSORLIFT_CACHE": tmp_path}

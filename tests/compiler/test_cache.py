@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from tensorlift.backends import digest
 from tensorlift.backends.cpu import system
 from tensorlift.checkpoint.source import locate
 from tensorlift.compiler import cache
 from tensorlift.errors import TensorliftError
+from tests.compiler.entries import entry
 
 OPTIONS = {"weights": "auto", "cpu": "avx2"}
 LARGE = 8 << 20
@@ -18,8 +18,8 @@ LARGE = 8 << 20
 # Stops half way through its build until it is sent a line.
 BUILDER = f"""
 import sys
-from tensorlift.checkpoint import source
-from tensorlift.compiler import cache
+from tensorlift.checkpoint.source import locate
+from tests.compiler.entries import entry
 
 def build(directory):
     (directory / "first").write_text("first")
@@ -27,7 +27,7 @@ def build(directory):
     sys.stdin.readline()
     (directory / "second").write_text("second")
 
-print(cache.entry(source.locate(sys.argv[1]), {OPTIONS!r}, build))
+print(entry(locate(sys.argv[1]), {OPTIONS!r}, build))
 """
 
 
@@ -77,24 +77,24 @@ def must_not_build(directory):
 
 
 def test_hit_builds_nothing_and_writes_nothing(source, root):
-    path = cache.entry(source, OPTIONS, build)
+    path = entry(source, OPTIONS, build)
     modified = root.stat().st_mtime_ns
-    assert cache.entry(source, dict(reversed(OPTIONS.items())), must_not_build) == path
+    assert entry(source, dict(reversed(OPTIONS.items())), must_not_build) == path
     assert (list(root.iterdir()), root.stat().st_mtime_ns) == ([path], modified)
     [listed] = cache.entries()
     assert (listed.name, listed.options, listed.size, listed.path) == (source.name, OPTIONS, LARGE + 4, path)
 
 
 def test_changed_checkpoint_supersedes_only_its_own_options(source, root):
-    old, other = cache.entry(source, OPTIONS, build), cache.entry(source, OPTIONS | {"weights": "int8"}, build)
+    old, other = entry(source, OPTIONS, build), entry(source, OPTIONS | {"weights": "int8"}, build)
     (source.folder / "model.safetensors").write_text("new weights")
-    new = cache.entry(locate(source.folder), OPTIONS, build)
+    new = entry(locate(source.folder), OPTIONS, build)
     assert new != old
     assert set(root.iterdir()) == {new, other}
 
 
 def test_an_entry_that_windows_holds_stays_whole_and_does_not_stop_its_successor(source, monkeypatch):
-    held, rename = cache.entry(source, OPTIONS, build), os.rename
+    held, rename = entry(source, OPTIONS, build), os.rename
 
     def rename_unless_held(old, new):
         if old == held:
@@ -105,35 +105,67 @@ def test_an_entry_that_windows_holds_stays_whole_and_does_not_stop_its_successor
         patch.setattr(os, "rename", rename_unless_held)
         with pytest.raises(TensorliftError, match="Access is denied"):
             cache.clear()
-        assert cache.entry(source, OPTIONS, must_not_build) == held
+        assert entry(source, OPTIONS, must_not_build) == held
         (source.folder / "model.safetensors").write_text("new weights")
-        new = cache.entry(locate(source.folder), OPTIONS, build)
+        new = entry(locate(source.folder), OPTIONS, build)
     assert {removed.path for removed in cache.clear()} == {held, new}
 
 
 def test_a_mapped_entry_does_not_stop_its_successor(source, root):
-    mapped = system.map_file(cache.entry(source, OPTIONS, build) / "kernels" / "code.o")
+    mapped = system.map_file(entry(source, OPTIONS, build) / "kernels" / "code.o")
     (source.folder / "model.safetensors").write_text("new weights")
-    assert cache.entry(locate(source.folder), OPTIONS, build).is_dir()
+    assert entry(locate(source.folder), OPTIONS, build).is_dir()
     assert mapped.tobytes() == b"code"
     del mapped
     cache.clear()
     assert not any(root.iterdir())
 
 
-def test_key_covers_the_source_code_and_the_libraries(source, tmp_path, monkeypatch):
-    package = tmp_path / "package"
-    (package / "backends").mkdir(parents=True)
-    monkeypatch.setattr(digest, "__file__", str(package / "backends" / "digest.py"))
-    monkeypatch.setattr(cache, "source_digest", digest.source_digest.__wrapped__)
-    monkeypatch.setattr(cache, "_generator_digest", cache._generator_digest.__wrapped__)
+def test_key_covers_the_source_code_and_the_libraries(source, monkeypatch):
+    monkeypatch.setattr(cache, "_maker_digest", cache._maker_digest.__wrapped__)
     paths = set()
     for code, version in [("a = 1", "1"), ("a = 2", "1"), ("a = 2", "2")]:
-        (package / "kernel.py").write_text(code)
+        monkeypatch.setattr(cache, "source_digest", lambda modules, code=code: code)
         monkeypatch.setattr(cache, "version", lambda library, version=version: version)
-        paths.add(cache.entry(source, OPTIONS, build))
+        paths.add(entry(source, OPTIONS, build))
     assert len(paths) == 3
     assert len(cache.entries()) == 1
+
+
+def with_stage(name, key="shared", fill=build, then=lambda: None):
+    manifest = cache.Manifest(name)
+    with cache.building(name) as builder:
+        path = cache.entry_path(manifest, "image", None)
+        return builder.entry(path, manifest, lambda _: (builder.stage("weights", key, fill), then()))
+
+
+def test_a_stage_is_counted_once_and_goes_with_its_last_user(root):
+    with_stage("first")
+    second = with_stage("second", fill=must_not_build)
+    assert [listed.size for listed in cache.entries()] == [LARGE + 4, 0]
+    cache.clear("first")
+    assert cache.intact(second) and cache.entries()[0].size == LARGE + 4
+    cache.clear("second")
+    assert not any(root.iterdir())
+
+
+def test_a_stage_survives_clearing_while_its_user_is_being_built():
+    assert cache.intact(with_stage("first", then=cache.clear))
+
+
+def test_a_damaged_stage_is_rebuilt_for_all_its_users():
+    users = with_stage("first"), with_stage("second")
+    os.truncate(cache.stage_path("weights", "shared") / "weights", 1)
+    assert not any(map(cache.intact, users))
+    with_stage("first")
+    assert all(map(cache.intact, users))
+
+
+def test_unused_weights_make_room_before_new_ones_are_packed():
+    shutil.rmtree(with_stage("first", "old"))
+    seen = []
+    with_stage("first", "new", lambda _: seen.append(cache.stage_path("weights", "old").exists()))
+    assert seen == [False]
 
 
 @pytest.mark.parametrize(
@@ -147,15 +179,15 @@ def test_key_covers_the_source_code_and_the_libraries(source, tmp_path, monkeypa
     ],
 )
 def test_damaged_entry_is_rebuilt(source, damage):
-    damage(cache.entry(source, OPTIONS, build))
-    path = cache.entry(source, OPTIONS, build)
+    damage(entry(source, OPTIONS, build))
+    path = entry(source, OPTIONS, build)
     assert ((path / "kernels" / "code.o").read_text(), (path / "weights").stat().st_size) == ("code", LARGE)
-    cache.entry(source, OPTIONS, must_not_build)
+    entry(source, OPTIONS, must_not_build)
 
 
 def test_checkpoint_that_changes_during_the_build_is_not_stored(source, root):
     with pytest.raises(TensorliftError, match="changed while"):
-        cache.entry(source, OPTIONS, lambda directory: (source.folder / "config.json").write_text("{ }"))
+        entry(source, OPTIONS, lambda directory: (source.folder / "config.json").write_text("{ }"))
     assert not any(root.iterdir())
 
 
@@ -173,14 +205,14 @@ def test_failed_build_leaves_nothing(source, root, failure, raised, message):
         raise failure
 
     with pytest.raises(raised, match=message):
-        cache.entry(source, OPTIONS, fail)
+        entry(source, OPTIONS, fail)
     assert not any(root.iterdir())
 
 
 def test_unwritable_cache(source, root):
     root.write_text("a file, which stops even the superuser")
     with pytest.raises(TensorliftError, match="set TENSORLIFT_CACHE"):
-        cache.entry(source, OPTIONS, build)
+        entry(source, OPTIONS, build)
     assert cache.entries() == cache.clear() == []
 
 
@@ -195,7 +227,7 @@ def test_killed_build_is_never_served_and_is_cleaned_up(source, root, tmp_path, 
     if next_step == "clear":
         assert cache.clear() == list(root.iterdir()) == []
     else:
-        path = cache.entry(source if next_step == "same model" else checkpoint(tmp_path / "other"), OPTIONS, build)
+        path = entry(source if next_step == "same model" else checkpoint(tmp_path / "other"), OPTIONS, build)
         assert list(root.iterdir()) == [path]
         assert not (path / "first").exists()
 
@@ -214,7 +246,7 @@ def test_one_process_builds_while_the_other_waits(root, start_builder):
 def test_live_build_survives_other_builds_and_clearing(tmp_path, start_builder):
     builder = start_builder()
     assert builder.stdout.readline() == "building\n"
-    cache.entry(checkpoint(tmp_path / "other"), OPTIONS, build)
+    entry(checkpoint(tmp_path / "other"), OPTIONS, build)
     cache.clear()
     builder.communicate("\n")
     [listed] = cache.entries()
@@ -222,7 +254,7 @@ def test_live_build_survives_other_builds_and_clearing(tmp_path, start_builder):
 
 
 def test_clear_by_name(source, tmp_path, monkeypatch):
-    path, kept = cache.entry(source, OPTIONS, build), cache.entry(checkpoint(tmp_path / "other"), OPTIONS, build)
+    path, kept = entry(source, OPTIONS, build), entry(checkpoint(tmp_path / "other"), OPTIONS, build)
     assert cache.clear("someone/else") == cache.clear("") == []
     monkeypatch.chdir(tmp_path)
     assert [removed.path for removed in cache.clear("./model")] == [path]
@@ -230,7 +262,7 @@ def test_clear_by_name(source, tmp_path, monkeypatch):
 
 
 def test_clear_spares_what_it_did_not_create(source, root):
-    path = cache.entry(source, OPTIONS, build)
+    path = entry(source, OPTIONS, build)
     shutil.copytree(path, root / f"{path.name}-backup")
     (root / f"tensorlift-{'0' * 16}-{'0' * 32}").symlink_to(source.folder)
     (root / "tensorlift-notes.partial").mkdir()

@@ -290,11 +290,13 @@ def test_a_prompt_far_past_the_context_is_refused_before_it_is_tokenised_whole(m
 
 def test_every_load_warns_of_a_short_context_and_the_command_prints_one_line(folder, model, tmp_path, monkeypatch):
     entries = []
-    monkeypatch.setattr("tensorlift.loading._open", lambda entry, settings: entries.append(entry))
+    monkeypatch.setattr("tensorlift.loading._open", lambda entry, settings, name: entries.append(entry))
     tensorlift.load(folder, threads=1)
     image = shutil.copytree(entries[0], tmp_path / "entry") / files.IMAGE
-    image.write_text(json.dumps(json.loads(image.read_text()) | {"context_note": "the context is\nshort"}))
-    found = f"from tensorlift.compiler import cache; cache.entry = lambda *_: pathlib.Path({str(image.parent)!r})"
+    fields = json.loads(image.read_text())
+    stages = {stage: str(entries[0] / path) for stage, path in fields["stages"].items()}
+    image.write_text(json.dumps(fields | {"context_note": "the context is\nshort", "stages": stages}))
+    found = f"from tensorlift.compiler import driver; driver.compiled = lambda *_: pathlib.Path({str(image.parent)!r})"
     script = f"import pathlib; {found}; from tensorlift.cli import main; main()"
     command = [sys.executable, "-c", script, "run", folder, "Hi", "--max-tokens", "1"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL)

@@ -1,9 +1,6 @@
-"""The files of a compiled model."""
+"""The files of a compiled model, by the stage that writes them. `weights.store` names the packed matrices' own."""
 
-PROGRAM = "program.json"
-IMAGE = "image.json"
-NOTICE = "notice.txt"  # what every load says about the checkpoint, if anything
-SOURCE = "kernels.ll"
-CODE = "kernels.o"
+PROGRAM, TABLES = "program.json", "tables.bin"
+SOURCE, CODE = "kernels.ll", "kernels.o"
 DESCRIPTIONS = "kernels.msgpack"  # a GPU's, in place of those two
-WEIGHTS = "weights.bin"
+IMAGE, VECTORS = "image.json", "vectors.bin"

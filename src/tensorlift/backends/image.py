@@ -6,6 +6,7 @@ import msgspec
 
 from tensorlift.plan import LOGITS
 from tensorlift.plan.views import RowSpace
+from tensorlift.weights.store import StoredFile
 
 # A multiple of every target's panel width.
 PAGE_TOKENS = 128
@@ -21,9 +22,9 @@ PassValue = PassCount | Literal["wanted_rows", "segments", "output", "ids", "own
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):
-    """A number, a byte offset into the arena or the weights, or a value that each pass supplies."""
+    """A number, a byte offset into the arena or a stored file, or a value that each pass supplies."""
 
-    kind: Literal["integer", "arena", "weights"] | PassValue
+    kind: Literal["integer", "arena"] | StoredFile | PassValue
     value: int = 0
 
     @property
@@ -43,7 +44,7 @@ class Cost(msgspec.Struct, frozen=True):
 
 
 class Stream(msgspec.Struct, frozen=True, array_like=True):
-    """Weights that a call reads whatever its input: `items` of `item_bytes` each, which threads share in order."""
+    """Matrices that a call reads whatever its input: `items` of `item_bytes` each, which threads share in order."""
 
     offset: int = 0
     items: int = 0
@@ -85,8 +86,10 @@ class Image(msgspec.Struct, frozen=True):
     max_rows: int
     arena_bytes: int
     previews: bool
-    # Why the context is shorter than the config's or the one asked for.
+    stages: dict[str, str] = {}  # the folders of the Program, the weights and the code, from the image's own
+    # What every load warns of: a context shorter than the config's or the one asked for, and unused tensors.
     context_note: str | None = None
+    checkpoint_note: str | None = None
     scratch_bytes: int = 0  # for each thread of a CPU
 
     @property

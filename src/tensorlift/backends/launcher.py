@@ -7,7 +7,6 @@ from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.arguments import Named
 from tensorlift.backends.image import Argument, Call, Cost, Entry, Image, Stream
-from tensorlift.backends.protocol import Progress
 from tensorlift.backends.state import StateLayout
 from tensorlift.plan import EntryPoint, Plan
 from tensorlift.plan.steps import Step
@@ -45,7 +44,7 @@ class Launcher(ABC, Generic[K]):
     cache_line: ClassVar[int]
 
     def __init__(self, plan: Plan, store: WeightFile, weights: str) -> None:
-        self.plan, self._vector, self._weights = plan, store.vector, weights
+        self.plan, self._vector = plan, store.vector
         self.bits = quantised_bits(plan, weights)
         self.state = StateLayout(self.cache_line)
         self._buffer_bytes = self._arena_bytes = self._arena_used = 4 * self.max_rows * plan.schedule.width
@@ -60,13 +59,12 @@ class Launcher(ABC, Generic[K]):
     def first_launches(self) -> list[Launch[K]]:
         return []
 
-    def image(self, target: str, progress: Progress) -> Image:
-        plan, stage = self.plan, "Packing weights" if self._weights == "auto" else "Quantising weights"
+    def image(self, target: str) -> Image:
+        plan = self.plan
         launches: dict[Step, list[Launch[K]]] = {}
         for step in plan.steps:
             self._arena_used = self._buffer_bytes
             launches[step] = self.launches(step)
-            progress(stage, len(launches), len(plan.steps))
         return Image(
             target=target,
             entries={name: self._entry(entry, launches.__getitem__) for name, entry in plan.entries.items()},

@@ -1,16 +1,16 @@
 """What the compiler and the runtime ask of a backend. `cpu` and `gpu` implement it."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, BinaryIO, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from tensorlift.backends.image import Image
 from tensorlift.backends.segment import Segment
 from tensorlift.plan import Plan
-from tensorlift.plan.statics import Statics
+from tensorlift.weights.store import Packer, Placed, Stack
 
 # In the memory of a backend's device: a NumPy array on the CPU, and a tensor on a GPU.
 DeviceArray: TypeAlias = Any
@@ -74,8 +74,12 @@ class Backend(Protocol):
     @property
     def threads(self) -> int: ...
 
-    def compile(self, plan: Plan, statics: Statics, weights: str, directory: Path, progress: Progress) -> Image:
-        """Writes the weights and the kernels to the directory."""
+    def packer(self) -> Packer: ...
 
-    def open(self, image: Image, weights: np.ndarray, directory: Path) -> Executable:
-        """The directory may be gone afterwards."""
+    def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
+        """Also gives the kernels' source, and writes the weights that have no place yet to the file."""
+
+    def compile(self, source: bytes, directory: Path) -> None: ...
+
+    def open(self, image: Image, stored: Mapping[str, np.ndarray], directory: Path) -> Executable:
+        """`stored` has the bytes of each `StoredFile`. The code's directory may be gone afterwards."""

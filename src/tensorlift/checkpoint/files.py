@@ -12,8 +12,8 @@ from tensorlift.errors import TensorliftError
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 TEMPLATES = "additional_chat_templates"
 _CONFIG_OR_TOKENIZER = re.compile(
     rf"""(generation_|processor_)?config\.json
@@ -38,29 +38,29 @@ def small_files(model: str, present: Collection[str]) -> list[str]:
     if CONFIG not in present:
         raise TensorliftError(f"{model} has no {CONFIG}, so it is not a transformers checkpoint.")
     names = text_files(present)
-    if _WEIGHTS in present:
+    if WEIGHTS in present:
         return names
-    if _INDEX in present:
-        return [*names, _INDEX]
+    if INDEX in present:
+        return [*names, INDEX]
     if any(re.fullmatch(r"model.*-of-\d+\.safetensors", name) for name in present):
-        raise TensorliftError(f"{model} has shards, but their index {_INDEX} is missing.")
+        raise TensorliftError(f"{model} has shards, but their index {INDEX} is missing.")
     if pickles := sorted(name for name in present if name.endswith(_PICKLE_SUFFIXES) and "training_args" not in name):
         raise TensorliftError(
             f"{model} has only pickled weights ({pickles[0]}), which can run code when loaded. "
             "Convert them to safetensors."
         )
-    raise TensorliftError(f"{model} has no weights: {_WEIGHTS} is missing.")
+    raise TensorliftError(f"{model} has no weights: {WEIGHTS} is missing.")
 
 
 def weight_files(folder: Path, present: Collection[str]) -> list[str]:
     # As in transformers, a single file wins over an index beside it.
-    if _WEIGHTS in present:
-        return [_WEIGHTS]
+    if WEIGHTS in present or INDEX not in present:
+        return [WEIGHTS]
     try:
-        shards = sorted(set(msgspec.convert(json.loads((folder / _INDEX).read_bytes()), _Index).weight_map.values()))
+        shards = sorted(set(msgspec.convert(json.loads((folder / INDEX).read_bytes()), _Index).weight_map.values()))
     except ValueError as error:
-        raise TensorliftError(f"{folder / _INDEX} is truncated or damaged: {error}") from error
+        raise TensorliftError(f"{folder / INDEX} is truncated or damaged: {error}") from error
     for shard in shards:
         if not shard.endswith(".safetensors") or Path(shard).is_absolute() or ".." in Path(shard).parts:
-            raise TensorliftError(f"{folder / _INDEX} names {shard}, which is not a safetensors file in its folder.")
+            raise TensorliftError(f"{folder / INDEX} names {shard}, which is not a safetensors file in its folder.")
     return shards

@@ -1,6 +1,6 @@
 """From a model's name to a folder of checkpoint files, and a fingerprint that changes when they do.
 
-This runs on every start, so it reads no weights.
+Finding both runs on every start, so it reads no weights.
 """
 
 import hashlib
@@ -8,18 +8,14 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from tensorlift.checkpoint.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    CONFIG,
-    TEMPLATES,
-    small_files,
-    text_files,
-    weight_files,
-)
+from tensorlift.checkpoint import files
+from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, TEMPLATES
 from tensorlift.checkpoint.hub import Vet, hub_snapshot
 from tensorlift.errors import BadValueError, TensorliftError
 
@@ -28,15 +24,26 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 
 
+class Stamp(NamedTuple):
+    """A file with the same stamp is unchanged. Copying tools restore an mtime, but nothing can restore a ctime."""
+
+    path: Path
+    metadata: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Source:
     """A checkpoint on disk. `name` is its hub id or its absolute folder."""
 
     name: str
     folder: Path
-    fingerprint: str
+    fingerprint: dict[str, Stamp]
     adapter: Path | None = None
     revision: str | None = None
+
+    def check_unchanged(self) -> None:
+        if fingerprint(self.folder, self.adapter) != self.fingerprint:
+            raise TensorliftError(f"{self.name} changed while it was being compiled. Load it again.")
 
 
 def locate(
@@ -103,22 +110,43 @@ def _adapter_folder(adapter: object) -> Path:
     return folder
 
 
-def fingerprint(folder: Path, adapter: Path | None = None) -> str:
-    """A digest of the identity of every file that defines the model. Raises if one of them is missing."""
+def fingerprint(folder: Path, adapter: Path | None = None) -> dict[str, Stamp]:
+    """Every file that defines the model, by a name that a copy keeps. Raises if one of them is missing."""
     try:
         present = _listing(folder)
-        names = small_files(str(folder), present) + weight_files(folder, present)
-        stats = [(name, (folder / name).stat()) for name in names]
+        paths = {x: folder / x for x in files.small_files(str(folder), present) + files.weight_files(folder, present)}
         if adapter:
-            names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *text_files(_listing(adapter))]
-            stats += [(name, (adapter / name).stat()) for name in names]
+            names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *files.text_files(_listing(adapter))]
+            paths |= {f"adapter/{name}": adapter / name for name in names}
+        return {name: _stamp(path) for name, path in paths.items()}
     except FileNotFoundError as error:
         raise TensorliftError(f"{error.filename} is missing. Download or copy the checkpoint again.") from error
     except OSError as error:
         raise TensorliftError(f"Cannot read the checkpoint in {folder}: {error}") from error
-    # Copying tools restore a file's mtime, but nothing can restore its ctime.
-    identity = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for name, stat in stats]
-    return hashlib.sha256(repr(identity).encode()).hexdigest()
+
+
+def defines_parameters(name: str) -> bool:
+    """Of a file in a fingerprint. The others are about text."""
+    return name.endswith(".safetensors") or name in (CONFIG, f"adapter/{ADAPTER_CONFIG}")
+
+
+def content_hashes(stamps: Mapping[str, Stamp]) -> dict[str, str]:
+    """Reads the hub's files too. A blob is named after what was downloaded, and may have been edited since."""
+    with ThreadPoolExecutor(4) as pool:
+        return dict(zip(stamps, pool.map(_content_hash, stamps.values()), strict=True))
+
+
+def _content_hash(stamp: Stamp) -> str:
+    try:
+        with stamp.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise TensorliftError(f"Cannot read {stamp.path}: {error}") from error
+
+
+def _stamp(path: Path) -> Stamp:
+    stat = path.stat()
+    return Stamp(path.resolve(), (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
 
 
 def _listing(folder: Path) -> list[str]:

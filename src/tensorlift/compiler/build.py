@@ -1,64 +1,71 @@
-"""Compiles a model into a directory. This runs on a cache miss only, and is what imports torch."""
+"""The part of compiling that needs the frontend. It runs on a cache miss only, and is what imports torch."""
 
 import gc
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
-from tensorlift.backends.files import NOTICE
 from tensorlift.checkpoint.source import Source
-from tensorlift.compiler.generate import build_program
+from tensorlift.compiler import cache
+from tensorlift.compiler.generate import build_image
 from tensorlift.compiler.settings import Settings
+from tensorlift.compiler.traced import write_trace
 from tensorlift.frontend.blocks import export_blocks
 from tensorlift.frontend.checkpoint import Checkpoint
-from tensorlift.frontend.checkpoint.vetting import stand_in
-from tensorlift.frontend.language_model import lift_language_model
-from tensorlift.frontend.text import export_text
+from tensorlift.frontend.checkpoint.vetting import stand_in, vet_config
+from tensorlift.frontend.language_model import lift_language_model, trace_key
+from tensorlift.frontend.parameters import check_module, parameter_reader
+from tensorlift.frontend.text import export_module_text, export_text
 from tensorlift.frontend.threads import torch_threads
 
 
-def vet_checkpoint(folder: Path, settings: Settings) -> None:
-    """Raises what a build would, as far as a folder without its weights shows it."""
+def vet_checkpoint(folder: Path, settings: Settings, traces: bool) -> None:
+    """Raises what a build would, as far as a folder without its weights shows it. The build reuses the trace."""
     settings.progress("Checking the config", 0, None)
-    if (model := stand_in(folder)) is not None:
-        with _torch_threads(settings), _tracing():
-            lift_language_model(model, settings.context, model.get_parameter)
+    model = vet_config(folder)
+    if traces and stand_in(folder, model):
+        with _torch_threads(settings), cache.building(str(folder)) as builder:
+            builder.stage("program", trace_key(folder, model, settings.context), partial(_trace, model, settings))
     settings.progress("Checking the config", 1, 1)
 
 
-def build_checkpoint(source: Source, directory: Path, settings: Settings) -> None:
+def build_checkpoint(source: Source, directory: Path, settings: Settings, stages: cache.Stages, key: object) -> None:
+    """`key` stands for the files that the parameters are read from."""
     settings.progress("Reading the checkpoint", 0, None)
     with _torch_threads(settings):
-        checkpoint = Checkpoint(source.folder, source.adapter)
-    if checkpoint.notice:
-        (directory / NOTICE).write_text(checkpoint.notice, encoding="utf-8")
-    export_text(source.folder, directory, source.adapter)
-    build_module(checkpoint.model, directory, settings, checkpoint)
+        model = (checkpoint := Checkpoint(source.folder, source.adapter)).model
+        export_text(source.folder, directory, source.adapter)
+        read = parameter_reader(model, checkpoint.read, finite=settings.weights != "auto")
+        export_blocks(model, source.folder, directory)
+        traced = stages("program", trace_key(source.folder, model, settings.context), partial(_trace, model, settings))
+        build_image(traced, read, directory, settings, stages, key, checkpoint.unused_note)
     # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.
-    del checkpoint
+    del checkpoint, model, read
     gc.collect()
 
 
-def build_module(module: Any, directory: Path, settings: Settings, checkpoint: Checkpoint | None = None) -> None:
-    settings.progress("Tracing", 0, None)
-    read_parameter, folder = (checkpoint.read, checkpoint.folder) if checkpoint else (None, None)
+def build_module(
+    given: object, directory: Path, settings: Settings, tokenizer: object = None, stop_ids: list[int] | None = None
+) -> None:
+    """A module has no files to tell whether it changed, so it is never cached."""
+    module = check_module(given)
+    export_module_text(module, tokenizer, stop_ids, directory)
     with _torch_threads(settings):
-        with _tracing():
-            lifted = lift_language_model(module, settings.context, read_parameter, settings.weights != "auto")
-        if lifted.program.preview:
-            export_blocks(module, folder, directory)
-        build_program(lifted.program, lifted.read, directory, settings, lifted.tables, lifted.context_note)
+        read = parameter_reader(module, module.get_parameter, finite=settings.weights != "auto")
+        export_blocks(module, None, directory)
+        _trace(module, settings, directory, has_weights=True)
+        build_image(directory, read, directory, settings, cache.uncached(directory))
 
 
-@contextmanager
-def _tracing() -> Iterator[None]:
-    """A trace is full of cycles and holds the module's weights. It is still young here, so freeing it is quick."""
+def _trace(model: object, settings: Settings, directory: Path, has_weights: bool = False) -> None:
+    settings.progress("Tracing", 0, None)
     with collector_paused():
-        yield
+        lifted = lift_language_model(check_module(model), settings.context, has_weights)
+        # A trace is full of cycles and holds the module's weights. It is still young here, so freeing it is quick.
         gc.collect(0)
+    write_trace(directory, **lifted._asdict())
 
 
 def _torch_threads(settings: Settings) -> AbstractContextManager[None]:

@@ -1,32 +1,52 @@
-"""Writes a Program's weights and kernels to a directory."""
+"""From a trace to packed weights, machine code, and the image that joins them."""
 
-from collections.abc import Callable, Mapping
+import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from tensorlift.backends import files
+from tensorlift.compiler.cache import Stages
 from tensorlift.compiler.settings import Settings
+from tensorlift.compiler.traced import read_trace
 from tensorlift.plan import make_plan
 from tensorlift.plan.statics import Statics
-from tensorlift.plan.tables import ReadPositions
-from tensorlift.specs import Program, Symbol
+from tensorlift.plan.steps import Rows
+from tensorlift.specs import Symbol
+from tensorlift.weights.store import Placed, Stack, pack_stacks, read_places, stacks_of
 
 
-def build_program(
-    program: Program,
-    read: Callable[[Symbol], np.ndarray],
+def build_image(
+    traced: Path,
+    read_parameter: Callable[[Symbol], np.ndarray],
     directory: Path,
     settings: Settings,
-    tables: Mapping[Symbol, ReadPositions] | None = None,
-    context_note: str | None = None,
+    stages: Stages,
+    parameters_key: object = None,
+    checkpoint_note: str | None = None,
 ) -> None:
-    """`tables` supplies the constants that have a token axis, and `read` all other tensors."""
-    statics = Statics(program, read, tables or {})
-    image = settings.backend.compile(
-        make_plan(program, statics), statics, settings.weights, directory, settings.progress
-    )
-    image = msgspec.structs.replace(image, context_note=context_note)
+    """`parameters_key` stands for all that `read_parameter` may return."""
+    backend, (program, constants, tables, context_note) = settings.backend, read_trace(traced)
+    statics = Statics(program, lambda x: constants[x] if x in constants else read_parameter(x), tables)
+    plan = make_plan(program, statics)
+    places = {
+        Stack(((Rows(symbol),),), None): Placed("tables", table.offset, table.dtype, 1, plan.context, table.width)
+        for symbol, table in tables.items()
+    }
+    stacks = [stack for stack in stacks_of(plan, settings.weights) if stack not in places]
+    key = parameters_key, backend.name, [stack.origin(statics) for stack in stacks]
+    progress = partial(settings.progress, "Packing weights" if settings.weights == "auto" else "Quantising weights")
+    packed = stages("weights", key, lambda to: pack_stacks(stacks, statics, backend.packer(), to, progress))
+    places |= zip(stacks, read_places(packed), strict=True)
+
+    settings.progress("Generating code", 0, None)
+    with (directory / files.VECTORS).open("wb") as file:
+        image, source = backend.generate(plan, settings.weights, places, file)
+    code = stages("code", (backend.name, source), partial(backend.compile, source))
+    folders = {"program": traced, "weights": packed, "code": code}
+    relative = {stage: os.path.relpath(folder, directory) for stage, folder in folders.items()}
+    image = msgspec.structs.replace(image, stages=relative, context_note=context_note, checkpoint_note=checkpoint_note)
     (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))
-    (directory / files.PROGRAM).write_bytes(program.to_json().encode())

@@ -1,18 +1,21 @@
 """Export a block-diffusion model's settings for decoding."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
+import torch
 
 from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.errors import BadValueError
+from tensorlift.frontend.checkpoint.clover import TENSORS
 from tensorlift.frontend.checkpoint.config import text_fields
 from tensorlift.frontend.checkpoint.tensors import read_json
 
 
-def export_blocks(module: Any, folder: Path | None, entry: Path) -> None:
+def export_blocks(module: torch.nn.Module, folder: Path | None, entry: Path) -> None:
     """A checkpoint in `folder` has its generation config in a file, and any other module as an attribute."""
+    if not any(name.endswith(TENSORS) for name, _ in module.named_parameters()):
+        return
     if folder and (path := folder / "generation_config.json").is_file():
         generation = read_json(path)
     else:

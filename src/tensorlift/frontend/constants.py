@@ -7,11 +7,11 @@ import math
 from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property, partial
 from itertools import combinations
-from typing import Any
 
 import numpy as np
 import torch
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from tensorlift.frontend.recipes import Blank, Count, Evaluation, Recipe, split
 from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, op_name
@@ -128,7 +128,7 @@ class StaticNodes:
     def __contains__(self, node: fx.Node) -> bool:
         return node in self._static
 
-    def constant(self, node: fx.Node, part: Callable[[Any], torch.Tensor] | None = None) -> Constant:
+    def constant(self, node: fx.Node, part: Callable[[torch.Tensor], torch.Tensor] | None = None) -> Constant:
         """Equal computations, such as each layer's view of one RoPE table, give the same object."""
         whole = self._recipe(node)
         recipe = Recipe(part, (whole,), {}, whole.shape) if part else whole
@@ -155,22 +155,21 @@ class StaticNodes:
             if node in self._trace.buffers:
                 self._recipes[node] = Recipe(partial(torch.detach, self._trace.buffers[node]), (), {}, shape)
             else:
-                convert: Any = partial(self._argument, node)
-                arguments: Any = fx.node.map_arg((node.args, node.kwargs), convert)
-                recipe = Recipe(node.target, *arguments, shape, dtype)  # type: ignore[arg-type, call-arg]
-                self._recipes[node] = self._forms.setdefault((node.target, repr(arguments)), recipe)
+                args, kwargs = tree_map_only(fx.Node, partial(self._argument, node), (node.args, node.kwargs))
+                assert callable(node.target)
+                recipe = Recipe(node.target, args, kwargs, shape, dtype)
+                self._recipes[node] = self._forms.setdefault((node.target, repr((args, kwargs))), recipe)
         return self._recipes[node]
 
     def _argument(self, reader: fx.Node, node: fx.Node) -> Recipe | Count | Blank:
-        traced = node.meta.get("val")
-        if self._trace.is_size(traced):
-            return self._count(traced)
+        if self._trace.is_size(node.meta.get("val")):
+            return self._count(node.meta["val"])
         if node in _read_by_value(reader) or (node in self and UNKNOWN_SIZE in self._shape(node)):
             return self._recipe(node)
         sizes = (self._count(size) if self._trace.is_size(size) else size for size in node.meta["val"].shape)
         return Blank(tuple(sizes), node.meta["val"].dtype)
 
-    def _count(self, size: Any) -> Count:
+    def _count(self, size: torch.SymInt) -> Count:
         return Count(str(size.node.expr), self._trace.size_function(size))
 
     def _shape(self, node: fx.Node) -> Shape:

@@ -1,17 +1,20 @@
-"""A PyTorch language model as the later stages see it: a Program, and its tensors one at a time."""
+"""A PyTorch language model as the later stages see it: a Program, and the values of its constants."""
 
+import hashlib
 import inspect
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
+from tensorlift.checkpoint.files import CONFIG
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.config import context_length, text_fields
-from tensorlift.frontend.constants import Constant
+from tensorlift.frontend.checkpoint.tensors import read_json
+from tensorlift.frontend.constants import Constant, position_blocks, to_numpy
 from tensorlift.frontend.lift import lift_model
 from tensorlift.frontend.locations import source_line
 from tensorlift.frontend.preview import with_preview
@@ -20,30 +23,33 @@ from tensorlift.specs import Program, Refusal, RefusedError, Symbol, token_axes
 
 # Each constant table is stored for the whole context, so a longer one is for the user to ask for.
 DEFAULT_CONTEXT_LIMIT = 131_072
-_PREFIX = "model."
 
 
 class LanguageModel(NamedTuple):
     program: Program
-    read: Callable[[Symbol], np.ndarray]  # bfloat16 comes as uint16
-    tables: dict[Symbol, Callable[[np.ndarray], np.ndarray]]  # each constant with a token axis, at given positions
+    constants: dict[Symbol, np.ndarray]
+    tables: dict[Symbol, Iterator[np.ndarray]]  # the constants with a token axis, in blocks [positions, width]
     context_note: str | None
 
 
-def lift_language_model(
-    model: torch.nn.Module,
-    context: int | None,
-    read_parameter: Callable[[str], torch.Tensor] | None = None,
-    finite: bool = False,
-) -> LanguageModel:
-    """`read_parameter` supplies the weights, if the module's own are placeholders. They may have to be `finite`."""
-    if not isinstance(model, torch.nn.Module):
-        raise BadValueError(f"a model is a hub id, a folder or a PyTorch module, not {type(model).__name__}")
-    if read_parameter is None and (off_cpu := [name for name, x in model.named_parameters() if not x.is_cpu]):
-        raise BadValueError(f"the parameter {off_cpu[0]} is not on the CPU")
-    # An infinite value is an ordinary one in a buffer that masks or clamps.
-    if finite and (spoilt := [name for name, x in model.named_buffers() if x.is_cpu and x.isnan().any()]):
-        raise BadValueError(f"the tensor {spoilt[0]} holds a NaN, so the model cannot be quantised")
+def trace_key(folder: Path, model: torch.nn.Module, context: int | None) -> object:
+    """All that the trace of a checkpoint's model can read. Its parameters are never written, but its buffers are."""
+    fields = {
+        x: value
+        for x, value in read_json(folder / CONFIG).items()
+        if x not in ("_name_or_path", "transformers_version")
+    }
+    tied_to = {x: name for name, x in model.named_parameters()}
+    parameters = [(name, tied_to[x], x.shape, x.dtype) for name, x in model.named_parameters(remove_duplicate=False)]
+    buffers = [
+        (name, x.shape, x.dtype, hashlib.sha256(to_numpy(x).tobytes()).digest())
+        for name, x in model.named_buffers(remove_duplicate=False)
+    ]
+    return context, fields, parameters, buffers
+
+
+def lift_language_model(model: torch.nn.Module, context: int | None, has_weights: bool) -> LanguageModel:
+    """A model without weights has placeholders for parameters, and cannot be run."""
     config = getattr(model, "config", None)
     trained = context_length(config) if isinstance(config, PreTrainedConfig) else None
     if context and trained and context > trained:
@@ -53,24 +59,19 @@ def lift_language_model(
     length = program.context or 0
     program = with_preview(program, Logits(model), text_fields(model))
 
-    if read_parameter is None and length > 1:
+    if has_weights and length > 1:
         _check_single_token(model)
-
-    def read(symbol: Symbol) -> np.ndarray:
-        if symbol in constants:
-            return _as_floats(constants[symbol].at(length))
-        name = symbol.name.removeprefix(_PREFIX)
-        tensor = (read_parameter or model.get_parameter)(name).detach()
-        if finite and tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            raise BadValueError(f"the tensor {name} holds a NaN or infinite value, so it cannot be quantised")
-        return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-    tables = {symbol: partial(_rows, x, length) for symbol, x in constants.items() if token_axes(x.shape)}
-    return LanguageModel(program, read, dict(tables), _context_note(length, context, trained, shortened_by))
+    tables = {symbol: _rows(x, length) for symbol, x in constants.items() if token_axes(x.shape)}
+    values = {symbol: _as_floats(x.at(length)) for symbol, x in constants.items() if symbol not in tables}
+    return LanguageModel(program, values, tables, _context_note(length, context, trained, shortened_by))
 
 
-def _rows(table: Constant, context: int, positions: np.ndarray) -> np.ndarray:
-    return _as_floats(table.at_positions(positions, context))
+def _rows(table: Constant, context: int) -> Iterator[np.ndarray]:
+    (axis,) = token_axes(table.shape)
+    for positions in position_blocks(table.shape, context):
+        values = _as_floats(table.at_positions(positions, context))
+        by_position = values.reshape(*values.shape[:axis], len(positions), -1)
+        yield np.moveaxis(by_position, axis, 0).reshape(len(positions), -1)
 
 
 def _as_floats(values: np.ndarray) -> np.ndarray:
@@ -109,7 +110,7 @@ class Logits(torch.nn.Module):
         self.model = model
         self._options = {"use_cache": False} if _takes_use_cache(model) else {}
 
-    def forward(self, ids: torch.Tensor) -> Any:
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
         result = self.model(ids, **self._options)
         return getattr(result, "logits", result)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
@@ -43,7 +42,7 @@ class Count:
     """An argument that the number of tokens decides."""
 
     name: str
-    at: Callable[[int], Any] = field(repr=False)
+    at: Callable[[int], float] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -58,9 +57,9 @@ class Blank:
 class Recipe:
     """One op and its arguments, among which are other recipes. Nothing here keeps the trace alive."""
 
-    op: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    op: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     shape: Shape  # of the first result, if there are several
     dtype: torch.dtype | None = None
 
@@ -72,7 +71,7 @@ class Recipe:
         return [x for x in self._arguments if isinstance(x, Recipe)]
 
     @cached_property
-    def _arguments(self) -> list[Any]:
+    def _arguments(self) -> list[object]:
         return list(_flattened([self.args, list(self.kwargs.values())]))
 
     @cached_property
@@ -115,10 +114,12 @@ class Recipe:
         """Whether a positionwise op takes the token count as a number, and not only as a size."""
         return not self.counts_positions and any(isinstance(x, Count) for x in (*self.args, *self.kwargs.values()))
 
-    def compute(self, values: Mapping[Recipe, Any], tokens: int, positions: torch.Tensor | None = None) -> Any:
+    def compute(self, values: Mapping[Recipe, object], tokens: int, positions: torch.Tensor | None = None) -> object:
         """The result in a pass of so many tokens: whole, or for the positions that `values` are cut to."""
         if positions is not None and self.counts_positions:
-            return (positions + (self.args[0] if len(self.args) > 1 else 0)).to(self.dtype)
+            start = self.args[0] if len(self.args) > 1 else 0
+            assert isinstance(start, int)
+            return (positions + start).to(self.dtype)
         rows = tokens if positions is None else len(positions)
         given = partial(_argument, values=values, count=tokens, rows=rows)
         result = self.op(*map(given, self.args), **{name: given(x) for name, x in self.kwargs.items()})
@@ -138,17 +139,17 @@ class Evaluation:
         self._starts = _run(_in_order(starts), {}, starts, tokens)
 
     def whole(self) -> torch.Tensor:
-        return self.at(torch.arange(self.tokens)) if self._positionwise else self._starts[self._root]
+        return self.at(torch.arange(self.tokens)) if self._positionwise else _tensor(self._starts[self._root])
 
     def at(self, positions: torch.Tensor) -> torch.Tensor:
         """The value with every token axis cut down to the given positions."""
         given = {start: self._cut(value, start.shape, positions) for start, value in self._starts.items()}
-        return _run(self._positionwise, given, [self._root], self.tokens, positions)[self._root]
+        return _tensor(_run(self._positionwise, given, [self._root], self.tokens, positions)[self._root])
 
-    def _cut(self, value: Any, shape: Shape, positions: torch.Tensor) -> Any:
+    def _cut(self, value: object, shape: Shape, positions: torch.Tensor) -> object:
         for axis in token_axes(shape):
-            per_token = value.shape[axis] // self.tokens
-            value = value.index_select(axis, (positions[:, None] * per_token + torch.arange(per_token)).ravel())
+            per_token = (whole := _tensor(value)).shape[axis] // self.tokens
+            value = whole.index_select(axis, (positions[:, None] * per_token + torch.arange(per_token)).ravel())
         return value
 
 
@@ -179,11 +180,11 @@ def _in_order(roots: Iterable[Recipe], enters: Callable[[Recipe], bool] = lambda
 @torch.no_grad()
 def _run(
     steps: Sequence[Recipe],
-    values: dict[Recipe, Any],
+    values: dict[Recipe, object],
     wanted: Sequence[Recipe],
     tokens: int,
     positions: torch.Tensor | None = None,
-) -> dict[Recipe, Any]:
+) -> dict[Recipe, object]:
     """Adds the steps' results to `values`, and drops each unwanted one after its last use."""
     last_reader = {operand: step for step in steps for operand in step.operands}
     for step in steps:
@@ -194,7 +195,7 @@ def _run(
     return values
 
 
-def _argument(x: Any, values: Mapping[Recipe, Any], count: int, rows: int) -> Any:
+def _argument(x: object, values: Mapping[Recipe, object], count: int, rows: int) -> object:
     """A count on its own is a number that the op computes with. In a list it is a size, and so follows `rows`."""
     match x:
         case Recipe():
@@ -202,13 +203,19 @@ def _argument(x: Any, values: Mapping[Recipe, Any], count: int, rows: int) -> An
         case Count():
             return x.at(count)
         case Blank():
-            return torch.zeros((), dtype=x.dtype).expand([max(0, n) for n in _argument(x.shape, values, rows, rows)])
+            sizes = [int(size.at(rows)) if isinstance(size, Count) else size for size in x.shape]
+            return torch.zeros((), dtype=x.dtype).expand([max(0, size) for size in sizes])
         case list() | tuple():
             return [_argument(item, values, rows, rows) for item in x]
     return x
 
 
-def _flattened(arguments: Iterable[Any]) -> Iterator[Any]:
+def _tensor(value: object) -> torch.Tensor:
+    assert isinstance(value, torch.Tensor)
+    return value
+
+
+def _flattened(arguments: Iterable[object]) -> Iterator[object]:
     for x in arguments:
         yield from _flattened(x) if isinstance(x, list | tuple) else [x]
 

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, TokenizersBackend
 
 from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 from tensorlift.frontend.endings import Endings, endings_of, read_endings
@@ -19,18 +18,18 @@ def export_text(folder: Path, entry: Path, adapter: Path | None = None) -> None:
     _write(tokenizer, read_endings(folder, tokenizer, adapter), entry)
 
 
-def export_module_text(module: Any, tokenizer: Any, stop_ids: Iterable[int] | None, entry: Path) -> None:
+def export_module_text(module: object, given: object, stop_ids: Iterable[int] | None, entry: Path) -> None:
     """The same for a module, whose own stop ids give way to any that the caller names."""
-    tokenizer = None if tokenizer is None else given_tokenizer(tokenizer)
+    tokenizer = None if given is None else given_tokenizer(given)
     config, generation = (
-        {f"the model's {name}": _plain(x.to_dict())} if isinstance(x := getattr(module, name, None), kind) else {}
+        {f"the model's {name}": _plain(x)} if isinstance(x := getattr(module, name, None), kind) else {}
         for name, kind in (("config", PreTrainedConfig), ("generation_config", GenerationConfig))
     )
     endings = endings_of(config, generation, tokenizer)
     _write(tokenizer, endings if stop_ids is None else endings._replace(stop_ids=frozenset(stop_ids)), entry)
 
 
-def text_settings(tokenizer: Any, endings: Endings) -> TextSettings:
+def text_settings(tokenizer: TokenizersBackend | None, endings: Endings) -> TextSettings:
     if tokenizer is None:
         # Stop strings cannot be seen without text.
         return TextSettings(endings.stop_ids, suppress_tokens=endings.suppress_tokens)
@@ -44,14 +43,15 @@ def text_settings(tokenizer: Any, endings: Endings) -> TextSettings:
     )
 
 
-def _plain(fields: dict[str, Any]) -> dict[str, Any]:
+def _plain(config: PreTrainedConfig | GenerationConfig) -> dict[str, object]:
     """Scripts set ids from NumPy, or from a tokenizer that gave None for a token."""
+    fields = config.to_dict()
     for name in "eos_token_id", "suppress_tokens":
         fields[name] = [int(x) for x in np.ravel(fields.get(name, ())) if x is not None]
     return fields
 
 
-def _write(tokenizer: Any, endings: Endings, entry: Path) -> None:
+def _write(tokenizer: TokenizersBackend | None, endings: Endings, entry: Path) -> None:
     if tokenizer is not None:
         (entry / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
     (entry / SETTINGS_FILE).write_bytes(msgspec.json.encode(text_settings(tokenizer, endings), order="deterministic"))

@@ -1,13 +1,13 @@
 """The values of a Program that do not depend on the tokens: parameters, constants, and whatever is made of them."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from typing import Literal
 
 import numpy as np
 
 from tensorlift import reference
-from tensorlift.plan.tables import ReadPositions, Table
-from tensorlift.specs import LayoutSpec, Program, Symbol, shape_at, token_axes
+from tensorlift.specs import LayoutSpec, Program, Symbol, shape_at
 
 # NumPy has no bfloat16, so its bits travel as this type.
 BFLOAT16 = np.dtype(np.uint16)
@@ -34,13 +34,9 @@ def in_one_type(parts: list[np.ndarray]) -> list[np.ndarray]:
 class Statics:
     """Computes each value when asked, and keeps none, so that only one parameter is in memory at a time."""
 
-    def __init__(
-        self, program: Program, read: Callable[[Symbol], np.ndarray], tables: Mapping[Symbol, ReadPositions]
-    ) -> None:
-        self._program = program
-        self._read = read
-        self._read_tables = tables
-        self.tables: dict[Symbol, Table] = {}
+    def __init__(self, program: Program, read: Callable[[Symbol], np.ndarray], tables: Mapping[Symbol, object]) -> None:
+        """`tables` says where each constant with a token axis is stored."""
+        self._program, self._read, self._tables = program, read, tables
         self._definitions = {output: spec for spec in program.specs for output in spec.outputs}
 
     def stored(self, symbol: Symbol) -> np.ndarray:
@@ -62,9 +58,16 @@ class Statics:
         return widened(self.stored(symbol))
 
     def table(self, symbol: Symbol) -> Symbol:
-        """The name in `tables` of a constant with a token axis. Layers that each compute one table get one name."""
-        (axis,) = token_axes(self._program.shape(symbol))
-        table = Table(self._read_tables[symbol], axis, self._program.context or 0)
-        first = next((name for name, other in self.tables.items() if table.same_as(other)), symbol)
-        self.tables.setdefault(first, table)
-        return first
+        """Layers that each compute the same table get one name for it."""
+        return next(name for name, place in self._tables.items() if place == self._tables[symbol])
+
+    def origin(self, symbol: Symbol) -> Symbol:
+        """A name for how a value is made. Unlike its own, it means the same in any trace, and it reads no parameter."""
+        if self._program[symbol].role == "parameter":
+            return symbol
+        if spec := self._definitions.get(symbol):
+            made_of: object = spec.renamed(lambda x: Symbol("") if x == symbol else self.origin(x))
+        else:
+            values = self._read(symbol)
+            made_of = values.dtype, hashlib.sha256(values.tobytes()).digest()
+        return Symbol(hashlib.sha256(repr((made_of, self._program.shape(symbol))).encode()).hexdigest())

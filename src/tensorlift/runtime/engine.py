@@ -18,6 +18,7 @@ from tensorlift.forks import freed_in_children
 from tensorlift.plan import HIDDEN_STATES, LOGITS
 from tensorlift.runtime.state import State
 from tensorlift.specs import Program
+from tensorlift.weights.store import MATRICES
 
 
 class Work(NamedTuple):
@@ -41,12 +42,14 @@ class Engine:
     def __init__(self, directory: Path, backend: Backend) -> None:
         self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
         self.threads = backend.threads
+        traced, packed, code = (directory / self.image.stages[stage] for stage in ("program", "weights", "code"))
         # Mapped now, since the directory may be gone by the time it is read.
-        self._program = system.map_file(directory / files.PROGRAM)
-        weights = system.map_file(directory / files.WEIGHTS)
-        self.weight_bytes = len(weights)
+        self._program = system.map_file(traced / files.PROGRAM)
+        paths = {"matrices": packed / MATRICES, "tables": traced / files.TABLES, "weights": directory / files.VECTORS}
+        stored = {kind: system.map_file(path) for kind, path in paths.items()}
+        self.weight_bytes = sum(map(len, stored.values()))
         self._lock = freed_in_children(threading.Lock())
-        self.executable = backend.open(self.image, weights, directory)
+        self.executable = backend.open(self.image, stored, code)
         self.memory, self.to_host, self.draw_rows = (
             self.executable.memory,
             self.executable.to_host,

@@ -1,6 +1,7 @@
 """What must be the same on every rank, and in a run that resumes."""
 
 import hashlib
+import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 import msgspec
 import torch
 
+from tensorlift.checkpoint.files import CONFIG, weight_files
 from tensorlift.errors import BadValueError
-from tensorlift.frontend.checkpoint.tensors import reading, weight_files
+from tensorlift.frontend.checkpoint.tensors import reading
 from tensorlift.training.examples import Example
 from tensorlift.training.folder import Run
 from tensorlift.training.ranks import Ranks
@@ -19,9 +21,9 @@ _SAMPLES, _SAMPLE_BYTES = 4096, 64
 
 
 def model_digest(folder: Path) -> str:
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for path in weight_files(folder):
-        with reading(path), path.open("rb", buffering=0) as file:
+    digest = hashlib.sha256((folder / CONFIG).read_bytes())
+    for name in weight_files(folder, os.listdir(folder)):
+        with reading(path := folder / name), path.open("rb", buffering=0) as file:
             size = path.stat().st_size
             for sample in range(_SAMPLES):
                 file.seek(sample * size // _SAMPLES)

@@ -1,23 +1,31 @@
-"""Writes a plan's weights to one file, a tensor at a time."""
+"""Writes a plan's weights to files, a tensor at a time, and says where they lie."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from typing import BinaryIO, Literal, NamedTuple, Protocol, cast
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple, Protocol
 
+import msgspec
 import numpy as np
 
+from tensorlift.plan import Plan
 from tensorlift.plan.statics import FloatType, Statics, float_type, in_one_type
-from tensorlift.plan.steps import Matrix
-from tensorlift.plan.tables import Table
+from tensorlift.plan.steps import LookupStep, MatmulStep, Matrix
 from tensorlift.specs import Symbol
 from tensorlift.weights.packing import AnyPanels, Panels, pack
+from tensorlift.weights.precision import quantised_bits
 from tensorlift.weights.quantised import QuantisedPanels, column_factors
 
+MATRICES, _PLACES = "matrices.bin", "places.json"
 ALIGNMENT = 64
 # Linux keeps writes of this size and alignment in huge pages, which decode reads about a tenth faster.
 WRITE_BYTES = 2 << 20
 
 Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterable[np.ndarray]]
+# Gives cubes [experts, outputs, depth] in a backend's form, quantised to so many bits if any.
+Packer = Callable[[Sequence[np.ndarray], int | None], Iterable[np.ndarray]]
+# The packed matrices, the tables over positions, and the small weights that remain, such as norms and biases.
+StoredFile = Literal["matrices", "tables", "weights"]
 
 
 class Forms(Protocol):
@@ -28,8 +36,29 @@ class Forms(Protocol):
     def quantised_panels(self, bits: int, depth: int) -> QuantisedPanels: ...
 
 
+class Stack(NamedTuple):
+    """The matrices that one step reads together."""
+
+    matrices: tuple[Matrix, ...]
+    bits: int | None
+
+    def origin(self, statics: Statics) -> object:
+        return self.bits, [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in self.matrices]
+
+
+class Placed(NamedTuple):
+    """Where a stack starts, and the type and shape that each of its matrices had before packing."""
+
+    file: StoredFile
+    offset: int
+    dtype: FloatType
+    experts: int
+    outputs: int
+    depth: int
+
+
 class Packed(NamedTuple):
-    file: Literal["weights"]
+    file: StoredFile
     offset: int
     panels: AnyPanels
     outputs: int
@@ -60,42 +89,60 @@ class WeightFile:
 
 
 class WeightStore(WeightFile):
-    def __init__(self, file: BinaryIO, statics: Statics, forms: Forms, quantise: Quantise) -> None:
+    def __init__(self, file: BinaryIO, places: Mapping[Stack, Placed], forms: Forms) -> None:
         super().__init__(file)
-        self._statics = statics
-        self._forms = forms
-        self._quantise = quantise
-        self._packed: dict[tuple[int | None, tuple[Matrix, ...]], Packed] = {}
+        self._places, self._forms = places, forms
 
     def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Packed:
-        """An embedding reads the packed form too, so a tied head is stored once."""
-        key = bits, tuple(matrices)
-        if key not in self._packed:
-            cubes = read_cubes(self._statics, matrices)
-            source, (experts, outputs, depth) = float_type(cubes[0]), cubes[0].shape
-            panels = self._forms.quantised_panels(bits, depth) if bits else self._forms.panels(source, depth)
-            self._packed[key] = Packed("weights", self.write(self._pack(cubes, panels)), panels, outputs, experts)
-        return self._packed[key]
-
-    def _pack(self, cubes: Sequence[np.ndarray], panels: AnyPanels) -> Iterable[np.ndarray]:
-        if isinstance(panels, QuantisedPanels):
-            yield (factors := column_factors(cubes))
-        for expert in zip(*cubes, strict=True):
-            yield from pack(expert, panels) if isinstance(panels, Panels) else self._quantise(expert, panels, factors)
+        file, offset, dtype, experts, outputs, depth = self._places[Stack(tuple(matrices), bits)]
+        # A table lies row after row, for every backend.
+        panels = Panels(dtype, 1, depth) if file == "tables" else _panels(self._forms, dtype, depth, bits)
+        return Packed(file, offset, panels, outputs, experts)
 
 
-class _TableCube(list[Table]):
-    """Stands for an array [1, context, width] that is never in memory. Packing reads it by slices of rows."""
+def stacks_of(plan: Plan, weights: str) -> list[Stack]:
+    """In the order of their first use. An embedding reads the packed form too, so a tied head is stored once."""
+    bits, stacks = quantised_bits(plan, weights), []
+    for step in plan.steps:
+        if isinstance(step, LookupStep | MatmulStep):
+            matrices = [step.table] if isinstance(step, LookupStep) else step.matrices.values()
+            stacks.append(Stack(tuple(matrices), bits.get(step)))
+    return list(dict.fromkeys(stacks))
 
-    def __init__(self, table: Table) -> None:
-        super().__init__([table])
-        self.shape, self.dtype = (1, *table.shape), table.dtype
+
+def pack_stacks(
+    stacks: Sequence[Stack], statics: Statics, packer: Packer, directory: Path, progress: Callable[[int, int], None]
+) -> None:
+    places = []
+    with (directory / MATRICES).open("wb") as opened:
+        file = WeightFile(opened)
+        for matrices, bits in stacks:
+            cubes = _read_cubes(statics, matrices)
+            places.append(Placed("matrices", file.write(packer(cubes, bits)), float_type(cubes[0]), *cubes[0].shape))
+            del cubes  # Or two would be in memory while the next is read.
+            progress(len(places), len(stacks))
+        file.finish()
+    (directory / _PLACES).write_bytes(msgspec.json.encode(places))
 
 
-def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> list[np.ndarray]:
+def read_places(directory: Path) -> list[Placed]:
+    return msgspec.json.decode((directory / _PLACES).read_bytes(), type=list[Placed])
+
+
+def in_panels(forms: Forms, quantise: Quantise, cubes: Sequence[np.ndarray], bits: int | None) -> Iterator[np.ndarray]:
+    panels = _panels(forms, float_type(cubes[0]), cubes[0].shape[-1], bits)
+    if isinstance(panels, QuantisedPanels):
+        yield (factors := column_factors(cubes))
+    for expert in zip(*cubes, strict=True):
+        yield from pack(expert, panels) if isinstance(panels, Panels) else quantise(expert, panels, factors)
+
+
+def _panels(forms: Forms, dtype: FloatType, depth: int, bits: int | None) -> AnyPanels:
+    return forms.quantised_panels(bits, depth) if bits else forms.panels(dtype, depth)
+
+
+def _read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> list[np.ndarray]:
     """Each as [experts, outputs, depth], all in one type."""
-    if (symbol := matrices[0][0].symbol) in statics.tables:
-        return [cast(np.ndarray, _TableCube(statics.tables[symbol]))]
     read = cache(statics.stored)  # Gate and up may be rows of one tensor.
     arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
     return [array[None] if array.ndim == 2 else array for array in arrays]

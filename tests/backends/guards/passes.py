@@ -14,7 +14,7 @@ from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS
 from tensorlift.backends.segment import SLOTS
 from tensorlift.backends.state import StateLayout
 from tensorlift.plan.steps import AttentionStep
-from tensorlift.weights.store import WeightFile
+from tensorlift.weights.store import MATRICES, WeightFile, WeightStore
 from tests.backends.guards.fence import SIDES, Fence, address_of, view
 from tests.backends.guards.pieces import Pieces
 from tests.backends.guards.standalone import guarded_quantiser
@@ -29,11 +29,12 @@ class Layout:
         self.launches = {}  # by step
         self.buffers = {}  # by an argument's identity: itself, its buffer and its column
         self.state_bytes = {}  # by the identity of an argument
-        self.weight_bytes = {}  # by offset
+        self.weight_bytes = {}  # by file and offset
 
     @contextmanager
     def recording(self):
         layout, write, reserve = self, WeightFile.write, StateLayout.reserve_recurrent
+        matrices = WeightStore.matrices
 
         class RecordingLauncher(CpuLauncher):
             def launches(self, step):
@@ -54,13 +55,21 @@ class Layout:
         def recording_write(file, pieces):
             pieces = list(pieces)
             offset = write(file, pieces)
-            self.weight_bytes[offset] = sum(piece.nbytes for piece in pieces)
+            kind = "matrices" if file._file.name.endswith(MATRICES) else "weights"
+            self.weight_bytes[kind, offset] = sum(piece.nbytes for piece in pieces)
             return offset
+
+        def recording_matrices(store, *stack):
+            packed = matrices(store, *stack)
+            if packed.file == "tables":
+                self.weight_bytes["tables", packed.offset] = packed.outputs * packed.panels.bytes
+            return packed
 
         with (
             self.pieces.movable(),
             patch.object(cpu_launches, "CpuLauncher", RecordingLauncher),
             patch.object(WeightFile, "write", recording_write),
+            patch.object(WeightStore, "matrices", recording_matrices),
             patch.object(StateLayout, "reserve_recurrent", recording_reserve),
             guarded_quantiser(),
         ):
@@ -169,9 +178,9 @@ class _Pass:
         match argument.kind:
             case "integer":
                 return argument.value
-            case "weights":
-                source = address_of(self._executable._weights) + argument.value
-                return self._once(source, fence.copy, "a weight", source, layout.weight_bytes[argument.value])
+            case "matrices" | "tables" | "weights" as kind:
+                source = address_of(self._executable.stored[kind]) + argument.value
+                return self._once(source, fence.copy, "a weight", source, layout.weight_bytes[kind, argument.value])
             case "arena":
                 return self._once((step, "workspace"), self._workspace, launch, rows)
             case "wanted_rows":

@@ -1,7 +1,9 @@
 """The CPU's backend: kernels in LLVM IR, compiled to one object file."""
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,10 +13,8 @@ from tensorlift.backends.cpu import jit, system
 from tensorlift.backends.cpu.executable import CpuExecutable
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.image import Image
-from tensorlift.backends.protocol import Progress
 from tensorlift.plan import Plan
-from tensorlift.plan.statics import Statics
-from tensorlift.weights.store import WeightStore
+from tensorlift.weights.store import Packer, Placed, Stack, WeightStore, in_panels
 
 
 class CpuBackend(NamedTuple):
@@ -25,22 +25,24 @@ class CpuBackend(NamedTuple):
     def name(self) -> str:
         return str(self.target)
 
-    def compile(self, plan: Plan, statics: Statics, weights: str, directory: Path, progress: Progress) -> Image:
-        # A warm start does without the kernels' modules.
+    def packer(self) -> Packer:
+        from tensorlift.backends.cpu.quantiser import Quantiser  # A warm start does without the kernels' modules.
+
+        return partial(in_panels, self.target, Quantiser(self.target, self.threads))
+
+    def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
         from tensorlift.backends.cpu.launches import CpuLauncher
-        from tensorlift.backends.cpu.quantiser import Quantiser
 
-        with (directory / files.WEIGHTS).open("wb") as file:
-            store = WeightStore(file, statics, self.target, Quantiser(self.target, self.threads))
-            launcher = CpuLauncher(plan, store, weights, self.target)
-            image = launcher.image(self.name, progress)
-            store.finish()
-        progress("Generating code", 0, None)
-        source = str(launcher.module.ir)
-        (directory / files.CODE).write_bytes(jit.object_code(source, self.target))
-        (directory / files.SOURCE).write_bytes(source.encode())
-        return msgspec.structs.replace(image, scratch_bytes=launcher.module.scratch_bytes)
+        store = WeightStore(file, places, self.target)
+        launcher = CpuLauncher(plan, store, weights, self.target)
+        image, module = launcher.image(self.name), launcher.module
+        store.finish()
+        return msgspec.structs.replace(image, scratch_bytes=module.scratch_bytes), str(module.ir).encode()
 
-    def open(self, image: Image, weights: np.ndarray, directory: Path) -> CpuExecutable:
+    def compile(self, source: bytes, directory: Path) -> None:
+        (directory / files.CODE).write_bytes(jit.object_code(source.decode(), self.target))
+        (directory / files.SOURCE).write_bytes(source)
+
+    def open(self, image: Image, stored: Mapping[str, np.ndarray], directory: Path) -> CpuExecutable:
         code, source = (directory / files.CODE).read_bytes(), system.map_file(directory / files.SOURCE)
-        return CpuExecutable(image, code, source, weights, self.target, self.threads)
+        return CpuExecutable(image, code, source, stored, self.target, self.threads)

@@ -24,16 +24,15 @@ class CpuExecutable:
     memory, draw_rows = HOST, None
 
     def __init__(
-        self, image: Image, code: bytes, source: np.ndarray, weights: np.ndarray, target: Target, threads: int
+        self, image: Image, code: bytes, ir: np.ndarray, stored: Mapping[str, np.ndarray], target: Target, threads: int
     ) -> None:
-        """`source` holds the code's LLVM IR."""
-        self._image, self._source, self._target = image, source, target
+        self._image, self._ir, self._target = image, ir, target
         kernels = {call.kernel for entry in image.entries.values() for call in entry.calls}
         library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
         self.team = Team(library, threads, image.scratch_bytes)
-        self._weights, self._arena = weights, system.zeroed_memory(image.arena_bytes)
+        self.stored, self._arena = stored, system.zeroed_memory(image.arena_bytes)
         self.inputs = {name: self._arena[offset:].view(np.int32).data for name, offset in image.inputs.items()}
-        bases = {"arena": self._arena.ctypes.data, "weights": weights.ctypes.data}
+        bases = {kind: memory.ctypes.data for kind, memory in {"arena": self._arena, **stored}.items()}
         self.tables = {name: _CallTable(entry, library, bases) for name, entry in image.entries.items()}
         costs = [call.cost for call in image.calls if call.space == "tokens"]
         rates = {dtype: target.unit(dtype).operations_per_cycle for dtype in {cost.dtype for cost in costs}}
@@ -78,7 +77,7 @@ class CpuExecutable:
         return ceilings.bandwidth(threads), {dtype: ceilings.arithmetic(threads, dtype) for dtype in dtypes}
 
     def listing(self, assembly: bool) -> str:
-        return (jit.assembly if assembly else jit.optimised)(self._source.tobytes().decode(), self._target)
+        return (jit.assembly if assembly else jit.optimised)(self._ir.tobytes().decode(), self._target)
 
 
 class _CallTable:
@@ -96,7 +95,7 @@ class _CallTable:
 
         calls, address = [], self._arguments.ctypes.data
         for call, own in zip(entry.calls, by_call, strict=True):
-            stream = bases["weights"] + call.stream.offset, call.stream.items, call.stream.item_bytes
+            stream = bases["matrices"] + call.stream.offset, call.stream.items, call.stream.item_bytes
             calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
             address += 8 * len(own)
         self.schedule = CallList(calls)

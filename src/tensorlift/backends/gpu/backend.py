@@ -1,7 +1,9 @@
 """The GPU's backend: descriptions of kernels, each of which Triton compiles at its first launch."""
 
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,11 +15,10 @@ from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.gpu.executable import GpuExecutable
 from tensorlift.backends.gpu.kernels import AnyKernel
 from tensorlift.backends.gpu.launches import GpuLauncher
-from tensorlift.backends.gpu.layout import RowStore
+from tensorlift.backends.gpu.layout import RowStore, in_rows
 from tensorlift.backends.image import Image
-from tensorlift.backends.protocol import Progress
 from tensorlift.plan import Plan
-from tensorlift.plan.statics import Statics
+from tensorlift.weights.store import Packer, Placed, Stack
 
 
 class GpuBackend(NamedTuple):
@@ -28,17 +29,20 @@ class GpuBackend(NamedTuple):
     threads: int = 1
     name: str = "cuda"
 
-    def compile(self, plan: Plan, statics: Statics, weights: str, directory: Path, progress: Progress) -> Image:
-        with (directory / files.WEIGHTS).open("wb") as file:
-            store = RowStore(file, statics, Quantiser(self.host, self.threads))
-            launcher = GpuLauncher(plan, store, weights)
-            image = launcher.image(self.name, progress)
-            store.finish()
-        kernels = {name: kernel for kernel, name in launcher.names.items()}
-        # JSON has no infinity, which a formula may hold.
-        (directory / files.DESCRIPTIONS).write_bytes(msgspec.msgpack.encode(kernels))
-        return image
+    def packer(self) -> Packer:
+        return partial(in_rows, Quantiser(self.host, self.threads))
 
-    def open(self, image: Image, weights: np.ndarray, directory: Path) -> GpuExecutable:
+    def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
+        store = RowStore(file, places)
+        launcher = GpuLauncher(plan, store, weights)
+        image = launcher.image(self.name)
+        store.finish()
+        # JSON has no infinity, which a formula may hold.
+        return image, msgspec.msgpack.encode({name: kernel for kernel, name in launcher.names.items()})
+
+    def compile(self, source: bytes, directory: Path) -> None:
+        (directory / files.DESCRIPTIONS).write_bytes(source)
+
+    def open(self, image: Image, stored: Mapping[str, np.ndarray], directory: Path) -> GpuExecutable:
         kernels = msgspec.msgpack.decode((directory / files.DESCRIPTIONS).read_bytes(), type=dict[str, AnyKernel])
-        return GpuExecutable(image, kernels, weights, self.device)
+        return GpuExecutable(image, kernels, stored, self.device)

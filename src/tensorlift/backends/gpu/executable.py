@@ -3,12 +3,13 @@
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from triton import JITFunction
+from triton.compiler import CompiledKernel
 
 from tensorlift.backends.arguments import mapped
 from tensorlift.backends.gpu import ceilings, memory, sampling
@@ -46,15 +47,15 @@ class GpuExecutable:
 
     @torch.inference_mode(False)  # Its tensors are written again outside that mode.
     def __init__(
-        self, image: Image, kernels: Mapping[str, AnyKernel], weights: np.ndarray, device: torch.device
+        self, image: Image, kernels: Mapping[str, AnyKernel], stored: Mapping[str, np.ndarray], device: torch.device
     ) -> None:
         self._image, self._device = image, device
         self._short, self._long = kernels, {name: kernel.for_long_pass() for name, kernel in kernels.items()}
         self.memory = memory.DeviceMemory(device)
         width = max(entry.width for entry in image.entries.values())
-        memory.check_room(device, len(weights), image.arena_bytes + 4 * SHORT_ROWS * width)
+        memory.check_room(device, sum(map(len, stored.values())), image.arena_bytes + 4 * SHORT_ROWS * width)
         with devices.room_for("this model"):
-            self._weights = memory.uploaded(weights, device)
+            self._stored = {kind: memory.uploaded(values, device) for kind, values in stored.items()}
             self._arena = torch.empty(image.arena_bytes // 4, dtype=torch.float32, device=device)
             self._short_output = torch.empty(SHORT_ROWS * width, dtype=torch.float32, device=device)
             self._table = PassTable(image, device)
@@ -97,7 +98,7 @@ class GpuExecutable:
         with devices.launching_on(self._device):
             return "\n".join(dict.fromkeys(kernel.asm["ptx" if assembly else "ttir"] for kernel in self.compiled()))
 
-    def compiled(self) -> Iterator[Any]:
+    def compiled(self) -> Iterator[CompiledKernel]:
         """The kernels of a short pass and of a long one, without running them."""
         for rows in 1, self._image.max_rows:
             for _, function, grid, arguments in self._launches(LOGITS, PassSizes(rows, rows, 1, 1), self._short_output):
@@ -146,6 +147,6 @@ class GpuExecutable:
                 return argument.value
             case "arena":
                 return self._arena[argument.value // 4 :]
-            case "weights":
-                return self._weights[argument.value :]
+            case kind if kind in self._stored:
+                return self._stored[kind][argument.value :]
         return argument.kind

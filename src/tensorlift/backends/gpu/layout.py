@@ -2,9 +2,10 @@
 
 A quantised row holds its codes and then its groups' scales. They come from the CPU's quantiser, but a group is a single
 block, and 6 bits become 8. A 4-bit code shares its byte with the one four places on, which `rotation` makes up for.
+The factors of a quantised matrix's columns come before its rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import BinaryIO, NamedTuple
 
@@ -13,10 +14,10 @@ import numpy as np
 
 from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.backends.image import Argument
-from tensorlift.plan.statics import Statics, float_type
+from tensorlift.plan.statics import float_type
 from tensorlift.plan.steps import Matrix
 from tensorlift.weights.quantised import BLOCK, QuantisedPanels, column_factors
-from tensorlift.weights.store import Quantise, WeightFile, read_cubes
+from tensorlift.weights.store import Placed, Quantise, Stack, WeightFile
 
 # Rows start on the widest load.
 _LOAD_BYTES = 16
@@ -70,33 +71,35 @@ class Stored(NamedTuple):
 
 
 class RowStore(WeightFile):
-    def __init__(self, file: BinaryIO, statics: Statics, quantise: Quantise) -> None:
+    def __init__(self, file: BinaryIO, places: Mapping[Stack, Placed]) -> None:
         super().__init__(file)
-        self._statics, self._quantise = statics, quantise
-        self._stored: dict[tuple[int | None, tuple[Matrix, ...]], Stored] = {}
+        self._places = places
 
     def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Stored:
-        bits = 8 if bits == 6 else bits
-        if (key := (bits, tuple(matrices))) not in self._stored:
-            cubes = read_cubes(self._statics, matrices)
-            layout = Layout(float_type(cubes[0]), bits, len(cubes[0]), len(cubes), *cubes[0].shape[1:])
-            pieces, rotating = _in_pieces(cubes), dict[str, Argument | None](factors=None, rotation=None)
-            if bits:
-                factors = column_factors(cubes)
-                rotating["factors"] = Argument("weights", self.vector(factors))
-                rotating["rotation"] = Argument("weights", self.vector(rotation(bits)))
-                pieces = (self._quantised(rows, layout, bits, factors) for rows in pieces)
-            self._stored[key] = Stored(layout, Argument("weights", self.write(pieces)), rotating)
-        return self._stored[key]
-
-    def _quantised(self, rows: np.ndarray, layout: Layout, bits: int, factors: np.ndarray) -> np.ndarray:
-        panels = np.concatenate(list(self._quantise([rows], QuantisedPanels(bits, 1, layout.depth, blocks=1), factors)))
-        scales, codes = np.split(panels.reshape(len(rows), layout.groups, -1), [2], 2)
-        joined = np.hstack([codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)])
-        return np.pad(joined, [(0, 0), (0, layout.row_bytes - joined.shape[1])])
+        file, offset, dtype, experts, outputs, depth = self._places[Stack(tuple(matrices), bits)]
+        layout = Layout(dtype, _stored_bits(bits), experts, len(matrices), outputs, depth)
+        if not layout.bits:
+            return Stored(layout, Argument(file, offset), dict(factors=None, rotation=None))
+        factors, matrix = Argument(file, offset), Argument("weights", self.vector(rotation(layout.bits)))
+        return Stored(layout, Argument(file, offset + 4 * layout.padded_depth), dict(factors=factors, rotation=matrix))
 
 
-def _in_pieces(cubes: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+def in_rows(quantise: Quantise, cubes: Sequence[np.ndarray], bits: int | None) -> Iterator[np.ndarray]:
+    layout = Layout(float_type(cubes[0]), _stored_bits(bits), len(cubes[0]), len(cubes), *cubes[0].shape[1:])
+    if bits:
+        yield (factors := column_factors(cubes))
     for matrix in (matrix for expert in zip(*cubes, strict=True) for matrix in expert):
         for start in range(0, len(matrix), _ROWS_PER_WRITE):
-            yield np.ascontiguousarray(matrix[start : start + _ROWS_PER_WRITE])
+            rows = np.ascontiguousarray(matrix[start : start + _ROWS_PER_WRITE])
+            yield _quantised(quantise, rows, layout, layout.bits, factors) if layout.bits else rows
+
+
+def _stored_bits(bits: int | None) -> int | None:
+    return 8 if bits == 6 else bits
+
+
+def _quantised(quantise: Quantise, rows: np.ndarray, layout: Layout, bits: int, factors: np.ndarray) -> np.ndarray:
+    panels = np.concatenate(list(quantise([rows], QuantisedPanels(bits, 1, layout.depth, blocks=1), factors)))
+    scales, codes = np.split(panels.reshape(len(rows), layout.groups, -1), [2], 2)
+    joined = np.hstack([codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)])
+    return np.pad(joined, [(0, 0), (0, layout.row_bytes - joined.shape[1])])

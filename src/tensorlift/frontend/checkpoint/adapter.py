@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tensorlift.errors import TensorliftError
@@ -25,11 +27,13 @@ _UNDERSTOOD = re.compile(
     "exclude_modules|layers_to_transform|megatron_core|qalora_group_size|eva_config|ensure_weight_tying|modules_to_save"
 )
 # The other ways to start an adapter also change the base model.
-_PLAIN: dict[str, list[Any]] = {
+_PLAIN: dict[str, list[object]] = {
     "peft_type": ["LORA"],
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
 }
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+# A whole weight, one expert, or some of an expert's rows.
+_Where = EllipsisType | int | tuple[int, slice]
 
 
 def flat_factors(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -45,7 +49,7 @@ def is_transposed(module: nn.Module) -> bool:
 class Product(NamedTuple):
     """weight[where] += scale * left @ right"""
 
-    where: Any
+    where: _Where
     scale: float
     left: Tensor
     right: Tensor
@@ -57,7 +61,7 @@ class Product(NamedTuple):
 class Adapter:
     """Reading one changes `model` to fit: it unties the weights that come to differ, and resizes the vocabulary."""
 
-    def __init__(self, folder: Path, model: Any, checkpoint: Path) -> None:
+    def __init__(self, folder: Path, model: PreTrainedModel, checkpoint: Path) -> None:
         self._folder, self._model = folder, model
         self._state: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self._products: dict[str, list[Product]] = {}
@@ -135,7 +139,7 @@ class Adapter:
         shape = tuple(self._saved.get(place.name, self._state[place.name]).shape)
         # PEFT takes a matrix in target_parameters as it lies, and its setting's name keeps the parameter's.
         transposed = is_transposed(module) and not setting_name.endswith(".weight")
-        wheres: list[Any] = [...]
+        wheres: list[_Where] = [...]
         if place.expert is not None:
             if place.expert >= shape[0]:
                 raise self._error(f"adapts {setting_name}, which this model does not have")
@@ -167,10 +171,11 @@ class Adapter:
         """With ensure_weight_tying, a head that has nothing of its own in the file shares the embedding's."""
         if self._config.get("ensure_weight_tying"):
             embedding = f"{path_of(self._model.get_input_embeddings(), self._model)}.weight"
-            changes: dict[str, Any]
-            for changes in self._products, self._saved:
-                if embedding in changes:
-                    changes |= {name: changes[embedding] for name in self._aliases(embedding) if name not in changes}
+            for name in self._aliases(embedding):
+                if embedding in self._products:
+                    self._products.setdefault(name, self._products[embedding])
+                if embedding in self._saved:
+                    self._saved.setdefault(name, self._saved[embedding])
 
     def _check_saved_shapes(self) -> None:
         """Tokens may have been added, if all that has a row for each token was saved."""

@@ -1,10 +1,11 @@
 """Which tensor a key of a PEFT adapter is about, whatever the class or the version of transformers it came from."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from transformers import PreTrainedModel
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 from tensorlift.frontend.checkpoint.conversion import Renamer
@@ -15,6 +16,8 @@ _FACTOR = re.compile(
     r"(?P<path>.+?)(?P<wraps>(\.base_layer)*)\.lora_(?P<side>[AB](?=\.weight)|embedding_[AB])(\.weight)?"
 )
 _WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save)(?=\.)")
+# A factor, the model's own tensor, or that of a module in modules_to_save.
+Role = Literal["A", "B", "base", "copy"]
 
 
 class Place(NamedTuple):
@@ -32,12 +35,17 @@ OUTSIDE_TEXT = Place("")
 
 class Located(NamedTuple):
     name: str  # of the tensor, in the model that the adapter was trained on
-    role: Literal["A", "B", "base", "copy"]  # a factor, the model's own tensor, or that of a module in modules_to_save
+    role: Role
     place: Place | None
 
 
 class Places:
-    def __init__(self, model: Any, config: dict[str, Any], build_wrapper: Callable[[], Any] = lambda: None) -> None:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        config: Mapping[str, Collection[str] | None],
+        build_wrapper: Callable[[], PreTrainedModel | None] = lambda: None,
+    ) -> None:
         self._model, self._config, self._build_wrapper = model, config, build_wrapper
         self._renamer, self._decoder = Renamer(model), decoder_path(model)
         self._parameters, self._copied = (config.get(x) or () for x in ("target_parameters", "modules_to_save"))
@@ -63,9 +71,12 @@ class Places:
         return None if wrapper is None else Places(wrapper, self._config)
 
     def _locate(self, key: str) -> Located:
-        role: Any
+        role: Role
         if found := _FACTOR.fullmatch(key):
-            name, role = self._adapted(found["path"], found["wraps"].count(".")), found["side"][-1]
+            name, role = (
+                self._adapted(found["path"], found["wraps"].count(".")),
+                "A" if found["side"].endswith("A") else "B",
+            )
         else:
             name = _WRAPPERS.sub("", key)
             is_copy = ".original_module." not in key and any(f"{module}." in name for module in self._copied)

@@ -4,17 +4,18 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
 
+from tensorlift.checkpoint.files import CONFIG, INDEX, WEIGHTS
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.limits import check_numbers
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, as_plain_utf8, read_json, reading
+from tensorlift.frontend.checkpoint.tensors import as_plain_utf8, read_json, reading
 
 
 def read_config(folder: Path) -> PreTrainedConfig:
-    path = folder / "config.json"
+    path = folder / CONFIG
     # The raw fields come first: transformers answers these cases with advice to trust the checkpoint's code.
     with reading(path):
         fields = read_json(path)
@@ -26,11 +27,11 @@ def read_config(folder: Path) -> PreTrainedConfig:
         if fields.get("model_type") == clover.MODEL_TYPE:
             return clover.trunk_config(fields)
         _require_known_type(folder, fields)
-        with as_plain_utf8(folder, [path.name]) as plain:
+        with as_plain_utf8(folder, [CONFIG]) as plain:
             return AutoConfig.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
 
 
-def auto_class(folder: Path, config: PreTrainedConfig) -> Any:
+def auto_class(folder: Path, config: PreTrainedConfig) -> type[AutoModel]:
     """The transformers auto class whose model maps token ids to next-token logits."""
     # Encoders are registered as causal models too, but attend both ways unless configured as decoders.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
@@ -60,7 +61,7 @@ def _require_known_type(folder: Path, fields: dict[str, Any]) -> None:
             "If you trust it, build the module yourself and pass that to tensorlift.load."
         )
     if model_type is None:
-        raise TensorliftError(f"{folder / 'config.json'} has no model_type.")
+        raise TensorliftError(f"{folder / CONFIG} has no model_type.")
     raise TensorliftError(
         f"{folder} has the model type {model_type!r}, which transformers {transformers.__version__} does not know."
     )

@@ -46,12 +46,12 @@ _RANGES = (
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-def check_numbers(path: Path, fields: dict[str, Any]) -> None:
+def check_numbers(path: Path, fields: dict[str, object]) -> None:
     for field, value, wanted in _faults(fields):
         raise TensorliftError(f"{path} sets {field} to {value}, but it must be {wanted}.")
 
 
-def _faults(section: dict[str, Any], prefix: str = "", is_text: bool = True) -> Iterator[tuple[str, Any, str]]:
+def _faults(section: dict[str, Any], prefix: str = "", is_text: bool = True) -> Iterator[tuple[str, object, str]]:
     """A tower that text never passes through only has to be quick to build."""
     is_own = is_text and not isinstance(section.get("text_config"), dict)  # A wrapper may have unused leftovers.
     for name, given in section.items():

@@ -1,13 +1,12 @@
 """A transformers model that can be traced, built without the time or the memory that its weights would take."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedModel, initialization
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, initialization
 
 
-def build_on_meta(auto_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
+def build_on_meta(auto_class: type[AutoModel], config: PreTrainedConfig) -> PreTrainedModel:
     """The model with no storage and nothing tied yet: what to tie depends on what the checkpoint holds."""
     with torch.device("meta"), initialization.no_tie_weights(), initialization.meta_device_safe_creation_ops():
         model = auto_class.from_config(

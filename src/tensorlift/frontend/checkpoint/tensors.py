@@ -1,7 +1,8 @@
 """The tensors in a folder's safetensors files, under the keys that the files use."""
 
+import codecs
 import json
-import shutil
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,11 +12,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
+from tensorlift.checkpoint.files import INDEX as INDEX
+from tensorlift.checkpoint.files import WEIGHTS as WEIGHTS
+from tensorlift.checkpoint.files import weight_files
 from tensorlift.errors import TensorliftError
-
-WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
-_TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def reading(path: Path) -> Iterator[None]:
 def read_text(path: Path) -> str:
     """Without the byte order mark that editors on Windows add."""
     with reading(path):
-        return path.read_text(encoding=_encoding(path))
+        return path.read_text(encoding="utf-8-sig")
 
 
 def read_json(path: Path) -> Any:
@@ -47,32 +47,20 @@ def read_json(path: Path) -> Any:
 @contextmanager
 def as_plain_utf8(folder: Path, names: Iterable[str]) -> Iterator[Path]:
     """A folder in which transformers can read the named files. It fails on a byte order mark, or keeps it as text."""
-    present = [name for name in names if (folder / name).is_file()]
-    marked = [name for name in present if name.endswith(_TEXT_SUFFIXES) and _encoding(folder / name) != "utf-8"]
-    if not marked:
+    contents = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
+    if not any(data.startswith(codecs.BOM_UTF8) for data in contents.values()):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as scratch:
-        for name in present:
-            (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
-            if name in marked:
-                copy.write_bytes(read_text(folder / name).encode())
-                continue
-            try:
-                copy.symlink_to((folder / name).absolute())
-            except OSError:  # Windows keeps links for administrators.
-                shutil.copyfile(folder / name, copy)
+        for name, data in contents.items():
+            (copy := Path(scratch, name)).parent.mkdir(exist_ok=True)
+            copy.write_bytes(data.removeprefix(codecs.BOM_UTF8))
         yield Path(scratch)
-
-
-def _encoding(path: Path) -> str:
-    with reading(path), path.open("rb") as file:
-        return json.detect_encoding(file.read(4))
 
 
 class StoredTensor(NamedTuple):
     path: Path
-    file: Any
+    file: safe_open
     key: str
     shape: tuple[int, ...]
     dtype: str  # As safetensors spells it, such as BF16 or F8_E4M3.
@@ -93,18 +81,11 @@ class StoredTensor(NamedTuple):
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Read every file's header, which also finds a truncated file. The files stay open while their tensors are held."""
     tensors = {}
-    for path in weight_files(folder):
-        with reading(path):
+    for name in weight_files(folder, os.listdir(folder)):
+        with reading(path := folder / name):
             # With the default backend, every page ever read would stay mapped and count as resident memory.
             file = safe_open(path, framework="pt", backend="pread")
             for key in file.offset_keys():
                 header = file.get_slice(key)
                 tensors[key] = StoredTensor(path, file, key, tuple(header.get_shape()), header.get_dtype())
     return tensors
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [folder / WEIGHTS]
-    with reading(folder / INDEX):
-        return [folder / shard for shard in sorted(set(read_json(folder / INDEX)["weight_map"].values()))]

@@ -1,0 +1,67 @@
+"""From a checkpoint to its image in the cache, by the least work that proves the image right."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from tensorlift.backends.collector import collector_paused
+from tensorlift.backends.digest import digest
+from tensorlift.checkpoint.files import CONFIG
+from tensorlift.checkpoint.source import Source, content_hashes, defines_parameters
+from tensorlift.compiler import cache
+from tensorlift.compiler.settings import Settings
+
+
+def vet(folder: Path, settings: Settings, traces: bool = True) -> None:
+    _build_module(settings).vet_checkpoint(folder, settings, traces)
+
+
+def compiled(source: Source, settings: Settings) -> Path:
+    """The folder of the image. The model's own entry leads there from the files' metadata, and else their contents."""
+    options = {"weights": settings.weights, "target": settings.backend.name}
+    options |= {"context": str(settings.context)} if settings.context else {}
+    choices = options.copy()
+    options |= {"adapter": str(source.adapter)} if source.adapter else {}
+    options |= {"revision": source.revision} if source.revision and source.revision != "main" else {}
+    manifest = cache.Manifest(source.name, options | {"machine": cache.MACHINE})
+    entry = cache.entry_path(manifest, "image", source.fingerprint)
+    if found := cache.intact(entry):
+        return entry.parent.joinpath(*found.uses)
+
+    hashes = _hashes(source, settings)
+    manifest.hashes = {digest(source.fingerprint[name]): contents for name, contents in hashes.items()}
+    image = cache.stage_path("image", (hashes, choices))
+
+    def build(builder: cache.Builder, directory: Path) -> None:
+        key = {name: contents for name, contents in hashes.items() if defines_parameters(name)}
+        _build_module(settings).build_checkpoint(source, directory, settings, builder.stage, key)
+
+    try:
+        with cache.building(source.name, source.check_unchanged) as builder:
+            builder.on_exit.callback(cache.remove_unused, cache.SHARED_STAGES)
+            builder.entry(entry, manifest, lambda _: builder.stage("image", (hashes, choices), partial(build, builder)))
+    except cache.CannotStoreError:
+        if not cache.intact(image):  # A read-only cache serves a copy too. It only cannot remember the comparison.
+            raise
+    return image
+
+
+def _hashes(source: Source, settings: Settings) -> dict[str, str]:
+    """Of each file, read only if no entry has recorded it with the same metadata."""
+    known = {stamp: contents for x in cache.manifests().values() for stamp, contents in x.hashes.items()}
+    hashes = {name: known.get(digest(stamp), "") for name, stamp in source.fingerprint.items()}
+    if content_hashes({CONFIG: source.fingerprint[CONFIG]})[CONFIG] not in known.values():
+        vet(source.folder, settings, traces=False)  # This is no copy, so it may as well be refused before it is read.
+    unknown = {name: stamp for name, stamp in source.fingerprint.items() if not hashes[name]}
+    if unknown:
+        settings.progress("Hashing the checkpoint", 0, None)
+    return hashes | content_hashes(unknown)
+
+
+def _build_module(settings: Settings) -> ModuleType:
+    if "tensorlift.compiler.build" not in sys.modules:
+        settings.progress("Importing PyTorch", 0, None)
+    with collector_paused():
+        return import_module("tensorlift.compiler.build")

@@ -1,0 +1,61 @@
+"""What a trace leaves on disk: the Program and the values of its constants. Nothing in it depends on a backend."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import BinaryIO, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from tensorlift.backends.files import PROGRAM, TABLES
+from tensorlift.specs import Program, Symbol
+
+_CONSTANTS, _DETAILS = "constants.npz", "details.json"
+_ALIGNMENT = 64
+
+
+class Table(NamedTuple):
+    """A constant with a token axis, as [context, width] in the file that kernels read."""
+
+    offset: int
+    dtype: Literal["float32", "float16"]
+    width: int
+
+
+def write_trace(
+    directory: Path,
+    program: Program,
+    constants: Mapping[Symbol, np.ndarray],
+    tables: Mapping[Symbol, Iterable[np.ndarray]],
+    context_note: str | None,
+) -> None:
+    """Tables grow with the context, so each comes in blocks of rows."""
+    (directory / PROGRAM).write_bytes(program.to_json().encode())
+    np.savez(directory / _CONSTANTS, allow_pickle=False, **{x.name: values for x, values in constants.items()})
+    with (directory / TABLES).open("wb") as file:
+        written: dict[object, Table] = {}
+        places = {symbol.name: _write_table(file, blocks, written) for symbol, blocks in tables.items()}
+        file.write(bytes(_ALIGNMENT))  # An empty file could not be mapped.
+    (directory / _DETAILS).write_bytes(msgspec.json.encode((places, context_note)))
+
+
+def read_trace(directory: Path) -> tuple[Program, dict[Symbol, np.ndarray], dict[Symbol, Table], str | None]:
+    places, note = msgspec.json.decode((directory / _DETAILS).read_bytes(), type=tuple[dict[str, Table], str | None])
+    with np.load(directory / _CONSTANTS) as stored:
+        constants = {Symbol(name): values for name, values in stored.items()}
+    tables = {Symbol(name): table for name, table in places.items()}
+    return Program.from_json((directory / PROGRAM).read_bytes()), constants, tables, note
+
+
+def _write_table(file: BinaryIO, blocks: Iterable[np.ndarray], written: dict[object, Table]) -> Table:
+    """Layers may each compute the same table, which is kept once."""
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    offset, contents = file.tell(), hashlib.sha256()
+    for rows in map(np.ascontiguousarray, blocks):
+        file.write(rows.data)
+        contents.update(rows.data)
+    table = Table(offset, "float16" if rows.dtype == np.float16 else "float32", rows.shape[1])
+    if (first := written.setdefault((contents.digest(), table.dtype), table)) is not table:
+        file.truncate(file.seek(offset))
+    return first
