@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from functools import lru_cache
 
 from tensorlift.decoding.tokenizer import Tokenizer
 
@@ -21,6 +22,8 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, last_prompt_id: int) -> None:
         self._tokenizer = tokenizer
+        # A token is decoded alone once for itself, and once more to lead the next.
+        self._text_of = lru_cache(64)(lambda token_id: tokenizer.decode([token_id]))
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._previous_id = last_prompt_id if self._is_whole(last_prompt_id) else None
 
@@ -39,12 +42,12 @@ class Detokenizer:
     def _is_whole(self, token_id: int) -> bool:
         """Whether the token is in the vocabulary and made of complete characters."""
         spelling = self._tokenizer.spelling(token_id)
-        return bool(spelling) and (_REPLACEMENT in spelling or _REPLACEMENT not in self._tokenizer.decode([token_id]))
+        return bool(spelling) and (_REPLACEMENT in spelling or _REPLACEMENT not in self._text_of(token_id))
 
     def _text_in_context(self, token_id: int) -> str:
         """Decoders drop the space before the first word, so decode the token behind another."""
         lead = token_id if self._previous_id is None else self._previous_id
-        return self._tokenizer.decode([lead, token_id])[len(self._tokenizer.decode([lead])) :]
+        return self._tokenizer.decode([lead, token_id])[len(self._text_of(lead)) :]
 
 
 def _fragment_bytes(spelling: str) -> bytes:

@@ -5,6 +5,7 @@ import math
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from numbers import Integral, Real
 
 import msgspec
@@ -75,7 +76,7 @@ class Sampler:
     def picks(self, rows: DeviceArray, position: int, drafts: Sequence[int] = ()) -> Iterator[int]:
         """`pick` for each row of a pass. The caller records each token, and goes on only while they are the drafts."""
         if self._draw_rows is None or isinstance(rows, np.ndarray):
-            yield from (self.pick(row, at) for at, row in enumerate(rows, position))
+            yield from map(self.pick, rows, count(position))
             return
         uniforms = [_uniforms(self.seed, position + row)[0] for row in range(len(rows))]
         if self._suppressed:

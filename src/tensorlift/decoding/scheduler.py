@@ -3,6 +3,7 @@
 import logging
 from collections import Counter, deque
 from collections.abc import Callable
+from itertools import repeat
 
 from tensorlift.backends.protocol import DeviceArray
 from tensorlift.decoding.budget import Budget, is_out_of_memory
@@ -102,13 +103,15 @@ class Scheduler:
     def _begin_rounds(self) -> None:
         """Drafts are allotted only to a pass of replies alone, whose cost is known, and while memory is ample."""
         beginning, allotted = [x for x in self.running if not x.is_in_round], []
-        if len(beginning) == len(self.running) and not any(x.is_reading for x in beginning):
+        if beginning:
             self._allotment = None
+        if self.running == [x for x in beginning if not x.is_reading]:
             offers: dict[DraftSource, int] = {}
+            always = False
             for decoder in beginning:
                 offers |= decoder.offers(self._rows_until_kept(decoder, len(decoder.ids) - 1, MAX_WIDTH) - 1)
+                always |= decoder.always_drafts
             if offers and self._has_reserve(*beginning):
-                always = any(x.always_drafts for x in beginning)
                 self._allotment = self._pacers(len(beginning)).allot(offers, always)
                 allotted = self._allotment.sources
         for decoder in beginning:
@@ -209,22 +212,22 @@ class Scheduler:
 
     def _deliver(self, plan: dict[Decoder, Work], logits: DeviceArray, events: Events) -> None:
         self.counts["passes"] += 1
-        row = 0
+        row, is_regular = 0, True
         for decoder, work in plan.items():
             try:
-                events += [(decoder, piece) for piece in self._accept(decoder, work, logits[row : row + work.wanted])]
+                self._accept(decoder, work, logits[row : row + work.wanted], events)
             except (TensorliftError, MemoryError) as error:
                 self._fail(decoder, error, events)
             row += work.wanted
+            is_regular &= work.wanted == len(work.ids) and not decoder.is_in_round
         # A GPU has finished the pass only now that its tokens are drawn.
-        if (allotment := self._allotment) and not any(x.is_in_round for x in plan):
-            self._allotment = None
-            if len(plan) == allotment.pacer.replies and row == sum(len(work.ids) for work in plan.values()):
-                allotment.pacer.record(allotment, drafts=row - len(plan))
+        if is_regular and self._allotment and len(plan) == self._allotment.pacer.replies:
+            self._allotment.pacer.record(self._allotment, drafts=row - len(plan))
 
-    def _accept(self, decoder: Decoder, work: Work, logits: DeviceArray) -> list[Piece]:
+    def _accept(self, decoder: Decoder, work: Work, logits: DeviceArray, events: Events) -> None:
         self.counts["computed_prompt_tokens"] += decoder.is_reading * len(work.ids)
         pieces = decoder.accept(work, logits)
+        events += zip(repeat(decoder), pieces)
         self.counts["generated_tokens"] += len(pieces)
         if work.wanted > 1 and not work.previews:
             self.counts.update(drafted_tokens=work.wanted - 1, accepted_tokens=len(pieces) - 1)
@@ -234,7 +237,6 @@ class Scheduler:
             self._release(decoder)
             if self.budget:
                 self.budget.recover()
-        return pieces
 
 
 def _is_worth_keeping(state: State, prompt_tokens: int) -> bool:

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 from tensorlift.model import Model
 from tensorlift.server import requests
 from tensorlift.server.answer import Answer, Writer, error_response, json_response
-from tensorlift.server.bodies import Bodies, ChatBodies, Json, TextBodies
+from tensorlift.server.bodies import Bodies, ChatBodies, TextBodies
 from tensorlift.server.errors import ApiError
 from tensorlift.server.gate import LOCAL_ORIGIN, Gate
 from tensorlift.server.metrics import Counted, Metrics
@@ -29,12 +29,7 @@ _NAME = "tensorlift"
 class Routes:
     def __init__(self, model: Model, settings: Settings, runner: Runner, gate: Gate) -> None:
         self._model, self._settings, self._runner, self._gate = model, settings, runner, gate
-        self._card: Json = {
-            "id": settings.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": _NAME,
-        }
+        self._card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": _NAME}
         # Two, so that a long prompt does not hold up short ones, and many cannot fill the memory.
         self._tokenising = ThreadPoolExecutor(2, "tokenising")
         self.measured = Metrics(runner)

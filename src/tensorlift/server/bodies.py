@@ -24,11 +24,7 @@ class Bodies:
     chunk_kind: ClassVar[str]
 
     def __init__(self, model: str, decoders: list[Decoder], has_logprobs: bool) -> None:
-        self._head: Json = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         self._decoders, self._has_logprobs = decoders, has_logprobs
         self._offsets: Counter[int] = Counter()
         self._pieces: list[list[Piece]] = [[] for _ in decoders]

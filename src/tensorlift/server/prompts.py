@@ -1,12 +1,12 @@
 """From a request to its decoders, with every check that needs the model."""
 
-import msgspec
+from msgspec import convert, structs
 
 from tensorlift.decoding.budget import Budget
 from tensorlift.decoding.decoder import Decoder, Reply
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.transcript import Transcript
-from tensorlift.errors import PromptTooLongError, TensorliftError
+from tensorlift.errors import BadValueError, PromptTooLongError, TensorliftError
 from tensorlift.model import Model, Prompt
 from tensorlift.server.errors import ApiError
 from tensorlift.server.requests import CompletionRequest
@@ -17,16 +17,14 @@ def decoders_of(request: CompletionRequest, model: Model, budget: Budget, decode
     stop = [text for text in ([request.stop] if isinstance(request.stop, str) else request.stop) if text]
     stop_ids = frozenset() if request.ignore_eos else model.stop_ids
     stop += () if request.ignore_eos else model.stop_strings
-    sampling, alternatives = msgspec.convert(request, Sampling, from_attributes=True), request.alternatives
+    sampling, alternatives = convert(request, Sampling, from_attributes=True), request.alternatives
     decoders: list[Decoder] = []
     for prompt in request.prompts:
         ids = _encode(prompt, model, request.prompt_field)
         tokens = _reply_tokens(request, len(ids), budget)
         for choice in range(request.n):
             seed = None if request.seed is None else request.seed + choice
-            sampler = Sampler(
-                msgspec.structs.replace(sampling, seed=seed), model.engine.draw_rows, model.suppress_tokens
-            )
+            sampler = Sampler(structs.replace(sampling, seed=seed), model.engine.draw_rows, model.suppress_tokens)
             transcript = Transcript(model.tokenizer, ids[-1], tokens, stop, stop_ids, alternatives, len(decoders))
             leader = decoders[-choice] if choice else None
             decoders.append(model.modes.decoder(Reply(model.sequence(), ids, sampler, transcript, leader), decode))
@@ -36,21 +34,16 @@ def decoders_of(request: CompletionRequest, model: Model, budget: Budget, decode
 def _encode(prompt: Prompt, model: Model, field: str) -> list[int]:
     try:
         ids = model.encode(prompt, limit=model.context)
-        ids = ids and model.engine.checked_ids(ids)
+        if not ids:
+            raise BadValueError("the prompt is empty")
+        if len(ids) >= model.context:
+            raise PromptTooLongError(f"the prompt has {len(ids)} tokens")
+        return model.engine.checked_ids(ids)
     except PromptTooLongError as error:
-        raise _too_long(str(error), model, field) from error
+        message = f"this model's maximum context length is {model.context} tokens, reply included: {error}"
+        raise ApiError(400, message, field, "context_length_exceeded") from error
     except TensorliftError as error:
         raise ApiError(400, str(error), field) from error
-    if not ids:
-        raise ApiError(400, "the prompt is empty", field)
-    if len(ids) >= model.context:
-        raise _too_long(f"the prompt has {len(ids)} tokens", model, field)
-    return ids
-
-
-def _too_long(cause: str, model: Model, field: str) -> ApiError:
-    message = f"this model's maximum context length is {model.context} tokens, reply included: {cause}"
-    return ApiError(400, message, field, "context_length_exceeded")
 
 
 def _reply_tokens(request: CompletionRequest, prompt_tokens: int, budget: Budget) -> int:

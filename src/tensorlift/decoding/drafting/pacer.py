@@ -2,7 +2,7 @@
 
 from heapq import merge
 from itertools import accumulate, islice, repeat
-from operator import itemgetter, mul
+from operator import attrgetter, itemgetter, mul
 from statistics import median_low
 from time import perf_counter
 from typing import NamedTuple
@@ -67,10 +67,12 @@ class Pacer:
     def allot(self, offers: dict[DraftSource, int], always: bool) -> Allotment:
         """The drafts, all of one price, that promise the most tokens per second. The likeliest to stand go first."""
         best, best_rate = Allotment(self, perf_counter(), [], None), 0 if always else _MARGIN
-        for price in dict.fromkeys(source.price for source in offers if self._rounds_until_step > 0):
-            costs, sources = self._costs_at(price), [source for source in offers if source.price == price]
-            catch_up = sum(source.catch_up_cost() for source in sources)
-            survivals = (zip(accumulate(islice(x.chances(), offers[x]), mul), repeat(x)) for x in sources)
+        for price in dict.fromkeys(map(attrgetter("price"), offers)) if self._rounds_until_step > 0 else ():
+            costs, catch_up, survivals = self._costs_at(price), 0.0, []
+            for source, most in offers.items():
+                if source.price == price:
+                    catch_up += source.catch_up_cost()
+                    survivals.append(zip(accumulate(islice(source.chances(), most), mul), repeat(source)))
             drafts = merge(*survivals, key=itemgetter(0), reverse=True)
             taken: list[DraftSource] = []
             tokens = float(self.replies)
