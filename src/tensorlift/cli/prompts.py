@@ -6,7 +6,7 @@ import stat
 import sys
 from contextlib import nullcontext, suppress
 
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, reporting
 
 # Many times what the longest context holds.
 MAX_PROMPT_BYTES = 16 << 20
@@ -45,10 +45,8 @@ def _read(path: str) -> str:
         data = file.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
         raise BadValueError(f"{name} is longer than {MAX_PROMPT_BYTES >> 20} MiB")
-    try:
+    with reporting(f"{name} is not UTF-8", UnicodeDecodeError, kind=BadValueError):
         text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read().rstrip("\n")
-    except UnicodeDecodeError as error:
-        raise BadValueError(f"{name} is not UTF-8: {error}") from error
     if "\0" in text:
         raise BadValueError(f"{name} is not UTF-8 text: it holds zero bytes, as UTF-16 does")
     if not text.strip():

@@ -12,7 +12,7 @@ from typing import Any
 import uvicorn
 from uvicorn.server import HANDLED_SIGNALS
 
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import TensorliftError, reporting
 from tensorlift.model import Model
 from tensorlift.server.app import build_app
 from tensorlift.server.gate import Gate
@@ -25,14 +25,12 @@ _LAST_SECONDS = 5
 
 def bind(host: str, port: int) -> socket.socket:
     """Apart from `serve`, so that a port in use is reported before a model is compiled."""
-    try:
+    with reporting(f"cannot listen on {host} port {port}", OSError, UnicodeError):
         family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         bound = socket.socket(family, kind, protocol)
         # On Windows, SO_REUSEADDR would share a port that is in use, and a restart needs no option.
         bound.setsockopt(socket.SOL_SOCKET, getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR), 1)
         bound.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise TensorliftError(f"cannot listen on {host} port {port}: {error}") from error
     return bound
 
 
