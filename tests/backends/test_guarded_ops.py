@@ -31,10 +31,11 @@ def runs(*names):
     return register
 
 
-@runs("swiglu", "swiglu_backward", "norm", "norm_backward", "softmax", "softmax_backward")
+@runs("row_op")
 def rows(randn):
     for count, cols in [(1, 7), (3, 17), (2, 64), (5, 4099)]:
         check(ops.swiglu, {"gate": randn(count, cols), "up": randn(count, cols)})
+        check(ops.l2norm, {"x": randn(count, cols)})
         check(ops.rms_norm, {"x": randn(count, cols), "weight": randn(cols)})
         check(ops.softmax, {"x": randn(count, cols)}, slack=3)
 
@@ -157,8 +158,8 @@ def test_a_row_too_many_is_a_fault():
     y, x = torch.zeros(1), torch.arange(40.0).view(4, 10)[:3, :5]
     with guarded_ops(Target()):
         with pytest.raises(GuardFault, match="stray touched byte 120 of x, which has 100"):
-            launch(stray, 1, y, x, 3)
-        launch(stray, 1, y, x, 2)
+            launch(stray, 1, y=y, x=x, row=3)
+        launch(stray, 1, y=y, x=x, row=2)
     assert y.item() == 20
 
 

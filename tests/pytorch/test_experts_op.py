@@ -83,7 +83,7 @@ def test_the_explicit_passes_compute_and_keep_only_what_is_selected(selection, d
             assert_near(actual, exact, SLACK * TOLERANCE[dtype], name)
             assert name == "x" or not actual[1].any()
     assert matmuls.count == budget(selection)[0]
-    assert float_bytes(saved.kept, cubes) <= budget(selection)[1] * ROWS * dtype.itemsize
+    assert float_bytes(saved.kept.values(), cubes) <= budget(selection)[1] * ROWS * dtype.itemsize
 
 
 @pytest.mark.parametrize("selection", SELECTIONS[1:], ids=label)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tensorlift import ops
+from tensorlift.pytorch.ops import launch
 from tests.pytorch.naive import check
 
 TYPES = [torch.float32, torch.bfloat16]
@@ -64,6 +65,14 @@ def test_eps_shows_on_small_rows(size, eps):
 @pytest.mark.parametrize("weight", [0, 0.001])
 def test_the_offset_is_added_in_float32(weight, offset):
     check(ops.rms_norm, {"x": torch.randn(3, 64), "weight": torch.full([64], weight).bfloat16()}, offset=offset)
+
+
+def test_one_kernel_serves_any_eps_and_offset():
+    tensors = {"x": torch.randn(3, 9), "weight": torch.randn(9)}
+    check(ops.rms_norm, tensors)
+    kernels = len(launch._kernels)
+    check(ops.rms_norm, tensors, eps=0.25, offset=-3.0)
+    assert len(launch._kernels) == kernels
 
 
 def test_extreme_values_stay_finite():

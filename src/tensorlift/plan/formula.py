@@ -7,7 +7,7 @@ broadcast wherever a map uses it:
     centred = x - x.mean()
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -97,6 +97,18 @@ class Formula:
             moved = term._replace(operands=tuple(positions[operand] for operand in term.operands))
             positions.append(inputs[term.name] if term.name in inputs else terms.setdefault(moved, len(terms)))
         return positions[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class Outputs:
+    """Named formulas of the same inputs. Those in `summed` are added up over all rows, as a weight's gradient is."""
+
+    formulas: Mapping[str, Formula]
+    summed: Collection[str] = ()
+
+    def joined(self, names: Iterable[str]) -> Formula:
+        """One formula with a value for each of these. What they share is computed once, and the rest not at all."""
+        return Formula.of("outputs", *(self.formulas[name] for name in names))
 
 
 # The input of a formula that has only one.

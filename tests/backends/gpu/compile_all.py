@@ -66,6 +66,7 @@ def train_every_op():
     train(
         ops.rms_norm(*leaves(rows, 1024)),
         ops.softmax(x),
+        ops.l2norm(x),
         ops.causal_conv(*leaves((1, 6144, 64), (6144, 4)), activation="silu"),
         delta_rule(128),
         ops.received_experts(x, ids % 32, *cubes),

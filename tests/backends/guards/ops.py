@@ -2,8 +2,7 @@
 
 from contextlib import contextmanager
 from functools import cache
-from inspect import signature
-from itertools import chain, count
+from itertools import chain
 from unittest.mock import patch
 
 import numpy as np
@@ -46,11 +45,8 @@ class _Strided:
 
 @cache
 class _GuardedKernel:
-    def __init__(self, emit, target, *kinds):
-        self._emit, self._pieces = emit, Pieces()
-        self._forms = [
-            openmp.ArrayForm(str(x[0]).removeprefix("torch."), x[1]) if type(x) is tuple else x for x in kinds
-        ]
+    def __init__(self, emit, target, names, forms):
+        self._emit, self._pieces, self._forms = emit, Pieces(), dict(zip(names, forms, strict=True))
         with self._pieces.movable():
             code = openmp.compile_kernel(target, emit, self._forms)
         self._body = jit.Library(code, [emit.__name__])
@@ -71,20 +67,19 @@ class _GuardedKernel:
             copies.append((name, array, address := array.copied(fence, name)))
             return address
 
-        tables = []
-        names = chain(list(signature(self._emit).parameters)[1:], (f"further operand {n}" for n in count(1)))
-        for name, form in zip(names, self._forms, strict=False):
+        tables = {}
+        for name, form in _leaves(self._forms):
             if isinstance(form, openmp.ArrayForm):
                 address, *sizes = slots[slot : slot + 1 + 2 * form.rank]
                 slots[slot] = guarded(name, address, form.dtype, sizes[: form.rank], sizes[form.rank :])
-                tables.append((slots[slot], sizes[: form.rank]))
+                tables[name] = slots[slot], sizes[: form.rank]
                 slot += 1 + 2 * form.rank
             else:
                 slot += form in (int, float)
         if self._emit is product_sums:
             copies.clear()
-            sums, products = (view(address, np.prod(shape), np.int64).reshape(shape) for address, shape in tables)
-            _guard_matrices(guarded, *self._forms[:2], sums, products)
+            tables = {name: view(at, np.prod(shape), np.int64).reshape(shape) for name, (at, shape) in tables.items()}
+            _guard_matrices(guarded, self._forms["storage"], **tables)
         packed = np.frombuffer(self._loaded._pack(*[0] * openmp._HEADER_SLOTS, *slots), np.uint8)
         with self._pieces.moved_into(fence):
             name = self._emit.__name__
@@ -92,18 +87,31 @@ class _GuardedKernel:
         return [(name, array, array.read(address)) for name, array, address in copies]
 
 
-def _guard_matrices(guarded, layouts, types, sums, products):
+def _leaves(forms):
+    """By name, with a record's fields in its place."""
+    for name, form in forms.items():
+        if isinstance(form, tuple) and not isinstance(form, openmp.ArrayForm):
+            yield from _leaves({f"{name}.{field}": x for field, x in form._asdict().items()})
+        else:
+            yield name, form
+
+
+def _guard_matrices(guarded, storage, sums, products):
     """These tables hold addresses, and each matrix that they lead to gets guards of its own."""
 
     def factor(name, address, stride, along_depth, lines, depth):
-        return guarded(name, address, types.factors, (lines, depth), (stride, 1) if along_depth else (1, stride))
+        return guarded(name, address, storage.factors, (lines, depth), (stride, 1) if along_depth else (1, stride))
 
     for row in sums:
         job = Sum(*row.tolist())
-        row[:] = job._replace(address=guarded("a sum", job.address, types.results, job[2:4], (job.stride, 1)))
+        row[:] = job._replace(address=guarded("a sum", job.address, storage.results, job[2:4], (job.stride, 1)))
         for entry in products[job.first : job.end]:
             term = Product(*entry.tolist())
             entry[:] = term._replace(
-                left=factor("a left factor", term.left, term.left_stride, layouts.left, job.rows, term.depth),
-                right=factor("a right factor", term.right, term.right_stride, layouts.right, job.cols, term.depth),
+                left=factor(
+                    "a left factor", term.left, term.left_stride, storage.left_along_depth, job.rows, term.depth
+                ),
+                right=factor(
+                    "a right factor", term.right, term.right_stride, storage.right_along_depth, job.cols, term.depth
+                ),
             )

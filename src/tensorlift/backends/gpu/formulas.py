@@ -18,11 +18,11 @@ class Operand(msgspec.Struct, frozen=True):
     table: int | None = None
 
 
-class Binding(msgspec.Struct, frozen=True):
+class Binding(msgspec.Struct, frozen=True, cache_hash=True):
     """A formula, and the order of the tuple in which a kernel holds its inputs: its own `results`, then `operands`."""
 
     formula: Formula
-    operands: tuple[Operand, ...]
+    operands: tuple[Operand, ...] = ()
     results: tuple[str, ...] = ()
 
 
@@ -42,26 +42,9 @@ def _power(x: Block, exponent: tl.constexpr) -> Block:
         return _power(x * x, exponent // 2)
 
 
-@triton.jit
-def _unary(op: tl.constexpr, x: Block) -> Block:
-    if op == "abs":
-        return tl.abs(x)
-    elif op == "exp":
-        return tl.exp(x)
-    elif op == "expm1":
-        return expm1(x)
-    elif op == "log":
-        return tl.log(x)
-    elif op == "log1p":
-        return log1p(x)
-    elif op == "tanh":
-        return tanh(x)
-    elif op == "sigmoid":
-        return tl.sigmoid(x)
-    elif op == "erf":
-        return tl.erf(x)
-    else:
-        return rounded(x, named_type(op)).to(tl.float32)
+@triton.constexpr_function
+def _unary(op: str) -> triton.JITFunction:
+    return {"expm1": expm1, "log1p": log1p, "tanh": tanh}.get(op) or getattr(tl, op)
 
 
 @triton.jit
@@ -125,12 +108,19 @@ def _apply(B: tl.constexpr, n: tl.constexpr, inputs: Many, folds: Many, cols: In
         return tl.zeros(inputs[0].shape, tl.float32) + cols
     elif op == "sum" or op == "amax":
         return folds[_folds_before(B, n)]
+    elif op == "outputs":
+        outputs = ()  # type: Many
+        for number in tl.static_range(_term(B, n, "arity")):
+            outputs += (values[_term(B, n, number)],)
+        return outputs
     elif op == "pow":
         return _power(values[_term(B, n, 0)], _term(B, _term(B, n, 1), "value"))
     elif op == "where":
         return tl.where(values[_term(B, n, 0)] != 0, values[_term(B, n, 1)], values[_term(B, n, 2)])
+    elif op == "bfloat16" or op == "float16":
+        return rounded(values[_term(B, n, 0)], named_type(op)).to(tl.float32)
     elif _term(B, n, "arity") == 1:
-        return _unary(op, values[_term(B, n, 0)])
+        return _unary(op)(values[_term(B, n, 0)])
     else:
         return _binary(op, values[_term(B, n, 0)], values[_term(B, n, 1)])
 
@@ -151,10 +141,13 @@ def evaluate(B: tl.constexpr, inputs: Many, folds: Many, cols: Int) -> Block:
 
 @triton.jit
 def load_tiles(rows: Many, col: Block, mask: Block) -> Many:
-    """Of each input's rows, which start at pointers [R, 1]."""
+    """Of each input's rows, which start at pointers [R, 1]. Floats [R, 1] hold for a whole row."""
     inputs = ()  # type: Many
     for n in tl.static_range(len(rows)):
-        inputs += (load(rows[n] + col, mask),)
+        if rows[n].dtype.is_ptr():
+            inputs += (load(rows[n] + col, mask),)
+        else:
+            inputs += (tl.broadcast_to(rows[n], mask.shape),)
     return inputs
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -16,23 +15,24 @@ _LARGEST = torch.finfo(torch.float32).max
 _is_transformed = torch._C._are_functorch_transforms_active
 
 
-def given(optional: Sequence[str] = (), **tensors: Any) -> None:
+def given(optional: Sequence[str] = (), **tensors: object) -> None:
     """What only Python can see: PyTorch's dispatcher would convert a number, and would drop a tangent in silence."""
+    has_tangents, is_transformed = forward_ad._current_level >= 0, _is_transformed()
     for name, x in tensors.items():
-        if x is None and name in optional:
-            continue
         if not isinstance(x, torch.Tensor):
+            if x is None and name in optional:
+                continue
             raise BadTypeError(f"`{name}` must be a tensor, not {type(x).__name__}")
         if x.layout != torch.strided or x.is_nested:
             raise BadTypeError(f"`{name}` must be a dense tensor")
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
+        if has_tangents and forward_ad.unpack_dual(x).tangent is not None:
             raise BadValueError(f"`{name}` has a tangent, and tensorlift's ops have no forward-mode derivative")
-        if _is_transformed() and x.requires_grad:
+        if is_transformed and x.requires_grad:
             raise BadValueError(f"`{name}` is inside a torch.func transform, where tensorlift's ops have no derivative")
 
 
-def number(name: str, value: Any, least: float = -_LARGEST) -> float:
-    if not isinstance(value, Real | torch.SymInt | torch.SymFloat):
+def number(name: str, value: object, least: float = -_LARGEST) -> float:
+    if not isinstance(value, (float, Real, torch.SymInt, torch.SymFloat)):
         raise BadTypeError(f"`{name}` must be a number, not {type(value).__name__}")
     if not least <= value <= _LARGEST:  # type: ignore[operator]
         raise BadValueError(f"`{name}` must be finite{'' if least < 0 else f' and at least {least}'}, not {value}")
@@ -42,7 +42,7 @@ def number(name: str, value: Any, least: float = -_LARGEST) -> float:
 def expect(
     name: str,
     x: torch.Tensor | None,
-    shape: Sequence[Any] | None = None,
+    shape: Sequence[int | str] | None = None,
     beside: torch.Tensor | None = None,
     dtypes: Sequence[torch.dtype] = FLOATS,
 ) -> None:
@@ -55,10 +55,16 @@ def expect(
         raise BadValueError(f"`{name}` must be on the CPU or a CUDA device, not on {x.device}")
     if beside is not None and x.device != beside.device:
         raise BadValueError(f"`{name}` is on {x.device}, and the first argument on {beside.device}")
-    if shape is not None and (
-        x.dim() != len(shape) or not all(type(want) is str or want == size for want, size in zip(shape, x.shape))  # noqa: B905
-    ):
+    if shape is None or (type(shape) is torch.Size and shape == x.shape):
+        return
+    if x.dim() != len(shape) or [want for want, size in zip(shape, x.shape) if type(want) is not str and want != size]:  # noqa: B905
         raise BadValueError(f"`{name}` must have shape [{', '.join(map(str, shape))}], not {list(x.shape)}")
+
+
+def expect_rows(name: str, x: torch.Tensor) -> None:
+    expect(name, x)
+    if not x.dim():
+        raise BadValueError(f"`{name}` must have at least one axis")
 
 
 def required(name: str, x: torch.Tensor | None, needed: bool) -> None:

@@ -1,15 +1,16 @@
 """The causal convolution."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from tensorlift.backends.cpu.ops import conv as kernels
+from tensorlift.backends.op_records import ConvShape
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect, given, required
 from tensorlift.pytorch.ops.launch import launch, threads_for
-from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
+from tensorlift.pytorch.ops.registry import Gradients, Wanted, define, define_backward, differentiate
 
 # Taps are unrolled. Models have four or so.
 MOST_TAPS = 64
@@ -30,7 +31,7 @@ def causal_conv(
     given(["bias", "seq_idx"], x=x, weight=weight, bias=bias, seq_idx=seq_idx)
     if activation not in ACTIVATIONS:
         raise BadValueError(f"`activation` must be None, 'silu' or 'swish', not {activation!r}")
-    return _CONV(x, weight, bias, activation is not None, seq_idx)
+    return _causal_conv(x, weight, bias, activation is not None, seq_idx)
 
 
 def _check(x: Tensor, weight: Tensor | None, bias: Tensor | None, seq_idx: Tensor | None, taps: int) -> None:
@@ -58,69 +59,54 @@ def _laid_out(x: Tensor | None, channels_last: bool) -> Tensor | None:
     return x.mT.contiguous().mT if channels_last else x.contiguous()
 
 
-def _new_output(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, seq_idx: Tensor | None) -> Tensor:
+@define
+def _causal_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, seq_idx: Tensor | None
+) -> Iterator[Tensor]:
     expect("x", x, "BCT")
     expect("weight", weight, (x.shape[1], "K"), x)
     _check(x, weight, bias, seq_idx, weight.shape[1])
-    return _empty(x, _channels_last(x))
+    op = ConvShape(weight.shape[1], silu, _channels_last(x))
+    yield (y := _empty(x, op.channels_last))
+    rows = _laid_out(x, op.channels_last)
+    launch(kernels.causal_conv, threads_for(x.numel()), op=op, y=y, x=rows, weight=weight, bias=bias, seq_idx=seq_idx)
 
 
-def _fill_output(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, seq_idx: Tensor | None) -> None:
-    shape = kernels.ConvShape(weight.shape[1], silu, _channels_last(x))
-    rows = _laid_out(x, shape.channels_last)
-    launch(kernels.causal_conv, threads_for(x.numel()), shape, y, rows, weight, bias, seq_idx)
-
-
-def _new_gradients(
+@define_backward("x", "weight", "bias")
+def _causal_conv_backward(
     dy: Tensor,
     x: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     seq_idx: Tensor | None,
-    shape: list[int],
-    wanted: list[bool],
-) -> Gradients:
+    shape: tuple[int, int, int],
+    wanted: Wanted,
+) -> Iterator[Gradients]:
     """`shape` holds the fields of a ConvShape. The parameters' gradients are float32, which autograd rounds."""
     taps, silu, channels_last = shape
+    op = ConvShape(taps, bool(silu), bool(channels_last))
     expect("dy", dy, "BCT")
     expect("x", x, dy.shape, dy)
     _check(dy, weight, bias, seq_idx, taps)
-    required("x", x, bool(silu) or wanted[1])
-    required("weight", weight, bool(silu) or wanted[0])
-    return [
-        _empty(dy, bool(channels_last)) if wanted[0] else None,
-        dy.new_empty(dy.shape[1], taps, dtype=torch.float32) if wanted[1] else None,
-        dy.new_empty(dy.shape[1], dtype=torch.float32) if wanted[2] else None,
-    ]
+    required("x", x, op.silu or "weight" in wanted)
+    required("weight", weight, op.silu or "x" in wanted)
+    dx = _empty(dy, op.channels_last) if "x" in wanted else None
+    dweight = dy.new_empty(dy.shape[1], taps, dtype=torch.float32) if "weight" in wanted else None
+    dbias = dy.new_empty(dy.shape[1], dtype=torch.float32) if "bias" in wanted else None
+    yield dict(x=dx, weight=dweight, bias=dbias)
+    large = dict(dx=dx, dy=_laid_out(dy, op.channels_last), x=_laid_out(x, op.channels_last))
+    small = dict(dweight=dweight, dbias=dbias, weight=weight, bias=bias, seq_idx=seq_idx)
+    launch(kernels.causal_conv_backward, threads_for(dy.numel()), op=op, **large, **small)
 
 
-def _fill_gradients(gradients: Gradients, dy: Tensor, x: Tensor | None, *others: Any) -> None:
-    *small, (taps, silu, channels_last) = others
-    shape = kernels.ConvShape(taps, bool(silu), bool(channels_last))
-    large = (_laid_out(tensor, shape.channels_last) for tensor in (dy, x))
-    launch(kernels.causal_conv_backward, threads_for(dy.numel()), shape, *gradients, *large, *small)
-
-
-def _save(ctx: Any, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, seq_idx: Any) -> None:
+def _saved(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, wanted: Wanted) -> dict[str, object]:
     """The activation's input is computed again, which costs less than reading it back."""
-    ctx.save_for_backward(
-        x if silu or weight.requires_grad else None,
-        weight if silu or x.requires_grad else None,
-        bias if silu else None,
-        seq_idx,
+    return dict(
+        x=x if silu or "weight" in wanted else None,
+        weight=weight if silu or "x" in wanted else None,
+        bias=bias if silu else None,
+        shape=[int(weight.shape[1]), int(silu), int(_channels_last(x))],
     )
-    ctx.shape = [int(weight.shape[1]), int(silu), int(_channels_last(x))]
 
 
-_CONV = define(
-    "causal_conv(Tensor x, Tensor weight, Tensor? bias, bool silu, Tensor? seq_idx) -> Tensor",
-    _new_output,
-    _fill_output,
-)
-_backward = define_backward(
-    "causal_conv_backward(Tensor dy, Tensor? x, Tensor? weight, Tensor? bias, Tensor? seq_idx, int[3] shape,"
-    " bool[3] wanted) -> Tensor[]",
-    _new_gradients,
-    _fill_gradients,
-)
-differentiate(_CONV, _save, lambda ctx, dy: _backward(dy, *ctx.saved_tensors, ctx.shape, ctx.needs_input_grad[:3]))
+differentiate(_causal_conv, _causal_conv_backward, derive=_saved)

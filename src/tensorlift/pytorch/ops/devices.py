@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from types import ModuleType
 
 from torch import Tensor
 
@@ -35,7 +35,7 @@ def uses_gpu(x: Tensor) -> bool:
 
 
 @cache
-def gpu_kernels() -> Any:
+def gpu_kernels() -> ModuleType:
     device.open_device()
     from tensorlift.backends.gpu import ops
 

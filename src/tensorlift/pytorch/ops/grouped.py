@@ -1,14 +1,14 @@
 """Matmuls over rows that are sorted by expert. Expert e has rows bounds[e] to bounds[e + 1]."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorlift.backends.cpu.ops.grouped import Product, Sum, Types, product_sums
-from tensorlift.backends.cpu.ops.matmul import BLOCK_ROWS, Layouts
+from tensorlift.backends.cpu.ops.grouped import Product, Storage, Sum, product_sums
+from tensorlift.backends.cpu.ops.matmul import BLOCK_ROWS
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import INTEGERS, expect
 from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
@@ -20,7 +20,7 @@ NO_EXPERT = -1
 _ZERO = Product(0, 0, 0, 0, 0)
 
 
-class Term(NamedTuple):
+class ByExpert(NamedTuple):
     """Each row times its expert's matrix. It adds nothing to the rows of an expert that has none."""
 
     rows: Tensor
@@ -28,37 +28,20 @@ class Term(NamedTuple):
     experts: Sequence[int]  # of each matrix
 
 
-class Sorting(NamedTuple):
-    """The stable order of the rows and its inverse, or None for rows that are in that order."""
-
-    order: Any
-    inverse: Any
-    bounds: Tensor
-
-
-def sort_by_expert(expert_ids: Tensor, start: int, count: int) -> Sorting:
-    return Sorting(*_SORT(expert_ids, start, count))
-
-
-def grouped_matmul(terms: Sequence[Term], bounds: Tensor, backward: bool = False) -> Tensor:
+def grouped_matmul(terms: Sequence[ByExpert], bounds: Tensor, backward: bool = False) -> Tensor:
     """Σ rows [N, I]·matrixᵀ, or for a `backward` pass Σ rows [N, O]·matrix."""
     experts = [expert for term in terms for expert in term.experts]
-    return _MATMUL([term.rows for term in terms], [term.matrices for term in terms], experts, bounds, backward)
+    return _grouped_matmul([x.rows for x in terms], [x.matrices for x in terms], experts, bounds, backward)
 
 
-def grouped_outer(dy: Tensor, x: Tensor, experts: Sequence[int], bounds: Tensor, dtype: torch.dtype) -> Tensor:
-    """[S, O, I]: dy [N, O]ᵀ·x [N, I] over the rows of each of the experts."""
-    return _OUTER(dy, x, list(experts), bounds, dtype)
-
-
-def _new_order(expert_ids: Tensor, start: int, count: int) -> tuple[Tensor, ...]:
+@define
+def sort_by_expert(expert_ids: Tensor, start: int, count: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The stable order of the rows, its inverse, and the bounds."""
     expect("expert_ids", expert_ids, "N", dtypes=INTEGERS)
     rows = expert_ids.shape[0]
-    return tuple(expert_ids.new_empty(size, dtype=torch.int64) for size in (rows, rows, count + 1))
-
-
-def _fill_order(results: tuple[Tensor, ...], expert_ids: Tensor, start: int, count: int) -> None:
-    (order, inverse, bounds), (ids, places) = results, expert_ids.long().sort(stable=True)
+    order, inverse, bounds = (expert_ids.new_empty(size, dtype=torch.int64) for size in (rows, rows, count + 1))
+    yield order, inverse, bounds
+    ids, places = expert_ids.long().sort(stable=True)
     for extreme in ids[[0, -1]].tolist() if len(ids) else ():
         if not start <= extreme < start + count:
             raise BadValueError(f"`expert_ids` holds {extreme}, outside the owned experts [{start}, {start + count})")
@@ -79,17 +62,19 @@ def _address(x: Tensor, first: int) -> int:
     return x.data_ptr() + first * x.stride(0) * x.itemsize
 
 
-def _launch(layouts: Layouts, factors: Tensor, y: Tensor, sums: list[Sum], products: list[Product]) -> None:
+def _launch(factors: Tensor, y: Tensor, sums: list[Sum[int]], products: list[Product[int]], **layouts: bool) -> None:
     if sums:
-        types = Types(*(str(x.dtype).removeprefix("torch.") for x in (factors, y)))
+        storage = Storage(str(factors.dtype).removeprefix("torch."), str(y.dtype).removeprefix("torch."), **layouts)
         threads = threads_for(y.numel() * max(term.depth for term in products) // 16)
-        tables = torch.tensor(sums, device="cpu"), torch.tensor(products, device="cpu")
-        launch(product_sums, threads, layouts, types, *tables, max(job.rows for job in sums), y.shape[-1])
+        tables = dict(sums=torch.tensor(sums, device="cpu"), products=torch.tensor(products, device="cpu"))
+        sizes = dict(most_rows=max(job.rows for job in sums), most_cols=y.shape[-1])
+        launch(product_sums, threads, storage=storage, **tables, **sizes)
 
 
-def _new_product(
+@define
+def _grouped_matmul(
     rows: list[Tensor], stacks: list[Tensor], experts: list[int], bounds: Tensor, backward: bool
-) -> Tensor:
+) -> Iterator[Tensor]:
     if not rows or len(rows) != len(stacks):
         raise BadValueError("`rows` and `stacks` must be equally many, and at least one")
     for x, stack in zip(rows, stacks, strict=True):
@@ -101,19 +86,15 @@ def _new_product(
     expect("bounds", bounds, ["E + 1"], rows[0], INTEGERS)
     if len(experts) != sum(stack.shape[0] for stack in stacks):
         raise BadValueError("`experts` must have an entry for each matrix")
-    return rows[0].new_empty(rows[0].shape[0], cols)
-
-
-def _fill_product(
-    y: Tensor, rows: list[Tensor], stacks: list[Tensor], experts: list[int], bounds: Tensor, backward: bool
-) -> None:
+    yield (y := rows[0].new_empty(rows[0].shape[0], cols))
     rows, stacks, listed = list(map(with_rows, rows)), list(map(with_rows, stacks)), iter(experts)
     places = [{expert: place for place, expert in enumerate(islice(listed, len(stack)))} for stack in stacks]
     spans = _spans(bounds, len(y), experts)
     if uses_gpu(y):
-        return gpu_kernels().grouped_matmul(y, rows, [x if backward else x.mT for x in stacks], places, bounds)
-    sums: list[Sum] = []
-    products: list[Product] = []
+        stacks = [x if backward else x.mT for x in stacks]
+        return gpu_kernels().grouped_matmul(y=y, rows=rows, stacks=stacks, places=places, bounds=bounds)
+    sums: list[Sum[int]] = []
+    products: list[Product[int]] = []
     for expert, (start, end) in enumerate(spans):
         # A sum for each block of rows, so that one busy expert does not leave the others' items empty.
         for top in range(start, end, BLOCK_ROWS):
@@ -126,40 +107,24 @@ def _fill_product(
             sums.append(
                 Sum(_address(y, top), y.stride(0), min(end - top, BLOCK_ROWS), y.shape[1], first, len(products))
             )
-    _launch(Layouts(True, not backward), rows[0], y, sums, products)
+    _launch(rows[0], y, sums, products, left_along_depth=True, right_along_depth=not backward)
 
 
-def _new_outer(dy: Tensor, x: Tensor, experts: list[int], bounds: Tensor, dtype: torch.dtype) -> Tensor:
+@define
+def grouped_outer(dy: Tensor, x: Tensor, experts: list[int], bounds: Tensor, dtype: torch.dtype) -> Iterator[Tensor]:
+    """[S, O, I]: dy [N, O]ᵀ·x [N, I] over the rows of each of the experts."""
     expect("dy", dy, "NO")
     expect("x", x, (dy.shape[0], "I"), dy, [dy.dtype])
     expect("bounds", bounds, ["E + 1"], dy, INTEGERS)
     expect("dtype", y := dy.new_empty(len(experts), dy.shape[1], x.shape[1], dtype=dtype))
-    return y
-
-
-def _fill_outer(y: Tensor, dy: Tensor, x: Tensor, experts: list[int], bounds: Tensor, dtype: torch.dtype) -> None:
+    yield y
     dy, x, spans = with_rows(dy), with_rows(x), _spans(bounds, len(x), experts)
     spans = [(0, 0) if expert == NO_EXPERT else spans[expert] for expert in experts]
     if uses_gpu(y):
-        return gpu_kernels().grouped_outer(y, dy, x, spans)
+        return gpu_kernels().grouped_outer(y=y, dy=dy, x=x, spans=spans)
     recycle_memory(y)
     products = [
         Product(_address(dy, start), dy.stride(0), _address(x, start), x.stride(0), end - start) for start, end in spans
     ]
     sums = [Sum(_address(y, n), y.stride(1), y.shape[1], y.shape[2], n, n + 1) for n in range(len(y))]
-    _launch(Layouts(False, False), x, y, sums, products)
-
-
-_SORT = define(
-    "sort_by_expert(Tensor expert_ids, int start, int count) -> (Tensor, Tensor, Tensor)", _new_order, _fill_order
-)
-_MATMUL = define(
-    "grouped_matmul(Tensor[] rows, Tensor[] stacks, int[] experts, Tensor bounds, bool backward) -> Tensor",
-    _new_product,
-    _fill_product,
-)
-_OUTER = define(
-    "grouped_outer(Tensor dy, Tensor x, int[] experts, Tensor bounds, ScalarType dtype) -> Tensor",
-    _new_outer,
-    _fill_outer,
-)
+    _launch(x, y, sums, products, left_along_depth=False, right_along_depth=False)

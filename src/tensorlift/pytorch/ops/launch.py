@@ -1,13 +1,15 @@
 """Calls generated kernels on tensors. A kernel is compiled once for its tensors' types, whatever their sizes."""
 
+import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from tensorlift.backends import files
 from tensorlift.backends.cpu import system
@@ -17,10 +19,12 @@ from tensorlift.compiler import cache as stored
 from tensorlift.forks import awaited_by_forks
 from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
 
+T = TypeVar("T", Tensor, Tensor | None)
+
 # With fewer elements than this, waking other threads takes longer than it saves.
 _SERIAL_BELOW = 1 << 14
 
-_kernels: dict[Hashable, LoadedKernel] = {}
+_kernels: dict[object, LoadedKernel] = {}
 _compiling = threading.Lock()
 awaited_by_forks(_compiling)
 
@@ -33,37 +37,55 @@ def target() -> Target:
     return _target(os.environ.get("TENSORLIFT_CPU"))
 
 
-def with_rows(x: Any) -> Any:
-    """An optional tensor, copied only if its last axis is not contiguous."""
+def with_rows(x: T) -> T:
+    """It is copied only if its last axis is not contiguous."""
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
-def launch(emit: Callable[..., None], threads: int, *arguments: Any) -> None:
-    """Tensors, integers and floats reach the kernel as values, and anything else as a constant.
+def as_matrix(x: T) -> T:
+    return x if x is None else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def launch(emit: Callable[..., None], threads: int, /, **arguments: Any) -> None:
+    """Tensors, integers and floats reach the kernel as values, in a named tuple too. Anything else is a constant.
 
     On a GPU, the kernel of the same name runs in its place.
     """
-    if uses_gpu(next(x for x in arguments if isinstance(x, torch.Tensor))):
-        return getattr(gpu_kernels(), emit.__name__)(*arguments)
-    key: list[Any] = [emit, target()]
-    slots: list[Any] = []
-    for x in arguments:
-        if isinstance(x, torch.Tensor):
-            key.append((x.dtype, x.dim()))
+    for first in arguments.values():
+        if isinstance(first, Tensor):
+            break
+    if uses_gpu(first):
+        return getattr(gpu_kernels(), emit.__name__)(**arguments)
+    slots: list[int | float] = []
+    key = emit, target(), tuple(arguments), tuple(_forms(arguments.values(), slots))
+    (_kernels.get(key) or _load(*key))(threads, slots)
+
+
+def _forms(values: Iterable[Any], slots: list[int | float]) -> list[Form]:
+    """What a kernel is compiled for. What it reads when it is called goes to `slots`."""
+    forms: list[Form] = []
+    for x in values:
+        if isinstance(x, Tensor):
+            forms.append(_array_form(x.dtype, x.dim()))
             slots += (x.data_ptr(), *x.shape, *x.stride())
         elif type(x) in (int, float):
-            key.append(type(x))
+            forms.append(type(x))
             slots.append(x)
         else:
-            key.append(x)
-    (_kernels.get(tuple(key)) or _load(*key))(threads, slots)
+            forms.append(x._make(_forms(x, slots)) if hasattr(x, "_make") else x)
+    return forms
 
 
-def _load(emit: Callable[..., None], target: Target, *kinds: Any) -> LoadedKernel:
-    forms: list[Form] = [ArrayForm(str(x[0]).removeprefix("torch."), x[1]) if type(x) is tuple else x for x in kinds]
+@cache
+def _array_form(dtype: torch.dtype, rank: int) -> ArrayForm:
+    return ArrayForm(str(dtype).removeprefix("torch."), rank)
+
+
+def _load(emit: Callable[..., None], target: Target, names: tuple[str, ...], kinds: tuple[Form, ...]) -> LoadedKernel:
+    forms = dict(zip(names, kinds, strict=True))
     options = {"kernel": emit.__name__, "target": str(target), "arguments": repr(forms)}
     with _compiling:
-        if (key := (emit, target, *kinds)) not in _kernels:
+        if (key := (emit, target, names, kinds)) not in _kernels:
             folder = stored.kernel(
                 options, lambda to: (to / files.CODE).write_bytes(compile_kernel(target, emit, forms))
             )

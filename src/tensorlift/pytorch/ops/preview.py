@@ -1,7 +1,6 @@
 """The Gated DeltaNet preview. It is made of the other ops and of batched matmuls, and has their gradients."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -34,12 +33,25 @@ def gdn_preview(
         raise BadTypeError(f"`weights` must be GdnPreviewWeights, not {type(weights).__name__}")
     vectors = {name: getattr(weights, name) for name in WEIGHT_NAMES}
     given(["valid"], qkv=qkv, g=g, conv_weight=conv_weight, conv_state=conv_state, state=state, valid=valid, **vectors)
-    return _PREVIEW(qkv, g, conv_weight, conv_state, state, *vectors.values(), valid, bool(decay_history))
+    return _gdn_preview(
+        qkv, g, conv_weight, conv_state, state, **vectors, valid=valid, decay_history=bool(decay_history)
+    )
 
 
-def _key_heads(qkv: Tensor, g: Tensor, conv_weight: Tensor, conv_state: Tensor, state: Tensor, *others: Any) -> int:
-    """Checks every argument on the way."""
-    *vectors, valid = others
+@define_composite
+def _gdn_preview(
+    qkv: Tensor,
+    g: Tensor,
+    conv_weight: Tensor,
+    conv_state: Tensor,
+    state: Tensor,
+    conv_right: Tensor,
+    logit_scale: Tensor,
+    history_bias: Tensor,
+    history_c: Tensor,
+    valid: Tensor | None,
+    decay_history: bool,
+) -> Tensor:
     expect("qkv", qkv, "BTC")
     batch, tokens, channels = qkv.shape
     expect("state", state, (batch, "Hv", "Dk", "Dv"), qkv)
@@ -50,32 +62,27 @@ def _key_heads(qkv: Tensor, g: Tensor, conv_weight: Tensor, conv_state: Tensor, 
         raise BadValueError(f"`conv_weight` must have 1 to {MOST_TAPS // 2} taps, not {taps}")
     expect("conv_state", conv_state, (batch, channels, taps - 1), qkv)
     expect("valid", valid, (batch, tokens), qkv, [torch.bool])
-    GdnPreviewWeights(*vectors).check(channels * (taps - 1), heads)
-    for name, x in zip(WEIGHT_NAMES, vectors, strict=True):
-        expect(name, x, beside=qkv)
+    weights = GdnPreviewWeights(conv_right, logit_scale, history_bias, history_c)
+    weights.check(channels * (taps - 1), heads)
+    for name in WEIGHT_NAMES:
+        expect(name, getattr(weights, name), beside=qkv)
     key_heads = (channels - heads * value_size) // max(1, 2 * key_size)
     if key_heads < 1 or heads % key_heads or channels != 2 * key_heads * key_size + heads * value_size:
         raise BadValueError(
             f"`qkv` must have 2·Hk·{key_size} + {heads}·{value_size} channels, where Hk divides {heads}"
         )
-    return key_heads
 
-
-def _preview(qkv: Tensor, *others: Any) -> Tensor:
-    *tensors, valid, decay_history = others
-    key_heads = _key_heads(qkv, *tensors, valid)
-    g, conv_weight, conv_state, state, conv_right, logit_scale, history_bias, history_c = (x.float() for x in tensors)
-    (batch, tokens, channels), (_, heads, key_size, value_size) = qkv.shape, state.shape
-    reach, keys = conv_weight.shape[1] - 1, key_heads * key_size
+    g, conv_weight, conv_state, state = (x.float() for x in (g, conv_weight, conv_state, state))
+    conv_right, logit_scale, history_bias, history_c = (getattr(weights, name).float() for name in WEIGHT_NAMES)
+    reach, keys = taps - 1, key_heads * key_size
     valid = qkv.new_ones(batch, tokens, dtype=torch.bool) if valid is None else valid
     padding = ~valid[..., None]
 
     # Taps on both sides are a causal convolution that is read `reach` rows later.
     rows = torch.cat([conv_state.mT, F.pad(qkv.float().masked_fill(padding, 0), (0, 0, 0, reach))], 1)
-    taps = torch.cat([conv_weight, conv_right.reshape(channels, reach)], 1)
-    q, k, v = (
-        causal_conv(rows.mT, taps, activation="silu").mT[:, 2 * reach :].split([keys, keys, channels - 2 * keys], 2)
-    )
+    both_sides = torch.cat([conv_weight, conv_right.reshape(channels, reach)], 1)
+    mixed = causal_conv(rows.mT, both_sides, activation="silu").mT[:, 2 * reach :]
+    q, k, v = mixed.split([keys, keys, channels - 2 * keys], 2)
     q, k = (l2norm(x.unflatten(2, (key_heads, key_size))).transpose(1, 2) for x in (q, k))
     v, group = v.unflatten(2, (heads, value_size)).transpose(1, 2), heads // key_heads
 
@@ -88,10 +95,3 @@ def _preview(qkv: Tensor, *others: Any) -> Tensor:
         recall = recall * g.masked_fill(padding, 0).exp().mT[..., None] if decay_history else recall
         y = p[..., :-1] @ v + recall * (q.repeat_interleave(group, 1) @ state)
     return y.transpose(1, 2).masked_fill(padding[..., None], 0).to(qkv.dtype).contiguous()
-
-
-_PREVIEW = define_composite(
-    "gdn_preview(Tensor qkv, Tensor g, Tensor conv_weight, Tensor conv_state, Tensor state, Tensor conv_right,"
-    " Tensor logit_scale, Tensor history_bias, Tensor history_c, Tensor? valid, bool decay_history) -> Tensor",
-    _preview,
-)

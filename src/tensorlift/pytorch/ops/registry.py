@@ -1,85 +1,184 @@
-"""Registers ops with torch.library.
+"""Registers ops with torch.library, and turns the positions in PyTorch's protocols into names.
 
-An op is two functions of its arguments. `allocate` checks them and returns empty results, and so is the fake kernel
-too. `fill` takes those results first, and launches the kernel.
+An op is a generator, whose name and signature are its schema. It checks its arguments and yields empty results, which
+is all that its fake kernel does. Then it launches the kernel that fills them.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import wraps
+from inspect import signature
+from itertools import compress
+from typing import Any, NoReturn, ParamSpec, TypeVar, get_args
 
 import torch
+from torch import Tensor
+from torch._ops import OpOverload
 
 from tensorlift.errors import TensorliftError
 from tensorlift.pytorch.ops.memory import prepare_memory
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+Tensors = dict[str, Tensor]
+# By the names of the forward pass's arguments.
+Gradients = Mapping[str, Tensor | None]
+Wanted = set[str]
+
 _LIBRARY = torch.library.Library("tensorlift", "FRAGMENT")
-
-Gradients = list[torch.Tensor | None]
-
-
-def define(schema: str, allocate: Callable[..., Any], fill: Callable[..., None]) -> Any:
-    def run(*arguments: Any) -> Any:
-        results = allocate(*arguments)
-        prepare_memory(*(results if isinstance(results, tuple) else [results]))
-        fill(results, *arguments)
-        return results
-
-    return _register(schema, allocate, run)
-
-
-def define_composite(schema: str, compute: Callable[..., Any]) -> Any:
-    """An op that only calls others, whose fake kernels and gradients it then has."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, compute, "CompositeImplicitAutograd")
-    return getattr(torch.ops.tensorlift, name).default
+_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    list[Tensor]: "Tensor[]",
+    tuple[Tensor, Tensor]: "(Tensor, Tensor)",
+    tuple[Tensor, Tensor, Tensor]: "(Tensor, Tensor, Tensor)",
+    bool: "bool",
+    int: "int",
+    list[int]: "int[]",
+    tuple[int, int, int]: "int[3]",
+    float: "float",
+    float | None: "float?",
+    torch.dtype: "ScalarType",
+}
 
 
-def define_backward(schema: str, allocate: Callable[..., Gradients], fill: Callable[..., None]) -> Any:
-    """The last argument says which gradients are wanted. The op returns those first, and this function all places.
+def define(op: Callable[P, Iterator[T]]) -> Callable[P, T]:
+    (results,) = get_args(signature(op).return_annotation)
+    return _register(_schema(op, _TYPES, _TYPES[results]), op)
+
+
+def define_composite(op: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """A plain function that only calls other ops, whose fake kernels and gradients it then has."""
+    return _implement(_schema(op, _TYPES, "Tensor"), op, "CompositeImplicitAutograd")
+
+
+def define_backward(
+    *names: str, batchable: bool = False
+) -> Callable[[Callable[..., Iterator[Gradients]]], Callable[..., Tensors]]:
+    """The op's last parameter says which of these gradients are `wanted`. It is called by keyword, and returns those.
 
     PyTorch can batch an op that returns a tuple, but not a list. Empty tensors fill such a tuple.
     """
-    places = len(torch._C.parse_schema(schema).returns)
 
-    def results(gradients: Gradients, first: torch.Tensor) -> Sequence[torch.Tensor]:
-        present = [x for x in gradients if x is not None]
-        return present if places == 1 else (*present, *(first.new_empty(0) for _ in range(places - len(present))))
+    def register(op: Callable[..., Iterator[Gradients]]) -> Callable[..., Tensors]:
+        def by_position(dy: Tensor, *arguments: Any) -> Iterator[Sequence[Tensor | None]]:
+            *saved, flags = arguments
+            wanted = list(compress(names, flags))
+            steps = op(dy, *saved, set(wanted))
+            found = list(map(next(steps).get, wanted))
+            yield (*found, *(dy.new_empty(0) for _ in names[len(found) :])) if batchable else found
+            if wanted:
+                next(steps, None)
 
-    def run(*arguments: Any) -> Sequence[torch.Tensor]:
-        gradients = allocate(*arguments)
-        if any(arguments[-1]):
-            prepare_memory(*gradients)
-            fill(gradients, *arguments[:-1])
-        return results(gradients, arguments[0])
+        @wraps(op)
+        def by_name(wanted: Collection[str], **arguments: object) -> Tensors:
+            flags = [name in wanted for name in names]
+            return dict(zip(compress(names, flags), registered(**arguments, wanted=flags), strict=False))
 
-    def refuse(context: Any, *gradients: Any) -> NoReturn:
-        raise TensorliftError(f"{op.name().removesuffix('_backward')} has no double backward")
+        def refuse(ctx: object, *gradients: Tensor) -> NoReturn:
+            raise TensorliftError(f"{registered.name().removesuffix('_backward')} has no double backward")
 
-    def spread(*arguments: Any) -> Gradients:
-        computed = iter(op(*arguments))
-        return [next(computed) if wanted else None for wanted in arguments[-1]]
+        results = f"({', '.join(['Tensor'] * len(names))})" if batchable else "Tensor[]"
+        registered = _register(_schema(op, _TYPES | {Wanted: f"bool[{len(names)}]"}, results), by_position)
+        torch.library.register_autograd(registered, refuse, lib=_LIBRARY)
+        return by_name
 
-    op = _register(schema, lambda *arguments: results(allocate(*arguments), arguments[0]), run)
-    torch.library.register_autograd(op, refuse, lib=_LIBRARY)
-    return spread
-
-
-def differentiate(op: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    """`save` takes the context, the op's results and its arguments. `backward` may omit trailing Nones."""
-
-    def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        save(ctx, output, *inputs)
-
-    def padded(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        found = backward(ctx, *gradients)
-        return *found, *[None] * (len(ctx.needs_input_grad) - len(found))
-
-    torch.library.register_autograd(op, padded, setup_context=setup, lib=_LIBRARY)
+    return register
 
 
-def _register(schema: str, fake: Callable[..., Any], run: Callable[..., Any]) -> Any:
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+def differentiate(
+    op: Callable[..., object],
+    backward: Callable[..., Gradients],
+    results: Sequence[str] = ("y",),
+    *,
+    only_for: Mapping[str, Iterable[str]] = {},
+    derive: Callable[..., Mapping[str, object]] | None = None,
+    constant: Sequence[str] = (),
+    makes_zeros: bool = True,
+) -> None:
+    """`backward` and `derive` are given what their parameters name: arguments of the op, its `results`, or `wanted`.
+
+    `backward` may also name what `derive` returned in the forward pass, and a result's gradient, such as dy for y.
+    A tensor in `only_for` is saved only if one of those gradients is wanted. The `constant` results have no gradient,
+    and an unused one has zeros or None.
+    """
+    assert isinstance(op, OpOverload)
+    arguments = [x.name for x in op._schema.arguments]
+    names, derived_from = [*arguments, *results], list(signature(derive).parameters) if derive else []
+    types = {name: x.annotation for name, x in signature(backward).parameters.items()}
+    incoming = [f"d{name}" for name in results]
+    tensors = [name for name in types if name not in incoming and types[name] in (Tensor, Tensor | None)]
+    options = [name for name in types if name not in incoming + tensors]
+
+    def save(ctx: Any, inputs: Sequence[object], output: Tensor | Sequence[Tensor]) -> None:
+        known = dict(zip(names, (*inputs, output) if isinstance(output, Tensor) else (*inputs, *output), strict=True))
+        known["wanted"] = wanted = set(compress(arguments, ctx.needs_input_grad))
+        if derive:
+            known.update(derive(**{name: known[name] for name in derived_from}))
+        for name, gradients in only_for.items():
+            if wanted.isdisjoint(gradients):
+                known[name] = None
+        for name in constant:
+            ctx.mark_non_differentiable(known[name])
+        ctx.set_materialize_grads(makes_zeros)
+        ctx.save_for_backward(*map(known.get, tensors))
+        ctx.options = {name: known[name] for name in options}
+
+    def by_position(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = {name: x for name, x in zip(incoming, gradients, strict=True) if name in types}
+        given.update(zip(tensors, ctx.saved_tensors, strict=True))
+        return tuple(map(backward(**given, **ctx.options).get, arguments))
+
+    torch.library.register_autograd(op, by_position, setup_context=save, lib=_LIBRARY)
+
+
+def define_passes(
+    name: str,
+    forward: Callable[[T, Tensors, Collection[str]], tuple[Tensor, Tensors]],
+    backward: Callable[[T, Tensors, Collection[str], Tensor], Tensors],
+) -> Callable[[T, Tensors], Tensor]:
+    """A differentiable function of options and any named tensors. It is made of ops, and chooses what it saves."""
+
+    class Passes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, options: T, names: Sequence[str], *tensors: Tensor) -> Tensor:
+            _, _, *needed = ctx.needs_input_grad
+            wanted = [name for name, is_needed in zip(names, needed, strict=True) if is_needed]
+            y, kept = forward(options, dict(zip(names, tensors, strict=True)), wanted)
+            ctx.save_for_backward(*kept.values())
+            ctx.options, ctx.names, ctx.wanted, ctx.kept = options, names, wanted, tuple(kept)
+            return y
+
+        @staticmethod
+        def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+            if torch.is_grad_enabled():
+                raise TensorliftError(f"tensorlift::{name} has no double backward")
+            found = backward(ctx.options, dict(zip(ctx.kept, ctx.saved_tensors, strict=True)), ctx.wanted, dy)
+            return None, None, *[found.get(name) for name in ctx.names]
+
+    return lambda options, tensors: Passes.apply(options, tuple(tensors), *tensors.values())
+
+
+def _schema(op: Callable[..., object], types: Mapping[object, str], results: str) -> str:
+    arguments = ", ".join(f"{types[x.annotation]} {name}" for name, x in signature(op).parameters.items())
+    return f"{op.__name__.lstrip('_')}({arguments}) -> {results}"
+
+
+def _register(schema: str, op: Callable[..., Iterator[Any]]) -> OpOverload:
+    def run(*arguments: object) -> object:
+        steps = op(*arguments)
+        results = next(steps)
+        prepare_memory(*([results] if isinstance(results, Tensor) else results))
+        next(steps, None)
+        return results
+
     # For every device, so that the checks can name a tensor that is on the wrong one.
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tensorlift::{name}", fake, lib=_LIBRARY)
+    registered = _implement(schema, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(registered, lambda *arguments: next(op(*arguments)), lib=_LIBRARY)
+    return registered
+
+
+def _implement(schema: str, function: Callable[..., object], key: str) -> OpOverload:
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, function, key)
     return getattr(torch.ops.tensorlift, name).default

@@ -1,6 +1,6 @@
 """From tokens to their experts' rows and back. `places` [T, K] gives each choice of each token a row of its own."""
 
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -9,17 +9,17 @@ from tensorlift.backends.cpu.ops import routing as kernels
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import expect, required
 from tensorlift.pytorch.ops.launch import launch, threads_for, with_rows
-from tensorlift.pytorch.ops.registry import Gradients, define, define_backward, differentiate
+from tensorlift.pytorch.ops.registry import Gradients, Wanted, define, define_backward, differentiate
 
 
 def spread_rows(x: Tensor, places: Tensor) -> Tensor:
     """rows [T·K, H], in which rows[places[t, k]] = x[t]."""
-    return _SPREAD(x, places)
+    return _spread_rows(x, places)
 
 
 def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
     """y [T, H], in which y[t] = Σ weights[t, k]·rows[places[t, k]]."""
-    return _COMBINE(rows, places, weights)
+    return _combine_rows(rows, places, weights)
 
 
 def _check(name: str, tokens: Tensor, rows: Tensor | None, places: Tensor, weights: Tensor | None) -> None:
@@ -29,71 +29,47 @@ def _check(name: str, tokens: Tensor, rows: Tensor | None, places: Tensor, weigh
     expect("weights", weights, places.shape, tokens)
 
 
-def _threads(places: Tensor, cols: int) -> int:
+def _launch(emit: Callable[..., None], cols: int, places: Tensor, **operands: Tensor | None) -> None:
     if not torch.equal(places.flatten().sort().values, torch.arange(places.numel(), device=places.device)):
         raise BadValueError(f"`places` must name each of the {places.numel()} rows once")
-    return threads_for(places.numel() * cols)
+    launch(emit, threads_for(places.numel() * cols), places=places, choices=places.shape[1], **operands)
 
 
-def _new_combined(rows: Tensor, places: Tensor, weights: Tensor | None) -> Tensor:
+@define
+def _combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Iterator[Tensor]:
     expect("rows", rows, "NH")
     expect("places", places, "TK", rows, [torch.int64])
     _check("rows", y := rows.new_empty(places.shape[0], rows.shape[1]), rows, places, weights)
-    return y
+    yield y
+    _launch(kernels.combine_rows, y.shape[1], places, y=y, x=with_rows(rows), weights=weights)
 
 
-def _fill_combined(y: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None) -> None:
-    launch(kernels.combine_rows, _threads(places, y.shape[1]), y, with_rows(rows), places, weights)
-
-
-def _new_gradients(
-    dy: Tensor, rows: Tensor | None, places: Tensor, weights: Tensor | None, wanted: list[bool]
-) -> Gradients:
+@define_backward("rows", "weights")
+def _combine_rows_backward(
+    dy: Tensor, rows: Tensor | None, places: Tensor, weights: Tensor | None, wanted: Wanted
+) -> Iterator[Gradients]:
     """The weights' gradient is float32, which autograd rounds to their type."""
     _check("dy", dy, rows, places, weights)
-    required("rows", rows, wanted[1])
-    return [
-        dy.new_empty(places.numel(), dy.shape[1]) if wanted[0] else None,
-        dy.new_empty(places.shape, dtype=torch.float32) if wanted[1] else None,
-    ]
+    required("rows", rows, "weights" in wanted)
+    drows = dy.new_empty(places.numel(), dy.shape[1]) if "rows" in wanted else None
+    dweights = dy.new_empty(places.shape, dtype=torch.float32) if "weights" in wanted else None
+    yield dict(rows=drows, weights=dweights)
+    operands = dict(dy=with_rows(dy), x=with_rows(rows), weights=weights)
+    _launch(kernels.combine_rows_backward, dy.shape[1], places, dx=drows, dweights=dweights, **operands)
 
 
-def _fill_gradients(gradients: Gradients, dy: Tensor, rows: Any, places: Tensor, weights: Tensor | None) -> None:
-    threads = _threads(places, dy.shape[1])
-    launch(kernels.combine_rows_backward, threads, *gradients, with_rows(dy), with_rows(rows), places, weights)
-
-
-def _save(ctx: Any, y: Tensor, rows: Tensor, places: Tensor, weights: Tensor | None) -> None:
-    ctx.wanted = [rows.requires_grad, weights is not None and weights.requires_grad]
-    ctx.save_for_backward(rows if ctx.wanted[1] else None, places, weights)
-
-
-def _gradients(ctx: Any, dy: Tensor) -> Gradients:
-    drows, dweights = _backward(dy, *ctx.saved_tensors, ctx.wanted)
-    return [drows, None, dweights] if ctx.wanted[1] else [drows]
-
-
-def _new_spread(x: Tensor, places: Tensor) -> Tensor:
+@define
+def _spread_rows(x: Tensor, places: Tensor) -> Iterator[Tensor]:
+    """Without weights, this and combining are each other's backward pass."""
     _check("x", x, None, places, None)
-    return x.new_empty(places.numel(), x.shape[1])
+    yield (y := x.new_empty(places.numel(), x.shape[1]))
+    absent = dict(x=None, weights=None, dweights=None)
+    _launch(kernels.combine_rows_backward, x.shape[1], places, dx=y, dy=with_rows(x), **absent)
 
 
-_COMBINE = define("combine_rows(Tensor rows, Tensor places, Tensor? weights) -> Tensor", _new_combined, _fill_combined)
-_backward = define_backward(
-    "combine_rows_backward(Tensor dy, Tensor? rows, Tensor places, Tensor? weights, bool[2] wanted) -> Tensor[]",
-    _new_gradients,
-    _fill_gradients,
-)
-differentiate(_COMBINE, _save, _gradients)
+def _spread_gradients(dy: Tensor, places: Tensor) -> Gradients:
+    return dict(x=combine_rows(dy, places))
 
-# Without weights, each of the two is the other's backward pass.
-_SPREAD = define(
-    "spread_rows(Tensor x, Tensor places) -> Tensor",
-    _new_spread,
-    lambda rows, x, places: _fill_gradients([rows, None], x, None, places, None),
-)
-differentiate(
-    _SPREAD,
-    lambda ctx, rows, x, places: ctx.save_for_backward(places),
-    lambda ctx, drows: [combine_rows(drows, *ctx.saved_tensors)],
-)
+
+differentiate(_combine_rows, _combine_rows_backward, only_for=dict(rows=["weights"]))
+differentiate(_spread_rows, _spread_gradients)

@@ -1,100 +1,78 @@
 """The experts' two passes. What is wanted decides both what is computed and what is saved.
 
-G = X·Wgᵀ     U = X·Wuᵀ     A = silu(G)·U     Y = A·Wdᵀ
+G = x·Wgᵀ     U = x·Wuᵀ     A = silu(G)·U     y = A·Wdᵀ
 
-The cubes are gate, up and down, or else down after one that holds gate and up together.
+The cubes are "gate", "up" and "down", or else "gate_up" and "down". The tensors are theirs, "x", and the experts'
+"bounds". Unless the rows are sorted by expert already, there are also their "order" and its "inverse".
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
-from tensorlift.pytorch.ops.cubes import Cube, Parts
-from tensorlift.pytorch.ops.grouped import Sorting, grouped_matmul
+from tensorlift.pytorch.ops.cubes import Cube
+from tensorlift.pytorch.ops.grouped import grouped_matmul
+from tensorlift.pytorch.ops.registry import Tensors
 from tensorlift.pytorch.ops.rows import joined_swiglu_backward, swiglu, swiglu_backward
 
-
-class Wanted(NamedTuple):
-    input: bool
-    cubes: Sequence[Parts]
-
-    @property
-    def gate(self) -> bool:
-        """Whether dG is needed."""
-        return self.input or any(self.cubes[0])
-
-    @property
-    def up(self) -> bool:
-        return self.input or any(self.cubes[-2])
+Cubes = Mapping[str, Cube]
 
 
-class Kept(NamedTuple):
-    """Activations are sorted by expert. What no wanted gradient needs is None."""
-
-    order: Any = None
-    inverse: Any = None
-    bounds: Any = None
-    x: Any = None
-    gate: Any = None
-    up: Any = None
-    activated: Any = None
-
-
-def forward(
-    x: Tensor, sorting: Sorting, cubes: Sequence[Cube], wanted: Wanted
-) -> tuple[Tensor, Kept, list[Tensor | None]]:
-    """Y, what is kept, and each cube's low-rank rows if those are."""
-    (*inner, down), (order, inverse, bounds) = cubes, sorting
-    x = _permuted(x, order)
-    projected = [cube.forward(x, bounds) for cube in inner]
-    gate, up = [y for y, _ in projected] if len(inner) == 2 else projected[0][0].tensor_split(2, 1)
+def forward(cubes: Cubes, tensors: Tensors, wanted: Collection[str]) -> tuple[Tensor, Tensors]:
+    """y, and what the wanted gradients need. Activations are kept sorted by expert."""
+    kept = dict(tensors)
+    x = _permuted(kept.pop("x"), kept.get("order"))
+    if "gate_up" in cubes:
+        gate, up = cubes["gate_up"].forward(x, kept, wanted).tensor_split(2, 1)
+    else:
+        gate, up = cubes["gate"].forward(x, kept, wanted), cubes["up"].forward(x, kept, wanted)
     activated = swiglu(gate, up)
-    y, narrow = down.forward(activated, bounds)
+    y = cubes["down"].forward(activated, kept, wanted)
 
-    reads_input = [parts.need_input for parts in wanted.cubes]
-    below = wanted.gate or wanted.up
-    kept = Kept(
-        order,
-        inverse,
-        bounds,
-        x if any(reads_input[:-1]) else None,
-        gate if below else None,
-        up if wanted.gate or (below and reads_input[-1]) else None,
-        activated if reads_input[-1] and not below else None,
-    )
-    kept = kept if below or any(wanted.cubes[-1]) else Kept()
-    narrows = zip([*(rows for _, rows in projected), narrow], wanted.cubes, strict=True)
-    return _permuted(y, inverse), kept, [rows if parts.b else None for rows, parts in narrows]
+    below, needs_activated = _below(cubes, wanted), cubes["down"].needs_input(wanted)
+    if any(cubes[name].needs_input(wanted) for name in below):
+        kept["x"] = x
+    if below:
+        kept["G"] = gate
+        if needs_activated or below != ["up"]:
+            kept["U"] = up
+    elif needs_activated:
+        kept["A"] = activated
+    return _permuted(y, kept.get("inverse")), kept if wanted else {}
 
 
 def backward(
-    dy: Tensor, kept: Kept, narrows: Sequence[Any], cubes: Sequence[Cube], wanted: Wanted, dtype: torch.dtype
-) -> tuple[Tensor | None, list[Parts]]:
-    """dX, and each cube's gradients in `dtype`."""
-    (*inner, down), bounds, below = cubes, kept.bounds, wanted.gate or wanted.up
-    if bounds is None:
-        return None, [Parts()] * len(cubes)
-    last = wanted.cubes[-1]
-    activated = swiglu(kept.gate, kept.up) if below and last.need_input else kept.activated
-    terms, of_down = down.backward(_permuted(dy, kept.order), activated, narrows[-1], bounds, last, below, dtype)
+    cubes: Cubes, kept: Tensors, wanted: Collection[str], dy: Tensor, dtype: torch.dtype | None = None
+) -> Tensors:
+    """The wanted gradients. Those of the cubes have `dtype`, or else that of dy."""
+    if not wanted:
+        return {}
+    below, dtype = _below(cubes, wanted), dtype or dy.dtype
+    if below and cubes["down"].needs_input(wanted):
+        kept = dict(kept, A=swiglu(kept["G"], kept["U"]))
+    terms, found = cubes["down"].backward(_permuted(dy, kept.get("order")), kept, wanted, bool(below), dtype)
     if not below:
-        return None, [Parts()] * len(inner) + [of_down]
+        return found
 
-    dactivated = grouped_matmul(terms, bounds, backward=True)
-    dprojections = (
-        swiglu_backward(dactivated, kept.gate, kept.up, [wanted.gate, wanted.up])
-        if len(inner) == 2
-        else [joined_swiglu_backward(dactivated, kept.gate, kept.up)]
-    )
-    terms, gradients = [], []
-    for cube, dprojected, narrow, parts in zip(inner, dprojections, narrows[:-1], wanted.cubes[:-1], strict=True):
-        more, found = cube.backward(dprojected, kept.x, narrow, bounds, parts, wanted.input, dtype)
+    dactivated = grouped_matmul(terms, kept["bounds"], backward=True)
+    if "gate_up" in cubes:
+        dprojections = dict(gate_up=joined_swiglu_backward(dactivated, kept["G"], kept["U"]))
+    else:
+        dprojections = swiglu_backward(dy=dactivated, gate=kept["G"], up=kept.get("U"), wanted=below)
+    terms = []
+    for name, dprojected in dprojections.items():
+        more, gradients = cubes[name].backward(dprojected, kept, wanted, "x" in wanted, dtype)
         terms += more
-        gradients.append(found)
-    dx = _permuted(grouped_matmul(terms, bounds, backward=True), kept.inverse) if wanted.input else None
-    return dx, [*gradients, of_down]
+        found.update(gradients)
+    if "x" in wanted:
+        found["x"] = _permuted(grouped_matmul(terms, kept["bounds"], backward=True), kept.get("inverse"))
+    return found
+
+
+def _below(cubes: Cubes, wanted: Collection[str]) -> list[str]:
+    """The cubes before the activation, of whose results the gradients are needed."""
+    return [name for name, cube in cubes.items() if name != "down" and ("x" in wanted or cube.trains(wanted))]
 
 
 def _permuted(rows: Tensor, order: Tensor | None) -> Tensor:

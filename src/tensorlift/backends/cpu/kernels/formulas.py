@@ -2,23 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.maths import (
-    erf,
-    exp,
-    expm1,
-    log,
-    log1p,
-    maximum,
-    narrowed,
-    power,
-    sigmoid,
-    tanh,
-    widened,
-)
+from tensorlift.backends.cpu.kernels import maths
+from tensorlift.backends.cpu.kernels.maths import maximum, narrowed, power, widened
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.plan.formula import FOLDS, Formula, X
@@ -43,7 +32,7 @@ _MAPS: dict[str, Callable[..., Float]] = {
     # The portable rounding keeps subnormal numbers, as a cast in the model's code does.
     "bfloat16": lambda x: widened(Target.to_bfloat16(x.k.target, x), "bfloat16"),
     "float16": lambda x: widened(narrowed(x, "float16"), "float16"),
-    **{function.__name__: function for function in (exp, expm1, log, log1p, tanh, sigmoid, erf)},
+    **{name: getattr(maths, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid", "erf")},
 }
 
 
@@ -96,19 +85,25 @@ class RowEmitter:
     def __call__(self, lanes: Lanes) -> Float:
         return self._vector(len(self._terms) - 1, lanes)
 
+    def outputs(self, lanes: Lanes) -> list[Float]:
+        """A vector of each of the formulas that `Outputs.joined` was given."""
+        return list(map(self._values(lanes), self._terms[-1].operands))
+
     def _keep(self, spare: Pointer, position: int, lanes: Lanes) -> Float:
         spare[lanes] = value = self._vector(position, lanes)
         return value
 
     def _vector(self, position: int, lanes: Lanes) -> Float:
-        values: dict[int, Float] = {}
+        return self._values(lanes)(position)
 
+    def _values(self, lanes: Lanes) -> Callable[[int], Float]:
+        """Emits each term's vector when it is first asked for."""
+
+        @cache
         def value(position: int) -> Float:
-            if position not in values:
-                values[position] = self._apply(position, lanes, value).splat()
-            return values[position]
+            return self._apply(position, lanes, value).splat()
 
-        return value(position)
+        return value
 
     def _apply(self, position: int, lanes: Lanes, value: Callable[[int], Float]) -> Float:
         if (known := self._known.get(position)) is not None:

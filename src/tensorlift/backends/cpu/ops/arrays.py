@@ -1,9 +1,9 @@
 """How these kernels see a tensor."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorlift.backends.cpu.kernels.maths import narrowed, widened
-from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
+from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Value
 
 
 class Floats(Pointer):
@@ -15,7 +15,7 @@ class Floats(Pointer):
     def __getitem__(self, at: Lanes | Index) -> Float:
         return widened(super().__getitem__(at), self.dtype)
 
-    def __setitem__(self, at: Lanes | Index, value: Any) -> None:
+    def __setitem__(self, at: Lanes | Index, value: Value | float) -> None:
         super().__setitem__(at, narrowed(value, self.dtype) if isinstance(value, Float) else value)
 
 

@@ -9,7 +9,7 @@ products in place of five, but no two threads add to one sum, so any number of t
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,11 +20,14 @@ from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.attention_blocks import Held, Tokens, held_blocks, streamed_blocks
 from tensorlift.backends.cpu.ops.attention_masks import Masking
-from tensorlift.backends.cpu.ops.rows import dot
+from tensorlift.backends.cpu.ops.matrices import dot
 from tensorlift.backends.cpu.values import Float, Variable
 
 # The peak of no scores. A mask may hold this very number, so scores stay in nats until their peak is taken off.
 _LOWEST = float(np.finfo(np.float32).min)
+
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,22 +36,20 @@ class AttentionShape:
     is_causal: bool
 
 
-class Operands(NamedTuple):
-    """query [B, H, T, D], key and value [B, Hk, S, D]. A row of P is exp(S − peak)·share, by `peaks` [B, H, T]."""
+class Operands(NamedTuple, Generic[T]):
+    """What gives P: query [B, H, T, D] and key [B, Hk, S, D]. A row is exp(S − peak)·share, by `peaks` [B, H, T]."""
 
-    scale: Float
-    query: Array
-    key: Array
-    value: Array
-    mask: Array | None
-    peaks: Array
-    shares: Array
+    shape: AttentionShape
+    query: T
+    key: T
+    mask: T | None
+    peaks: T
+    shares: T
 
 
-def attention(k: Kernel, shape: AttentionShape, y: Array, *operands: Any) -> None:
+def attention(k: Kernel, y: Array, value: Array, scale: Float, x: Operands[Array]) -> None:
     """Writes `peaks` and `shares` too. A query that sees no key gives zeros."""
-    scores = _Scores(k, shape, Operands(*operands))
-    x = scores.operands
+    scores = _Scores(k, scale, x)
     for queries, held in scores.holding(x.query):
         sums, peaks, totals, kept = held.sums(), held.filled(_LOWEST), held.filled(0.0), held.filled(0.0)
         for keys, weights in scores.of_queries(queries, held):
@@ -67,7 +68,7 @@ def attention(k: Kernel, shape: AttentionShape, y: Array, *operands: Any) -> Non
                         total.value += weight
                 for total, lanes in zip(running, panel, strict=True):
                     totals[lanes] = total.value
-            held.add(sums, weights, x.value, keys, kept)
+            held.add(sums, weights, value, keys, kept)
         for lanes in k.vectors(queries.length):
             queries.of(x.peaks)[lanes] = peaks[lanes]
             queries.of(x.shares)[lanes] = totals[lanes].equals(0.0).select(0.0, 1.0 / totals[lanes])
@@ -83,38 +84,37 @@ def attention_means(k: Kernel, means: Array, dy: Array, y: Array) -> None:
 
 
 def attention_query_backward(
-    k: Kernel, shape: AttentionShape, dquery: Array, dy: Array, means: Array, *operands: Any
+    k: Kernel, dquery: Array, dy: Array, means: Array, value: Array, scale: Float, x: Operands[Array]
 ) -> None:
-    scores = _Scores(k, shape, Operands(*operands))
-    x = scores.operands
+    scores = _Scores(k, scale, x)
     for queries, held in scores.holding(x.query):
         sums, gradients = held.sums(), held.load(dy)
         peaks, shares, mean = (held.numbers(array) for array in (x.peaks, x.shares, means))
         for keys, weights in scores.of_queries(queries, held):
-            slopes = held.dots(gradients, x.value, keys)
+            slopes = held.dots(gradients, value, keys)
             for row in k.range(keys.length):
                 for lanes in held.vectors():
                     weight = _exp(weights.row(row)[lanes] - peaks[lanes], dy.base.dtype) * shares[lanes]
                     slopes.row(row)[lanes] = weight * (slopes.row(row)[lanes] - mean[lanes])
             held.add(sums, slopes, x.key, keys)
-        held.store(dquery, sums, x.scale)
+        held.store(dquery, sums, scale)
 
 
 def attention_key_backward(
     k: Kernel,
-    shape: AttentionShape,
     dkey: Array | None,
     dvalue: Array | None,
     dy: Array,
-    means: Array,
-    *operands: Any,
+    means: Array | None,
+    value: Array | None,
+    scale: Float,
+    x: Operands[Array],
 ) -> None:
     """`means` and the values are read only for `dkey`."""
-    scores = _Scores(k, shape, Operands(*operands))
-    x = scores.operands
+    scores = _Scores(k, scale, x)
     for keys, held in scores.holding(x.key):
-        if dkey:
-            key_sums, values = held.sums(), held.load(x.value)
+        if dkey and value:
+            key_sums, values = held.sums(), held.load(value)
         if dvalue:
             value_sums = held.sums()
         for queries, weights in scores.of_keys(keys, held):
@@ -124,14 +124,14 @@ def attention_key_backward(
                 peak, share = queries.of(x.peaks)[row], queries.of(x.shares)[row]
                 for lanes in held.vectors():
                     weights.row(row)[lanes] = weight = _exp(weights.row(row)[lanes] - peak, dy.base.dtype) * share
-                    if dkey:
+                    if dkey and means:
                         slopes.row(row)[lanes] = weight * (slopes.row(row)[lanes] - queries.of(means)[row])
             if dkey:
                 held.add(key_sums, slopes, x.query, queries)
             if dvalue:
                 held.add(value_sums, weights, dy, queries)
         if dkey:
-            held.store(dkey, key_sums, x.scale)
+            held.store(dkey, key_sums, scale)
         if dvalue:
             held.store(dvalue, value_sums, k.scalar(1.0))
 
@@ -143,9 +143,9 @@ def _exp(x: Float, dtype: str = "float32") -> Float:
 class _Scores:
     """Walks the blocks of S that are not hidden, each as [streamed, held]."""
 
-    def __init__(self, k: Kernel, shape: AttentionShape, operands: Operands) -> None:
-        self._k, self._shape, self.operands = k, shape, operands
-        self._masking = Masking(k, operands.mask, shape.is_causal)
+    def __init__(self, k: Kernel, scale: Float, operands: Operands[Array]) -> None:
+        self._k, self._scale, self._operands, self._shape = k, scale, operands, operands.shape
+        self._masking = Masking(k, operands.mask, operands.shape.is_causal)
         self._group = operands.query.shape[1] // operands.key.shape[1]
 
     def holding(self, array: Array) -> Iterator[tuple[Tokens, Held]]:
@@ -153,20 +153,20 @@ class _Scores:
             yield tokens, Held(self._k, tokens, self._shape.size, array.base.dtype)
 
     def of_queries(self, queries: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
-        x, loaded = self.operands, held.load(self.operands.query)
+        x, loaded = self._operands, held.load(self._operands.query)
         stop = x.key.shape[2].min(queries.first + queries.length) if self._shape.is_causal else x.key.shape[2]
         for keys in streamed_blocks(self._k, queries.batch, queries.head // self._group, 0, stop):
             for bias in self._masking.unless_hidden(queries, keys):
-                scores = held.dots(loaded, x.key, keys, x.scale)
+                scores = held.dots(loaded, x.key, keys, self._scale)
                 bias.add_to(self._k, scores, held, holds_queries=True)
                 yield keys, scores
 
     def of_keys(self, keys: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
-        x, loaded = self.operands, held.load(self.operands.key)
+        x, loaded = self._operands, held.load(self._operands.key)
         start = keys.first if self._shape.is_causal else 0
         for head in self._k.range(keys.head * self._group, (keys.head + 1) * self._group):
             for queries in streamed_blocks(self._k, keys.batch, head, start, x.query.shape[2]):
                 for bias in self._masking.unless_hidden(queries, keys):
-                    scores = held.dots(loaded, x.query, queries, x.scale)
+                    scores = held.dots(loaded, x.query, queries, self._scale)
                     bias.add_to(self._k, scores, held, holds_queries=False)
                     yield queries, scores

@@ -4,27 +4,19 @@
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.formulas import RowEmitter
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.matrices import transpose
-from tensorlift.backends.cpu.ops.rows import silu, silu_and_slope
 from tensorlift.backends.cpu.values import Bool, Float, Index, Int, Lanes, Pointer, Variable
+from tensorlift.backends.op_records import ConvShape
+from tensorlift.plan.rows import SILU, SILU_SLOPE
 
 STRIP_CHANNELS = 256
 BLOCK_TOKENS = 64
-
-
-@dataclass(frozen=True)
-class ConvShape:
-    """Either the channels or the tokens are contiguous, in all of the large arrays alike."""
-
-    taps: int
-    silu: bool
-    channels_last: bool
 
 
 def causal_conv(
@@ -37,7 +29,7 @@ def causal_conv(
             strip.load(inputs, x, (first - strip.history).max(0), end)
             for token, lanes in strip.elements(first, end):
                 total = strip.convolved(inputs, token, lanes)
-                strip.row(outputs, token)[lanes] = silu(total) if op.silu else total
+                strip.row(outputs, token)[lanes] = RowEmitter(k, SILU, dict(gate=total))(lanes) if op.silu else total
             strip.store(y, outputs, first, end)
 
 
@@ -65,7 +57,8 @@ def causal_conv_backward(
             if x:
                 strip.load(inputs, x, (first - strip.history).max(0), reach)
             for token, lanes in strip.elements(first, reach) if op.silu else ():
-                strip.row(gradients, token)[lanes] *= silu_and_slope(strip.convolved(inputs, token, lanes))[1]
+                total = strip.convolved(inputs, token, lanes)
+                strip.row(gradients, token)[lanes] *= RowEmitter(k, SILU_SLOPE, dict(gate=total))(lanes)
             if dx:
                 for token, lanes in strip.elements(first, end):
                     strip.row(outputs, token)[lanes] = strip.passed_back(gradients, token, lanes)

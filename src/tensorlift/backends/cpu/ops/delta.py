@@ -10,60 +10,37 @@ Decays are running products of factors, never quotients, so nothing overflows ho
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import exp
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.matrices import TILE_ROWS, Term, products, row_product, transpose
-from tensorlift.backends.cpu.ops.rows import dot
+from tensorlift.backends.cpu.ops.matrices import TILE_ROWS, Factors, dot, products, row_product, transpose
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Pointer, Variable
+from tensorlift.backends.op_records import L2_EPS, DeltaOperands, DeltaShape
 
 # The products within a chunk grow with this, and the passes over the state shrink.
 CHUNK = 32
-L2_EPS = 1e-6
 # A decay below this counts as zero. Its products would be subnormal, which some CPUs take a hundred times longer over.
 _NEGLIGIBLE = 2.0**-64
 
 
-@dataclass(frozen=True)
-class DeltaShape:
-    key_size: int
-    value_size: int
-    normalises: bool
-
-
-class Operands(NamedTuple):
-    """q, k [B, T, Hk, Dk], v [B, T, Hv, Dv], g, beta [B, T, Hv] and initial [N, Hv, Dk, Dv].
-
-    Each row of the batch is a sequence, unless `bounds` [N + 1] cuts its only row into N.
-    """
-
-    q: Array
-    k: Array
-    v: Array | None
-    g: Array
-    beta: Array
-    initial: Array | None
-    bounds: Array | None
-
-
-def gated_delta(k: Kernel, shape: DeltaShape, y: Array, final: Array | None, scale: Float, *operands: Array) -> None:
-    chunk = Chunk(k, shape, Operands(*operands))
+def gated_delta(
+    k: Kernel, shape: DeltaShape, y: Array, final: Array | None, scale: Float, operands: DeltaOperands[Array]
+) -> None:
+    chunk = Chunk(k, shape, operands)
     outputs = Matrix.scratch(k, CHUNK, chunk.values_wide)
     for _ in chunk.heads():
-        chunk.load_state(chunk.state, chunk.operands.initial)
+        chunk.load_state(chunk.state, operands.initial_state)
         for number in k.range(chunk.count):
             chunk.load(number, coming=1)
             chunk.load_queries()
             chunk.solve()
-            recalled = Term(chunk.queries, chunk.state, shape.key_size)
+            recalled = Factors(chunk.queries, chunk.state, shape.key_size)
             for row, lanes, total in products(k, chunk.rows, chunk.values_wide, recalled):
                 outputs.row(row)[lanes] = total * chunk.from_start[row]
-            attended = Term(chunk.scores, chunk.updates, chunk.rows, triangle="lower")
+            attended = Factors(chunk.scores, chunk.updates, chunk.rows, triangle="lower")
             for row, lanes, total in products(k, chunk.rows, chunk.values_wide, attended):
                 outputs.row(row)[lanes] = (outputs.row(row)[lanes] + total) * scale
             chunk.store(y, outputs, shape.value_size)
@@ -83,7 +60,7 @@ class Chunk:
     _start: Int
     _end: Int
 
-    def __init__(self, k: Kernel, shape: DeltaShape, operands: Operands) -> None:
+    def __init__(self, k: Kernel, shape: DeltaShape, operands: DeltaOperands[Array]) -> None:
         self._k, self.shape, self.operands = k, shape, operands
         self.keys_wide, self.values_wide = round_up(shape.key_size, k.lanes), round_up(shape.value_size, k.lanes)
         self.state = Matrix.scratch(k, self.keys_wide, self.values_wide)
@@ -98,7 +75,7 @@ class Chunk:
 
     def heads(self) -> Iterator[None]:
         """This thread's part of all sequences' value heads."""
-        (batch, tokens, heads), bounds = self.operands.g.shape, self.operands.bounds
+        (batch, tokens, heads), bounds = self.operands.g.shape, self.operands.cu_seqlens
         for item in self._k.balance((bounds.shape[0] - 1 if bounds else batch) * heads):
             self.sequence, self.head = item // heads, item % heads
             self._key_head = self.head // (heads // self.operands.k.shape[2])
@@ -127,17 +104,17 @@ class Chunk:
         k, self._coming = self._k, coming * CHUNK
         self._first = self._start + number * CHUNK
         self.tokens = (self._end - self._first).min(CHUNK)
-        self.rows = self.tokens.ceil_div(TILE_ROWS) * TILE_ROWS
+        self.rows = round_up(self.tokens, TILE_ROWS)
         self._load_directions(self.keys, self.key_scales, self.operands.k)
         transpose(k, self._keys_by_column, self.keys, CHUNK, self.keys_wide)
         self._load_gates()
-        overlaps = Term(self.keys, self._keys_by_column, self.shape.key_size)
+        overlaps = Factors(self.keys, self._keys_by_column, self.shape.key_size)
         for row, lanes, total in products(k, self.rows, CHUNK, overlaps):
             self.overlaps.row(row)[lanes] = self.before(row, lanes).select(total * self.decays.row(row)[lanes], 0.0)
 
     def load_queries(self) -> None:
         self._load_directions(self.queries, self.query_scales, self.operands.q)
-        scores = Term(self.queries, self._keys_by_column, self.shape.key_size)
+        scores = Factors(self.queries, self._keys_by_column, self.shape.key_size)
         for row, lanes, total in products(self._k, self.rows, CHUNK, scores):
             self.scores.row(row)[lanes] = self.before(row + 1, lanes).select(total * self.decays.row(row)[lanes], 0.0)
 
@@ -192,10 +169,10 @@ class Chunk:
         k, errors = self._k, self.errors
         assert self.operands.v
         self.load_rows(errors, self.operands.v, self.shape.value_size)
-        recalled = Term(self.keys, self.state, self.shape.key_size)
+        recalled = Factors(self.keys, self.state, self.shape.key_size)
         for row, lanes, total in products(k, self.rows, self.values_wide, recalled):
             errors.row(row)[lanes] -= total * self.from_start[row]
-        earlier = Term(self.overlaps, self.updates, self.rows, triangle="lower")
+        earlier = Factors(self.overlaps, self.updates, self.rows, triangle="lower")
         for row in k.range(self.rows):
             for _, lanes, total in row_product(k, row, self.values_wide, earlier):
                 errors.row(row)[lanes] = error = errors.row(row)[lanes] - total
@@ -204,7 +181,7 @@ class Chunk:
     def advance(self) -> None:
         """Moves the state to the chunk's end, which uses U up."""
         self.scale_rows(self.updates, self.updates, self.to_end)
-        self.decay_and_add(self.state, Term(self.keys, self.updates, self.tokens, transposed=True))
+        self.decay_and_add(self.state, Factors(self.keys.T, self.updates, self.tokens))
 
     def scale_rows(self, target: Matrix, source: Matrix, factors: Pointer, by: Float | float = 1.0) -> None:
         for row in self._k.range(self.rows):
@@ -212,7 +189,7 @@ class Chunk:
             for lanes in self._k.vectors(self.values_wide):
                 target.row(row)[lanes] = source.row(row)[lanes] * factor
 
-    def decay_and_add(self, state: Matrix, *terms: Term) -> None:
+    def decay_and_add(self, state: Matrix, *terms: Factors) -> None:
         decay = self.whole_decay
         for row, lanes, total in products(self._k, self.keys_wide, self.values_wide, *terms):
             state.row(row)[lanes] = state.row(row)[lanes].fma(decay, total)

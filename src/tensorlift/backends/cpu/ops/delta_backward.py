@@ -9,27 +9,14 @@ reverse. With D the gradient of the state at a chunk's end, and dY already scale
     D ← γ[−1]·D + Qᵀ(γ ⊙ dY) − Kᵀ(γ ⊙ dV)
 """
 
-from typing import NamedTuple
-
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.delta import CHUNK, Chunk, DeltaShape, Operands
-from tensorlift.backends.cpu.ops.matrices import Term, products, row_product, transpose
-from tensorlift.backends.cpu.ops.rows import dot
+from tensorlift.backends.cpu.ops.delta import CHUNK, Chunk
+from tensorlift.backends.cpu.ops.matrices import Factors, dot, products, row_product, transpose
 from tensorlift.backends.cpu.values import Float, Int, Pointer, Variable
-
-
-class Gradients(NamedTuple):
-    """Those of q and k have a row for each value head, which the caller sums over each group."""
-
-    q: Array | None
-    k: Array | None
-    v: Array | None
-    g: Array | None
-    beta: Array | None
-    initial: Array | None
+from tensorlift.backends.op_records import DeltaGradients, DeltaOperands, DeltaShape
 
 
 def replay_floats(shape: DeltaShape, lanes: int) -> int:
@@ -38,23 +25,29 @@ def replay_floats(shape: DeltaShape, lanes: int) -> int:
 
 
 def gated_delta_backward(
-    k: Kernel, shape: DeltaShape, replays: Array | None, dy: Array, dfinal: Array | None, scale: Float, *arrays: Array
+    k: Kernel,
+    shape: DeltaShape,
+    replays: Array | None,
+    dy: Array,
+    dfinal: Array | None,
+    scale: Float,
+    gradients: DeltaGradients[Array],
+    operands: DeltaOperands[Array],
 ) -> None:
-    """`arrays` are the Gradients and then the Operands. Those of v and the initial state need no `replays`."""
-    split = len(Gradients._fields)
-    chunk = Chunk(k, shape, Operands(*arrays[split:]))
-    backward = _Backward(k, chunk, Gradients(*arrays[:split]), replays)
+    """The gradients of v and the initial state need no `replays`."""
+    chunk = Chunk(k, shape, operands)
+    backward = _Backward(k, chunk, gradients, replays)
     for _ in chunk.heads():
         if replays:
             backward.replay()
         chunk.load_state(backward.dstate, dfinal)
         for done in k.range(chunk.count):
             backward.step(chunk.count - 1 - done, dy, scale)
-        chunk.store_state(backward.wanted.initial, backward.dstate)
+        chunk.store_state(gradients.initial_state, backward.dstate)
 
 
 class _Backward:
-    def __init__(self, k: Kernel, chunk: Chunk, wanted: Gradients, replays: Array | None) -> None:
+    def __init__(self, k: Kernel, chunk: Chunk, wanted: DeltaGradients[Array], replays: Array | None) -> None:
         self._k, self._chunk, self.wanted, self._replays = k, chunk, wanted, replays
         keys, values = chunk.keys_wide, chunk.values_wide
         self._reads_state = bool(wanted.q or wanted.k or wanted.g)
@@ -67,19 +60,22 @@ class _Backward:
         self._dscores, self._doverlaps, self._ddecays = (Matrix.scratch(k, CHUNK, CHUNK) for _ in range(3))
         self._dgates = k.scratch("float32", CHUNK)
 
-    def _kept(self, number: Int) -> tuple[Matrix, Matrix]:
-        """A chunk's E and Sᵀ."""
+    def _errors(self, number: Int) -> Matrix:
+        """A chunk's E."""
         assert self._replays
-        start, chunk = self._replays.at(self._k.thread, number), self._chunk
-        return Matrix(start, chunk.values_wide), Matrix(start + CHUNK * chunk.values_wide, chunk.keys_wide)
+        return Matrix(self._replays.at(self._k.thread, number), self._chunk.values_wide)
+
+    def _checkpoint(self, number: Int) -> Matrix:
+        """Its Sᵀ, which follows."""
+        return Matrix(self._errors(number).row(CHUNK), self._chunk.keys_wide)
 
     def replay(self) -> None:
         k, chunk = self._k, self._chunk
-        chunk.load_state(chunk.state, chunk.operands.initial)
+        chunk.load_state(chunk.state, chunk.operands.initial_state)
         for number in k.range(chunk.count):
-            chunk.errors, checkpoint = self._kept(number)
+            chunk.errors = self._errors(number)
             if self._reads_state:
-                transpose(k, checkpoint, chunk.state, chunk.keys_wide, chunk.values_wide)
+                transpose(k, self._checkpoint(number), chunk.state, chunk.keys_wide, chunk.values_wide)
             chunk.load(number, coming=1)
             chunk.solve()
             with k.when(number + 1 < chunk.count):
@@ -98,28 +94,28 @@ class _Backward:
             chunk.store(wanted.v, self._dv, chunk.shape.value_size)
         if wanted.beta:
             for row in k.range(chunk.tokens):
-                error = self._kept(number)[0].row(row)
+                error = self._errors(number).row(row)
                 chunk.at(wanted.beta, row)[0] = dot(k, chunk.values_wide, self._du.row(row), error)
         if self._reads_state:
-            self._within_chunk(self._kept(number)[0])
+            self._within_chunk(self._errors(number))
         chunk.scale_rows(self._dy, self._dy, chunk.from_start)
         chunk.scale_rows(self._dv, self._dv, chunk.from_start, by=-1.0)
         if self._reads_state:
-            self._through_state(self._kept(number)[1])
+            self._through_state(self._checkpoint(number))
             self._finish_directions()
-        pairs = (chunk.queries, self._dy), (chunk.keys, self._dv)
-        chunk.decay_and_add(self.dstate, *(Term(*pair, chunk.tokens, transposed=True) for pair in pairs))
+        recalled = Factors(chunk.queries.T, self._dy, chunk.tokens), Factors(chunk.keys.T, self._dv, chunk.tokens)
+        chunk.decay_and_add(self.dstate, *recalled)
 
     def _solve(self) -> None:
         """Finds dU and dV."""
         k, chunk, du, wide = self._k, self._chunk, self._du, self._chunk.values_wide
         to_end = chunk.to_end
-        for row, lanes, total in products(k, chunk.rows, wide, Term(chunk.keys, self.dstate, chunk.shape.key_size)):
+        for row, lanes, total in products(k, chunk.rows, wide, Factors(chunk.keys, self.dstate, chunk.shape.key_size)):
             du.row(row)[lanes] = total * to_end[row]
-        for row, lanes, total in products(k, chunk.rows, wide, Term(chunk.scores, self._dy, chunk.rows, True, "upper")):
+        for row, lanes, total in products(k, chunk.rows, wide, Factors(chunk.scores.T, self._dy, chunk.rows, "upper")):
             du.row(row)[lanes] += total
         for done in k.range(chunk.rows):
-            later = Term(chunk.overlaps, self._dv, chunk.rows, True, "upper")
+            later = Factors(chunk.overlaps.T, self._dv, chunk.rows, "upper")
             for row, lanes, total in row_product(k, chunk.rows - 1 - done, wide, later):
                 du.row(row)[lanes] = solved = du.row(row)[lanes] - total
                 self._dv.row(row)[lanes] = solved * chunk.betas[row]
@@ -129,12 +125,12 @@ class _Backward:
         k, chunk, size = self._k, self._chunk, self._chunk.shape.value_size
         chunk.scale_rows(chunk.updates, errors, chunk.betas)
         transpose(k, self._updates_by_column, chunk.updates, chunk.rows, chunk.values_wide)
-        for row, lanes, total in products(k, chunk.rows, CHUNK, Term(self._dy, self._updates_by_column, size)):
+        for row, lanes, total in products(k, chunk.rows, CHUNK, Factors(self._dy, self._updates_by_column, size)):
             total = chunk.before(row + 1, lanes).select(total, 0.0)
             self._dscores.row(row)[lanes] = total * chunk.decays.row(row)[lanes]
             self._ddecays.row(row)[lanes] = total * chunk.scores.row(row)[lanes]
         if self.wanted.k or self.wanted.g:
-            for row, lanes, total in products(k, chunk.rows, CHUNK, Term(self._dv, self._updates_by_column, size)):
+            for row, lanes, total in products(k, chunk.rows, CHUNK, Factors(self._dv, self._updates_by_column, size)):
                 total = chunk.before(row, lanes).select(-total, 0.0)
                 self._doverlaps.row(row)[lanes] = total * chunk.decays.row(row)[lanes]
                 self._ddecays.row(row)[lanes] += total * chunk.overlaps.row(row)[lanes]
@@ -148,7 +144,7 @@ class _Backward:
             chunk.scale_rows(chunk.updates, chunk.updates, chunk.to_end)
             parts += [(self._dk, self._dv, checkpoint), (self._dk_onward, chunk.updates, self._dstate_by_column)]
         for target, left, right in parts:
-            term = Term(left, right, chunk.shape.value_size)
+            term = Factors(left, right, chunk.shape.value_size)
             for row, lanes, total in products(k, chunk.rows, chunk.keys_wide, term):
                 target.row(row)[lanes] = total
         if wanted.g:
@@ -184,15 +180,15 @@ class _Backward:
     def _finish_directions(self) -> None:
         k, chunk, rows = self._k, self._chunk, self._chunk.rows
         if self.wanted.q:
-            term = Term(self._dscores, chunk.keys, rows, triangle="lower")
+            term = Factors(self._dscores, chunk.keys, rows, triangle="lower")
             for row, lanes, total in products(k, rows, chunk.keys_wide, term):
                 self._dq.row(row)[lanes] += total
             self._store_directions(self.wanted.q, self._dq, chunk.queries, chunk.query_scales)
         if self.wanted.k:
             terms = (
-                Term(self._dscores, chunk.queries, rows, True, "upper"),
-                Term(self._doverlaps, chunk.keys, rows, False, "lower"),
-                Term(self._doverlaps, chunk.keys, rows, True, "upper"),
+                Factors(self._dscores.T, chunk.queries, rows, "upper"),
+                Factors(self._doverlaps, chunk.keys, rows, "lower"),
+                Factors(self._doverlaps.T, chunk.keys, rows, "upper"),
             )
             for row, lanes, total in products(k, rows, chunk.keys_wide, *terms):
                 self._dk.row(row)[lanes] += total + self._dk_onward.row(row)[lanes]

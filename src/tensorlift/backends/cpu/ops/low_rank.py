@@ -10,7 +10,7 @@ reaches past the last row or rank repeats that one, and so stores the same value
 
 from collections.abc import Callable, Iterator
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.ops.arrays import Array
@@ -90,7 +90,8 @@ class _Lines(NamedTuple):
     numbers: list[Int]
     element: Callable[[Int, Index], Pointer]
 
-    def at(self, row: Any, column: Index) -> Pointer:
+    def at(self, row: Index, column: Index) -> Pointer:
+        assert isinstance(row, int)
         return self.element(self.numbers[row], column)
 
 

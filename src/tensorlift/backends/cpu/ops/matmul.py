@@ -5,7 +5,6 @@ second-level cache, and a few rows of the left one at a time for the first.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.matrix import Matrix
@@ -20,22 +19,19 @@ BLOCK_ROWS, BLOCK_COLS = 6 * STRIP_ROWS, 256
 _STEPS = 256
 
 
-@dataclass(frozen=True)
-class Layouts:
-    """Whether each factor is contiguous along the axis that is summed over. If not, it is along the other."""
+def matmul(
+    k: Kernel, y: Array, a: Array, b: Array, bias: Array | None, height: Int, a_along_depth: bool, b_along_depth: bool
+) -> None:
+    """y [M, N] = a [M, K]·b [N, K]ᵀ + bias [N], in blocks of `height` rows.
 
-    left: bool
-    right: bool
-
-
-def matmul(k: Kernel, layouts: Layouts, y: Array, a: Array, b: Array, bias: Array | None, height: Int) -> None:
-    """y [M, N] = a [M, K]·b [N, K]ᵀ + bias [N], in blocks of `height` rows."""
+    A factor is contiguous along the depth, which is summed over, or else along its other axis.
+    """
     block, (rows, cols) = Block(k, a.base.dtype, b.base.dtype), y.shape
     down = rows.ceil_div(height)
     for item in k.balance(down * cols.ceil_div(BLOCK_COLS)):
         top, left = item % down * height, item // down * BLOCK_COLS
         block.start((rows - top).min(height), (cols - left).min(BLOCK_COLS))
-        block.add(factor_of(a, top, layouts.left), factor_of(b, left, layouts.right), a.shape[1])
+        block.add(factor_of(a, top, a_along_depth), factor_of(b, left, b_along_depth), a.shape[1])
         for row, lanes, total in block.results():
             (y.at(top + row) + left)[lanes] = total + bias.at(left)[lanes] if bias else total
 

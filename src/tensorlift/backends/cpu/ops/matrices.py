@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.formulas import row_sum
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.units import Sums
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
@@ -12,13 +13,12 @@ from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
 TILE_ROWS = 4
 
 
-class Term(NamedTuple):
-    """left·right, or leftᵀ·right, over `depth`. Of a triangular factor, as multiplied, the zeros are skipped."""
+class Factors(NamedTuple):
+    """left·right, over `depth`. Of a triangular left factor, the zeros are skipped."""
 
     left: Matrix
     right: Matrix
     depth: Index
-    transposed: bool = False
     triangle: Literal["lower", "upper"] | None = None
 
     def add_to(self, sums: Sums, top: Int, first_column: Index) -> None:
@@ -26,11 +26,14 @@ class Term(NamedTuple):
         skipped = int(sums.height == 1)
         start = top + skipped if self.triangle == "upper" else 0
         stop = top + (sums.height - skipped) if self.triangle == "lower" else self.depth
-        left = self.left.T if self.transposed else self.left
-        sums.add(left.starting_at(top), self.right.starting_at(0, first_column), stop, start)
+        sums.add(self.left.starting_at(top), self.right.starting_at(0, first_column), stop, start)
 
 
-def products(k: Kernel, rows: Index, cols: int, *terms: Term) -> Iterator[tuple[Int, Lanes, Float]]:
+def dot(k: Kernel, cols: Index, left: Pointer, right: Pointer) -> Float:
+    return row_sum(k, cols, lambda lanes: left[lanes] * right[lanes])
+
+
+def products(k: Kernel, rows: Index, cols: int, *terms: Factors) -> Iterator[tuple[Int, Lanes, Float]]:
     """Yields each vector of the terms' sum, with its place. `rows` is a multiple of TILE_ROWS, and `cols` of lanes."""
     unit = k.target.unit("float32")
     # A tile of fewer rows than the unit's may be wider, but needs more registers for the right factor.
@@ -40,7 +43,7 @@ def products(k: Kernel, rows: Index, cols: int, *terms: Term) -> Iterator[tuple[
             yield from _tile(k, top, left, TILE_ROWS, columns, terms)
 
 
-def row_product(k: Kernel, row: Int, cols: int, term: Term) -> Iterator[tuple[Int, Lanes, Float]]:
+def row_product(k: Kernel, row: Int, cols: int, term: Factors) -> Iterator[tuple[Int, Lanes, Float]]:
     """One row of a product. It takes eight sums to hide the latency of a multiplication."""
     for left, columns in _strips(k, cols, 8 * k.lanes):
         yield from _tile(k, row, left, 1, columns, (term,))
@@ -56,7 +59,7 @@ def _strips(k: Kernel, cols: int, width: int) -> Iterator[tuple[Index, int]]:
 
 
 def _tile(
-    k: Kernel, top: Int, left: Index, height: int, width: int, terms: tuple[Term, ...]
+    k: Kernel, top: Int, left: Index, height: int, width: int, terms: tuple[Factors, ...]
 ) -> Iterator[tuple[Int, Lanes, Float]]:
     sums = k.target.unit("float32").sums(k, height, width)
     for term in terms:

@@ -6,7 +6,7 @@ A team of our own would spin while that runtime's threads work, and they while o
 import ctypes
 import struct
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -31,26 +31,29 @@ class ArrayForm(NamedTuple):
     rank: int
 
 
-# `int` and `float` each take a slot. Anything else is a constant, on which the kernel is specialised.
+# `int` and `float` each take a slot, and any other named tuple is a record of forms. The rest are constants, on which
+# the kernel is specialised.
 Form = ArrayForm | type[int] | type[float] | Hashable
 
 
-def compile_kernel(target: Target, emit: Callable[..., None], forms: Sequence[Form]) -> bytes:
+def compile_kernel(target: Target, emit: Callable[..., None], forms: Mapping[str, Form]) -> bytes:
     module = Module(target)
     body, table = module.team_function(emit.__name__)
     body.ir.function.attributes.add("noinline")
     slots = (table[slot] for slot in count(_HEADER_SLOTS))
-    emit(body, *(_argument(form, slots) for form in forms))
+    emit(body, **{name: _argument(form, slots) for name, form in forms.items()})
     body.finish()
     _add_entries(module, body.ir.function)
     return jit.object_code(str(module.ir), target)
 
 
-def _argument(form: Form, slots: Iterator[Int]) -> Any:
+def _argument(form: Any, slots: Iterator[Int]) -> object:
     if isinstance(form, ArrayForm):
         base = next(slots).as_pointer(form.dtype)
         shape, strides = (tuple(next(slots) for _ in range(form.rank)) for _ in range(2))
         return Array(Floats(base.k, base.raw, form.dtype) if "float" in form.dtype else base, shape, strides)
+    if hasattr(form, "_make"):
+        return form._make(_argument(field, slots) for field in form)
     if form is float:
         return next(slots).resized(I32).as_float()
     return next(slots) if form is int else form
@@ -59,6 +62,8 @@ def _argument(form: Form, slots: Iterator[Int]) -> Any:
 def _layout(form: Form) -> str:
     if isinstance(form, ArrayForm):
         return f"{1 + 2 * form.rank}q"
+    if isinstance(form, tuple):
+        return "".join(map(_layout, form))
     return "f4x" if form is float else "q" if form is int else ""
 
 
@@ -105,12 +110,12 @@ _scratch = _Scratch()
 class LoadedKernel:
     """`runtime` is from `system.openmp_functions`. Without one, a call must ask for one thread."""
 
-    def __init__(self, code: bytes, forms: Sequence[Form], runtime: tuple[int, ...] | None) -> None:
+    def __init__(self, code: bytes, forms: Mapping[str, Form], runtime: tuple[int, ...] | None) -> None:
         self._library = jit.Library(code, ["launch", "scratch_bytes"])
         self._launch = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._library["launch"])
         self._scratch_bytes = ctypes.CFUNCTYPE(ctypes.c_int64)(self._library["scratch_bytes"])()
         self._runtime = runtime or system.OpenMp()
-        self._pack = struct.Struct(f"<{_HEADER_SLOTS}q{''.join(map(_layout, forms))}").pack
+        self._pack = struct.Struct(f"<{_HEADER_SLOTS}q{''.join(map(_layout, forms.values()))}").pack
 
     def __call__(self, threads: int, slots: Sequence[int | float]) -> None:
         if len(_scratch.memory) < threads * self._scratch_bytes:

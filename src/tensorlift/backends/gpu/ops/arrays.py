@@ -1,7 +1,8 @@
 """Tensors as kernels take them: a pointer, and then its strides. Sizes are arguments, since a script's change."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,14 +13,14 @@ from tensorlift.backends.gpu.maths import FUSED, Int, Pointer
 Array: TypeAlias = tl.tuple
 
 
-def launch(function: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """The first tensor gives the device. None reaches the kernel as a constant, so what is absent costs nothing."""
+def launch(function: triton.JITFunction, device: torch.device, grid: tuple[int, ...], /, **arguments: object) -> None:
+    """None reaches the kernel as a constant, so what is absent costs nothing."""
     if all(grid):
-        with launching_on(next(x for x in arguments if isinstance(x, Tensor)).device):
-            function[grid](*map(array, arguments), **constants, **FUSED)
+        with launching_on(device):
+            function[grid](**{name: array(x) for name, x in arguments.items()}, **FUSED)
 
 
-def array(x: Any) -> Array:
+def array(x: object) -> Array:
     return (x.detach(), *x.stride()) if isinstance(x, Tensor) else x
 
 

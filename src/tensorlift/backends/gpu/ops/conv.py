@@ -1,20 +1,25 @@
 """The causal convolution of x [B, C, T], in any layout."""
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tensorlift.backends.gpu.maths import Block, Int, kernel, load, silu_slope, store, tiles
+from tensorlift.arithmetic import ceil_div
+from tensorlift.backends.gpu.maths import Block, Int, kernel, load, silu_slope, store
 from tensorlift.backends.gpu.ops.arrays import Array, at, launch
+from tensorlift.backends.op_records import ConvShape
 
 _CHANNELS, _TOKENS = tl.constexpr(64), tl.constexpr(32)
 
 
 def _grid(x: Tensor) -> tuple[int, int]:
-    return len(x) * tiles(x.shape[2], _TOKENS.value), tiles(x.shape[1], _CHANNELS.value)
+    return len(x) * ceil_div(x.shape[2], _TOKENS.value), ceil_div(x.shape[1], _CHANNELS.value)
+
+
+def _launch(function: triton.JITFunction, like: Tensor, op: ConvShape, /, **named: object) -> None:
+    _, channels, tokens = like.shape
+    launch(function, like.device, _grid(like), rows=tokens, channels=channels, taps=op.taps, **named)
 
 
 @triton.jit
@@ -48,8 +53,10 @@ def _convolved(
     return total if bias is None else total + load(at(bias, channel), live)
 
 
-def causal_conv(shape: Any, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, names: Tensor | None) -> None:
-    launch(_conv, _grid(x), x.shape[2], x.shape[1], shape.taps, y, x, weight, bias, names, SILU=shape.silu)
+def causal_conv(
+    op: ConvShape, y: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, seq_idx: Tensor | None
+) -> None:
+    _launch(_conv, x, op, y=y, x=x, weight=weight, bias=bias, names=seq_idx, SILU=op.silu)
 
 
 @kernel
@@ -62,17 +69,19 @@ def _conv(
     store(at(y, batch, channel, token), total * tl.sigmoid(total) if SILU else total, live & (token < rows))
 
 
-def causal_conv_backward(shape: Any, dx: Any, dweight: Any, dbias: Any, dy: Tensor, x: Any, *others: Any) -> None:
-    """`others` are the weight, the bias and the sequences' names."""
-    (weight, _, names), grid, sizes = others, _grid(dy), (dy.shape[2], dy.shape[1], shape.taps)
-    inner = torch.empty_like(dy, dtype=torch.float32) if shape.silu and dx is not None else None
-    dweights, dbiases = (
-        None if total is None else total.new_empty(grid[0], *total.shape) for total in (dweight, dbias)
-    )
+def causal_conv_backward(
+    op: ConvShape, dx: Tensor | None, dweight: Tensor | None, dbias: Tensor | None, dy: Tensor, x: Tensor | None,
+    weight: Tensor | None, bias: Tensor | None, seq_idx: Tensor | None,
+) -> None:  # fmt: skip
+    inner = torch.empty_like(dy, dtype=torch.float32) if op.silu and dx is not None else None
+    tiles, _ = _grid(dy)
+    dweights, dbiases = (None if total is None else total.new_empty(tiles, *total.shape) for total in (dweight, dbias))
     if any(each is not None for each in (inner, dweights, dbiases)):
-        launch(_inner_gradients, grid, *sizes, inner, dweights, dbiases, dy, x, *others, SILU=shape.silu)
+        operands = dict(dy=dy, x=x, weight=weight, bias=bias, names=seq_idx, SILU=op.silu)
+        _launch(_inner_gradients, dy, op, inner=inner, dweights=dweights, dbiases=dbiases, **operands)
     if dx is not None:
-        launch(_conv, grid, *sizes, dx, dy if inner is None else inner, weight, None, names, SILU=False, DIRECTION=1)
+        gradient = dy if inner is None else inner
+        _launch(_conv, dy, op, y=dx, x=gradient, weight=weight, bias=None, names=seq_idx, SILU=False, DIRECTION=1)
     for total, shares in (dweight, dweights), (dbias, dbiases):
         if shares is not None:
             torch.sum(shares, 0, out=total)

@@ -1,21 +1,21 @@
 """The gated delta rule in chunks. All chunks are solved at once, and only the state goes through them in turn."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu import chunks
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, corrections, decays, outputs, solved
-from tensorlift.backends.gpu.maths import Block, Float, Int, Many, Pointer, kernel, load, store, tile_for, tiles
+from tensorlift.backends.gpu.maths import Block, Float, Int, Pointer, kernel, load, store, tile_for
 from tensorlift.backends.gpu.ops.arrays import Array, array, at, launch
-from tensorlift.backends.gpu.ops.rows import norm
+from tensorlift.backends.gpu.ops.rows import row_op
+from tensorlift.backends.op_records import L2_EPS, DeltaOperands, DeltaShape
 from tensorlift.errors import BadValueError
-
-# The constants of an L2 norm.
-L2 = 1.0, 1e-6, 0.0
+from tensorlift.plan.rows import L2_NORM_FORWARD
 
 
 class Sizes(NamedTuple):
@@ -27,27 +27,34 @@ class Sizes(NamedTuple):
     exact: bool
 
 
-class Job:
-    """The operands, with the batch's rows end to end: q and k [N, Hk, Dk], v [N, Hv, Dv], and g and beta [N, Hv]."""
+class Inputs(NamedTuple):
+    """With the batch's rows end to end: q and k [N, Hk, Dk], normalised if that is asked, and g and beta [N, Hv]."""
 
-    def __init__(
-        self, shape: Any, longest: int, q: Tensor, k: Tensor, v: Any, g: Tensor, beta: Tensor, *others: Any
-    ) -> None:
+    q: Array
+    k: Array
+    g: Array
+    beta: Array
+    bounds: Array
+
+
+class SolvedChunks:
+    """What both passes start from."""
+
+    def __init__(self, shape: DeltaShape, longest: int, x: DeltaOperands[Tensor]) -> None:
         if shape.key_size > chunks.MOST_KEY_SIZE:
             raise BadValueError(f"on a GPU, `q` must have heads of at most {chunks.MOST_KEY_SIZE} elements")
-        (self.initial, bounds), (batch, tokens, heads) = others, g.shape
-        bounds = torch.arange(batch + 1, device=q.device) * tokens if bounds is None else bounds
-        self.values = None if v is None else v.flatten(0, 1)
-        self.given = q.flatten(0, 1), k.flatten(0, 1)
-        units = map(_unit, self.given) if shape.normalises else self.given
-        self.inputs = tuple(map(array, (*units, g.flatten(0, 1), beta.flatten(0, 1), bounds)))
+        batch, tokens, heads = x.g.shape
+        bounds = torch.arange(batch + 1, device=x.q.device) * tokens if x.cu_seqlens is None else x.cu_seqlens
+        self.values, self._initial = merged(x.v), merged(x.initial_state)
+        q, k = (_unit(y) if shape.normalises else y.flatten(0, 1) for y in (x.q, x.k))
+        self._inputs = Inputs(array(q), array(k), array(merged(x.g)), array(merged(x.beta)), array(bounds))
         sizes = shape.key_size, shape.value_size, tile_for(shape.key_size)
-        self.sizes = Sizes(heads, heads // max(q.shape[2], 1), *sizes, q.dtype == torch.float32)
+        self.sizes = Sizes(heads, heads // max(x.q.shape[2], 1), *sizes, x.q.dtype == torch.float32)
         self._tokens, self._device, self._sequences = batch * tokens, q.device, len(bounds) - 1
-        self.by_chunk = self._sequences * heads, tiles(longest, CHUNK.value)
-        self.by_slab = self._sequences * heads, tiles(shape.value_size, SLAB.value)
+        self.by_chunk = self._sequences * heads, ceil_div(longest, CHUNK.value)
+        self.by_slab = self._sequences * heads, ceil_div(shape.value_size, SLAB.value)
         self.inverses = self.per_chunk(CHUNK.value, CHUNK.value)
-        self.launch(_solve, self.by_chunk, self.inverses)
+        self.launch(_solve, self.by_chunk, inverses=self.inverses)
 
     def per_chunk(self, *shape: int) -> Tensor:
         slots = self._tokens // CHUNK.value + self._sequences
@@ -56,27 +63,30 @@ class Job:
     def per_token(self, size: int) -> Tensor:
         return torch.empty(self._tokens, self.sizes.heads, size, dtype=torch.float32, device=self._device)
 
-    def launch(self, function: Any, grid: tuple[int, int], *arguments: Any) -> None:
-        launch(function, grid, self.inputs, *arguments, S=self.sizes, **chunks.chunk_options(self.sizes.key_size))
+    def launch(self, function: triton.JITFunction, grid: tuple[int, int], /, **named: object) -> None:
+        options = chunks.chunk_options(self.sizes.key_size)
+        launch(function, self._device, grid, inputs=self._inputs, S=self.sizes, **named, **options)
 
-    def advance(self, y: Any, final: Any, scale: float, states: Any = None, corrected: Any = None) -> None:
-        """Writes whichever are given. `states` are those before each chunk, and `corrected` is U."""
-        results = y, by_head(final), states, corrected
-        self.launch(_advance, self.by_slab, self.inverses, self.values, by_head(self.initial), *results, scale)
+    def advance(self, scale: float, **results: Tensor | None) -> None:
+        operands = dict(inverses=self.inverses, v=self.values, initial=self._initial, scale=scale)
+        self.launch(_advance, self.by_slab, **operands, **results)
 
 
 def _unit(x: Tensor) -> Tensor:
     y = x.new_empty(x.shape, dtype=torch.float32)
-    norm(y.flatten(0, 1), x.flatten(0, 1), None, *L2)
-    return y
+    row_op(L2_NORM_FORWARD, y=y.flatten(0, 2), x=x.flatten(0, 2), eps=L2_EPS)
+    return y.flatten(0, 1)
 
 
-def by_head(x: Any) -> Any:
+def merged(x: Tensor | None) -> Tensor | None:
+    """With its first two axes as one."""
     return None if x is None else x.flatten(0, 1)
 
 
-def gated_delta(shape: Any, longest: int, y: Tensor, final: Tensor | None, scale: float, *operands: Any) -> None:
-    Job(shape, longest, *operands).advance(by_head(y), final, scale)
+def gated_delta(
+    shape: DeltaShape, longest: int, y: Tensor, final: Tensor | None, scale: float, operands: DeltaOperands[Tensor]
+) -> None:
+    SolvedChunks(shape, longest, operands).advance(scale, y=merged(y), final=merged(final), states=None, corrected=None)
 
 
 class Chunk(NamedTuple):
@@ -89,25 +99,25 @@ class Chunk(NamedTuple):
 
 
 @triton.jit
-def chunk_count(S: tl.constexpr, inputs: Many) -> Int:
+def chunk_count(S: tl.constexpr, inputs: Inputs) -> Int:
     """Of this program's sequence."""
     sequence = tl.program_id(0) // S.heads
-    return tl.cdiv(tl.load(at(inputs[4], sequence + 1)) - tl.load(at(inputs[4], sequence)), CHUNK).to(tl.int32)
+    return tl.cdiv(tl.load(at(inputs.bounds, sequence + 1)) - tl.load(at(inputs.bounds, sequence)), CHUNK).to(tl.int32)
 
 
 @triton.jit
-def queries_and_keys(S: tl.constexpr, inputs: Many, c: Chunk, key: Block) -> tuple[Block, Block]:
+def queries_and_keys(S: tl.constexpr, inputs: Inputs, c: Chunk, key: Block) -> tuple[Block, Block]:
     head, mask = c.head // S.group, c.live & (key < S.key_size)
-    return load(at(inputs[0], c.token, head, key), mask), load(at(inputs[1], c.token, head, key), mask)
+    return load(at(inputs.q, c.token, head, key), mask), load(at(inputs.k, c.token, head, key), mask)
 
 
 @triton.jit
-def read_chunk(S: tl.constexpr, inputs: Many, number: Int) -> Chunk:
+def read_chunk(S: tl.constexpr, inputs: Inputs, number: Int) -> Chunk:
     sequence, head = tl.program_id(0) // S.heads, tl.program_id(0) % S.heads
-    start = tl.load(at(inputs[4], sequence))
+    start = tl.load(at(inputs.bounds, sequence))
     token = start + number * CHUNK + tl.arange(0, CHUNK)[:, None]
-    live = token < tl.load(at(inputs[4], sequence + 1))
-    g, beta = load(at(inputs[2], token, head), live), load(at(inputs[3], token, head), live)
+    live = token < tl.load(at(inputs.bounds, sequence + 1))
+    g, beta = load(at(inputs.g, token, head), live), load(at(inputs.beta, token, head), live)
     slot = (start // CHUNK + sequence + number) * S.heads + head
     return Chunk(head, slot, token, live, g, beta)
 
@@ -133,7 +143,7 @@ def own_slab(S: tl.constexpr, states: Array) -> Block:
 
 
 @kernel
-def _solve(inputs: Many, inverses: Array, S: tl.constexpr) -> None:
+def _solve(inputs: Inputs, inverses: Array, S: tl.constexpr) -> None:
     if tl.program_id(1) < chunk_count(S, inputs):
         c = read_chunk(S, inputs, tl.program_id(1))
         _q, k = queries_and_keys(S, inputs, c, tl.arange(0, S.tile)[None, :])
@@ -142,9 +152,10 @@ def _solve(inputs: Many, inverses: Array, S: tl.constexpr) -> None:
 
 @kernel
 def _advance(
-    inputs: Many, inverses: Array, v: Array, initial: Array, y: Array, final: Array, states: Array, corrected: Array,
+    inputs: Inputs, inverses: Array, v: Array, initial: Array, y: Array, final: Array, states: Array, corrected: Array,
     scale: Float, S: tl.constexpr,
 ) -> None:  # fmt: skip
+    """Writes whichever are given. `states` are those before each chunk, and `corrected` is U."""
     key, col, exists = slab(S, tl.program_id(1))
     state = own_slab(S, initial)
     for number in range(chunk_count(S, inputs)):

@@ -8,51 +8,57 @@ The state's gradient goes back through the chunks in turn, and gives dW and dv o
 With the states replayed, the gradients of q, k, g and β then follow for all chunks at once.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, below_diagonal, decays, product
-from tensorlift.backends.gpu.maths import Block, Float, Int, Many, kernel, load, store
+from tensorlift.backends.gpu.maths import Block, Float, Int, kernel, load, store
 from tensorlift.backends.gpu.ops.arrays import Array, at
 from tensorlift.backends.gpu.ops.delta import (
-    L2,
     Chunk,
-    Job,
-    by_head,
+    Inputs,
+    SolvedChunks,
     chunk_count,
+    merged,
     own_slab,
     queries_and_keys,
     read_chunk,
     slab,
     square,
 )
-from tensorlift.backends.gpu.ops.rows import norm_backward
+from tensorlift.backends.gpu.ops.rows import row_op
+from tensorlift.backends.op_records import L2_EPS, DeltaGradients, DeltaOperands, DeltaShape
+from tensorlift.plan.rows import L2_NORM_BACKWARD
 
 
-def gated_delta_backward(shape: Any, longest: int, dy: Tensor, dfinal: Any, scale: float, *others: Any) -> None:
-    """`others` are the six gradients, each None unless wanted and those of q and k by value head, then the operands."""
-    (dq, dk, dv, dg, dbeta, dinitial), job = map(by_head, others[:6]), Job(shape, longest, *others[6:])
-    dy, dstates, dw = dy.flatten(0, 1), None, None
-    if replays := any(x is not None for x in (dq, dk, dg, dbeta)):
-        states, dstates = (job.per_chunk(shape.key_size, shape.value_size) for _ in range(2))
-        u, dw = (job.per_token(shape.value_size) for _ in range(2))
-        job.advance(None, None, scale, states, u)
-    job.launch(_retreat, job.by_slab, job.inverses, dy, by_head(dfinal), dv, dinitial, dstates, dw, scale)
-    if replays:
-        units = [job.per_token(shape.key_size) if shape.normalises and x is not None else x for x in (dq, dk)]
-        job.launch(_within_chunks, job.by_chunk, dy, job.values, states, dstates, u, dw, *units, dg, dbeta, scale)
-        for dx, dunit, x in zip((dq, dk), units, job.given, strict=True):
-            if dunit is not dx:
-                by_value_head = x.repeat_interleave(job.sizes.group, 1)
-                norm_backward(by_head(dx), by_head(dunit), by_head(by_value_head), None, None, *L2)
+def gated_delta_backward(
+    shape: DeltaShape, longest: int, dy: Tensor, dfinal: Tensor | None, scale: float,
+    gradients: DeltaGradients[Tensor], operands: DeltaOperands[Tensor],
+) -> None:  # fmt: skip
+    solved, d = SolvedChunks(shape, longest, operands), DeltaOperands(*map(merged, gradients))
+    dstates = dws = None
+    if replays := any(x is not None for x in (d.q, d.k, d.g, d.beta)):
+        states, dstates = (solved.per_chunk(shape.key_size, shape.value_size) for _ in range(2))
+        us, dws = (solved.per_token(shape.value_size) for _ in range(2))
+        solved.advance(scale, y=None, final=None, states=states, corrected=us)
+    shared = dict(dy=merged(dy), dstates=dstates, dws=dws, scale=scale)
+    ends = dict(dfinal=merged(dfinal), dinitial=d.initial_state)
+    solved.launch(_retreat, solved.by_slab, inverses=solved.inverses, dv=d.v, **ends, **shared)
+    if not replays:
+        return
+    dq, dk = (solved.per_token(shape.key_size) if shape.normalises and x is not None else x for x in (d.q, d.k))
+    replayed = dict(v=solved.values, states=states, us=us)
+    solved.launch(_within_chunks, solved.by_chunk, dq=dq, dk=dk, dg=d.g, dbeta=d.beta, **replayed, **shared)
+    for dx, dunit, x in (d.q, dq, operands.q), (d.k, dk, operands.k):
+        if dunit is not dx:
+            by_value_head = x.repeat_interleave(solved.sizes.group, 2).flatten(0, 2)
+            row_op(L2_NORM_BACKWARD, dx=merged(dx), dy=merged(dunit), x=by_value_head, eps=L2_EPS)
 
 
 @kernel
 def _retreat(
-    inputs: Many, inverses: Array, dy: Array, dfinal: Array, dv: Array, dinitial: Array, dstates: Array, dws: Array,
+    inputs: Inputs, inverses: Array, dy: Array, dfinal: Array, dv: Array, dinitial: Array, dstates: Array, dws: Array,
     scale: Float, S: tl.constexpr,
 ) -> None:  # fmt: skip
     key, col, exists = slab(S, tl.program_id(1))
@@ -99,7 +105,7 @@ def _transposed_state(S: tl.constexpr, states: Array, c: Chunk, key: Block, left
 
 @kernel
 def _within_chunks(
-    inputs: Many, dy: Array, v: Array, states: Array, dstates: Array, us: Array, dws: Array, dq: Array, dk: Array,
+    inputs: Inputs, dy: Array, v: Array, states: Array, dstates: Array, us: Array, dws: Array, dq: Array, dk: Array,
     dg: Array, dbeta: Array, scale: Float, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Both axes of the state go in slabs, since whole ones would not fit in the registers."""

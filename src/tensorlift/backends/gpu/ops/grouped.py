@@ -1,18 +1,26 @@
 """Matmuls over rows that are sorted by expert. Expert e has rows bounds[e] to bounds[e + 1]."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.kernels.routing import expert_tile
-from tensorlift.backends.gpu.maths import Block, Int, Many, dot, kernel, store, tile_for, tiles
+from tensorlift.backends.gpu.maths import Block, Int, Many, dot, kernel, store, tile_for
 from tensorlift.backends.gpu.ops.arrays import Array, array, at, launch
 
 _HEIGHT, _DEPTH = tl.constexpr(64), tl.constexpr(32)
 _MOST_WIDTH = 128
+
+
+class _Factors(NamedTuple):
+    rows: Array
+    stack: Array
+    depth: Int
 
 
 def grouped_matmul(
@@ -21,18 +29,19 @@ def grouped_matmul(
     """y = Σ rows·matrix, over stacks [S, depth, cols]. `places` say where each stack has each expert's matrix."""
     count, cols = len(bounds) - 1, y.shape[1]
     table = bounds.new_tensor([[place.get(expert, -1) for expert in range(count)] for place in places])
-    terms = tuple((array(x), array(stack), x.shape[1]) for x, stack in zip(rows, stacks, strict=True))
+    terms = tuple(_Factors(array(x), array(stack), x.shape[1]) for x, stack in zip(rows, stacks, strict=True))
     width = tile_for(cols, _MOST_WIDTH)
-    grid = min(len(y), count + len(y) // _HEIGHT.value), tiles(cols, width)
-    launch(_matmul, grid, y, terms, table, bounds, count, cols, EXPERTS=tile_for(count), WIDTH=width)
+    grid = min(len(y), count + len(y) // _HEIGHT.value), ceil_div(cols, width)
+    sizes = dict(count=count, cols=cols, EXPERTS=tile_for(count), WIDTH=width)
+    launch(_matmul, y.device, grid, y=y, terms=terms, places=table, bounds=bounds, **sizes)
 
 
 @triton.jit
-def _add_term(total: Block, term: Many, place: Int, row: Block, live: Block, col: Block, cols: Int) -> Block:
-    for start in range(0, tl.where(place < 0, 0, term[2]), _DEPTH):
+def _add_term(total: Block, term: _Factors, place: Int, row: Block, live: Block, col: Block, cols: Int) -> Block:
+    for start in range(0, tl.where(place < 0, 0, term.depth), _DEPTH):
         step = start + tl.arange(0, _DEPTH)
-        x = tl.load(at(term[0], row, step[None, :]), live & (step[None, :] < term[2]), 0.0)
-        matrix = tl.load(at(term[1], place, step[:, None], col), (step[:, None] < term[2]) & (col < cols), 0.0)
+        x = tl.load(at(term.rows, row, step[None, :]), live & (step[None, :] < term.depth), 0.0)
+        matrix = tl.load(at(term.stack, place, step[:, None], col), (step[:, None] < term.depth) & (col < cols), 0.0)
         total = dot(x, matrix, total)
     return total
 
@@ -63,8 +72,9 @@ def grouped_outer(y: Tensor, dy: Tensor, x: Tensor, spans: Sequence[tuple[int, i
     """y [S, O, I] at s = dyᵀ·x over the rows of span s."""
     count, outputs, inputs = y.shape
     height, width = tile_for(outputs, _HEIGHT.value), tile_for(inputs, _MOST_WIDTH)
-    grid, ends = (count, tiles(outputs, height), tiles(inputs, width)), y.new_tensor(spans, dtype=torch.int64)
-    launch(_outer, grid, y, dy, x, ends, outputs, inputs, HEIGHT=height, WIDTH=width)
+    grid = count, ceil_div(outputs, height), ceil_div(inputs, width)
+    sizes = dict(outputs=outputs, inputs=inputs, HEIGHT=height, WIDTH=width)
+    launch(_outer, y.device, grid, y=y, dy=dy, x=x, spans=y.new_tensor(spans, dtype=torch.int64), **sizes)
 
 
 @kernel
