@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import tensorlift
+from tensorlift.frontend.rules import norms
+from tensorlift.pytorch.backend import idioms
 from tests.pytorch.naive import assert_near
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
@@ -90,6 +92,11 @@ IDIOMS = {
 def test_an_idiom_becomes_its_op(name):
     function, shapes, expected = IDIOMS[name]
     assert compare(function, tensors(*shapes)) == (expected, "")
+
+
+def test_a_spec_without_an_op_stays_with_pytorch(monkeypatch):
+    monkeypatch.setattr(idioms, "_ROW_RULES", [norms.layer_norm])
+    assert compare(lambda x: F.layer_norm(x, [24]), tensors(ROWS)) == ([], "")
 
 
 @pytest.mark.parametrize("dtypes", [("bfloat16", "bfloat16"), ("bfloat16", "float32"), ("float32", "bfloat16")])

@@ -185,12 +185,17 @@ def test_a_lookalike_is_refused_with_its_reason(kind, reason):
         (Mlp, lambda x: x.act.register_forward_hook(lambda *call: -call[2]), (5, WIDTH), "has hooks"),
     ],
 )
-def test_what_a_recipe_does_not_cover_goes_to_pytorch_aloud(kind, change, shape, reason):
+def test_what_a_rewrite_does_not_cover_goes_to_pytorch_aloud(kind, change, shape, reason):
     module = kind()
     optimised = tensorlift.optimize(copy.deepcopy(module))
     change(module), change(optimised)
     with pytest.warns(UserWarning, match=reason):
         assert compare(module, torch.randn(shape), optimised=optimised) == set()
+
+
+def test_a_spec_without_an_op_stays_with_pytorch():
+    assert compare(nn.LayerNorm(WIDTH, bias=False), torch.randn(5, WIDTH)) == set()
+    assert not tensorlift.report().refused
 
 
 def test_a_function_that_is_swapped_later_is_seen():

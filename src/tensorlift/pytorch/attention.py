@@ -36,18 +36,19 @@ def may_fuse() -> bool:
 
 def attention(*args: Any, **kwargs: Any) -> Tensor:
     """The same as F.scaled_dot_product_attention, under autocast too."""
-    call = Call(*args, **kwargs)
+    call = Arguments(*args, **kwargs)
     if _may_replace(call) and call.is_slow(cast_type(call.query)):
-        reason = unsupported(*call[:3]) if is_plain(*call[:4]) else "a subclass of Tensor"
+        reason = unsupported(*call.heads) if is_plain(*call.heads, call.attn_mask) else "a subclass of Tensor"
         if (reason := reason or call.obstacle()) is None:
-            cast: list[Any] = [x if x is None else x.to(cast_type(x)) for x in call[:4]]
-            return ours.attention(*cast, is_causal=call.is_causal, scale=call.scale)
+            query, key, value = (x.to(cast_type(x)) for x in call.heads)
+            mask = None if call.attn_mask is None else call.attn_mask.to(cast_type(call.attn_mask))
+            return ours.attention(query, key, value, mask, is_causal=call.is_causal, scale=call.scale)
         if not torch.compiler.is_compiling():  # A warning would break the graph.
             leave_to_pytorch("attention", f"it is given {reason}")
     return F.scaled_dot_product_attention(*args, **kwargs)
 
 
-class Call(NamedTuple):
+class Arguments(NamedTuple):
     """The arguments of F.scaled_dot_product_attention."""
 
     query: Tensor
@@ -59,6 +60,10 @@ class Call(NamedTuple):
     scale: float | None = None
     enable_gqa: bool = False
 
+    @property
+    def heads(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.query, self.key, self.value
+
     def is_slow(self, dtype: torch.dtype) -> bool:
         """Whether PyTorch is, in training. A length that is compiled as dynamic gets no guard, and counts as long."""
         query = self.query
@@ -68,7 +73,7 @@ class Call(NamedTuple):
 
     def obstacle(self) -> str | None:
         """What keeps it from our kernels. For most of these, PyTorch too would leave its fused one."""
-        query, key, value, mask = self[:4]
+        (query, key, value), mask = self.heads, self.attn_mask
         if self.dropout_p:
             return "dropout"
         if isinstance(self.scale, Tensor):
@@ -91,11 +96,12 @@ class Call(NamedTuple):
         return None
 
 
-def _may_replace(call: Call) -> bool:
+def _may_replace(call: Arguments) -> bool:
     """A faulty call keeps PyTorch's error."""
     dtype, mask = cast_type(call.query), call.attn_mask
-    if any(x.dim() < 2 or cast_type(x) != dtype for x in call[:3]):
+    if any(x.dim() < 2 or cast_type(x) != dtype for x in call.heads):
         return False
     if mask is not None and cast_type(mask) not in (dtype, torch.float32, torch.bool):
         return False
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in call[:4]) and may_fuse()
+    trains = any(x is not None and x.requires_grad for x in (*call.heads, mask))
+    return torch.is_grad_enabled() and trains and may_fuse()

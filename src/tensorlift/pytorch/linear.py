@@ -1,7 +1,7 @@
 """Linear layers run on our kernel only where PyTorch's is the slower one."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -47,12 +47,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(input, weight, bias)
 
 
-def is_linear(module: nn.Module) -> bool:
+def is_linear(module: nn.Module) -> TypeGuard[nn.Linear]:
     """Whether it computes what `forward` does. A subclass of nn.Linear may not."""
     return type(module).forward is nn.Linear.forward
 
 
-def forward(layer: Any, input: Tensor) -> Tensor:
+def forward(layer: nn.Linear, input: Tensor) -> Tensor:
     return linear(input, layer.weight, layer.bias)
 
 

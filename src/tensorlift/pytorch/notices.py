@@ -3,14 +3,13 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from tensorlift.frontend.locations import source_line
 
 
-def defined_at(function: Callable[..., Any]) -> str:
+def defined_at(function: Callable[..., object]) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return source_line(code.co_filename, code.co_firstlineno) if code else "<unknown>:0"
 

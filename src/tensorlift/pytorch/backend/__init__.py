@@ -7,12 +7,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch.utils._pytree import tree_map_only
 
 from tensorlift.frontend.graph import Node
 from tensorlift.frontend.probe import Prober
 from tensorlift.pytorch import attention, findings, linear
-from tensorlift.pytorch.backend.idioms import call_for, run
-from tensorlift.pytorch.backend.reading import Reading, example, location, name
+from tensorlift.pytorch.backend.idioms import replacement_for, run
+from tensorlift.pytorch.backend.reading import Reading, arguments, example, location, name
 from tensorlift.pytorch.backend.regions import Region, Unsafe
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.notices import leave_to_pytorch
@@ -20,7 +21,7 @@ from tensorlift.pytorch.ops.devices import gpu_obstacle
 from tensorlift.specs import Refusal
 
 
-def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], **options: Any) -> Callable[..., Any]:
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[object], **options: object) -> Callable[..., object]:
     if options:
         warnings.warn(f"the tensorlift backend ignores torch.compile's {' and '.join(options)}", stacklevel=1)
     _warn_of_unusable_gpus(module.graph)
@@ -51,7 +52,7 @@ def _replace_idioms(graph: fx.Graph, prober: Prober, found: Report) -> None:
     for node, value in reversed(reading.values.items()):
         if node in replaced and not node.users:
             graph.erase_node(node)
-        elif isinstance(call := call_for(value, prober), Refusal):
+        elif isinstance(call := replacement_for(value, prober), Refusal):
             refusals[value] = Finding(call.location, call.reason)
         elif call is not None and (region := Region.between(node, call.operands, reading)):
             try:
@@ -69,13 +70,14 @@ def _replace_idioms(graph: fx.Graph, prober: Prober, found: Report) -> None:
 
 
 def _is_slow(call: fx.Node) -> bool:
-    weight: Any = call.args[1] if call.args[1:] else call.kwargs["weight"]
-    return example(call).is_cpu and linear.is_slow(example(call).dtype, example(weight).shape)
+    args, kwargs = arguments(call, example)
+    weight = dict(zip(("input", "weight"), args, strict=False), **kwargs)["weight"]
+    return example(call).is_cpu and linear.is_slow(example(call).dtype, weight.shape)
 
 
 def _sort_attention(node: fx.Node, found: Report) -> None:
-    given: Any = fx.map_arg((node.args, node.kwargs), example)
-    call, result = attention.Call(*given[0], **given[1]), example(node)
+    args, kwargs = arguments(node, example)
+    call, result = attention.Arguments(*args, **kwargs), example(node)
     if not (result.requires_grad and call.is_slow(result.dtype)):
         found.left[name(node)] += 1
     elif reason := call.obstacle():

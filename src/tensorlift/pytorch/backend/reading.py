@@ -5,10 +5,12 @@ Dynamo's nodes are Python calls. Each one is run again on fake tensors, to see t
 
 import logging
 import re
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
+from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -36,6 +38,11 @@ def hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, SYMBOLS) else size
 
 
+def arguments(node: fx.Node, value: Callable[[fx.Node], Any]) -> Any:
+    """Its args and kwargs, with a value in place of each node."""
+    return fx.map_arg((node.args, node.kwargs), value)
+
+
 def name(node: fx.Node) -> str:
     return name_of(node.target)
 
@@ -50,11 +57,11 @@ def storages(*nodes: fx.Node) -> set[StorageWeakRef]:
     return {StorageWeakRef(x.untyped_storage()) for x in tensors}
 
 
-def _is_plain(x: Any) -> bool:
+def _is_plain(x: object) -> TypeGuard[FakeTensor]:
     return type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
 
 
-def _is_readable(x: Any) -> bool:
+def _is_readable(x: object) -> TypeGuard[FakeTensor]:
     return _is_plain(x) and x.is_floating_point() and None not in map(hint, x.shape)
 
 
@@ -64,7 +71,9 @@ class Reading:
     def __init__(self, graph: fx.Graph) -> None:
         self.values: dict[fx.Node, Node] = {}  # of the nodes that are understood
         self.reads: dict[fx.Node, dict[fx.Node, Node]] = {}  # their operands, with the values that those had
-        self.numbers: dict[fx.Node, list[Any]] = {}  # the symbols that they computed with
+        self.numbers: dict[
+            fx.Node, list[torch.SymInt | torch.SymFloat | torch.SymBool]
+        ] = {}  # the symbols that they computed with
         self.last_write: dict[StorageWeakRef, fx.Node] = {}
         # What leaves the graph, or goes to a barrier, may get a hook on its gradient.
         self.exposed = storages(*graph.output_node().all_input_nodes)
@@ -110,10 +119,10 @@ class Reading:
             self._current[node] = self._graph.node("input", (), shape, f"{node.name}.{self._barriers}")
         return self._current[node]
 
-    def _fake(self, value: Any) -> Any:
+    def _fake(self, value: object) -> object:
         """Floats become float32, since outside its autocast block a call may not take the types that it had."""
 
-        def fresh(x: torch.Tensor) -> Any:
+        def fresh(x: torch.Tensor) -> torch.Tensor | None:
             if not _is_plain(x) or None in map(hint, x.shape):
                 return None
             with self._fakes:
@@ -121,7 +130,7 @@ class Reading:
 
         return tree_map_only(SYMBOLS, hint, tree_map_only(torch.Tensor, fresh, value))
 
-    def _replayed(self, node: fx.Node, fakes: dict[fx.Node, Any]) -> "_Calls | None":
+    def _replayed(self, node: fx.Node, fakes: dict[fx.Node, object]) -> "_Calls | None":
         target: Any = node.target
         module = (getattr(target, "__module__", None) or "torch").partition(".")[0]
         if isinstance(target, torch._ops.HigherOrderOperator) or node.op == "call_module":
@@ -130,8 +139,7 @@ class Reading:
             return None
         if any(x is None for x in tree_leaves(list(fakes.values()))):
             return None
-        arguments: Any = fx.node.map_arg((node.args, node.kwargs), fakes.__getitem__)
-        args, kwargs = arguments
+        args, kwargs = arguments(node, fakes.__getitem__)
         log = logging.getLogger(FakeTensor.__module__)
         was_disabled, log.disabled = log.disabled, True
         try:
@@ -148,11 +156,13 @@ class Reading:
 class _Calls(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.made: list[tuple[Any, Any, Any, Any]] = []
-        self.writes: list[Any] = []
+        self.made: list[tuple[OpOverload, Sequence[object], dict[str, object], object]] = []
+        self.writes: list[object] = []
         self.result: Any = None
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
+    ) -> object:
         result = op(*args, **(kwargs := kwargs or {}))
         if op.namespace != "prim":
             self.made.append((op, args, kwargs, result))
@@ -160,7 +170,7 @@ class _Calls(TorchDispatchMode):
         self.writes += [given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write]
         return result
 
-    def lowered(self, values: dict[int, Any]) -> Node:
+    def lowered(self, values: dict[int, Node]) -> Node:
         """`values` holds the operands by their identities."""
 
         def value(x: torch.Tensor) -> Node:

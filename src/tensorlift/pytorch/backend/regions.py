@@ -1,13 +1,13 @@
 """The nodes that a match covers, and whether one op may stand in for them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import fx
 
 from tensorlift.frontend.graph import Node
-from tensorlift.pytorch.backend.idioms import Call
+from tensorlift.pytorch.backend.idioms import Replacement
 from tensorlift.pytorch.backend.reading import Reading, example, hint, storages
 from tensorlift.pytorch.ops.checks import unsupported
 
@@ -19,12 +19,12 @@ class Unsafe(Exception):
 class Region(NamedTuple):
     root: fx.Node
     inner: set[fx.Node]
-    sources: list[set[fx.Node]]  # for each operand, the nodes that supply it
+    sources: dict[str, set[fx.Node]]  # for each operand, the nodes that supply it
 
     @staticmethod
-    def between(root: fx.Node, operands: Sequence[Node], reading: Reading) -> "Region | None":
+    def between(root: fx.Node, operands: Mapping[str, Node], reading: Reading) -> "Region | None":
         """None if an operand exists only inside a call, as the centred rows of a layer norm do."""
-        sources: dict[Node, set[fx.Node]] = {operand: set() for operand in operands}
+        sources: dict[Node, set[fx.Node]] = {operand: set() for operand in operands.values()}
         inner: set[fx.Node] = set()
         pending = [root]
         while pending:
@@ -34,16 +34,18 @@ class Region(NamedTuple):
                 elif reading.values.get(node) is value and node not in inner:
                     inner.add(node)
                     pending.append(node)
-        return Region(root, inner, [sources[x] for x in operands]) if all(sources.values()) else None
+        return (
+            Region(root, inner, {name: sources[x] for name, x in operands.items()}) if all(sources.values()) else None
+        )
 
     @property
-    def operands(self) -> tuple[fx.Node, ...]:
-        return tuple(node for (node,) in self.sources)
+    def operands(self) -> dict[str, fx.Node]:
+        return {name: node for name, (node,) in self.sources.items()}
 
-    def check(self, call: Call, reading: Reading) -> None:
-        if any(len(nodes) > 1 for nodes in self.sources):
+    def check(self, call: Replacement, reading: Reading) -> None:
+        if any(len(nodes) > 1 for nodes in self.sources.values()):
             raise Unsafe("it reads one operand from two tensors, which may be rounded differently")
-        ends = [example(node) for node in (*self.operands, self.root)]
+        ends = [example(node) for node in (*self.operands.values(), self.root)]
         between = [example(node) for node in self.inner]
         if kind := unsupported(*ends, *between):
             raise Unsafe(f"it computes in {kind}")
@@ -51,7 +53,8 @@ class Region(NamedTuple):
             raise Unsafe(f"it rounds to {min(map(str, rounding))} on the way")
         self._check_memory(reading)
         # The code may spell these sizes as constants: the divisor of a mean, and the padding for the taps.
-        spelled = {"rms_norm": ends[0].shape[call.axis :][:1], "causal_conv": ends[1].shape}.get(call.op, ())
+        spelled = [example(self.operands["x"]).shape[call.axis]] if call.op == "rms_norm" else []
+        spelled += example(self.operands["weight"]).shape if call.op == "causal_conv" else []
         numbers = [x for node in (self.root, *self.inner) for x in reading.numbers[node]]
         _guard([*spelled, *numbers], [size for x in (*ends, *between) for size in x.shape])
 
@@ -59,7 +62,7 @@ class Region(NamedTuple):
         def changes_later(*nodes: fx.Node) -> bool:
             return any(self.root < reading.last_write.get(storage, self.root) for storage in storages(*nodes))
 
-        ends = self.root, *self.operands
+        ends = self.root, *self.operands.values()
         # An op may save for its backward what the code did not.
         if example(self.root).requires_grad and changes_later(*ends):
             raise Unsafe("its operand or result is later changed in place")
@@ -75,11 +78,11 @@ class Region(NamedTuple):
         return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
 
-def _guard(fixed: list[Any], sizes: list[Any]) -> None:
+def _guard(fixed: list[Any], sizes: list[int | torch.SymInt]) -> None:
     """A match sees one call's sizes. Reading a symbol, or comparing two, makes Dynamo check the same in each call."""
     for number in fixed:
         type(hint(number))(number)
-    first: dict[int, Any] = {}
+    first: dict[int, int | torch.SymInt] = {}
     for size in sizes:
         bool(first.setdefault(hint(size), size) == size)
 

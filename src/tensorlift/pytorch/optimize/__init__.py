@@ -18,7 +18,7 @@ torch.compiler.assume_constant_result(devices.gpu_obstacle)
 torch.compiler.assume_constant_result(attention.may_fuse)
 
 
-def optimize_module(model: Any) -> None:
+def optimize_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise BadTypeError(f"`model` must be a torch.nn.Module, not {type(model).__name__}")
     found = Report.empty()
@@ -35,7 +35,7 @@ def optimize_module(model: Any) -> None:
     findings.record(found)
 
 
-def _sort_the_rest(module: Any, found: Report) -> None:
+def _sort_the_rest(module: nn.Module, found: Report) -> None:
     if linear.is_linear(module) and linear.SLOW_TYPES:
         # Its type may yet change, and so may autocast.
         replace_forward(module, linear.forward)

@@ -3,7 +3,7 @@
 transformers' own batched implementations define such a module by its two cubes, a few flags and `_apply_gate`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -37,7 +37,7 @@ def is_taken_over(module: nn.Module) -> bool:
 
 
 def install(model: Any, found: Report) -> None:
-    refusals: dict[Any, str | None] = {}
+    refusals: dict[Hashable, str | None] = {}
     for module in model.modules():
         if is_experts(module) and "forward" not in vars(module):
             if (key := structure(module)) not in refusals:
@@ -70,7 +70,7 @@ def refusal(module: Any) -> str | None:
 
 
 def forward(
-    module: Any,
+    module: nn.Module,
     settings: Sequence[Setting],
     hidden_states: Tensor,
     top_k_index: Tensor,
@@ -88,11 +88,11 @@ def forward(
     return routed_experts(x, top_k_index, top_k_weights, cubes, adapters, None).to(hidden_states.dtype)
 
 
-def _is_adapter(module: Any) -> bool:
+def _is_adapter(module: nn.Module) -> bool:
     return hasattr(type(module), "get_delta_factors") and module.parameter_name in CUBES.values()
 
 
-def adapted_forward(outermost: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def adapted_forward(outermost: Any, x: Tensor, *args: Tensor, **kwargs: object) -> Tensor:
     """PEFT would fold the factors into a cube, and then need that whole cube's gradient."""
     layer, adapters = outermost, {}
     _, settings = outermost.get_base_layer().forward.args

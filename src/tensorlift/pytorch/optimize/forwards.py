@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any
 
 from torch import nn
 
@@ -19,11 +18,17 @@ class _Forward(partial):
         return inspect.signature(MethodType(type(module).forward, module))
 
 
-def replace_forward(module: nn.Module, forward: Callable[..., Any], *first: Any) -> None:
+def replace_forward(module: nn.Module, forward: Callable[..., object], *first: object) -> None:
     """`forward` takes the module, then `first`, and then the call's arguments."""
     module.forward = _Forward(forward, module, *first)
 
 
-def runs(module: nn.Module, forward: Callable[..., Any]) -> bool:
+def runs(module: nn.Module, forward: Callable[..., object]) -> bool:
     """Whether this function of ours stands in for the module's forward."""
     return getattr(vars(module).get("forward"), "func", None) is forward
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    )

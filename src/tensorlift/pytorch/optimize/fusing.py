@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import NoReturn
 
 import torch
@@ -11,9 +11,10 @@ from torch import nn
 from tensorlift.frontend.lift import lift_function
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.notices import defined_at
+from tensorlift.pytorch.op_calls import PARAMETERS, OpCall, call_for
 from tensorlift.pytorch.optimize.forwards import replace_forward, runs
 from tensorlift.pytorch.optimize.probing import confirmed
-from tensorlift.pytorch.optimize.recipes import Recipe, Step, forward
+from tensorlift.pytorch.optimize.rewrites import Rewrite, forward
 from tensorlift.pytorch.optimize.settings import settings_of
 from tensorlift.pytorch.optimize.stand_ins import (
     CONTAINERS,
@@ -24,35 +25,25 @@ from tensorlift.pytorch.optimize.stand_ins import (
     symbolic_graph,
     unfilled_linear,
 )
-from tensorlift.specs import (
-    L2NormSpec,
-    LinearSpec,
-    Program,
-    ReductionKind,
-    ReductionSpec,
-    Refusal,
-    RefusedError,
-    SliceSpec,
-    Spec,
-    SwiGluSpec,
-)
+from tensorlift.specs import LinearSpec, Program, Refusal, RefusedError, SliceSpec, Spec, Symbol
 
+# PyTorch's own softmax and convolution are one kernel already.
 _OPS = ("rms_norm", "l2norm", "swiglu")
 # For a module that has no weight to tell its width. No code spells this one as a constant.
 _ANY_WIDTH = 37
 
 
 def install(model: nn.Module, found: Report) -> None:
-    verdicts: dict[Hashable, Recipe | Refusal | None] = {}
+    verdicts: dict[Hashable, Rewrite | Refusal | None] = {}
     for module in model.modules():
         if runs(module, forward) or not _is_small(module):
             continue
         if (key := structure(module)) not in verdicts:
             with warnings.catch_warnings(action="ignore"):  # They would be about the stand-ins.
                 verdicts[key] = _verdict(module)
-        if isinstance(verdict := verdicts[key], Recipe):
+        if isinstance(verdict := verdicts[key], Rewrite):
             replace_forward(module, forward, verdict, tuple(settings_of(module)))
-            found.replaced.update(Finding(step.location, step.op) for step in verdict.steps if step.op in _OPS)
+            found.replaced.update(verdict.findings)
         elif verdict:
             found.refused[Finding(verdict.location, verdict.reason)] += 1
 
@@ -70,7 +61,7 @@ def _is_small(module: nn.Module) -> bool:
     return [x.dim() for x in own] in ([], [1])
 
 
-def _verdict(module: nn.Module) -> Recipe | Refusal | None:
+def _verdict(module: nn.Module) -> Rewrite | Refusal | None:
     parameters = inspect.signature(type(module).forward).parameters.values()
     inputs = len(parameters) - 1
     if inputs not in (1, 2) or any(x.kind is not x.POSITIONAL_OR_KEYWORD for x in parameters):
@@ -83,45 +74,43 @@ def _verdict(module: nn.Module) -> Recipe | Refusal | None:
             program = lift_function(double.eval(), *[torch.zeros(3, 5, width or _ANY_WIDTH).float()] * inputs).program
         except RefusedError:
             continue
-        steps = tuple(_steps(program))
-        if len(steps) != len(program.specs) or not any(step.op in _OPS for step in steps):
+        if (rewrite := _rewrite(program, width)) is None:
             near_miss = next((x for x in program.refusals if x.nearest), None)
             return near_miss and Refusal(near_miss.reason.partition(" Compiled as")[0], near_miss.location)
-        recipe = Recipe(steps, inputs, width, (), {})
         try:
             _check_straight_line(module)
-            return confirmed(module, recipe, width or 2 * _ANY_WIDTH)
+            return confirmed(module, rewrite, width or 2 * _ANY_WIDTH)
         except RefusedError as error:
-            idiom = " and ".join(step.op for step in steps if step.op in _OPS)
+            idiom = " and ".join(x.what for x in rewrite.findings)
             return Refusal(f"not {idiom}: {error.refusals[0].reason}.", defined_at(type(module).forward))
     return None
 
 
-def _steps(program: Program) -> Iterator[Step]:
-    """Stops at the first spec that no step can take."""
-    places = {symbol: place for place, symbol in enumerate(program.inputs)}
+def _rewrite(program: Program, width: int | None) -> Rewrite | None:
+    """None unless every spec has a call, and one of those is an op."""
+    inputs = tuple(x.name for x in program.inputs)
+    calls, weights, findings = {}, [], []
     for spec, location in zip(program.specs, program.locations, strict=True):
-        step = _step(spec, program)
-        operands = [x for x in spec.inputs if program[x].role != "parameter"]
-        if step is None or not places.keys() >= set(operands) or len(operands) != 1 + (step.op == "swiglu"):
-            return
-        yield step._replace(operands=tuple(places[x] for x in operands), location=location)
-        places[spec.outputs[0]] = len(places)
+        if (call := _call(spec, program)) is None:
+            return None
+        for name, value in call.operands.items():
+            if name in PARAMETERS and program[Symbol(value)].role == "parameter":
+                weights.append(value)
+            elif name in PARAMETERS or not (value in inputs or value in calls):
+                return None
+        calls[spec.outputs[0].name] = call
+        if call.op in _OPS:
+            findings.append(Finding(location, call.op))
+    return Rewrite(calls, inputs, tuple(weights), tuple(findings), width) if findings else None
 
 
-def _step(spec: Spec, program: Program) -> Step | None:
+def _call(spec: Spec, program: Program) -> OpCall | None:
     match spec:
-        case SwiGluSpec():
-            return Step("swiglu")
-        case L2NormSpec():
-            return Step("l2norm", options=(float(spec.eps),))
-        case ReductionSpec(ReductionKind.RMSNORM) if spec.eps is not None:
-            return Step("rms_norm", spec.weight.name if spec.weight else None, (float(spec.eps), spec.offset))
-        case LinearSpec(bias=None):
-            return Step("projection", spec.weight.name.removesuffix(".weight"))
+        case LinearSpec(bias=None) if program[spec.weight].role == "parameter":
+            return OpCall("projection", dict(x=spec.x.name), dict(member=spec.weight.name.removesuffix(".weight")))
         case SliceSpec(axis=2, step=1):
-            return Step("slice", options=(spec.start, program.shape(spec.y)[2]))
-    return None
+            return OpCall("slice", dict(x=spec.x.name), dict(start=spec.start, length=program.shape(spec.y)[2]))
+    return call if (call := call_for(spec)) and call.op in _OPS else None
 
 
 def _check_straight_line(module: nn.Module) -> None:

@@ -6,7 +6,8 @@ Nothing about an adapter is built in. Each call reads the layer's state, and lea
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,10 @@ from tensorlift.pytorch.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.ops.checks import is_plain, unsupported
 from tensorlift.pytorch.ops.devices import uses_gpu
 from tensorlift.pytorch.ops.low_rank import low_rank
-from tensorlift.pytorch.optimize.forwards import replace_forward, runs
+from tensorlift.pytorch.optimize.forwards import has_hooks, replace_forward, runs
+
+if TYPE_CHECKING:
+    from peft.tuners.lora import Linear
 
 # At higher ranks PyTorch's packed matmuls catch up, and sooner where there is no cast of x to save.
 _MOST_RANK = 16
@@ -30,8 +34,8 @@ _FEWEST_ELEMENTS = 1 << 18
 def install(model: nn.Module, found: Report) -> None:
     # A model that has PEFT's layers has imported them.
     peft = sys.modules.get("peft.tuners.lora.layer")
-    layers: list[Any] = [x for x in model.modules() if peft and type(x) is peft.Linear and "forward" not in vars(x)]
-    if not layers:
+    layers: list[Linear] = [x for x in model.modules() if peft and type(x) is peft.Linear and "forward" not in vars(x)]
+    if not (peft and layers):
         return
     is_known = _is_known(peft)
     for layer in layers:
@@ -45,8 +49,9 @@ def install(model: nn.Module, found: Report) -> None:
             found.replaced[Finding(location, "low_rank")] += 1
 
 
-def fused_factors(model: Any) -> Iterator[nn.Module]:
+def fused_factors(model: nn.Module) -> Iterator[nn.Module]:
     """The linear layers whose weights go to the op."""
+    layer: Linear
     for layer in model.modules():
         if runs(layer, forward) and (name := _fused_name(layer)) is not None:
             yield from (layer.lora_A[name], layer.lora_B[name])
@@ -61,7 +66,7 @@ def is_faster(x: Tensor, rank: int, outputs: int, factor_dtype: torch.dtype) -> 
     return x.numel() + math.prod(x.shape[:-1]) * outputs >= _FEWEST_ELEMENTS
 
 
-def forward(layer: Any, original: Callable[..., Tensor], /, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def forward(layer: "Linear", original: Callable[..., Tensor], /, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     if _may_gain(layer, x):
         if args or kwargs:
             reason: str | None = "it is given further arguments, such as adapter_names"
@@ -76,7 +81,7 @@ def forward(layer: Any, original: Callable[..., Tensor], /, x: Tensor, *args: An
     return type(layer).forward(layer, x, *args, **kwargs)
 
 
-def _fused(layer: Any, x: Tensor) -> Tensor:
+def _fused(layer: "Linear", x: Tensor) -> Tensor:
     (name,) = _active(layer)
     down, up, dropout, scale = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name], layer.scaling[name]
     a, b = down.weight, up.weight
@@ -90,7 +95,7 @@ def _fused(layer: Any, x: Tensor) -> Tensor:
     return low_rank(base, x, a.float(), b.float(), float(scale))
 
 
-def _active(layer: Any) -> list[str]:
+def _active(layer: "Linear") -> list[str]:
     return [name for name in layer.active_adapters if name in layer.lora_A]
 
 
@@ -99,7 +104,7 @@ def _suits(x: Tensor, rank: int, factor_dtype: torch.dtype) -> bool:
     return x.is_cpu and not uses_gpu(x) and rank <= most_rank
 
 
-def _fused_name(layer: Any) -> str | None:
+def _fused_name(layer: "Linear") -> str | None:
     """The adapter that the op takes if the input is large, and is of the base weight's type and device."""
     names = _active(layer)
     if not names or _refusal(layer):
@@ -109,7 +114,7 @@ def _fused_name(layer: Any) -> str | None:
     return name if _suits(next(layer.base_layer.parameters(), a), layer.r[name], a.dtype) else None
 
 
-def _may_gain(layer: Any, x: Any) -> bool:
+def _may_gain(layer: "Linear", x: object) -> bool:
     """Where it cannot, PEFT's code runs without a warning."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or not isinstance(x, Tensor):
         return False  # A recorded graph keeps PyTorch's own ops.
@@ -119,7 +124,7 @@ def _may_gain(layer: Any, x: Any) -> bool:
     return is_faster(x, layer.r[names[0]], layer.out_features, x.dtype if a is None else a.dtype)
 
 
-def _refusal(layer: Any) -> str | None:
+def _refusal(layer: "Linear") -> str | None:
     """Why the active adapters are more than the op's formula."""
     names = _active(layer)
     if len(names) > 1:
@@ -137,7 +142,7 @@ def _refusal(layer: Any) -> str | None:
     return None
 
 
-def _obstacle(layer: Any, x: Tensor) -> str | None:
+def _obstacle(layer: "Linear", x: Tensor) -> str | None:
     """Why the op cannot take this call."""
     (name,) = _active(layer)
     a, b = layer.lora_A[name].weight, layer.lora_B[name].weight
@@ -157,23 +162,17 @@ def _obstacle(layer: Any, x: Tensor) -> str | None:
     return None
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
-    )
-
-
 def _is_bare_linear(module: nn.Module) -> bool:
     is_stock = "forward" not in vars(module) or runs(module, linear.forward)
-    return type(module) is nn.Linear and is_stock and not _has_hooks(module)
+    return type(module) is nn.Linear and is_stock and not has_hooks(module)
 
 
 def _is_idle(dropout: nn.Module) -> bool:
     keeps_all = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not dropout.training)
-    return keeps_all and "forward" not in vars(dropout) and not _has_hooks(dropout)
+    return keeps_all and "forward" not in vars(dropout) and not has_hooks(dropout)
 
 
-def _is_known(peft: Any) -> bool:
+def _is_known(peft: ModuleType) -> bool:
     """Whether the forward is PEFT's own, and this version of it has the state and the formula that are read here."""
     try:
         config = peft.LoraConfig(init_lora_weights=False)

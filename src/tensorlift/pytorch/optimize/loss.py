@@ -1,7 +1,6 @@
 """Takes over transformers' causal language-model loss, through a model's `loss_function`."""
 
 import inspect
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,12 +24,12 @@ def install(model: nn.Module, found: Report) -> None:
 
 def causal_lm_loss(
     logits: Tensor,
-    labels: Any,
+    labels: Tensor,
     vocab_size: int,
     num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,
-    **others: Any,
+    **others: object,
 ) -> Tensor:
     if reason := unsupported(logits):
         leave_to_pytorch("the loss", f"it is given {reason}")

@@ -25,7 +25,7 @@ from tensorlift.pytorch.ops.checks import unsupported
 from tensorlift.pytorch.ops.conv import ACTIVATIONS, causal_conv
 from tensorlift.pytorch.ops.delta import gated_delta
 from tensorlift.pytorch.optimize import packing
-from tensorlift.pytorch.optimize.probing import agree
+from tensorlift.pytorch.optimize.probing import Probed, agree
 from tensorlift.specs import RefusedError
 
 _DELTA_OPTIONS = {"chunk_size", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"}
@@ -71,13 +71,13 @@ def _original(wrapper: nn.Module) -> Callable[..., Any]:
     return inspect.getclosurevars(type(wrapper).forward).nonlocals["func"]
 
 
-def _replacement(function: Callable[..., Any]) -> Callable[..., Any] | None:
+def _replacement(function: Probed) -> Callable[..., Any] | None:
     if seams.looks_like_delta_rule(function):
         return delta_rule
     return convolution if list(inspect.signature(function).parameters)[:4] == _CONV_PARAMETERS else None
 
 
-def delta_rule(wrapper: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+def delta_rule(wrapper: nn.Module, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
     if kind := unsupported(q, k, v, g, beta):
         leave_to_pytorch("the delta rule", f"it is given {kind}")
         return _original(wrapper)(q, k, v, g, beta, **options)
@@ -96,7 +96,12 @@ def delta_rule(wrapper: Any, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: T
 
 
 def convolution(
-    wrapper: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **options: Any
+    wrapper: nn.Module,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    **options: Any,
 ) -> Tensor:
     is_plain = activation in ACTIVATIONS and options.get("dilation", 1) == 1
     if kind := unsupported(x, weight, bias) if is_plain else "a dilation, or another activation than SiLU":
@@ -109,7 +114,7 @@ def convolution(
 
 
 @cache
-def _refusal(theirs: Callable[..., Any], ours: Callable[..., Any]) -> str | None:
+def _refusal(theirs: Probed, ours: Probed) -> str | None:
     plain = inspect.unwrap(theirs)
     spec = inspect.getfullargspec(plain)
     options = {*spec.args[5 if ours is delta_rule else 4 :], *spec.kwonlyargs}
@@ -126,11 +131,11 @@ def _refusal(theirs: Callable[..., Any], ours: Callable[..., Any]) -> str | None
     return None if same else f"{plain.__name__} differs from the op in its results or gradients."
 
 
-def _same_delta_rule(ours: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
+def _same_delta_rule(ours: Probed, theirs: Probed) -> bool:
     for options in ((), (("use_qk_l2norm_in_kernel", True),)):
         seams.confirm(seams.DeltaCall(theirs, options, (2, 6), (2, 10), bool(options), 6**-0.5))
 
-    def continued(rule: Callable[..., Any]) -> Callable[..., Any]:
+    def continued(rule: Probed) -> Probed:
         return lambda *x: rule(*x[:5], initial_state=x[5], output_final_state=True, use_qk_l2norm_in_kernel=True)
 
     q, k = torch.randn(2, 2, 70, 2, 6).float()
@@ -139,6 +144,6 @@ def _same_delta_rule(ours: Callable[..., Any], theirs: Callable[..., Any]) -> bo
     return agree(continued(ours), continued(theirs), [q, k, v, -0.2 * rates, beta, state])
 
 
-def _same_convolution(ours: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
+def _same_convolution(ours: Probed, theirs: Probed) -> bool:
     inputs = [torch.randn(shape).float() for shape in ((2, 3, 9), (3, 4), (3,))]
     return all(agree(partial(ours, activation=x), partial(theirs, activation=x), inputs) for x in (None, "silu"))

@@ -4,13 +4,15 @@ import inspect
 import warnings
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.masking_utils import find_packed_sequence_indices
 
 from tensorlift.pytorch.ops.checks import unsupported
+
+# What a hook returns: the arguments, if it has changed them. Those that are read here are tensors.
+Changed = tuple[Sequence[Tensor], dict[str, Tensor]] | None
 
 # It travels down the model among the caller's keyword arguments.
 _FROM_POSITIONS = "seq_idx_from_positions"
@@ -30,8 +32,8 @@ def install(model: nn.Module, path: str) -> None:
 
 
 def _read_positions(
-    names: Sequence[str], masks_by_position: bool, stack: nn.Module, args: Any, kwargs: dict[str, Any]
-) -> Any:
+    names: Sequence[str], masks_by_position: bool, stack: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor]
+) -> Changed:
     """transformers' causal mask takes positions that jump for a packing, if there is neither a mask nor a cache."""
     given = dict(zip(names, args, strict=False)) | kwargs
     positions = given.get("position_ids")
@@ -48,8 +50,8 @@ def _read_positions(
     return None
 
 
-def _name_sequences(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    x: Tensor = args[0] if args else kwargs["hidden_states"]
+def _name_sequences(layer: nn.Module, args: Sequence[Tensor], kwargs: dict[str, Tensor]) -> Changed:
+    x = args[0] if args else kwargs["hidden_states"]
     if kwargs.get("seq_idx") is not None or unsupported(x):
         return None
     if (bounds := kwargs.get("cu_seq_lens_q")) is not None:

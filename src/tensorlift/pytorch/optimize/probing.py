@@ -1,17 +1,18 @@
-"""Compares a recipe with its module on what a trace leaves out: gradients, training mode, other ranks and types."""
+"""Compares a rewrite with its module on what a trace leaves out: gradients, training mode, other ranks and types."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import product
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tensorlift.pytorch.ops.checks import FLOATS
-from tensorlift.pytorch.optimize.recipes import Recipe, follow, types_of
+from tensorlift.pytorch.optimize.rewrites import Rewrite, follow
 from tensorlift.pytorch.optimize.stand_ins import stand_in, thin_linear
 from tensorlift.specs import Refusal, RefusedError
+
+Probed = Callable[..., Tensor | tuple[Tensor, ...]]
 
 # Both sides compute in float32.
 _TOLERANCE = 1e-4
@@ -27,7 +28,7 @@ def own_modes() -> Iterator[None]:
             yield
 
 
-def agree(ours: Callable[..., Any], theirs: Callable[..., Any], inputs: Sequence[Tensor], *weights: Tensor) -> bool:
+def agree(ours: Probed, theirs: Probed, inputs: Sequence[Tensor], *weights: Tensor) -> bool:
     """In their results and all their gradients, and in leaving their inputs alone."""
     sides = []
     for function in (ours, theirs):
@@ -35,43 +36,43 @@ def agree(ours: Callable[..., Any], theirs: Callable[..., Any], inputs: Sequence
         given = [x.clone() for x in leaves]
         results = function(*given)
         results = results if isinstance(results, tuple) else (results,)
-        total: Any = sum((y * torch.arange(y.numel()).view(y.shape).sin()).sum() for y in results)
-        sides.append([*results, *given, *torch.autograd.grad(total, [*leaves, *weights], materialize_grads=True)])
+        totals = [(y * torch.arange(y.numel()).view(y.shape).sin()).sum() for y in results]
+        sides.append([*results, *given, *torch.autograd.grad(totals, [*leaves, *weights], materialize_grads=True)])
     return all(x.shape == y.shape and (x - y).norm() <= _TOLERANCE * y.norm() for x, y in zip(*sides, strict=True))
 
 
-def confirmed(module: nn.Module, recipe: Recipe, width: int) -> Recipe:
-    """The recipe, with the ranks and types for which it holds."""
+def confirmed(module: nn.Module, rewrite: Rewrite, width: int) -> Rewrite:
+    """The rewrite, with the ranks and types for which it holds."""
     double = stand_in(module, thin_linear)
 
     def holds(leading: tuple[int, ...], training: bool) -> bool:
-        inputs = torch.randn(recipe.inputs, *leading, width).float().unbind()
+        inputs = torch.randn(len(rewrite.inputs), *leading, width).float().unbind()
         try:
-            return agree(lambda *x: follow(double, recipe, x), double.train(training), inputs, *double.parameters())
+            return agree(lambda *x: follow(double, rewrite, x), double.train(training), inputs, *double.parameters())
         except (RuntimeError, IndexError, ValueError, AttributeError):
             return False
 
     ranks = tuple(len(sizes) + 1 for sizes in _LEADING_SIZES if holds(sizes, False) and holds(sizes, True))
-    if 3 not in ranks or not isinstance(double(*torch.ones(recipe.inputs, 1, 1, width).float()), Tensor):
+    if 3 not in ranks or not isinstance(double(*torch.ones(len(rewrite.inputs), 1, 1, width).float()), Tensor):
         raise RefusedError([Refusal("a probe finds other results, gradients or inputs", "")])
-    types = _result_types(double, recipe, width)
-    if recipe.projects:
+    types = _result_types(double, rewrite, width)
+    if rewrite.projects:
         # A projection takes only its own type, so any other combination that works shows a cast.
-        if types != {(dtype,) * recipe.inputs + (dtype,): dtype for dtype in FLOATS}:
+        if types != {(dtype,) * (len(rewrite.inputs) + 1): dtype for dtype in FLOATS}:
             raise RefusedError([Refusal("it casts around its projections", "")])
-        return recipe._replace(ranks=ranks)
-    weighted = len(types_of(double, recipe, []))
-    return recipe._replace(ranks=ranks, result_types={key[: recipe.inputs + weighted]: y for key, y in types.items()})
+        return rewrite._replace(ranks=ranks)
+    count = len(rewrite.inputs) + len(rewrite.weights)
+    return rewrite._replace(ranks=ranks, result_types={key[:count]: y for key, y in types.items()})
 
 
-def _result_types(double: nn.Module, recipe: Recipe, width: int) -> dict[tuple[torch.dtype, ...], torch.dtype]:
+def _result_types(double: nn.Module, rewrite: Rewrite, width: int) -> dict[tuple[torch.dtype, ...], torch.dtype]:
     """By the types of the inputs, and then of the weights. A norm's must be the same under autocast."""
     found = {}
-    for *inputs, weights in product(FLOATS, repeat=recipe.inputs + 1):
+    for *inputs, weights in product(FLOATS, repeat=len(rewrite.inputs) + 1):
         ones = [torch.ones(1, 1, width, dtype=dtype) for dtype in inputs]
         with suppress(RuntimeError), torch.no_grad():
             dtype = double.to(weights)(*ones).dtype
-            with torch.autocast("cpu", enabled=not recipe.projects):
+            with torch.autocast("cpu", enabled=not rewrite.projects):
                 if double(*ones).dtype == dtype:
                     found[*inputs, weights] = dtype
     return found

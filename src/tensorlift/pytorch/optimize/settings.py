@@ -1,17 +1,18 @@
 """What a replacement has built in, such as an eps or an activation, and whether that still holds."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
+from tensorlift.pytorch.optimize.forwards import has_hooks
 from tensorlift.pytorch.optimize.stand_ins import PLAIN, attributes, is_projection
 
 
 class Setting(NamedTuple):
     owner: nn.Module
     name: str
-    value: Any  # for a projection, which an adapter may wrap later, its number of outputs
+    value: object  # for a projection, which an adapter may wrap later, its number of outputs
 
 
 def settings_of(module: nn.Module) -> Iterator[Setting]:
@@ -28,9 +29,9 @@ def settings_of(module: nn.Module) -> Iterator[Setting]:
 
 def change_in(settings: Sequence[Setting]) -> str | None:
     for owner, name, value in settings:
-        now: Any = getattr(owner, name, None)
+        now = getattr(owner, name, None)
         if isinstance(value, nn.Module):
-            if now is not value or value._forward_hooks or value._forward_pre_hooks or value._backward_hooks:
+            if has_hooks(value) or now is not value:
                 return f"`{name}` was replaced, or has hooks"
         elif (now.out_features if isinstance(now, nn.Module) and is_projection(now) else now) != value:
             return f"`{name}` has changed since optimize()"

@@ -1,7 +1,7 @@
 """Redirects the functions that PyTorch is slow at on this CPU, while a module that calls them trains."""
 
 import inspect
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -25,7 +25,13 @@ class _Redirect(TorchFunctionMode):
         super().__init__()
         self.outer_hooks = _saving_hooks()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if func is F.linear and _saving_hooks() == self.outer_hooks:
             func = linear.linear
         elif func is F.scaled_dot_product_attention and _saving_hooks() == self.outer_hooks:
@@ -33,12 +39,12 @@ class _Redirect(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _saving_hooks() -> Any:
+def _saving_hooks() -> object:
     """Each checkpoint has its own. Dynamo traces one only once for both passes, so a whole trace counts as one."""
     return "traced" if torch.compiler.is_compiling() else torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def install(module: Any, found: Report) -> bool:
+def install(module: nn.Module, found: Report) -> bool:
     """Whether that changes anything at the module's present type. The names in its forward suggest what it calls."""
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     names = set(code.co_names if code else ())
@@ -46,11 +52,11 @@ def install(module: Any, found: Report) -> bool:
     calls_sdpa, dispatches = "scaled_dot_product_attention" in names, "ALL_ATTENTION_FUNCTIONS" in names
     if not (projects or calls_sdpa or dispatches) or not any(map(attention.is_slow, FLOATS)):
         return False
-    # Any mode turns off the fused path of PyTorch's own transformer layers, which gives padding other values.
+    # object mode turns off the fused path of PyTorch's own transformer layers, which gives padding other values.
     if any(isinstance(x, nn.MultiheadAttention) for x in module.modules()):
         return False
     replace_forward(module, forward)
-    weights = [x for x in module.parameters() if not nn.parameter.is_lazy(x)]
+    weights: list[Tensor] = [x for x in module.parameters() if not nn.parameter.is_lazy(x)]
     chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
     attends = calls_sdpa or (dispatches and chosen == "sdpa")
     slow = {
@@ -61,7 +67,7 @@ def install(module: Any, found: Report) -> bool:
     return any(slow.values())
 
 
-def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+def forward(module: nn.Module, /, *args: object, **kwargs: object) -> object:
     # The mode sees every call on a tensor, which decoding would feel.
     if not (torch.is_grad_enabled() and _may_gain(*args, *kwargs.values())):
         return type(module).forward(module, *args, **kwargs)
@@ -69,7 +75,7 @@ def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         return type(module).forward(module, *args, **kwargs)
 
 
-def _may_gain(*arguments: Any) -> bool:
+def _may_gain(*arguments: object) -> bool:
     if torch.compiler.is_exporting() or torch.jit.is_tracing():
         return False  # A recorded graph keeps PyTorch's own ops.
     floats = [x for x in arguments if isinstance(x, Tensor) and x.is_floating_point()]

@@ -13,12 +13,12 @@ CONTAINERS = list | dict | set | deque
 _MODULE_STATE = frozenset(vars(nn.Module()))
 
 
-def attributes(module: nn.Module) -> dict[str, Any]:
+def attributes(module: nn.Module) -> dict[str, object]:
     return {name: value for name, value in vars(module).items() if name not in _MODULE_STATE}
 
 
 def is_projection(module: nn.Module) -> bool:
-    """A linear layer, or an adapter around one. A recipe calls it, so what it computes does not matter."""
+    """A linear layer, or an adapter around one. A rewrite calls it, so what it computes does not matter."""
     return all(isinstance(getattr(module, name, None), int) for name in ("in_features", "out_features"))
 
 
@@ -70,5 +70,7 @@ def symbolic_graph(module: nn.Module) -> fx.Graph | None:
 class _Tracer(fx.Tracer):
     """Looks into every module but the projections, even one that the code makes as it runs."""
 
-    def call_module(self, m: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call_module(
+        self, m: nn.Module, forward: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> object:
         return super().call_module(m, forward, args, kwargs) if is_projection(m) else forward(*args, **kwargs)
