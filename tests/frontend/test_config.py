@@ -125,30 +125,18 @@ def read_all(root, entry):
     return found, weight.tolist(), reference(torch.tensor([[3, 4]])).logits.tolist()
 
 
-def save_as(encoding, paths):
-    for path in paths:
-        path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
-
-
-def test_files_saved_on_windows_read_as_clean_ones(clean, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows_read_as_clean_ones(clean, tmp_path, encoding):
     root = shutil.copytree(clean, tmp_path / "saved")
-    index = root / "model" / "model.safetensors.index.json"
-    save_as("utf-8-sig", {*root.glob("*/*.json"), *root.glob("*/*.jinja")} - {index})
+    for path in [*root.glob("*/*.json"), *root.glob("*/*.jinja")]:
+        path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
     assert read_all(root, tmp_path) == read_all(clean, tmp_path)
-    save_as("utf-8-sig", [index])
-    assert Checkpoint(locate(index.parent).folder).read(PROJECTION).equal(Checkpoint(clean / "model").read(PROJECTION))
-    with pytest.raises(TensorliftError, match="UTF-8 BOM"):  # transformers reads the index itself.
-        load_reference(index.parent, torch.float32)
 
 
-@pytest.mark.parametrize(
-    ("name", "encoding"),
-    [("chat_template.jinja", "cp1252"), ("config.json", "utf-16"), ("tokenizer_config.json", "utf-16")],
-)
-def test_a_file_in_another_encoding_is_named(clean, tmp_path, name, encoding):
+def test_a_file_in_a_legacy_encoding_is_named(clean, tmp_path):
     folder = shutil.copytree(clean / "model", tmp_path / "model")
-    save_as(encoding, [folder / name])
-    with pytest.raises(TensorliftError, match=rf"{name} .*not UTF-8"):
+    (folder / "chat_template.jinja").write_text("é.", encoding="cp1252")
+    with pytest.raises(TensorliftError, match=r"chat_template\.jinja .*not UTF-8"):
         export_text(folder, tmp_path)
 
 

@@ -96,7 +96,7 @@ class Launcher(ABC, Generic[K]):
     def start(self, view: View) -> Argument:
         """The address of a view's first element. A shared view is stored contiguously."""
         if view.is_shared:
-            return Argument("weights", self._vector(view.shared_values))
+            return Argument("vectors", self._vector(view.shared_values))
         return self.address(view.buffer, int(view.columns.flat[0]))
 
     def starts(self, operands: Operands) -> dict[str, Argument]:

@@ -64,7 +64,7 @@ def _lines(engine: Engine) -> Counter[Line]:
             kernels[position][call.kernel] = None
     lines: Counter[Line] = Counter()
     for position, (spec, location) in enumerate(zip(program.specs, program.locations, strict=True)):
-        if not token_axes(program.shape(spec.outputs[0])):
+        if not token_axes(program.shape(spec.output)):
             kernel = "none: computed while loading"
         else:
             kernel = ", ".join(kernels[position]) or "none: a view"

@@ -25,7 +25,7 @@ def with_previews(steps: list[Step], program: Program, preview: Preview, statics
     layers = {symbol: layer for layer in preview.layers for symbol in (layer.conv, layer.y)}
     coresets = {coreset.y: coreset for coreset in preview.coresets}
     for step in steps:
-        for y in (program.specs[position].outputs[0] for position in step.specs):
+        for y in (program.specs[position].output for position in step.specs):
             match step:
                 case ConvStep() if y in layers:
                     channels = step.weights.shape[1]

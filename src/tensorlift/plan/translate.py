@@ -43,7 +43,7 @@ class Translator:
     def translate(self) -> list[Step]:
         """The last step fills a buffer that holds the logits and nothing else."""
         for position, spec in enumerate(self._program.specs):
-            self._current, (y,) = [position], spec.outputs
+            self._current, y = [position], spec.output
             if token_axes(self._program.shape(y)):
                 self._views[y] = self._translate(spec, View.fresh(*self._shape(y)))
                 if isinstance(spec, specs.LinearSpec | specs.ExpertLinearSpec):
@@ -63,7 +63,8 @@ class Translator:
             case specs.ConcatSpec():
                 return self._concatenate(spec, y)
             case specs.LayoutSpec():
-                return View(view(spec.inputs[0]).buffer, rearrange(spec, lambda x: view(x).columns, y.shape))
+                (source,) = spec.inputs
+                return View(view(source).buffer, rearrange(spec, lambda x: view(x).columns, y.shape))
             case specs.MapSpec():
                 operands = Operands()
                 terms = [

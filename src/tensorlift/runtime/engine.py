@@ -45,7 +45,7 @@ class Engine:
         traced, packed, code = (directory / self.image.stages[stage] for stage in ("program", "weights", "code"))
         # Mapped now, since the directory may be gone by the time it is read.
         self._program = system.map_file(traced / files.PROGRAM)
-        paths = {"matrices": packed / MATRICES, "tables": traced / files.TABLES, "weights": directory / files.VECTORS}
+        paths = {"matrices": packed / MATRICES, "tables": traced / files.TABLES, "vectors": directory / files.VECTORS}
         stored = {kind: system.map_file(path) for kind, path in paths.items()}
         self.weight_bytes = sum(map(len, stored.values()))
         self._lock = freed_in_children(threading.Lock())

@@ -83,6 +83,11 @@ class Spec(msgspec.Struct, frozen=True, tag_field="spec", tag=lambda name: name.
         return tuple(getattr(self, field) for field in self.output_fields)
 
     @property
+    def output(self) -> Symbol:
+        (only,) = self.outputs
+        return only
+
+    @property
     def inputs(self) -> tuple[Symbol, ...]:
         fields = (getattr(self, field) for field in self.__struct_fields__ if field not in self.output_fields)
         values = (value for field in fields for value in (field if isinstance(field, tuple) else (field,)))

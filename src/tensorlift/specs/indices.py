@@ -33,9 +33,9 @@ class Indices:
                 case TopKSpec():
                     self._bounds[spec.y] = Bound(size_at(program.shape(spec.x)[-1], 1))
                 case LayoutSpec():
-                    self._merge(spec.outputs[0], spec.inputs, guarded=False)
+                    self._merge(spec.output, spec.inputs, guarded=False)
                 case MapSpec("where", (_, *choices)):
-                    self._merge(spec.outputs[0], choices, guarded=True)
+                    self._merge(spec.output, choices, guarded=True)
                 case EmbeddingSpec() if (bound := self._bounds.get(spec.ids, Bound())).has_ids:
                     self.embeddings.add(spec.table)
                     rows[bound.guarded].append(size_at(program.shape(spec.table)[0], 0))

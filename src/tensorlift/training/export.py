@@ -12,12 +12,12 @@ from peft import LoraConfig
 from torch import Tensor
 from transformers import TokenizersBackend
 
-from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, INDEX, WEIGHTS
 from tensorlift.checkpoint.source import Source
 from tensorlift.frontend.checkpoint.adapter import flat_factors, is_transposed
 from tensorlift.frontend.checkpoint.adapter_keys import PREFIX
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.checkpoint.tensors import INDEX, WEIGHTS, read_text
+from tensorlift.frontend.checkpoint.tensors import read_text
 from tensorlift.frontend.checkpoint.wrapper import build_wrapper, counterpart
 from tensorlift.training.checkpoints import write_tensors
 from tensorlift.training.network import Network

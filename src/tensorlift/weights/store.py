@@ -25,7 +25,7 @@ Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterabl
 # Gives cubes [experts, outputs, depth] in a backend's form, quantised to so many bits if any.
 Packer = Callable[[Sequence[np.ndarray], int | None], Iterable[np.ndarray]]
 # The packed matrices, the tables over positions, and the small weights that remain, such as norms and biases.
-StoredFile = Literal["matrices", "tables", "weights"]
+StoredFile = Literal["matrices", "tables", "vectors"]
 
 
 class Forms(Protocol):

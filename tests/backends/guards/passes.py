@@ -55,7 +55,7 @@ class Layout:
         def recording_write(file, pieces):
             pieces = list(pieces)
             offset = write(file, pieces)
-            kind = "matrices" if file._file.name.endswith(MATRICES) else "weights"
+            kind = "matrices" if file._file.name.endswith(MATRICES) else "vectors"
             self.weight_bytes[kind, offset] = sum(piece.nbytes for piece in pieces)
             return offset
 
@@ -178,7 +178,7 @@ class _Pass:
         match argument.kind:
             case "integer":
                 return argument.value
-            case "matrices" | "tables" | "weights" as kind:
+            case "matrices" | "tables" | "vectors" as kind:
                 source = address_of(self._executable.stored[kind]) + argument.value
                 return self._once(source, fence.copy, "a weight", source, layout.weight_bytes[kind, argument.value])
             case "arena":

@@ -103,7 +103,7 @@ class GpuLauncher(Launcher[AnyKernel]):
             x.name: self.start(view) if x.table is None else self.address(view.buffer)
             for x, view in zip(inputs, operands.values(), strict=True)
         }
-        stored = Argument("weights", self._store.write([np.array(tables, np.int32)])) if tables else None
+        stored = Argument("vectors", self._store.write([np.array(tables, np.int32)])) if tables else None
         self._add(kernel, rows=self._rows, y=y, tables=stored, operands=starts)
 
     def _fold(

@@ -80,7 +80,7 @@ class RowStore(WeightFile):
         layout = Layout(dtype, _stored_bits(bits), experts, len(matrices), outputs, depth)
         if not layout.bits:
             return Stored(layout, Argument(file, offset), dict(factors=None, rotation=None))
-        factors, matrix = Argument(file, offset), Argument("weights", self.vector(rotation(layout.bits)))
+        factors, matrix = Argument(file, offset), Argument("vectors", self.vector(rotation(layout.bits)))
         return Stored(layout, Argument(file, offset + 4 * layout.padded_depth), dict(factors=factors, rotation=matrix))
 
 

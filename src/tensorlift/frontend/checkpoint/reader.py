@@ -1,5 +1,6 @@
 """A checkpoint folder, as a model to trace and a source of its weights."""
 
+import os
 import re
 from collections import defaultdict
 from contextlib import suppress
@@ -7,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
+from tensorlift.checkpoint.files import CONFIG, INDEX, weight_files
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
@@ -17,7 +18,7 @@ from tensorlift.frontend.checkpoint.config import auto_class, read_config
 from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes, unused_parts
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
-from tensorlift.frontend.checkpoint.tensors import StoredTensor, stored_tensors
+from tensorlift.frontend.checkpoint.tensors import StoredTensor, as_plain_utf8, stored_tensors
 
 
 class Checkpoint:
@@ -42,9 +43,11 @@ class Checkpoint:
             self._read_persistent_buffers()
             allocate_parameters(self.model)
             unused = unused_parts(self.model, self.stored)
-        layers = unused[0] if len(unused) == 1 else unused and f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
         # For the user, about a checkpoint that runs nonetheless. The cache keeps the note, which a copy shares.
-        self.unused_note = f"stores {layers}, which its config.json leaves unused." if unused else None
+        self.unused_note: str | None = None
+        if unused:
+            parts = unused[0] if len(unused) == 1 else f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
+            self.unused_note = f"stores {parts}, which its config.json leaves unused."
         self.notice = self.unused_note and f"{folder} {self.unused_note}"
 
     def shape(self, name: str) -> torch.Size:
@@ -174,11 +177,11 @@ def load_reference(folder: Path, dtype: torch.dtype, adapter: Path | None = None
     """The same model as transformers loads it, whole, for comparing logits."""
     config = read_config(folder)
     stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
-    with quietly(f"transformers cannot load the model in {folder}"):
+    files = [CONFIG, INDEX, "generation_config.json", *weight_files(folder, os.listdir(folder))]
+    with quietly(f"transformers cannot load the model in {folder}"), as_plain_utf8(folder, files) as plain:
         model = auto_class(folder, config).from_pretrained(
-            folder,
+            plain,
             config=config,
-            generation_config=GenerationConfig(),  # Logits need none, and transformers fails on a byte order mark.
             dtype=dtype,
             attn_implementation="eager",  # The fused default leaves out some models' soft caps.
             experts_implementation=None,

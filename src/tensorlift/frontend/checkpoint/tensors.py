@@ -1,6 +1,5 @@
 """The tensors in a folder's safetensors files, under the keys that the files use."""
 
-import codecs
 import json
 import os
 import tempfile
@@ -12,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from tensorlift.checkpoint.files import INDEX as INDEX
-from tensorlift.checkpoint.files import WEIGHTS as WEIGHTS
 from tensorlift.checkpoint.files import weight_files
 from tensorlift.errors import TensorliftError
+
+_TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
 
 @contextmanager
@@ -36,7 +35,8 @@ def reading(path: Path) -> Iterator[None]:
 def read_text(path: Path) -> str:
     """Without the byte order mark that editors on Windows add."""
     with reading(path):
-        return path.read_text(encoding="utf-8-sig")
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
 
 
 def read_json(path: Path) -> Any:
@@ -47,14 +47,18 @@ def read_json(path: Path) -> Any:
 @contextmanager
 def as_plain_utf8(folder: Path, names: Iterable[str]) -> Iterator[Path]:
     """A folder in which transformers can read the named files. It fails on a byte order mark, or keeps it as text."""
-    contents = {name: (folder / name).read_bytes() for name in names if (folder / name).is_file()}
-    if not any(data.startswith(codecs.BOM_UTF8) for data in contents.values()):
+    present = [name for name in names if (folder / name).is_file()]
+    texts = {name: read_text(folder / name).encode() for name in present if name.endswith(_TEXT_SUFFIXES)}
+    if all(text == (folder / name).read_bytes() for name, text in texts.items()):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as scratch:
-        for name, data in contents.items():
-            (copy := Path(scratch, name)).parent.mkdir(exist_ok=True)
-            copy.write_bytes(data.removeprefix(codecs.BOM_UTF8))
+        for name in present:
+            (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
+            if name.endswith(".safetensors"):
+                copy.symlink_to((folder / name).absolute())
+            else:
+                copy.write_bytes(texts[name] if name in texts else (folder / name).read_bytes())
         yield Path(scratch)
 
 
