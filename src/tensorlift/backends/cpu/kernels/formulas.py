@@ -87,21 +87,21 @@ class RowEmitter:
 
     def outputs(self, lanes: Lanes) -> list[Float]:
         """A vector of each of the formulas that `Outputs.joined` was given."""
-        return list(map(self._values(lanes), self._terms[-1].operands))
+        return [x.splat() for x in map(self._values(lanes), self._terms[-1].operands)]
 
     def _keep(self, spare: Pointer, position: int, lanes: Lanes) -> Float:
         spare[lanes] = value = self._vector(position, lanes)
         return value
 
     def _vector(self, position: int, lanes: Lanes) -> Float:
-        return self._values(lanes)(position)
+        return self._values(lanes)(position).splat()
 
     def _values(self, lanes: Lanes) -> Callable[[int], Float]:
-        """Emits each term's vector when it is first asked for."""
+        """Emits a term when it is first asked for. Arithmetic on folds stays scalar, where a division costs less."""
 
         @cache
         def value(position: int) -> Float:
-            return self._apply(position, lanes, value).splat()
+            return self._apply(position, lanes, value)
 
         return value
 
@@ -115,8 +115,10 @@ class RowEmitter:
                 return self._k.index(self._cols).to_float()
             case "pow", (base, exponent), *_:
                 return power(value(base), self._terms[exponent].value)
+            case "add" | "mul" | "div" as op, operands, *_:
+                return _MAPS[op](*map(value, operands))
             case term:
-                return _MAPS[term.op](*map(value, term.operands))
+                return _MAPS[term.op](*(value(operand).splat() for operand in term.operands))
 
 
 def write_row(k: Kernel, y: Pointer, formula: Formula, inputs: Mapping[str, Input], cols: Index) -> None:
