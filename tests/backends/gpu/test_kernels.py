@@ -47,15 +47,16 @@ def test_every_map_on_ordinary_and_special_values(target):
     x = np.concatenate([[0, 1, -1, 65520, -200, math.inf, -math.inf, math.nan], magnitudes, -magnitudes], dtype="f")
     sketch, y = Sketch(1), np.roll(x, 3)
     a, b = (sketch.rows(len(x), values=values[None]) for values in (x, y))
-    binary = ("add", "mul", "max", "min", "lt", "le", "eq")
-    cases = [(op, (a, b) if op in binary else (a, b, -math.inf) if op == "where" else (a,)) for op in MAPS]
+    # As in a traced Program, an infinity is a tensor, since JSON has none.
+    binary, lowest = ("add", "mul", "max", "min", "lt", "le", "eq"), sketch.weight(1, values=[-math.inf])
+    cases = [(op, (a, b) if op in binary else (a, b, lowest) if op == "where" else (a,)) for op in MAPS]
     cases = [case for case in cases if case[0] != "pow"] + [("pow", (a, n)) for n in (2.0, 3.0, -1.0, -0.5, 1.7, 0.0)]
     parts = tuple(sketch.map(op, *operands) for op, operands in cases)
     sketch.add(lambda out: specs.ConcatSpec(parts, out, 2), 1, T, len(parts) * len(x))
     results = sketch.compile(target).sequence().commit([0]).reshape(len(cases), -1)
     for (op, operands), actual in zip(cases, results, strict=True):
         with np.errstate(all="ignore"):
-            expected = apply_map(op, *({a: x, b: y}.get(v, v) for v in operands)).astype(np.float32)
+            expected = apply_map(op, *({a: x, b: y, lowest: -math.inf}.get(v, v) for v in operands)).astype(np.float32)
         compared = x != -math.inf if op == "pow" else slice(None)
         # A GPU's exp(x) is 2^(x·log₂e), whose error grows with x.
         tolerance = 0 if op in ("bfloat16", "float16") else 1e-5
