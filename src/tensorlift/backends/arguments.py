@@ -1,17 +1,18 @@
 """A kernel's arguments, by the names of its parameters."""
 
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 # A parameter takes one value, or a value for each of a formula's operands. None marks an optional one as absent.
-Named = Mapping[str, T | dict[str, T] | None]
+Given: TypeAlias = T | dict[str, T] | None
+Named = Mapping[str, Given[T]]
 
 
 def mapped(arguments: Named[T], convert: Callable[[T], U]) -> Named[U]:
-    def each(value: T | dict[str, T] | None) -> U | dict[str, U] | None:
+    def each(value: Given[T]) -> Given[U]:
         if isinstance(value, dict):
             return {name: convert(x) for name, x in value.items()}
         return None if value is None else convert(value)

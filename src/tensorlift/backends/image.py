@@ -17,8 +17,7 @@ MAX_ROWS = 512
 MAX_BLOCK_ROWS = 128
 
 # A row space stands for the number of its rows.
-PassCount = RowSpace | Literal["segment_count"]
-PassValue = PassCount | Literal["wanted_rows", "segments", "output", "ids", "owners", "tiles"]
+PassValue = Literal[RowSpace, "wanted_rows", "segments", "output", "ids", "owners", "tiles"]
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):
@@ -29,7 +28,7 @@ class Argument(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_pointer(self) -> bool:
-        return self.kind not in ("integer", "tokens", "wanted", "segment_count")
+        return self.kind not in ("integer", "tokens", "wanted")
 
 
 class Cost(msgspec.Struct, frozen=True):

@@ -1,13 +1,11 @@
-"""From a plan to an image, on any backend: where operands lie, and each entry point's calls."""
+"""From a plan to an image, on any backend: where operands and state lie, and each entry point's calls."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from typing import ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from tensorlift.arithmetic import round_up
-from tensorlift.backends.arguments import Named
-from tensorlift.backends.image import Argument, Call, Cost, Entry, Image, Stream
-from tensorlift.backends.state import StateLayout
+from tensorlift.backends.arguments import Given, Named
+from tensorlift.backends.image import Argument, Call, Cost, Entry, Image, Pool, Stream
 from tensorlift.plan import EntryPoint, Plan
 from tensorlift.plan.steps import Step
 from tensorlift.plan.views import Buffer, Operands, View
@@ -15,16 +13,8 @@ from tensorlift.weights.precision import quantised_bits
 from tensorlift.weights.store import WeightFile
 
 _WORKSPACE_ALIGNMENT = 256
-
-
-class Description(Hashable, Protocol):
-    """A kernel's sizes and options. Equal layers have equal descriptions, and share their code."""
-
-    @property
-    def name(self) -> str: ...
-
-
-K = TypeVar("K", bound=Description)
+# A kernel's sizes and options. Equal layers have equal ones, and share their code.
+K = TypeVar("K")
 
 
 class Launch(NamedTuple, Generic[K]):
@@ -43,14 +33,17 @@ class Launcher(ABC, Generic[K]):
     max_rows: ClassVar[int]
     cache_line: ClassVar[int]
 
-    def __init__(self, plan: Plan, store: WeightFile, weights: str) -> None:
-        self.plan, self._vector = plan, store.vector
+    def __init__(self, plan: Plan, file: WeightFile, weights: str) -> None:
+        self.plan, self.file = plan, file
         self.bits = quantised_bits(plan, weights)
-        self.state = StateLayout(self.cache_line)
+        self._page_bytes: dict[int | None, int] = {}  # by the reach of a pool
+        self._recurrent_bytes = 0
+        self._launches: list[Launch[K]] = []  # of the step at hand
         self._buffer_bytes = self._arena_bytes = self._arena_used = 4 * self.max_rows * plan.schedule.width
 
     @abstractmethod
-    def launches(self, step: Step) -> list[Launch[K]]: ...
+    def choose(self, step: Step, rows: Argument, y: Argument) -> None:
+        """Calls `add` for each of the kernels that fill so many rows of the buffer y."""
 
     @abstractmethod
     def define(self, launch: Launch[K]) -> str:
@@ -59,18 +52,28 @@ class Launcher(ABC, Generic[K]):
     def first_launches(self) -> list[Launch[K]]:
         return []
 
+    def launches(self, step: Step) -> list[Launch[K]]:
+        self._launches, self._arena_used = [], self._buffer_bytes
+        self.choose(step, Argument(step.output.buffer.space), self.address(step.output.buffer))
+        return self._launches
+
+    def add(
+        self, kernel: K, cost: Cost | None = None, stream: Stream | None = None, /, **arguments: Given[Argument]
+    ) -> None:
+        """A launch waits for its step's earlier ones. If the step has taken a workspace, the first one waits too."""
+        waits = bool(self._launches) or self._arena_used > self._buffer_bytes
+        self._launches.append(Launch(kernel, arguments, cost or Cost(), stream or Stream(), waits))
+
     def image(self, target: str) -> Image:
         plan = self.plan
-        launches: dict[Step, list[Launch[K]]] = {}
-        for step in plan.steps:
-            self._arena_used = self._buffer_bytes
-            launches[step] = self.launches(step)
+        launches = {step: self.launches(step) for step in plan.steps}
+        self.file.finish()
         return Image(
             target=target,
-            entries={name: self._entry(entry, launches.__getitem__) for name, entry in plan.entries.items()},
+            entries={name: self._entry(entry, launches) for name, entry in plan.entries.items()},
             inputs={name: self.address(buffer).value for name, buffer in plan.inputs.items()},
-            pools=self.state.pools,
-            recurrent_bytes=self.state.recurrent_bytes,
+            pools=tuple(Pool(reach, size) for reach, size in self._page_bytes.items()),
+            recurrent_bytes=self._recurrent_bytes,
             context=plan.context,
             id_limit=plan.id_limit,
             max_rows=self.max_rows,
@@ -78,12 +81,12 @@ class Launcher(ABC, Generic[K]):
             previews=plan.previews,
         )
 
-    def _entry(self, entry: EntryPoint, launches: Callable[[Step], list[Launch[K]]]) -> Entry:
+    def _entry(self, entry: EntryPoint, launches: dict[Step, list[Launch[K]]]) -> Entry:
         calls = [
             Call(self.define(x), dict(x.arguments), True, (), x.cost, "tokens", x.stream) for x in self.first_launches()
         ]
         for step in entry.steps:
-            for x in launches(step):
+            for x in launches[step]:
                 waits, space = x.waits or step in entry.waits, step.output.buffer.space
                 calls.append(Call(self.define(x), dict(x.arguments), waits, tuple(step.specs), x.cost, space, x.stream))
         return Entry(tuple(calls), entry.output.width)
@@ -96,15 +99,32 @@ class Launcher(ABC, Generic[K]):
     def start(self, view: View) -> Argument:
         """The address of a view's first element. A shared view is stored contiguously."""
         if view.is_shared:
-            return Argument("vectors", self._vector(view.shared_values))
+            return Argument("vectors", self.file.vector(view.shared_values))
         return self.address(view.buffer, int(view.columns.flat[0]))
 
     def starts(self, operands: Operands) -> dict[str, Argument]:
         return {name: self.start(view) for name, view in operands.items()}
 
     def workspace(self, size: int) -> Argument:
-        """Memory between the launches of one step. All steps share it, so a launch that writes it must wait."""
+        """Memory between the launches of one step. All steps share it."""
         start = self._arena_used
         self._arena_used += round_up(size, _WORKSPACE_ALIGNMENT)
         self._arena_bytes = max(self._arena_bytes, self._arena_used)
         return Argument("arena", start)
+
+    def pool(self, reach: int | None) -> int:
+        """The number of the pool for layers that look back this far."""
+        self._page_bytes.setdefault(reach, 0)
+        return list(self._page_bytes).index(reach)
+
+    def reserve_in_pages(self, reach: int | None, size: int) -> Argument:
+        """An offset in bytes into each of that pool's pages."""
+        offset = self._page_bytes.get(reach, 0)
+        self._page_bytes[reach] = offset + size
+        return Argument("integer", offset)
+
+    def reserve_recurrent(self, floats: int) -> Argument:
+        """An offset in floats into a sequence's recurrent state, on a cache line of its own."""
+        offset = self._recurrent_bytes // 4
+        self._recurrent_bytes += round_up(4 * floats, self.cache_line)
+        return Argument("integer", offset)

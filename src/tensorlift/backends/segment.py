@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 
 class Segment(NamedTuple):
-    """One sequence's rows in a pass, as int64 slots in this order."""
+    """One sequence's rows in a pass, as int64 slots in this order. A GPU's kernels load theirs into one too."""
 
     first_row: int
     rows: int

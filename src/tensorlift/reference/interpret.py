@@ -24,8 +24,7 @@ def evaluate(program: Program, given: Mapping[Symbol, np.ndarray], tokens: int =
     """The Program's outputs, given its inputs, parameters and constants."""
     values = {symbol: np.asarray(value, np.float64) for symbol, value in given.items()}
     for spec in program.specs:
-        (output,) = spec.outputs
-        values[output] = apply(spec, values.__getitem__, shape_at(program.shape(output), tokens))
+        values[spec.output] = apply(spec, values.__getitem__, shape_at(program.shape(spec.output), tokens))
     return [values[output] for output in program.outputs]
 
 

@@ -94,13 +94,11 @@ def test_the_attention_of_an_8b_model_goes_round_the_team(target):
     keys, values = target.panels("bfloat16", HEAD_SIZE), target.panels("bfloat16", PAGE_TOKENS)
     splitting = Splitting(HEADS, HEAD_SIZE, Mask(True), CONTEXT)
     queries = Runs(HEADS * HEAD_SIZE, tuple(range(0, HEADS * HEAD_SIZE, HEAD_SIZE)), HEAD_SIZE)
-    kernel = AttentionKernel(PageLayout(keys, values, KEY_HEADS, HEAD_SIZE), queries, 1.0, None, splitting)
+    kernel = AttentionKernel(PageLayout(0, keys, values, KEY_HEADS, HEAD_SIZE), queries, 1.0, None, splitting)
     q, y = np.zeros((2, 512, HEADS * HEAD_SIZE), np.float32)
     pages = np.zeros(ceil_div(CONTEXT, PAGE_TOKENS), np.int64)
     pools, partials = np.array([pages.ctypes.data]), system.zeroed_memory(splitting.bytes)
-    counted = CountedKernel(
-        target, kernel, segment_count=0, segments=pools, pool=0, page_offset=0, y=y, partials=partials, q=q, sinks=None
-    )
+    counted = CountedKernel(target, kernel, segments=pools, page_offset=0, y=y, partials=partials, q=q, sinks=None)
     # The rows of each sequence, and its position.
     passes = {"prefill": [(512, 4000)], "decode": [(1, 8000)], "batch": [(1, 200 + 30 * n * n) for n in range(16)]}
     worst = Counter()
@@ -109,7 +107,7 @@ def test_the_attention_of_an_8b_model_goes_round_the_team(target):
         segments[:, [SLOTS["rows"], SLOTS["position"]]] = sequences
         segments[:, SLOTS["first_row"]], segments[:, SLOTS["pools"]] = range(len(sequences)), pools.ctypes.data
         for threads in TEAMS:
-            worst[phase, threads] = counted.imbalance(threads, segment_count=len(sequences), segments=segments)
+            worst[phase, threads] = counted.imbalance(threads, segments=np.append(len(sequences), segments))
     assert max(worst.values()) <= 1.3, worst.most_common(3)
 
 

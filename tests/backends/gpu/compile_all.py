@@ -22,7 +22,7 @@ from tensorlift import Mask, ops, specs
 from tensorlift.backends.gpu import device, memory
 from tensorlift.backends.gpu.chunks import MOST_KEY_SIZE
 from tensorlift.backends.gpu.kernels.attention import MOST_HEAD_SIZE
-from tensorlift.backends.gpu.pass_table import PassSizes
+from tensorlift.backends.gpu.kernels.base import PassSizes
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.pytorch.ops.loss import cross_entropy
 from tensorlift.pytorch.ops.routing import combine_rows

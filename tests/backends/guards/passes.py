@@ -11,8 +11,8 @@ from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.launches import CpuLauncher
 from tensorlift.backends.cpu.team import NativeCall
 from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS
+from tensorlift.backends.launcher import Launcher
 from tensorlift.backends.segment import SLOTS
-from tensorlift.backends.state import StateLayout
 from tensorlift.plan.steps import AttentionStep
 from tensorlift.weights.store import MATRICES, WeightFile, WeightStore
 from tests.backends.guards.fence import SIDES, Fence, address_of, view
@@ -33,7 +33,7 @@ class Layout:
 
     @contextmanager
     def recording(self):
-        layout, write, reserve = self, WeightFile.write, StateLayout.reserve_recurrent
+        layout, write, reserve = self, WeightFile.write, Launcher.reserve_recurrent
         matrices = WeightStore.matrices
 
         class RecordingLauncher(CpuLauncher):
@@ -47,8 +47,8 @@ class Layout:
                 layout.buffers[id(argument)] = argument, buffer, column
                 return argument
 
-        def recording_reserve(state, floats):
-            argument = reserve(state, floats)
+        def recording_reserve(launcher, floats):
+            argument = reserve(launcher, floats)
             self.state_bytes[id(argument)] = 4 * floats
             return argument
 
@@ -70,7 +70,7 @@ class Layout:
             patch.object(cpu_launches, "CpuLauncher", RecordingLauncher),
             patch.object(WeightFile, "write", recording_write),
             patch.object(WeightStore, "matrices", recording_matrices),
-            patch.object(StateLayout, "reserve_recurrent", recording_reserve),
+            patch.object(Launcher, "reserve_recurrent", recording_reserve),
             guarded_quantiser(),
         ):
             yield
@@ -81,8 +81,8 @@ class Layout:
         run = executable.launch
 
         def guarded_run(entry, values, profile):
-            segments = view(values["segments"], values["segment_count"] * len(SLOTS), np.int64)
-            segments = segments.reshape(-1, len(SLOTS))
+            (count,) = view(values["segments"], 1, np.int64).tolist()
+            segments = view(values["segments"] + 8, count * len(SLOTS), np.int64).reshape(count, -1)
             # One thread takes the largest blocks.
             teams = {1, executable.team.threads} if values["tokens"] > 1 else {1}
             results = [
@@ -146,7 +146,7 @@ class _Pass:
     def _with_pages(self, launch):
         """Tables that lead to this layer's part of the pages that the pass can see, and to nothing else."""
         fence, segments = self._fence, self._segments.copy()
-        pool, offset = launch.arguments["pool"].value, launch.arguments["page_offset"].value
+        pool, offset = launch.kernel.layout.pool, launch.arguments["page_offset"].value
         size = launch.kernel.layout.bytes
         for segment in segments:
             position, rows, pools = segment[[SLOTS["position"], SLOTS["rows"], SLOTS["pools"]]].tolist()
@@ -186,8 +186,6 @@ class _Pass:
             case "wanted_rows":
                 return fence.copy("the wanted rows", values["wanted_rows"], 8 * values["wanted"])
             case "segments":
-                return fence.array("the segments", segments)
-            case "segment_count":
-                return len(segments)
+                return fence.array("the segments", np.append(len(segments), segments))
         assert not argument.is_pointer, f"{argument} has no guard"
         return values[argument.kind]

@@ -33,10 +33,8 @@ class CpuBackend(NamedTuple):
     def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
         from tensorlift.backends.cpu.launches import CpuLauncher
 
-        store = WeightStore(file, places, self.target)
-        launcher = CpuLauncher(plan, store, weights, self.target)
+        launcher = CpuLauncher(plan, WeightStore(file, places, self.target), weights, self.target)
         image, module = launcher.image(self.name), launcher.module
-        store.finish()
         return msgspec.structs.replace(image, scratch_bytes=module.scratch_bytes), str(module.ir).encode()
 
     def compile(self, source: bytes, directory: Path) -> None:

@@ -1,4 +1,4 @@
-"""Measures what this machine can do at best, whichever instructions the kernels use."""
+"""Measures what this machine can do at best, whichever instructions the kernels use, in about 0.1 s a reading."""
 
 import time
 from collections.abc import Callable
@@ -12,13 +12,11 @@ from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import Target, host_targets
 from tensorlift.backends.cpu.values import CACHE_LINE, Lanes, Pointer, Variable
+from tensorlift.backends.protocol import Meter
 
 # Far more than any cache holds.
 STREAM_BYTES = 2 << 30
 ARITHMETIC_CYCLES = 1 << 27
-
-# Each call measures a rate afresh, in about a tenth of a second.
-Meter = Callable[[], float]
 
 
 def bandwidth(threads: int) -> Meter:

@@ -36,12 +36,12 @@ def memory_headroom() -> Iterator[int]:
 
 def _groups(controller: str) -> Iterator[Path]:
     """The folders of this process's group and of its parents, since the limits of all of them apply."""
-    memberships = (line.split(":", 2) for line in _read(_PROCESS / "cgroup").splitlines())
+    memberships = (line.split(":", 2) for line in read(_PROCESS / "cgroup").splitlines())
     # Version 2 has one hierarchy, which names no controller.
     own = {name: PurePosixPath(path) for _, names, path in memberships for name in names.split(",")}
     version_1 = controller in own
     group = own.get(controller if version_1 else "", PurePosixPath("/"))
-    for mount in _read(_PROCESS / "mountinfo").splitlines():
+    for mount in read(_PROCESS / "mountinfo").splitlines():
         _, _, _, top, folder, *_, kind, _, options = mount.split(" ")
         if (kind == "cgroup" and controller in options.split(",")) if version_1 else kind == "cgroup2":
             # A container mounts only its own part of the hierarchy.
@@ -50,10 +50,11 @@ def _groups(controller: str) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
-    return _read(path).split()
+    return read(path).split()
 
 
-def _read(path: Path) -> str:
+def read(path: Path) -> str:
+    """A file of the kernel's, or nothing where it has none."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

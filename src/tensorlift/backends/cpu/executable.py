@@ -1,8 +1,8 @@
 """An image bound to its machine code, weights and memory."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import get_args
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class CpuExecutable:
         self._cycles_per_key = sum(cost.operations_per_key / rates[cost.dtype] for cost in costs)
 
     def run(self, entry: str, batch: Sequence[SegmentWork], profile: np.ndarray | None) -> np.ndarray:
-        segments, wanted, row = array("q"), array("q"), 0
+        segments, wanted, row = array("q", [len(batch)]), array("q"), 0
         for work in batch:
             end, position = row + len(work.ids), work.segment.position
             self.inputs["ids"][row:end] = array("i", work.ids)
@@ -53,7 +53,6 @@ class CpuExecutable:
             "tokens": row,
             "wanted": len(wanted),
             "wanted_rows": wanted.buffer_info()[0],
-            "segment_count": len(batch),
             "segments": segments.buffer_info()[0],
             "output": output.ctypes.data,
         }
@@ -87,10 +86,8 @@ class _CallTable:
         by_call = [flattened(call.arguments) for call in entry.calls]
         arguments = [argument for own in by_call for argument in own]
         self._arguments = np.array([bases.get(x.kind, 0) + x.value for x in arguments], np.int64)
-        slots = defaultdict(list)
-        for slot, argument in enumerate(arguments):
-            slots[argument.kind].append(slot)
-        self._slots = defaultdict(lambda: np.arange(0), {kind: np.array(found) for kind, found in slots.items()})
+        kinds = np.array([argument.kind for argument in arguments])
+        self._slots = {kind: np.flatnonzero(kinds == kind) for kind in get_args(PassValue)}
         self._values: dict[PassValue, int] = {}
 
         calls, address = [], self._arguments.ctypes.data

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from functools import cache
 
 from llvmlite import binding as llvm
 
@@ -14,17 +13,12 @@ from tensorlift.forks import awaited_by_forks
 _HAS_JIT_LINK = sys.platform != "win32"
 
 awaited_by_forks(llvm.ffi.lib._lock)  # llvmlite holds this during every call into LLVM.
-
-
-@cache
-def _initialise() -> None:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
 
 
 def _machine(target: Target) -> llvm.TargetMachine:
     """No CPU is named, so the code holds only instructions of the features that the target checked for."""
-    _initialise()
     features = ",".join(f"+{feature}" for feature in sorted(target.features))
     relocation, code_model = ("pic", "small") if _HAS_JIT_LINK else ("static", "large")
     return llvm.Target.from_triple(target.triple).create_target_machine(
@@ -57,7 +51,6 @@ class Library:
     """Loaded machine code. Its addresses are valid for as long as it lives."""
 
     def __init__(self, code: bytes, names: Iterable[str]) -> None:
-        _initialise()
         # LLVM turns some loops into calls of memset and memcpy, which the process has, like Windows's stack probe.
         builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name in names:

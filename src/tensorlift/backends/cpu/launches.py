@@ -26,23 +26,23 @@ from tensorlift.backends.cpu.kernels.staging import StageKernel
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.backends.image import MAX_ROWS, PAGE_TOKENS, Argument, Stream
-from tensorlift.backends.launcher import Description, Launch, Launcher
+from tensorlift.backends.launcher import Launch, Launcher
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.views import View
 from tensorlift.weights.store import WeightStore
 
-_SEGMENTS = {"segment_count": Argument("segment_count"), "segments": Argument("segments")}
+_SEGMENTS = Argument("segments")
 # A convolution's channels are shared out in groups of about this many.
 _CONV_GROUP = 256
 
 
-class Emitter(Description, Protocol):
+class Emitter(Hashable, Protocol):
+    @property
+    def name(self) -> str: ...
+
     @property
     def emit(self) -> Callable[..., None]: ...
-
-
-Launches = list[Launch[Emitter]]
 
 
 class CpuLauncher(Launcher[Emitter]):
@@ -62,110 +62,90 @@ class CpuLauncher(Launcher[Emitter]):
             self._names[key] = self.module.kernel(kernel.name, kernel.emit, types)
         return self._names[key]
 
-    def launches(self, step: steps.Step) -> Launches:
-        rows, y = Argument(step.output.buffer.space), self._base(step.output)
+    def choose(self, step: steps.Step, rows: Argument, y: Argument) -> None:
         match step:
             case steps.RowStep():
                 operands = {name: self.start(x) if x.is_shared else self._base(x) for name, x in step.operands.items()}
-                return [Launch(RowKernel.of(step), dict(rows=rows, y=y, operands=operands))]
+                self.add(RowKernel.of(step), rows=rows, y=y, operands=operands)
             case steps.SelectStep(x):
-                return [
-                    Launch(SelectKernel(x.size), dict(rows=rows, y=y, x=self.start(x), chosen=Argument("wanted_rows")))
-                ]
+                self.add(SelectKernel(x.size), rows=rows, y=y, x=self.start(x), chosen=Argument("wanted_rows"))
             case steps.LookupStep(ids):
                 table = self._store.matrices([step.table], self.bits.get(step))
-                arguments = dict(rows=rows, y=y, ids=self.start(ids), table=Argument(table.file, table.offset))
-                return [Launch(LookupKernel(table.panels, ids.size, ids.stride), arguments)]
+                lookup = LookupKernel(table.panels, ids.size, ids.stride)
+                self.add(lookup, rows=rows, y=y, ids=self.start(ids), table=Argument(table.file, table.offset))
             case steps.TopKStep(x):
-                return [Launch(TopKKernel(Runs.of(x), step.output.shape[-1]), dict(rows=rows, y=y, x=self._base(x)))]
+                self.add(TopKKernel(Runs.of(x), step.output.shape[-1]), rows=rows, y=y, x=self._base(x))
             case steps.GatherStep(x, indices):
-                arguments = dict(rows=rows, y=y, x=self._base(x), indices=self._base(indices))
-                return [Launch(GatherKernel(Runs.of(x), Runs.of(indices)), arguments)]
+                gather = GatherKernel(Runs.of(x), Runs.of(indices))
+                self.add(gather, rows=rows, y=y, x=self._base(x), indices=self._base(indices))
             case CoresetStep(x):
-                return [
-                    Launch(CoresetKernel(Runs.of(x), step.count, step.top_p), dict(_SEGMENTS, y=y, x=self._base(x)))
-                ]
+                self.add(CoresetKernel(Runs.of(x), step.count, step.top_p), segments=_SEGMENTS, y=y, x=self._base(x))
             case steps.MatmulStep():
-                return self._matmul(step, rows, y)
+                self._matmul(step, rows, y)
             case steps.AttentionStep():
-                return self._attention(step, y)
+                self._attention(step, y)
             case steps.ConvStep():
-                return self._conv(step, y)
+                self._conv(step, y)
             case steps.DeltaStep():
-                return self._delta(step, y)
-        raise TypeError(f"{type(step).__name__} has no CPU kernel")
+                self._delta(step, y)
+            case _:
+                raise TypeError(f"{type(step).__name__} has no CPU kernel")
 
-    def _matmul(self, step: steps.MatmulStep, tokens: Argument, y: Argument) -> Launches:
+    def _matmul(self, step: steps.MatmulStep, tokens: Argument, y: Argument) -> None:
         file, offset, panels, outputs, experts = self._store.matrices(list(step.matrices.values()), self.bits.get(step))
         weights, source, routing = Argument(file, offset), Runs.of(step.x, panels.depth), None
         if step.expert_ids:
             routing = Routing(experts, Runs.of(step.expert_ids, 1), share_input=len(set(source.starts)) == 1)
             source = Runs(source.stride, source.starts[:1], source.size) if routing.share_input else source
         staged = self.workspace(tile_for(self._target, panels).staged_bytes(MAX_ROWS * len(source)))
-        rows: Named[Argument] = dict(tokens=tokens, staged=staged)
-        factors = weights if step in self.bits else None
-        stage = Launch[Emitter](
-            StageKernel(panels, source, step.prologue),
-            dict(rows, x=self._base(step.x), vectors=self.starts(step.vectors), factors=factors),
-            waits=True,
-        )
-        expert_ids = self._base(step.expert_ids) if step.expert_ids else None
-        multiply = Launch[Emitter](
-            MatmulKernel(panels, outputs, step.repeat, tuple(step.matrices), Epilogue.of(step), routing),
-            dict(rows, y=y, weights=weights, expert_ids=expert_ids, operands=self.starts(step.operands)),
-            costs.matmul(step, experts, outputs, panels.depth, panels.bytes / panels.width, panels.dtype),
-            Stream(
-                offset + panels.header_bytes, 0 if routing else panels.count(outputs), len(step.matrices) * panels.bytes
-            ),
-            waits=True,
-        )
-        return [stage, multiply]
+        rows = dict(tokens=tokens, staged=staged)
+        stage, factors = StageKernel(panels, source, step.prologue), weights if step in self.bits else None
+        self.add(stage, x=self._base(step.x), vectors=self.starts(step.vectors), factors=factors, **rows)
 
-    def _attention(self, step: steps.AttentionStep, y: Argument) -> Launches:
+        multiply = MatmulKernel(panels, outputs, step.repeat, tuple(step.matrices), Epilogue.of(step), routing)
+        cost = costs.matmul(step, experts, outputs, panels.depth, panels.bytes / panels.width, panels.dtype)
+        streamed = 0 if routing else panels.count(outputs)
+        stream = Stream(offset + panels.header_bytes, streamed, len(step.matrices) * panels.bytes)
+        ids, operands = self._base(step.expert_ids) if step.expert_ids else None, self.starts(step.operands)
+        self.add(multiply, cost, stream, y=y, weights=weights, expert_ids=ids, operands=operands, **rows)
+
+    def _attention(self, step: steps.AttentionStep, y: Argument) -> None:
         q, k, v = map(Runs.of, (step.q, step.k, step.v))
         keys, values = (self._target.panels(step.cache_type, depth) for depth in (q.size, PAGE_TOKENS))
-        layout, cost = PageLayout(keys, values, len(v), v.size), costs.attention(step)
-        pool = Argument("integer", self.state.pool(cost.reach))
-        pages = dict(_SEGMENTS, pool=pool, page_offset=self.state.reserve_in_pages(cost.reach, layout.bytes))
-        splitting = Splitting(len(q), v.size, step.mask, self.plan.context)
-        results = dict(
-            y=y, partials=self.workspace(splitting.bytes), sinks=self.start(step.sinks) if step.sinks else None
-        )
-        attend = AttentionKernel(layout, q, step.scale, step.softcap, splitting)
-        return [
-            Launch(StoreKernel(layout, k, v), dict(pages, keys=self._base(step.k), values=self._base(step.v))),
-            Launch(attend, dict(pages, q=self._base(step.q), **results), cost, waits=True),
-            Launch(MergeKernel(splitting), dict(_SEGMENTS, **results), waits=True),
-        ]
+        cost = costs.attention(step)
+        layout = PageLayout(self.pool(cost.reach), keys, values, len(v), v.size)
+        pages = dict(segments=_SEGMENTS, page_offset=self.reserve_in_pages(cost.reach, layout.bytes))
+        self.add(StoreKernel(layout, k, v), keys=self._base(step.k), values=self._base(step.v), **pages)
 
-    def _conv(self, step: steps.ConvStep, y: Argument) -> Launches:
+        splitting = Splitting(len(q), v.size, step.mask, self.plan.context)
+        sinks = self.start(step.sinks) if step.sinks else None
+        results = dict(y=y, partials=self.workspace(splitting.bytes), sinks=sinks)
+        attend = AttentionKernel(layout, q, step.scale, step.softcap, splitting)
+        self.add(attend, cost, q=self._base(step.q), **pages, **results)
+        self.add(MergeKernel(splitting), segments=_SEGMENTS, **results)
+
+    def _conv(self, step: steps.ConvStep, y: Argument) -> None:
         taps, channels = step.weights.shape
         x = Runs.of(step.x, _CONV_GROUP if channels % _CONV_GROUP == 0 else channels)
         ring = Ring.of(x=x, history=taps - step.right_taps - 1)
-        state = self._ring_arguments(ring, x=step.x)
-        arguments = dict(state, y=y, weights=self.start(step.weights), operands=self.starts(step.operands))
-        return [
-            Launch(ConvKernel(ring, Epilogue.of(step), step.right_taps), arguments, costs.conv(step)),
-            Launch(RememberKernel(ring), state, waits=True),
-        ]
+        kernel, state = ConvKernel(ring, Epilogue.of(step), step.right_taps), self._ring_arguments(ring, x=step.x)
+        weights, operands = self.start(step.weights), self.starts(step.operands)
+        self.add(kernel, costs.conv(step), y=y, weights=weights, operands=operands, **state)
+        self.add(RememberKernel(ring), **state)
 
-    def _delta(self, step: steps.DeltaStep, y: Argument) -> Launches:
+    def _delta(self, step: steps.DeltaStep, y: Argument) -> None:
         remembered = dict(k=step.k, v=step.v, g=step.g, beta=step.beta)
         ring = Ring.of(history=0, **{name: Runs.of(view) for name, view in remembered.items()})
         kernel = DeltaKernel(ring, Runs.of(step.q), step.scale, self._target.lanes, step.decay_history)
         state = self._ring_arguments(ring, **remembered)
-        arguments: Named[Argument] = dict(
-            state,
-            matrices_offset=self.state.reserve_recurrent(kernel.matrix_floats),
-            y=y,
-            q=self._base(step.q),
-            preview_weights=self.starts(step.preview_weights),
-        )
-        return [Launch(kernel, arguments, costs.delta(step)), Launch(RememberKernel(ring), state, waits=True)]
+        matrices = self.reserve_recurrent(kernel.matrix_floats)
+        q, weights = self._base(step.q), self.starts(step.preview_weights)
+        self.add(kernel, costs.delta(step), y=y, q=q, matrices_offset=matrices, preview_weights=weights, **state)
+        self.add(RememberKernel(ring), **state)
 
     def _ring_arguments(self, ring: Ring, **sources: View) -> Named[Argument]:
         bases = {name: self._base(view) for name, view in sources.items()}
-        return dict(_SEGMENTS, ring_offset=self.state.reserve_recurrent(ring.floats), sources=bases)
+        return dict(segments=_SEGMENTS, ring_offset=self.reserve_recurrent(ring.floats), sources=bases)
 
     def _base(self, view: View) -> Argument:
         """`Runs` count from the start of their buffer."""

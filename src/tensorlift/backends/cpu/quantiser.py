@@ -1,6 +1,7 @@
 """Quantises weights with a generated kernel. NumPy would take a minute for each billion."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
@@ -14,21 +15,18 @@ from tensorlift.weights.quantised import QuantisedPanels
 
 class Quantiser:
     def __init__(self, target: Target, threads: int) -> None:
-        self._target, self._threads = target, threads
-        self._kernels: dict[QuantiseKernel, Standalone] = {}
+        self._compiled = cache(lambda kernel: Standalone(target, threads, kernel.emit))
 
     def __call__(
         self, matrices: Sequence[np.ndarray], panels: QuantisedPanels, factors: np.ndarray
     ) -> Iterator[np.ndarray]:
         """What `pack` is to float panels."""
-        kernel = QuantiseKernel(float_type(matrices[0]), panels._replace(depth=0))
-        if kernel not in self._kernels:
-            self._kernels[kernel] = Standalone(self._target, self._threads, kernel.emit)
+        quantise = self._compiled(QuantiseKernel(float_type(matrices[0]), panels._replace(depth=0)))
         inverses = 1 / (panels.group_depth * factors)
         for parts in in_pieces(matrices, panels):
             packed = np.zeros((panels.count(len(parts[0])), len(parts), panels.bytes), np.uint8)
             for number, part in enumerate(map(np.ascontiguousarray, parts)):
-                self._kernels[kernel](
+                quantise(
                     packed=packed[:, number],
                     stride=packed.strides[0],
                     inverses=inverses,

@@ -73,7 +73,7 @@ def _nodes() -> list[set[int]]:
 
 
 def _count_cores(cpus: set[int]) -> int:
-    return len({_read(_SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    return len({cgroups.read(_SYSTEM / f"cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
 
 
 def request_amx() -> int:
@@ -106,13 +106,6 @@ def available_memory() -> int:
         if limit != resource.RLIM_INFINITY:
             headroom.append(limit - psutil.Process().memory_info().vms)
     return max(0, min(headroom))
-
-
-def _read(path: str | Path) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""
 
 
 def arm_features() -> frozenset[str]:

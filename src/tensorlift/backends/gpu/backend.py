@@ -15,10 +15,10 @@ from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.gpu.executable import GpuExecutable
 from tensorlift.backends.gpu.kernels import AnyKernel
 from tensorlift.backends.gpu.launches import GpuLauncher
-from tensorlift.backends.gpu.layout import RowStore, in_rows
+from tensorlift.backends.gpu.layout import in_rows
 from tensorlift.backends.image import Image
 from tensorlift.plan import Plan
-from tensorlift.weights.store import Packer, Placed, Stack
+from tensorlift.weights.store import Packer, Placed, Stack, WeightFile
 
 
 class GpuBackend(NamedTuple):
@@ -33,10 +33,8 @@ class GpuBackend(NamedTuple):
         return partial(in_rows, Quantiser(self.host, self.threads))
 
     def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
-        store = RowStore(file, places)
-        launcher = GpuLauncher(plan, store, weights)
+        launcher = GpuLauncher(plan, WeightFile(file), weights, places)
         image = launcher.image(self.name)
-        store.finish()
         # JSON has no infinity, which a formula may hold.
         return image, msgspec.msgpack.encode({name: kernel for kernel, name in launcher.names.items()})
 

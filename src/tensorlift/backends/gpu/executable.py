@@ -16,9 +16,9 @@ from tensorlift.backends.gpu import ceilings, memory, sampling
 from tensorlift.backends.gpu import device as devices
 from tensorlift.backends.gpu.graphs import graph_of
 from tensorlift.backends.gpu.kernels import AnyKernel
-from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, Counts
+from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, PassSizes
 from tensorlift.backends.gpu.maths import FUSED
-from tensorlift.backends.gpu.pass_table import PassSizes, PassTable
+from tensorlift.backends.gpu.pass_table import PassTable
 from tensorlift.backends.image import Argument, Image
 from tensorlift.backends.protocol import Meter, SegmentWork
 from tensorlift.errors import TensorliftError
@@ -115,7 +115,7 @@ class GpuExecutable:
                 named = mapped(bound, lambda x: values[x] if isinstance(x, str) else x)
                 # Triton has no dictionaries. The description names the members of these tuples.
                 arguments = {name: tuple(x.values()) if isinstance(x, dict) else x for name, x in named.items()}
-                grid = kernel.grid(Counts(counts[call.space], sizes.segments, sizes.tiles))
+                grid = kernel.grid(sizes._replace(rows=counts[call.space]))
                 yield Ready(position, kernel.function, grid, {"K": kernel, **arguments, **kernel.options, **FUSED})
 
     def _follow_last_pass(self) -> None:

@@ -1,5 +1,7 @@
 """Chooses the GPU's kernels for each step of a plan."""
 
+from collections.abc import Iterable, Mapping
+
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div
@@ -13,14 +15,15 @@ from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, Runs
 from tensorlift.backends.gpu.kernels.pages import Pages
 from tensorlift.backends.gpu.kernels.ring import Ring
 from tensorlift.backends.gpu.kernels.routing import MOST_CANDIDATES
-from tensorlift.backends.gpu.layout import RowStore
-from tensorlift.backends.image import PAGE_TOKENS, Argument, Cost
+from tensorlift.backends.gpu.layout import Layout, rotation, stored_bits
+from tensorlift.backends.image import PAGE_TOKENS, Argument
 from tensorlift.backends.launcher import Launch, Launcher
 from tensorlift.errors import TensorliftError
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.views import Operands, View
+from tensorlift.weights.store import Placed, Stack, WeightFile
 
 _SEGMENTS, _TILES = Argument("segments"), Argument("tiles")
 _SPANS = {"rows": Argument("tokens"), "segments": _SEGMENTS, "owners": Argument("owners")}
@@ -30,12 +33,11 @@ class GpuLauncher(Launcher[AnyKernel]):
     # Twice the CPU's rows, so that an expert gets enough of them to fill a tile.
     max_rows, cache_line = 1024, 128
 
-    def __init__(self, plan: Plan, store: RowStore, weights: str) -> None:
-        super().__init__(plan, store, weights)
-        self._store = store
+    def __init__(self, plan: Plan, file: WeightFile, weights: str, places: Mapping[Stack, Placed]) -> None:
+        super().__init__(plan, file, weights)
+        self._places = places
         self.names: dict[AnyKernel, str] = {}
         self._rows = Argument("tokens")
-        self._launches: list[Launch[AnyKernel]] = []
 
     def define(self, launch: Launch[AnyKernel]) -> str:
         if (kernel := launch.kernel) not in self.names:
@@ -47,9 +49,8 @@ class GpuLauncher(Launcher[AnyKernel]):
         inputs = {name: self.address(buffer) for name, buffer in self.plan.inputs.items()}
         return [Launch(kernels.InputKernel(), dict(_SPANS, given=Argument("ids"), **inputs))]
 
-    def launches(self, step: steps.Step) -> list[Launch[AnyKernel]]:
-        self._rows, self._launches = Argument(step.output.buffer.space), []
-        rows, y = self._rows, self.address(step.output.buffer)
+    def choose(self, step: steps.Step, rows: Argument, y: Argument) -> None:
+        self._rows = rows
         match step:
             case steps.RowStep(formula, operands) if cols := step.cols:
                 groups = {name: self._runs(view) for name, view in operands.items()}
@@ -58,20 +59,20 @@ class GpuLauncher(Launcher[AnyKernel]):
                 self._map(formula, operands, step.output, y)
             case steps.SelectStep():
                 x, chosen = self.start(step.x), Argument("wanted_rows")
-                self._add(kernels.SelectKernel(step.x.size), rows=rows, y=y, x=x, chosen=chosen)
+                self.add(kernels.SelectKernel(step.x.size), rows=rows, y=y, x=x, chosen=chosen)
             case steps.LookupStep():
-                layout, table, rotating = self._store.matrices([step.table], self.bits.get(step))
+                layout, table, rotating = self._stored(step, [step.table])
                 runs, ids = self._runs(step.ids, step.ids.size)
-                self._add(kernels.LookupKernel(layout, runs), rows=rows, y=y, ids=ids, table=table, **rotating)
+                self.add(kernels.LookupKernel(layout, runs), rows=rows, y=y, ids=ids, table=table, **rotating)
             case steps.TopKStep():
                 runs, x = self._candidates(step.x)
-                self._add(kernels.TopKKernel(runs, step.output.shape[-1]), rows=rows, y=y, x=x)
+                self.add(kernels.TopKKernel(runs, step.output.shape[-1]), rows=rows, y=y, x=x)
             case CoresetStep():
                 runs, x = self._candidates(step.x)
-                self._add(kernels.CoresetKernel(runs, step.count, step.top_p), segments=_SEGMENTS, y=y, x=x)
+                self.add(kernels.CoresetKernel(runs, step.count, step.top_p), segments=_SEGMENTS, y=y, x=x)
             case steps.GatherStep():
-                layouts, sources = self._all_runs(x=step.x, indices=step.indices)
-                self._add(kernels.GatherKernel(width=step.output.size, **layouts), rows=rows, y=y, **sources)
+                (runs, x), (choices, indices) = self._runs(step.x), self._runs(step.indices)
+                self.add(kernels.GatherKernel(step.output.size, runs, choices), rows=rows, y=y, x=x, indices=indices)
             case steps.MatmulStep():
                 self._matmul(step, y)
             case steps.AttentionStep():
@@ -82,12 +83,6 @@ class GpuLauncher(Launcher[AnyKernel]):
                 self._delta(step, y)
             case _:
                 raise TypeError(f"{type(step).__name__} has no GPU kernel")
-        return self._launches
-
-    def _add(
-        self, kernel: AnyKernel, cost: Cost | None = None, /, **arguments: Argument | dict[str, Argument] | None
-    ) -> None:
-        self._launches.append(Launch(kernel, arguments, cost or Cost()))
 
     def _map(self, formula: Formula, operands: Operands, output: View, y: Argument) -> None:
         tables: list[np.ndarray] = []
@@ -98,13 +93,13 @@ class GpuLauncher(Launcher[AnyKernel]):
             return Operand(name, view.stride, dtype=view.buffer.dtype, table=None if is_in_order else len(tables) - 1)
 
         inputs = tuple(operand(name, x, x.is_shared or x.is_contiguous) for name, x in operands.items())
-        kernel = kernels.MapKernel(Binding(formula, inputs), operand("y", output, output.is_whole), output.size)
+        kernel = kernels.MapKernel(output.size, Binding(formula, inputs), operand("y", output, output.is_whole))
         starts = {
             x.name: self.start(view) if x.table is None else self.address(view.buffer)
             for x, view in zip(inputs, operands.values(), strict=True)
         }
-        stored = Argument("vectors", self._store.write([np.array(tables, np.int32)])) if tables else None
-        self._add(kernel, rows=self._rows, y=y, tables=stored, operands=starts)
+        stored = Argument("vectors", self.file.write([np.array(tables, np.int32)])) if tables else None
+        self.add(kernel, rows=self._rows, y=y, tables=stored, operands=starts)
 
     def _fold(
         self,
@@ -119,7 +114,7 @@ class GpuLauncher(Launcher[AnyKernel]):
         binding = Binding(formula, tuple(Operand(name, runs.stride, runs.step) for name, (runs, _) in operands.items()))
         (x, _), starts = operands["x"], {name: start for name, (_, start) in operands.items()}
         kernel = kernels.RowKernel(binding, x.groups, x.size, width, dtype, rotates=bool(rotation))
-        self._add(kernel, rows=self._rows, y=y, operands=starts, factors=factors, rotation=rotation)
+        self.add(kernel, rows=self._rows, y=y, operands=starts, factors=factors, rotation=rotation)
 
     def _runs(self, view: View, size: int | None = None) -> tuple[Runs, Argument]:
         """By default, the groups lie along the view's last axis. They are copied unless they are evenly spaced."""
@@ -132,16 +127,24 @@ class GpuLauncher(Launcher[AnyKernel]):
         self._map(X, Operands(x=view), View.fresh(view.size, dtype=view.buffer.dtype), copy)
         return Runs(view.size, size, len(starts), size), copy
 
-    def _all_runs(self, **views: View) -> tuple[dict[str, Runs], dict[str, Argument]]:
-        found = {name: self._runs(view) for name, view in views.items()}
-        return {name: runs for name, (runs, _) in found.items()}, {name: start for name, (_, start) in found.items()}
-
     def _candidates(self, view: View) -> tuple[Runs, Argument]:
         _check_size("a top k", "candidates", view.shape[-1], MOST_CANDIDATES)
         return self._runs(view)
 
+    def _stored(
+        self, step: steps.Step, matrices: Iterable[steps.Matrix]
+    ) -> tuple[Layout, Argument, dict[str, Argument | None]]:
+        """The matrices' layout and rows, and the factors and rotation of quantised ones."""
+        stack = Stack(tuple(matrices), self.bits.get(step))
+        file, offset, dtype, experts, outputs, depth = self._places[stack]
+        layout = Layout(dtype, stored_bits(stack.bits), experts, len(stack.matrices), outputs, depth)
+        if not layout.bits:
+            return layout, Argument(file, offset), dict(factors=None, rotation=None)
+        factors, matrix = Argument(file, offset), Argument("vectors", self.file.vector(rotation(layout.bits)))
+        return layout, Argument(file, offset + 4 * layout.padded_depth), dict(factors=factors, rotation=matrix)
+
     def _matmul(self, step: steps.MatmulStep, y: Argument) -> None:
-        layout, matrices, rotating = self._store.matrices(list(step.matrices.values()), self.bits.get(step))
+        layout, matrices, rotating = self._stored(step, step.matrices.values())
         (x, source), depth, order = self._runs(step.x, layout.depth), layout.padded_depth, None
         # A token's experts often share one row, which is then staged once.
         distinct = Runs(x.stride, x.step, x.groups if x.step else 1, x.size)
@@ -151,48 +154,51 @@ class GpuLauncher(Launcher[AnyKernel]):
         if step.expert_ids:
             choices, ids = self._runs(step.expert_ids, 1)
             order = self.workspace(4 * layout.experts * (1 + self.max_rows * choices.groups))
-            self._add(kernels.SortKernel(choices, layout.experts), rows=self._rows, y=order, ids=ids)
+            self.add(kernels.SortKernel(choices, layout.experts), rows=self._rows, y=order, ids=ids)
         rows = Runs(distinct.groups * depth, depth * bool(x.step), x.groups, depth)
         kernel = kernels.MatmulKernel(layout, rows, _epilogue(step, *step.matrices), routed=bool(order))
         cost = costs.matmul(step, layout.experts, layout.outputs, layout.depth, layout.row_bytes, layout.row_type)
         operands = self.starts(step.operands)
-        self._add(kernel, cost, rows=self._rows, y=y, x=staged, matrices=matrices, order=order, operands=operands)
+        self.add(kernel, cost, rows=self._rows, y=y, x=staged, matrices=matrices, order=order, operands=operands)
 
     def _attention(self, step: steps.AttentionStep, y: Argument) -> None:
         (q, queries), (k, keys), (v, values) = map(self._runs, (step.q, step.k, step.v))
         _check_size("attention", "elements in a head", max(q.size, v.size), MOST_HEAD_SIZE)
         cost = costs.attention(step)
-        pages = Pages(step.cache_type, self.state.pool(cost.reach), k.groups, k.size, v.size)
-        state = dict(_SPANS, offset=self.state.reserve_in_pages(cost.reach, pages.bytes))
+        pages = Pages(step.cache_type, self.pool(cost.reach), k.groups, k.size, v.size)
+        state = dict(_SPANS, offset=self.reserve_in_pages(cost.reach, pages.bytes))
         splits = min(MOST_SPLITS, ceil_div(cost.reach or self.plan.context, PAGE_TOKENS))
         partials = self.workspace(4 * SHORT_ROWS * q.groups * splits * (v.size + 4))
         results = dict(y=y, partials=partials, sinks=self.start(step.sinks) if step.sinks else None)
         attend = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits)
-        self._add(kernels.StoreKernel(pages, k, v), k=keys, v=values, **state)
-        self._add(attend, cost, tiles=_TILES, q=queries, **state, **results)
-        self._add(kernels.MergeKernel(q.groups, v.size, splits), **results)
+        self.add(kernels.StoreKernel(pages, k, v), k=keys, v=values, **state)
+        self.add(attend, cost, tiles=_TILES, q=queries, **state, **results)
+        self.add(kernels.MergeKernel(q.groups, v.size, splits), **results)
 
     def _conv(self, step: steps.ConvStep, y: Argument) -> None:
         (runs, x), (taps, _) = self._runs(step.x, step.x.size), step.weights.shape
         ring = Ring(("x",), (runs,), history=taps - step.right_taps - 1)
-        state = dict(_SPANS, offset=self.state.reserve_recurrent(ring.floats))
-        kernel, weights = kernels.ConvKernel(ring, _epilogue(step, "x"), step.right_taps), self.start(step.weights)
-        self._add(kernel, costs.conv(step), y=y, x=x, weights=weights, operands=self.starts(step.operands), **state)
-        self._add(kernels.RememberKernel(ring), sources={"x": x}, **state)
+        state = dict(_SPANS, offset=self.reserve_recurrent(ring.floats))
+        kernel = kernels.ConvKernel(runs.size, ring, _epilogue(step, "x"), step.right_taps)
+        weights = self.start(step.weights)
+        self.add(kernel, costs.conv(step), y=y, x=x, weights=weights, operands=self.starts(step.operands), **state)
+        self.add(kernels.RememberKernel(runs.size, ring), sources={"x": x}, **state)
 
     def _delta(self, step: steps.DeltaStep, y: Argument) -> None:
         queries, q = self._runs(step.q)
-        parts, sources = self._all_runs(k=step.k, v=step.v, g=step.g, beta=step.beta)
+        parts, sources = {}, {}
+        for name, view in dict(k=step.k, v=step.v, g=step.g, beta=step.beta).items():
+            parts[name], sources[name] = self._runs(view)
         _check_size("a delta rule", "elements in a key", queries.size, MOST_KEY_SIZE)
         ring, exact = Ring(tuple(parts), tuple(parts.values())), step.product_type == "float32"
         kernel = kernels.DeltaKernel(ring, queries, parts["v"].groups, parts["v"].size, step.scale, exact)
-        offset = self.state.reserve_recurrent(ring.floats + kernel.matrix_floats)
-        self._add(kernel, costs.delta(step), segments=_SEGMENTS, offset=offset, y=y, q=q, sources=sources)
-        self._add(kernels.RememberKernel(ring), offset=offset, sources=sources, **_SPANS)
+        offset = self.reserve_recurrent(ring.floats + kernel.matrix_floats)
+        self.add(kernel, costs.delta(step), segments=_SEGMENTS, offset=offset, y=y, q=q, sources=sources)
+        self.add(kernels.RememberKernel(max(step.k.size, step.v.size), ring), offset=offset, sources=sources, **_SPANS)
         if step.preview_weights:
             preview = kernels.PreviewKernel(queries, parts["k"], parts["v"], parts["g"], step.decay_history, exact)
             inputs = {name: sources[name] for name in ("k", "v", "g")} | self.starts(step.preview_weights)
-            self._add(preview, segments=_SEGMENTS, tiles=_TILES, y=y, q=q, **inputs)
+            self.add(preview, segments=_SEGMENTS, tiles=_TILES, y=y, q=q, **inputs)
 
 
 def _epilogue(step: steps.MatmulStep | steps.ConvStep, *results: str) -> Binding:

@@ -5,19 +5,16 @@ block, and 6 bits become 8. A 4-bit code shares its byte with the one four place
 The factors of a quantised matrix's columns come before its rows.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
-from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div, round_up
-from tensorlift.backends.image import Argument
 from tensorlift.plan.statics import float_type
-from tensorlift.plan.steps import Matrix
 from tensorlift.weights.quantised import BLOCK, QuantisedPanels, column_factors
-from tensorlift.weights.store import Placed, Quantise, Stack, WeightFile
+from tensorlift.weights.store import Quantise
 
 # Rows start on the widest load.
 _LOAD_BYTES = 16
@@ -64,28 +61,8 @@ def rotation(bits: int) -> np.ndarray:
     return matrix if bits == 8 else matrix[:, np.arange(BLOCK).reshape(-1, 2, 4).mT.ravel()]
 
 
-class Stored(NamedTuple):
-    layout: Layout
-    matrices: Argument
-    rotating: dict[str, Argument | None]  # a quantised matrix's factors and rotation
-
-
-class RowStore(WeightFile):
-    def __init__(self, file: BinaryIO, places: Mapping[Stack, Placed]) -> None:
-        super().__init__(file)
-        self._places = places
-
-    def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Stored:
-        file, offset, dtype, experts, outputs, depth = self._places[Stack(tuple(matrices), bits)]
-        layout = Layout(dtype, _stored_bits(bits), experts, len(matrices), outputs, depth)
-        if not layout.bits:
-            return Stored(layout, Argument(file, offset), dict(factors=None, rotation=None))
-        factors, matrix = Argument(file, offset), Argument("vectors", self.vector(rotation(layout.bits)))
-        return Stored(layout, Argument(file, offset + 4 * layout.padded_depth), dict(factors=factors, rotation=matrix))
-
-
 def in_rows(quantise: Quantise, cubes: Sequence[np.ndarray], bits: int | None) -> Iterator[np.ndarray]:
-    layout = Layout(float_type(cubes[0]), _stored_bits(bits), len(cubes[0]), len(cubes), *cubes[0].shape[1:])
+    layout = Layout(float_type(cubes[0]), stored_bits(bits), len(cubes[0]), len(cubes), *cubes[0].shape[1:])
     if bits:
         yield (factors := column_factors(cubes))
     for matrix in (matrix for expert in zip(*cubes, strict=True) for matrix in expert):
@@ -94,7 +71,7 @@ def in_rows(quantise: Quantise, cubes: Sequence[np.ndarray], bits: int | None) -
             yield _quantised(quantise, rows, layout, layout.bits, factors) if layout.bits else rows
 
 
-def _stored_bits(bits: int | None) -> int | None:
+def stored_bits(bits: int | None) -> int | None:
     return 8 if bits == 6 else bits
 
 

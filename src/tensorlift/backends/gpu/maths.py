@@ -28,10 +28,6 @@ def tile_for(size: int, most: int = 1 << 20) -> int:
     return min(max(1 << (size - 1).bit_length(), LEAST_TILE), most)
 
 
-def tiles(size: int, tile: int) -> int:
-    return -(-size // tile)
-
-
 @triton.constexpr_function
 def named_type(name: str) -> Any:
     return getattr(tl, name)

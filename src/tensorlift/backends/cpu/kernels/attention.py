@@ -9,7 +9,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.blocks import ITEMS_PER_THREAD
 from tensorlift.backends.cpu.kernels.maths import exp2, tanh
 from tensorlift.backends.cpu.kernels.page_softmax import BITS_PER_NAT, NO_MAX, Softmaxes, Splits, Splitting, first_key
-from tensorlift.backends.cpu.kernels.pages import PageLayout, head_in_page
+from tensorlift.backends.cpu.kernels.pages import PageLayout
 from tensorlift.backends.cpu.kernels.products import BlockProduct
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, span_items
@@ -45,9 +45,7 @@ class AttentionKernel:
     def emit(
         self,
         k: Kernel,
-        segment_count: Int,
         segments: Pointer,
-        pool: Int,
         page_offset: Int,
         y: Pointer,
         partials: Pointer,
@@ -59,14 +57,14 @@ class AttentionKernel:
         A block's rows are the queries of neighbouring tokens that share a key head.
         """
         layout, heads, size = self.layout, len(self.queries), self.layout.value_size
-        splits = Splits(k, self.splitting, segment_count, segments, partials)
+        splits = Splits(k, self.splitting, segments, partials)
         block, running = _Block(self, k), Softmaxes(k, BLOCK_ROWS, size)
         outputs = k.scratch("int64", BLOCK_ROWS)  # of each row, counting its span's tokens' heads
         # The two kinds of item differ too much in size to share a list.
         for kind in k.range(2):
             split = kind.equals(1)
             items = partial(self._items, k, splits, split)
-            for span, item in span_items(k, segment_count, segments, items, k.balance):
+            for span, item in span_items(k, segments, items, k.balance):
                 block_rows, blocks = self._blocks(k, span, split)
                 part, head = item // blocks // layout.heads, item // blocks % layout.heads
                 top = from_both_ends(item % blocks, blocks) * block_rows
@@ -81,7 +79,7 @@ class AttentionKernel:
                 first_page = split.select(splits.first_page(span) + part, oldest // PAGE_TOKENS)
                 end = split.select(span.position + span.rows, block.positions[rows - 1] + 1)
                 for page in k.range(first_page, split.select(first_page + 1, end.ceil_div(PAGE_TOKENS))):
-                    cached = head_in_page(layout, span, pool, page_offset, page, head)
+                    cached = layout.head(span, page_offset, page, head)
                     keys = (end - page * PAGE_TOKENS).min(PAGE_TOKENS)
                     block.weigh(rows, cached, page * PAGE_TOKENS, keys)
                     for lanes in k.vectors(split.select(0, rows)):

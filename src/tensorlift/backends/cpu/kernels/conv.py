@@ -24,7 +24,6 @@ class ConvKernel:
     def emit(
         self,
         k: Kernel,
-        segment_count: Int,
         segments: Pointer,
         ring_offset: Int,
         y: Pointer,
@@ -34,7 +33,7 @@ class ConvKernel:
     ) -> None:
         x, runs, taps = sources["x"], self.ring["x"], self.ring.history + 1
         channels = len(runs) * runs.size
-        for span in spans(k, segment_count, segments):
+        for span in spans(k, segments):
             for item in k.share(span.rows * len(runs)):
                 token, group = item // len(runs), item % len(runs)
                 row, left, oldest = span.first_row + token, group * runs.size, span.position + token - (taps - 1)

@@ -36,12 +36,8 @@ class DeltaKernel:
     def _sizes(self) -> tuple[int, int, int, int]:
         """Value heads, the key size, the value size and a slab's width."""
         keys, values = self.ring["k"], self.ring["v"]
-        return (
-            len(values),
-            keys.size,
-            values.size,
-            min(self.SLAB_VECTORS, ceil_div(values.size, self.lanes)) * self.lanes,
-        )
+        vectors = min(self.SLAB_VECTORS, ceil_div(values.size, self.lanes))
+        return len(values), keys.size, values.size, vectors * self.lanes
 
     @property
     def matrix_floats(self) -> int:
@@ -51,7 +47,6 @@ class DeltaKernel:
     def emit(
         self,
         k: Kernel,
-        segment_count: Int,
         segments: Pointer,
         ring_offset: Int,
         matrices_offset: Int,
@@ -65,7 +60,7 @@ class DeltaKernel:
         slabs = ceil_div(value_size, width)
         unsettled = k.scratch("float32", key_size * width)
         mixer = BlockMixer(k, key_size, width, self.scale, self.decay_history) if preview_weights else None
-        for span in spans(k, segment_count, segments):
+        for span in spans(k, segments):
             weighed = Variable(k.index(-1))
             for item in k.balance(heads * slabs):
                 head, left = item // slabs, item % slabs * width

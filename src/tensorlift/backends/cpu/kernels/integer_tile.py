@@ -167,7 +167,8 @@ class _Groups:
             memory = Matrix(totals.opaque(), form.width)
             for row, lanes, total in sums.multiplied_results(multipliers) if multipliers else sums.results():
                 memory.row(row)[lanes] += total
-        return _read(Matrix(totals.opaque(), form.width), len(rows), form.width)
+        memory, columns = Matrix(totals.opaque(), form.width), k.whole_vectors(form.width)
+        return ((row, lanes, memory.row(row)[lanes]) for row in range(len(rows)) for lanes in columns)
 
     def _add(self, sums: IntegerSums, group: Int, first: Index, count: int) -> None:
         for _, steps in sums.adding(*self._factors(group, first), count, unroll=4):
@@ -217,12 +218,6 @@ class _Groups:
     def _scales(self, group: Int) -> list[Float]:
         stored = self._weights(group).cast("bfloat16")
         return [widened(stored[lanes], "bfloat16") for lanes in self._k.whole_vectors(self._form.width)]
-
-
-def _read(totals: Matrix, height: int, width: int) -> Iterator[tuple[Index, Lanes, Int]]:
-    for row in range(height):
-        for lanes in totals.base.k.whole_vectors(width):
-            yield row, lanes, totals.row(row)[lanes]
 
 
 def _rescale(out: Pointer, lanes: Lanes, total: Int, row_scale: Float, scales: list[Float]) -> None:

@@ -27,14 +27,12 @@ class LookupKernel:
         panels = self.panels
         for item in k.share(rows * self.per_row):
             chosen = ids.cast("int32")[item // self.per_row * self.ids_stride + item % self.per_row].resized(I64)
-            place = (
-                table.cast("byte") + panels.header_bytes + chosen // panels.width * panels.bytes,
-                chosen % panels.width,
-            )
+            panel = table.cast("byte") + panels.header_bytes + chosen // panels.width * panels.bytes
+            target, column = y + item * panels.depth, chosen % panels.width
             if isinstance(panels, Panels):
-                _copy_row(k, panels, y + item * panels.depth, *place)
+                _copy_row(k, panels, target, panel, column)
             else:
-                _dequantise_row(k, panels, y + item * panels.depth, table.cast("float32"), *place)
+                _dequantise_row(k, panels, target, table.cast("float32"), panel, column)
 
 
 def _copy_row(k: Kernel, panels: Panels, y: Pointer, panel: Pointer, column: Int) -> None:

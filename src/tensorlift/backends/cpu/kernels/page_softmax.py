@@ -102,10 +102,10 @@ class Splitting:
 class Splits:
     """Which of a pass's sequences are split, and where their softmaxes lie."""
 
-    def __init__(self, k: Kernel, splitting: Splitting, count: Int, segments: Pointer, partials: Pointer) -> None:
+    def __init__(self, k: Kernel, splitting: Splitting, segments: Pointer, partials: Pointer) -> None:
         self._splitting, self._partials = splitting, partials
         self._starts, used = k.scratch("int64", MAX_ROWS), Variable(k.index(0))
-        for span in spans(k, count, segments):
+        for span in spans(k, segments):
             pages = self.page_count(span)
             end = used.value + span.rows * pages
             is_split = (span.rows <= SPLIT_TOKENS) & (pages > 1) & (end <= splitting.token_pages)
@@ -137,16 +137,14 @@ class MergeKernel:
 
     splitting: Splitting
 
-    def emit(
-        self, k: Kernel, segment_count: Int, segments: Pointer, y: Pointer, partials: Pointer, sinks: Pointer | None
-    ) -> None:
+    def emit(self, k: Kernel, segments: Pointer, y: Pointer, partials: Pointer, sinks: Pointer | None) -> None:
         heads, size = self.splitting.heads, self.splitting.value_size
-        splits, running = Splits(k, self.splitting, segment_count, segments, partials), Softmaxes(k, 1, size)
+        splits, running = Splits(k, self.splitting, segments, partials), Softmaxes(k, 1, size)
 
         def outputs(span: Span) -> Int:
             return splits.has(span).select(span.rows * heads, 0)
 
-        for span, output in span_items(k, segment_count, segments, outputs, k.share):
+        for span, output in span_items(k, segments, outputs, k.share):
             running.start(0, sinks[output % heads] if sinks else None)
             for part in k.range(splits.page_count(span)):
                 page = splits.partial(span, output, part)

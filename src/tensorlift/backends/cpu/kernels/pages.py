@@ -22,6 +22,7 @@ from tensorlift.weights.packing import Panels
 class PageLayout:
     """One layer's part of a page: for each head, its key panels and then its value panels."""
 
+    pool: int
     keys: Panels
     values: Panels
     heads: int
@@ -43,9 +44,8 @@ class PageLayout:
     def bytes(self) -> int:
         return self.heads * self.head_bytes
 
-
-def head_in_page(layout: PageLayout, span: Span, pool: Int, offset: Int, page: Int, head: Int) -> Pointer:
-    return span.pools[pool].as_pointer("int64")[page].as_pointer("byte") + (offset + head * layout.head_bytes)
+    def head(self, span: Span, offset: Int, page: Int, head: Int) -> Pointer:
+        return span.pools[self.pool].as_pointer("int64")[page].as_pointer("byte") + (offset + head * self.head_bytes)
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,7 @@ class StoreKernel:
     def name(self) -> str:
         return f"store_keys_{self.layout.dtype}"
 
-    def emit(
-        self,
-        k: Kernel,
-        segment_count: Int,
-        segments: Pointer,
-        pool: Int,
-        page_offset: Int,
-        keys: Pointer,
-        values: Pointer,
-    ) -> None:
+    def emit(self, k: Kernel, segments: Pointer, page_offset: Int, keys: Pointer, values: Pointer) -> None:
         """An item of work is one head at the positions whose values share a word."""
         layout, per_step = self.layout, self.layout.values.per_step
         narrow_key = k.scratch(layout.dtype, layout.keys.steps * per_step)
@@ -79,12 +70,9 @@ class StoreKernel:
         def steps(span: Span) -> Int:
             return (span.position + span.rows).ceil_div(per_step) - span.position // per_step
 
-        for span, item in span_items(k, segment_count, segments, lambda span: layout.heads * steps(span), k.share):
+        for span, item in span_items(k, segments, lambda span: layout.heads * steps(span), k.share):
             head, start = item // steps(span), (span.position // per_step + item % steps(span)) * per_step
-            page, end = (
-                head_in_page(layout, span, pool, page_offset, start // PAGE_TOKENS, head),
-                span.position + span.rows,
-            )
+            page, end = layout.head(span, page_offset, start // PAGE_TOKENS, head), span.position + span.rows
             for position in k.range(start.max(span.position), (start + per_step).min(end)):
                 row, slot = span.first_row + position - span.position, position % PAGE_TOKENS
                 self._store_key(k, page, slot, self.keys.at(keys, row, head), narrow_key)

@@ -93,9 +93,9 @@ class CoresetKernel:
     def experts(self) -> int:
         return self.source.size
 
-    def emit(self, k: Kernel, segment_count: Int, segments: Pointer, y: Pointer, x: Pointer) -> None:
+    def emit(self, k: Kernel, segments: Pointer, y: Pointer, x: Pointer) -> None:
         left_out = k.scratch("float32", self.experts)
-        for span in spans(k, segment_count, segments):
+        for span in spans(k, segments):
             for lanes in k.vectors(self.experts):
                 left_out[lanes] = 0.0
             with k.when(span.previews):

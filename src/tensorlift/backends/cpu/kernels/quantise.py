@@ -107,10 +107,8 @@ class _Search:
             scale, error = widened(narrowed(-self._extreme / level, "bfloat16"), "bfloat16"), Variable(k.scalar(0.0))
             for block in k.range(self._layout.blocks):
                 error.value += self.best_multiplier(block, scale)[1]
-            best.value, least.value = (
-                (error.value < least.value).select(scale, best.value),
-                least.value.min(error.value),
-            )
+            best.value = (error.value < least.value).select(scale, best.value)
+            least.value = least.value.min(error.value)
         return best.value
 
     def best_multiplier(self, block: Int, scale: Float) -> tuple[Float, Float]:

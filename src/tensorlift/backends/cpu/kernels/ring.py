@@ -61,10 +61,8 @@ class RememberKernel:
 
     ring: Ring
 
-    def emit(
-        self, k: Kernel, segment_count: Int, segments: Pointer, ring_offset: Int, sources: Mapping[str, Pointer]
-    ) -> None:
-        for span in spans(k, segment_count, segments):
+    def emit(self, k: Kernel, segments: Pointer, ring_offset: Int, sources: Mapping[str, Pointer]) -> None:
+        for span in spans(k, segments):
             end = span.position + span.previews.select(0, span.rows)
             first = (span.state_pos_out - self.ring.history).max(span.position)
             for part, runs in self.ring.parts:

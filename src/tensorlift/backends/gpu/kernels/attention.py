@@ -1,15 +1,13 @@
 """Flash attention over pages. A short pass splits each token's keys over programs, and then merges their results."""
 
-from typing import Self
-
-import msgspec
 import triton
 import triton.language as tl
 
 from tensorlift.arithmetic import ceil_div
-from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, Span, at, span_of_row, span_of_tile
+from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Kernel, PassSizes, Runs, at, span_of_row, span_of_tile
 from tensorlift.backends.gpu.kernels.pages import Pages, entries
 from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, dot, kernel, load, tanh, tile_for, typed
+from tensorlift.backends.segment import Segment
 from tensorlift.specs import Mask
 
 # Eight key heads then fill an H100.
@@ -32,7 +30,8 @@ class AttentionKernel(Kernel, frozen=True):
     mask: Mask
     softcap: float | None
     splits: int
-    is_long: bool = False
+
+    has_long_form = True
 
     @property
     def name(self) -> str:
@@ -62,17 +61,14 @@ class AttentionKernel(Kernel, frozen=True):
     def options(self) -> dict[str, int]:
         return {"num_warps": 8 if self.is_long and self.pages.value_tile > 128 else 4, "num_stages": 2}
 
-    def for_long_pass(self) -> Self:
-        return msgspec.structs.replace(self, is_long=True)
-
-    def grid(self, counts: Counts) -> tuple[int, ...]:
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
         if self.is_long:
-            return counts.tiles, self.q.groups, TILE_ROWS // self.tile_queries
-        return counts.rows, self.pages.heads * self.group_tiles, self.splits
+            return sizes.tiles, self.q.groups, TILE_ROWS // self.tile_queries
+        return sizes.rows, self.pages.heads * self.group_tiles, self.splits
 
 
 @triton.jit
-def _seen(K: tl.constexpr, span: Span, position: Int) -> tuple[Int, Int]:
+def _seen(K: tl.constexpr, span: Segment, position: Int) -> tuple[Int, Int]:
     """The first position that a query sees, and the one after its last."""
     first = position * 0
     if K.mask.window is not None:
@@ -84,7 +80,15 @@ def _seen(K: tl.constexpr, span: Span, position: Int) -> tuple[Int, Int]:
 
 @triton.jit
 def _attend(
-    K: tl.constexpr, span: Span, offset: Int, head: Int, q: Pointer, live: Block, position: Block, start: Int, end: Int
+    K: tl.constexpr,
+    span: Segment,
+    offset: Int,
+    head: Int,
+    q: Pointer,
+    live: Block,
+    position: Block,
+    start: Int,
+    end: Int,
 ) -> tuple[Block, Block, Block]:
     """Each query's maximum, its Σexp(score − maximum) and its values so weighted, over keys from `start` to `end`."""
     P: tl.constexpr = K.pages
@@ -185,8 +189,8 @@ class MergeKernel(Kernel, frozen=True):
     def for_long_pass(self) -> None:
         return None
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return counts.rows, ceil_div(self.heads, self.tile_heads)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return sizes.rows, ceil_div(self.heads, self.tile_heads)
 
 
 @MergeKernel.runs

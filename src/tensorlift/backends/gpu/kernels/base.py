@@ -9,7 +9,7 @@ import triton.language as tl
 from tensorlift.backends.digest import source_digest
 from tensorlift.backends.gpu.maths import Int, Pointer
 from tensorlift.backends.image import FREE_REWIND
-from tensorlift.backends.segment import SLOTS
+from tensorlift.backends.segment import SLOTS, Segment
 
 # A pass of up to this many rows is short. Its rows do not affect each other's sums, so verifying drafts is exact.
 SHORT_ROWS = FREE_REWIND
@@ -19,16 +19,20 @@ TILE_ROWS = 64
 T = TypeVar("T")
 
 
-class Counts(NamedTuple):
-    """The sizes of a pass. In its head, `rows` are those whose logits are wanted."""
+class PassSizes(NamedTuple):
+    """A kernel's grid gets the number of its own `rows`: all the tokens', or the wanted ones."""
 
     rows: int
+    wanted: int
     segments: int
     tiles: int
 
 
 class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     _function: ClassVar[triton.JITFunction]
+    has_long_form: ClassVar[bool] = False
+
+    is_long: bool = False
 
     @property
     def name(self) -> str:
@@ -53,12 +57,12 @@ class Kernel(msgspec.Struct, frozen=True, tag=True, kw_only=True):
         """For Triton's cache, which sees neither the code behind a property nor the constants that it reads."""
         return f"{self!r}{source_digest()}"
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
         raise NotImplementedError
 
     def for_long_pass(self) -> Self | None:
         """The form to run in a pass that is not short, if one is needed there."""
-        return self
+        return msgspec.structs.replace(self, is_long=True) if self.has_long_form else self
 
 
 class Runs(msgspec.Struct, frozen=True):
@@ -80,19 +84,6 @@ def at(runs: tl.constexpr, x: Pointer, row: Int, group: Int) -> Pointer:
     return x + row * runs.stride + group * runs.step
 
 
-class Span(NamedTuple):
-    """A `Segment`, as a kernel reads it."""
-
-    first_row: Int
-    rows: Int
-    position: Int
-    state_pos_in: Int
-    state_pos_out: Int
-    recurrent: Pointer
-    pools: Pointer
-    previews: Int
-
-
 _SLOT_COUNT = tl.constexpr(len(SLOTS))
 
 
@@ -102,9 +93,9 @@ def _slot(name: str) -> int:
 
 
 @triton.jit
-def span_of(segments: Pointer, segment: Int) -> Span:
+def span_of(segments: Pointer, segment: Int) -> Segment:
     slots = segments + segment * _SLOT_COUNT
-    return Span(
+    return Segment(
         tl.load(slots + _slot("first_row")).to(tl.int32),
         tl.load(slots + _slot("rows")).to(tl.int32),
         tl.load(slots + _slot("position")).to(tl.int32),
@@ -117,13 +108,13 @@ def span_of(segments: Pointer, segment: Int) -> Span:
 
 
 @triton.jit
-def span_of_row(segments: Pointer, owners: Pointer, row: Int, rows: Int) -> tuple[Span, Int]:
+def span_of_row(segments: Pointer, owners: Pointer, row: Int, rows: Int) -> tuple[Segment, Int]:
     """With the row's position. A row past the end gets the last one's span."""
     span = span_of(segments, tl.load(owners + tl.minimum(row, rows - 1)))
     return span, span.position + row - span.first_row
 
 
 @triton.jit
-def span_of_tile(segments: Pointer, tiles: Pointer, tile: Int) -> tuple[Span, Int]:
+def span_of_tile(segments: Pointer, tiles: Pointer, tile: Int) -> tuple[Segment, Int]:
     """With the first of the span's rows that the tile holds."""
     return span_of(segments, tl.load(tiles + 2 * tile)), tl.load(tiles + 2 * tile + 1).to(tl.int32)

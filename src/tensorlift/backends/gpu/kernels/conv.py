@@ -3,13 +3,13 @@
 import triton.language as tl
 
 from tensorlift.backends.gpu.formulas import Binding
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, at, span_of_row
-from tensorlift.backends.gpu.kernels.pointwise import epilogue, own_tile, tile_grid
+from tensorlift.backends.gpu.kernels.base import at, span_of_row
+from tensorlift.backends.gpu.kernels.pointwise import ElementKernel, epilogue, own_tile
 from tensorlift.backends.gpu.kernels.ring import Ring, recalled, runs_of
 from tensorlift.backends.gpu.maths import Int, Many, Pointer, kernel, load, typed
 
 
-class ConvKernel(Kernel, frozen=True):
+class ConvKernel(ElementKernel, frozen=True):
     """y = epilogue(Σⱼ weights [taps, channels] at j · x, operands). `right_taps` more serve a preview."""
 
     ring: Ring
@@ -18,9 +18,6 @@ class ConvKernel(Kernel, frozen=True):
 
     name = "causal_conv"
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return tile_grid(counts.rows, self.ring.width)
-
 
 @ConvKernel.runs
 @kernel
@@ -28,7 +25,7 @@ def _conv(
     K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, y: Pointer, x: Pointer,
     weights: Pointer, operands: Many,
 ) -> None:  # fmt: skip
-    channels: tl.constexpr = K.ring.width
+    channels: tl.constexpr = K.width
     row, col, mask = own_tile(rows, channels)
     span, position = span_of_row(segments, owners, row, rows)
     taps, total = typed(weights, "float32") + col, tl.zeros(mask.shape, tl.float32)

@@ -1,16 +1,14 @@
 """The gated delta rule: the plain recurrence in a short pass, and chunks in a long one."""
 
-from typing import Self
-
-import msgspec
 import triton
 import triton.language as tl
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, advanced, chunk_options, corrections, decays, outputs, solved
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, span_of
+from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes, Runs, at, span_of
 from tensorlift.backends.gpu.kernels.ring import Ring, number_of, recalled
 from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, tile_for
+from tensorlift.backends.segment import Segment
 
 
 class DeltaKernel(Kernel, frozen=True):
@@ -25,9 +23,9 @@ class DeltaKernel(Kernel, frozen=True):
     value_size: int
     scale: float
     exact: bool
-    is_long: bool = False
 
     name = "gated_delta"
+    has_long_form = True
 
     @property
     def function(self) -> triton.JITFunction:
@@ -50,15 +48,12 @@ class DeltaKernel(Kernel, frozen=True):
     def options(self) -> dict[str, int]:
         return chunk_options(self.q.size)
 
-    def for_long_pass(self) -> Self:
-        return msgspec.structs.replace(self, is_long=True)
-
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return counts.segments, self.heads, ceil_div(self.value_size, SLAB.value)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return sizes.segments, self.heads, ceil_div(self.value_size, SLAB.value)
 
 
 @triton.jit
-def _slab(K: tl.constexpr, span: Span, offset: Int) -> tuple[Pointer, Block, Block]:
+def _slab(K: tl.constexpr, span: Segment, offset: Int) -> tuple[Pointer, Block, Block]:
     """This program's part of the matrices, which of its elements exist, and its columns."""
     key, col = tl.arange(0, K.tile)[:, None], tl.program_id(2) * SLAB + tl.arange(0, SLAB)[None, :]
     matrix = span.recurrent + offset + K.ring.floats + tl.program_id(1) * (K.q.size * K.value_size)
@@ -67,7 +62,7 @@ def _slab(K: tl.constexpr, span: Span, offset: Int) -> tuple[Pointer, Block, Blo
 
 @triton.jit
 def _tokens(
-    K: tl.constexpr, span: Span, offset: Int, q: Pointer, sources: Many, position: Block, live: Block, key: Block,
+    K: tl.constexpr, span: Segment, offset: Int, q: Pointer, sources: Many, position: Block, live: Block, key: Block,
     col: Block,
 ) -> tuple[Block, Block, Block, Block, Block]:  # fmt: skip
     """q, k, v, g and beta. A replayed token has no query any more."""
@@ -84,7 +79,7 @@ def _tokens(
 
 
 @triton.jit
-def _emit(K: tl.constexpr, span: Span, y: Pointer, position: Block, live: Block, col: Block, value: Block) -> None:
+def _emit(K: tl.constexpr, span: Segment, y: Pointer, position: Block, live: Block, col: Block, value: Block) -> None:
     run = (span.first_row + position - span.position) * K.heads + tl.program_id(1)
     tl.store(y + run * K.value_size + col, value * K.scale, live & (position >= span.position) & (col < K.value_size))
 

@@ -1,14 +1,11 @@
 """Matmuls with their epilogues, for dense layers and for experts, and lookups in the same matrices."""
 
-from typing import Self
-
-import msgspec
 import triton
 import triton.language as tl
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.formulas import Binding
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
+from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes, Runs, at
 from tensorlift.backends.gpu.kernels.pointwise import epilogue
 from tensorlift.backends.gpu.kernels.routing import expert_tile
 from tensorlift.backends.gpu.kernels.rows import rotation_at
@@ -50,15 +47,13 @@ class MatmulKernel(Kernel, frozen=True):
     x: Runs
     epilogue: Binding
     routed: bool = False
-    is_long: bool = False
+
+    has_long_form = True
 
     @property
     def name(self) -> str:
         weights = f"int{self.weights.bits}" if self.weights.bits else self.weights.dtype
         return "expert_" * self.routed + f"matmul_{weights}" + "_map" * (self.epilogue.formula != X)
-
-    def for_long_pass(self) -> Self:
-        return msgspec.structs.replace(self, is_long=True)
 
     @property
     def _shrink(self) -> int:
@@ -93,8 +88,8 @@ class MatmulKernel(Kernel, frozen=True):
         stages = 1 if self.weights.products > _MOST_STAGED_PRODUCTS else 3 if self.is_long else 4
         return {"num_warps": 8 if self.tile_rows == 128 else 4, "num_stages": stages}
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        runs = counts.rows * self.x.groups
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        runs = sizes.rows * self.x.groups
         # Each expert that has rows may leave a tile partly empty.
         down = (
             min(runs, self.weights.experts + runs // self.tile_rows) if self.routed else ceil_div(runs, self.tile_rows)
@@ -151,8 +146,8 @@ class LookupKernel(Kernel, frozen=True):
     def tile_cols(self) -> int:
         return BLOCK if self.table.bits else tile_for(self.table.depth, 256)
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return ceil_div(counts.rows * self.ids.size, self.tile_rows), ceil_div(self.table.depth, self.tile_cols)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return ceil_div(sizes.rows * self.ids.size, self.tile_rows), ceil_div(self.table.depth, self.tile_cols)
 
 
 @LookupKernel.runs

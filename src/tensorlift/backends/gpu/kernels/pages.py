@@ -4,9 +4,10 @@ import msgspec
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, span_of_row
+from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes, Runs, at, span_of_row
 from tensorlift.backends.gpu.maths import Block, Int, Pointer, kernel, load, store, tile_for, typed
 from tensorlift.backends.image import PAGE_TOKENS
+from tensorlift.backends.segment import Segment
 
 
 class Pages(msgspec.Struct, frozen=True):
@@ -38,7 +39,7 @@ class Pages(msgspec.Struct, frozen=True):
 
 
 @triton.jit
-def entries(P: tl.constexpr, span: Span, offset: Int, head: Int, position: Int) -> tuple[Pointer, Pointer]:
+def entries(P: tl.constexpr, span: Segment, offset: Int, head: Int, position: Int) -> tuple[Pointer, Pointer]:
     """Where a position's key and value start."""
     table = typed(tl.load(span.pools + P.pool), "int64")
     page = tl.multiple_of(typed(tl.load(table + position // P.tokens) + offset, P.dtype), 16)
@@ -57,8 +58,8 @@ class StoreKernel(Kernel, frozen=True):
     def tile_heads(self) -> int:
         return triton.next_power_of_2(self.pages.heads)
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (counts.rows,)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return (sizes.rows,)
 
 
 @StoreKernel.runs

@@ -5,20 +5,25 @@ import triton.language as tl
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.formulas import Binding, Operand, evaluate, operand
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, span_of_row
+from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes, span_of_row
 from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, store, typed
 
 ROWS = tl.constexpr(8)
 COLUMNS = tl.constexpr(128)
 
 
-def tile_grid(rows: int, width: int) -> tuple[int, int]:
-    return ceil_div(rows, ROWS.value), ceil_div(width, COLUMNS.value)
+class ElementKernel(Kernel, frozen=True):
+    """Each program takes a tile of [rows, width]."""
+
+    width: int
+
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return ceil_div(sizes.rows, ROWS.value), ceil_div(self.width, COLUMNS.value)
 
 
 @triton.jit
 def own_tile(rows: Int, width: tl.constexpr) -> tuple[Block, Block, Block]:
-    """This program's rows and columns in `tile_grid`, and which of their elements exist."""
+    """This program's rows and columns in an `ElementKernel`, and which of their elements exist."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     return row, col, (row < rows) & (col < width)
@@ -31,15 +36,11 @@ def epilogue(B: tl.constexpr, results: Many, operands: Many, row: Block, col: Bl
     return evaluate(B, results, (), 0)
 
 
-class MapKernel(Kernel, frozen=True):
+class MapKernel(ElementKernel, frozen=True):
     binding: Binding
     y: Operand
-    width: int
 
     name = "map"
-
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return tile_grid(counts.rows, self.width)
 
 
 @triton.jit
@@ -59,13 +60,8 @@ def _map(K: tl.constexpr, rows: Int, y: Pointer, tables: Pointer, operands: Many
     store(_place(K.y, y, tables, K.width, row, col), evaluate(K.binding, inputs, (), 0), mask)
 
 
-class SelectKernel(Kernel, frozen=True):
-    width: int
-
+class SelectKernel(ElementKernel, frozen=True):
     name = "select"
-
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return tile_grid(counts.rows, self.width)
 
 
 @SelectKernel.runs
@@ -82,8 +78,8 @@ class InputKernel(Kernel, frozen=True):
 
     name = "inputs"
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (ceil_div(counts.rows, self.tile),)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return (ceil_div(sizes.rows, self.tile),)
 
 
 @InputKernel.runs

@@ -6,9 +6,10 @@ import triton.language as tl
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.chunks import CHUNK, SLAB, chunk_options, product
 from tensorlift.backends.gpu.kernels.attention import queries_per_tile, reweighed
-from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Counts, Kernel, Runs, Span, at, span_of, span_of_tile
+from tensorlift.backends.gpu.kernels.base import TILE_ROWS, Kernel, PassSizes, Runs, at, span_of, span_of_tile
 from tensorlift.backends.gpu.kernels.routing import Choosing, first_best
 from tensorlift.backends.gpu.maths import INF, Block, Pointer, kernel, load, tile_for, typed
+from tensorlift.backends.segment import Segment
 from tensorlift.specs.preview import HISTORY_ROWS
 
 _HISTORY_ROWS = tl.constexpr(HISTORY_ROWS)
@@ -43,8 +44,8 @@ class PreviewKernel(Kernel, frozen=True):
     def options(self) -> dict[str, int]:
         return chunk_options(self.q.size)
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return counts.tiles * self.parts, self.v.groups, ceil_div(self.v.size, SLAB.value)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return sizes.tiles * self.parts, self.v.groups, ceil_div(self.v.size, SLAB.value)
 
 
 @PreviewKernel.runs
@@ -63,7 +64,7 @@ def _preview(
         target = y + (row * K.v.groups + head) * K.v.size + col
         queries = load(at(K.q, q, row, key_head) + key, live & (key < K.q.size))
         queries *= tl.load(typed(logit_scale, "float32") + head)
-        history = tl.load(typed(history_c, "float32") + head) * tl.log(span.rows.to(tl.float32) / _HISTORY_ROWS)
+        history = tl.load(typed(history_c, "float32") + head) * tl.log(tl.cast(span.rows, tl.float32) / _HISTORY_ROWS)
         history += tl.load(typed(history_bias, "float32") + head)
         total, mixed = tl.full(live.shape, 1, tl.float32), load(target, mask)
         row_max = total * history
@@ -85,12 +86,12 @@ class CoresetKernel(Choosing, frozen=True):
 
     name = "coreset"
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (counts.segments,)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return (sizes.segments,)
 
 
 @triton.jit
-def _kept_experts(K: tl.constexpr, x: Pointer, span: Span) -> Block:
+def _kept_experts(K: tl.constexpr, x: Pointer, span: Segment) -> Block:
     col, mass = tl.arange(0, K.tile_cols)[None, :], tl.full((1, K.tile_cols), 0, tl.float32)
     for top in range(0, span.rows * K.x.groups, K.tile_rows):
         run = top + tl.arange(0, K.tile_rows)[:, None]

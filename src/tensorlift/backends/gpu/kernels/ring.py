@@ -6,10 +6,11 @@ import msgspec
 import triton
 import triton.language as tl
 
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, Span, at, item, span_of_row
-from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid
+from tensorlift.backends.gpu.kernels.base import Runs, at, item, span_of_row
+from tensorlift.backends.gpu.kernels.pointwise import ElementKernel, own_tile
 from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load
 from tensorlift.backends.image import FREE_REWIND
+from tensorlift.backends.segment import Segment
 
 
 class Ring(msgspec.Struct, frozen=True):
@@ -47,15 +48,15 @@ def runs_of(ring: Ring, part: str) -> Runs:
 
 
 @triton.jit
-def _slot(ring: tl.constexpr, part: tl.constexpr, span: Span, offset: Int, position: Int) -> Pointer:
+def _slot(ring: tl.constexpr, part: tl.constexpr, span: Segment, offset: Int, position: Int) -> Pointer:
     """Positions before the start hold the ring's first zeros."""
     return span.recurrent + offset + (position + ring.slots) % ring.slots * ring.width + item(ring.starts, part)
 
 
 @triton.jit
 def recalled(
-    ring: tl.constexpr, part: tl.constexpr, span: Span, offset: Int, x: Pointer, position: Int, group: Int, col: Block,
-    live: Block,
+    ring: tl.constexpr, part: tl.constexpr, span: Segment, offset: Int, x: Pointer, position: Int, group: Int,
+    col: Block, live: Block,
 ) -> Block:  # fmt: skip
     """From this pass's rows if the position is among them, and otherwise from the ring."""
     runs: tl.constexpr = runs_of(ring, part)
@@ -65,13 +66,12 @@ def recalled(
     return tl.where(fresh, new, load(slot + group * runs.size + col, mask & ~fresh))
 
 
-class RememberKernel(Kernel, frozen=True):
+class RememberKernel(ElementKernel, frozen=True):
+    """Its `width` is that of the ring's widest part."""
+
     ring: Ring
 
     name = "remember"
-
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return tile_grid(counts.rows, max(part.groups * part.size for part in self.ring.parts))
 
 
 @triton.jit
@@ -83,7 +83,7 @@ def _keep(runs: tl.constexpr, slot: Pointer, x: Pointer, row: Block, col: Block,
 @RememberKernel.runs
 @kernel
 def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, offset: Int, sources: Many) -> None:
-    row, col, mask = own_tile(rows, K.ring.width)
+    row, col, mask = own_tile(rows, K.width)
     span, position = span_of_row(segments, owners, row, rows)
     mask &= (position >= span.state_pos_out - K.ring.history) & ~span.previews
     for part in tl.static_range(len(sources)):

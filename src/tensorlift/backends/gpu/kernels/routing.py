@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from tensorlift.arithmetic import ceil_div
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, Runs, at
-from tensorlift.backends.gpu.kernels.pointwise import own_tile, tile_grid
+from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes, Runs, at
+from tensorlift.backends.gpu.kernels.pointwise import ElementKernel, own_tile
 from tensorlift.backends.gpu.maths import INF, Block, Int, Pointer, kernel, load, tile_for, typed
 
 # A program holds all of a row's candidates in its registers.
@@ -37,8 +37,8 @@ class Choosing(Kernel, frozen=True):
 class TopKKernel(Choosing, frozen=True):
     name = "top_k"
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (ceil_div(counts.rows * self.x.groups, self.tile_rows),)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return (ceil_div(sizes.rows * self.x.groups, self.tile_rows),)
 
 
 @TopKKernel.runs
@@ -54,15 +54,11 @@ def _top_k(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer) -> None:
         free &= col != best
 
 
-class GatherKernel(Kernel, frozen=True):
+class GatherKernel(ElementKernel, frozen=True):
     x: Runs
     indices: Runs
-    width: int
 
     name = "gather"
-
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return tile_grid(counts.rows, self.width)
 
 
 @GatherKernel.runs
@@ -83,7 +79,7 @@ class SortKernel(Kernel, frozen=True):
 
     name = "sort_by_expert"
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
         return (self.experts,)
 
 
@@ -93,9 +89,8 @@ def _sort(K: tl.constexpr, rows: Int, y: Pointer, ids: Pointer) -> None:
     expert, runs, counts, count = tl.program_id(0), rows * K.ids.groups, typed(y, "int32"), 0
     for start in range(0, runs, K.tile):
         run = start + tl.arange(0, K.tile)
-        chose = (
-            tl.load(at(K.ids, typed(ids, "int32"), run // K.ids.groups, run % K.ids.groups), run < runs, -1) == expert
-        )
+        choices = at(K.ids, typed(ids, "int32"), run // K.ids.groups, run % K.ids.groups)
+        chose = tl.load(choices, run < runs, -1) == expert
         tl.store(counts + K.experts + expert * runs + count + tl.cumsum(chose.to(tl.int32), 0) - 1, run, chose)
         count += tl.sum(chose.to(tl.int32))
     tl.store(counts + expert, count)

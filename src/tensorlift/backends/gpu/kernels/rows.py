@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.formulas import Binding, evaluate, fold_rows, load_tiles, operand
-from tensorlift.backends.gpu.kernels.base import Counts, Kernel, at
+from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes, at
 from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, dot, kernel, load, store, tile_for, typed
 from tensorlift.weights.quantised import BLOCK
 
@@ -35,8 +35,8 @@ class RowKernel(Kernel, frozen=True):
     def tile_rows(self) -> int:
         return _TILE_ELEMENTS // self.tile_cols
 
-    def grid(self, counts: Counts) -> tuple[int, ...]:
-        return (ceil_div(counts.rows * self.groups, self.tile_rows),)
+    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
+        return (ceil_div(sizes.rows * self.groups, self.tile_rows),)
 
 
 @triton.jit
