@@ -97,7 +97,7 @@ class Translator:
                 return self._add(GatherStep(groups(spec.x), groups(spec.indices, "int32"), output=y))
             case specs.AttentionSpec():
                 q, k, v = groups(spec.q), groups(spec.k), groups(spec.v)
-                sinks, cache_type = view(spec.sinks) if spec.sinks else None, self._projected_type(spec.k)
+                sinks, cache_type = view(spec.sinks) if spec.sinks else None, self._projected_type(spec.k, spec.v)
                 return self._add(
                     AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, output=y)
                 )
@@ -127,10 +127,11 @@ class Translator:
         cols = self._shape(symbol)[-1]
         return cols <= MAX_UNROLLED_FOLD and self._view(symbol).runs(cols) is None
 
-    def _projected_type(self, symbol: Symbol) -> FloatType:
-        """Eager PyTorch would hold the value in the type of the weight that made it."""
-        _, weight = self._projections.get(symbol, (0, None))
-        return float_type(self._statics.stored(weight)) if weight else "float32"
+    def _projected_type(self, *symbols: Symbol) -> FloatType:
+        """Eager PyTorch would hold a value in the type of the weight that made it. Only float32 holds two types."""
+        latest = (self._projections.get(symbol, (0, None)) for symbol in symbols)
+        types = {float_type(self._statics.stored(weight)) if weight else "float32" for _, weight in latest}
+        return types.pop() if len(types) == 1 else "float32"
 
     def _shape(self, symbol: Symbol) -> tuple[int, ...]:
         return shape_at(self._program.shape(symbol), 1)
