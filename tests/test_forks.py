@@ -80,7 +80,7 @@ def test_a_child_keeps_the_lock_of_the_thread_that_forked(model):
 
     def check():
         assert len(sequence.fork()) == len(IDS)
-        sequence._lock.release()
+        sequence.lock.release()
 
     sequence.commit(IDS, progress=lambda *_: assert_a_child_can(check))
 

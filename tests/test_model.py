@@ -133,6 +133,6 @@ def test_hidden_states_are_what_the_head_reads(model_type):
     assert relative_rms_error(hidden, read[0]) < FLOAT32_LIMIT
     np.testing.assert_array_equal(model.hidden_states(ids[:7]), hidden[:7])
     np.testing.assert_array_equal(model.sequence().commit(ids), logits)
-    for bad, message in ([], "at least one"), ([*ids, 1] * 9, "do not fit"), ("text", "no tokenizer"):
+    for bad, message in ([], "at least one"), ([*ids, 1] * 9, "5409 tokens, but"), ("text", "no tokenizer"):
         with pytest.raises(TensorliftError, match=message):
             model.hidden_states(bad)

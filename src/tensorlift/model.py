@@ -63,13 +63,13 @@ class Model:
             return self.engine.checked_ids(prompt)
         if self.tokenizer is None:
             raise BadValueError("this model has no tokenizer, so it takes token ids but not text")
-        if _is_chat(prompt):
-            return self.tokenizer.encode_chat(prompt, limit=limit)
-        return self.tokenizer.encode(str(prompt), limit=limit)
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, limit=limit)
+        return self.tokenizer.encode_chat(prompt, limit=limit)
 
     def hidden_states(self, prompt: Prompt) -> np.ndarray:
         """float32 [tokens, hidden], as the head reads them: after the final norm."""
-        return self.engine.hidden_states(self.engine.checked_ids(self.encode(prompt, limit=self.context)))
+        return self.engine.hidden_states(self._prompt_ids(prompt))
 
     def stream(
         self,
@@ -99,10 +99,7 @@ class Model:
             raise BadValueError("sequence must come from this model's own sequence(), and not from another model's")
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
             raise BadValueError(f"max_tokens must be an integer, 0 or more, not {max_tokens!r}")
-        if not (prompt := self.encode(prompt_or_messages, limit=self.context)):
-            raise BadValueError(f"the prompt is empty: it has 0 tokens, and the model takes 1 to {self.context}")
-        if len(prompt) > self.context:
-            raise BadValueError(f"the prompt has {len(prompt)} tokens, but the model's context is {self.context}")
+        prompt = self._prompt_ids(prompt_or_messages)
         defaults = self.modes.blocks if decode == "denoise" else Sampling()
         penalties = (
             defaults.repetition_penalty if repetition_penalty is None else repetition_penalty,
@@ -128,6 +125,13 @@ class Model:
     ) -> Completion:
         """The whole reply. Takes the options of `stream`."""
         return self.stream(prompt_or_messages, max_tokens, temperature, seed, decode, **options).result()
+
+    def _prompt_ids(self, prompt: Prompt) -> list[int]:
+        if not (ids := self.encode(prompt, limit=self.context)):
+            raise BadValueError(f"the prompt is empty: it has 0 tokens, and the model takes 1 to {self.context}")
+        if len(ids) > self.context:
+            raise BadValueError(f"the prompt has {len(ids)} tokens, but the model's context is {self.context}")
+        return ids
 
     def _drafting_engine(self, draft: "Model | None") -> Engine | None:
         if draft is None:

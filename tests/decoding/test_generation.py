@@ -1,6 +1,8 @@
+from enum import Enum
+
 import pytest
 
-from tensorlift import Sequence
+from tensorlift import Model, Sequence
 from tensorlift.errors import TensorliftError
 from tests.decoding.scripted import END, ScriptedEngine, generation
 
@@ -92,6 +94,27 @@ def test_arguments_are_checked_at_once(prompt, options, cause):
 def test_an_empty_text_is_refused(byte_level):
     with pytest.raises(TensorliftError, match=r"0 tokens.*100"):
         generation(ScriptedEngine([]), "", tokenizer=byte_level)
+    with pytest.raises(TensorliftError, match="the prompt is empty"):
+        Model(ScriptedEngine([]), byte_level).hidden_states("")
+
+
+def test_a_subclass_of_str_is_its_text(byte_level):
+    prompts = Enum("Prompts", {"GREETING": "Hello"}, type=str)
+    assert Model(ScriptedEngine([]), byte_level).encode(prompts.GREETING) == byte_level.encode("Hello")
+
+
+@pytest.mark.parametrize("error", [MemoryError(), OSError("no pages"), ZeroDivisionError(), KeyboardInterrupt()])
+def test_a_failed_pass_reaches_the_caller_as_itself(error, caplog):
+    sequence = Sequence(engine := ScriptedEngine([9] * 10))
+    sequence.commit([5, 6])
+
+    def fail(work):
+        raise error
+
+    engine.commit = fail
+    with pytest.raises(type(error)) as caught:
+        generation(engine, [5, 6, 7], sequence=sequence).result()
+    assert caught.value is error and sequence.token_ids == (5, 6) and not caplog.records
 
 
 def test_an_interrupted_prompt_leaves_the_common_prefix():

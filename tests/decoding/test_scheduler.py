@@ -171,6 +171,18 @@ def test_a_failure_ends_only_the_jobs_that_it_touched(model, monkeypatch):
     assert jobs[3].transcript.token_ids == alone(model, jobs[3].prompt)
 
 
+@pytest.mark.parametrize("error", [RuntimeError("broken"), TensorliftError("broken")])
+def test_a_failed_pass_is_logged_once(model, monkeypatch, caplog, error):
+    def fail(work):
+        raise error
+
+    batch, jobs = batch_of(model, 2, 0), [job_of(model, ids(9, seed)) for seed in range(3)]
+    batch.add(*jobs)
+    monkeypatch.setattr(model.engine, "run", fail)
+    assert batch.step() == [(jobs[0], error), (jobs[1], error)] and list(batch.waiting) == jobs[2:]
+    assert [record.exc_info[1] for record in caplog.records] == [error]
+
+
 class CappedMemory(HostMemory):
     """Counts the blocks that are alive, and refuses one past its cap."""
 

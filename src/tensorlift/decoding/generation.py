@@ -82,8 +82,8 @@ class Generation(Iterator[str]):
     def _one_by_one(self, pieces: list[Piece], texts: list[str]) -> Iterator[str]:
         """The caller may stop after any token, and must then find no later one in the sequence."""
         sequence, first = self._decoder.sequence, len(self._decoder.prompt) + len(texts)
-        held = len(sequence)
-        sequence.withhold(first)
+        if (held := len(sequence)) > first:
+            sequence.withhold(first)
         for position, piece in enumerate(pieces, first):
             length = len(sequence)
             texts.append(piece.text)

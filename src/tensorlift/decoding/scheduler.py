@@ -4,6 +4,7 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable
 from itertools import repeat
+from operator import attrgetter
 
 from tensorlift.backends.protocol import DeviceArray
 from tensorlift.decoding.budget import Budget, is_out_of_memory
@@ -50,19 +51,25 @@ class Scheduler:
         self.waiting.extend(decoders)
 
     def step(self) -> Events:
-        """One pass, if there is anything to do. If the model fails, the running replies end and the waiting go on."""
+        """One pass, if there is anything to do.
+
+        Without a budget, a failed pass raises. With one, it ends the running replies, and the waiting go on.
+        """
         events: Events = []
         try:
             self._admit()
             self._begin_rounds()
             self._run_what_fits(events)
         except Exception as error:
+            if not self.budget:
+                raise
+            _log.exception("a pass failed")
             while self.running:
                 self._fail(self.running[0], error, events)
         return events
 
     def _admit(self) -> None:
-        for decoder in [x for x in (*self.running, *self.waiting) if x.is_cancelled]:
+        for decoder in filter(attrgetter("is_cancelled"), (*self.running, *self.waiting)):
             (self._release if decoder in self.running else self.waiting.remove)(decoder)
             self.counts["cancelled"] += 1
         # The oldest always runs, so each one finishes in the end.
@@ -105,7 +112,7 @@ class Scheduler:
         beginning, allotted = [x for x in self.running if not x.is_in_round], []
         if beginning:
             self._allotment = None
-        if self.running == [x for x in beginning if not x.is_reading]:
+        if beginning == self.running and not any(map(attrgetter("is_reading"), beginning)):
             offers: dict[DraftSource, int] = {}
             always = False
             for decoder in beginning:
@@ -168,7 +175,7 @@ class Scheduler:
 
     def _plan(self) -> tuple[Engine, dict[Decoder, Work]]:
         """The replies in progress, and then chunks of prompts. Drafts are made first, for one pass to verify them."""
-        decoders = [x for x in self.running if x.feed.is_draft] or self.running
+        decoders = list(filter(attrgetter("feed.is_draft"), self.running)) or self.running
         engine = decoders[0].feed.sequence.engine
         plan, readers, room = {}, [], engine.image.max_rows
         for decoder in decoders:

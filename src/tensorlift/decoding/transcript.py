@@ -1,7 +1,6 @@
 """A reply so far: its tokens, its text, and whether it has ended."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -37,15 +36,10 @@ class Transcript:
         self._stop_strings = StopStrings(stop)
         if self._stop_strings.strings and tokenizer is None:
             raise TensorliftError("stop strings need a tokenizer, and this model has none")
-        self._tokenizer, self._last_prompt_id, self._choice = tokenizer, last_prompt_id, choice
-        self.budget, self.stop_ids, self.alternatives = budget, stop_ids, alternatives
+        self._detokenizer = Detokenizer(tokenizer, last_prompt_id) if tokenizer else None
+        self.budget, self.stop_ids, self.alternatives, self._choice = budget, stop_ids, alternatives, choice
         self.token_ids: list[int] = []  # without a stop token
         self.finish_reason: FinishReason | None = None if budget else "length"
-
-    @cached_property
-    def _detokenizer(self) -> Detokenizer | None:
-        """Made after the prefill, which is what checks that the prompt's ids are in range."""
-        return Detokenizer(self._tokenizer, self._last_prompt_id) if self._tokenizer else None
 
     def push(self, token_id: int, logits: np.ndarray | None = None) -> Piece:
         if token_id in self.stop_ids:

@@ -49,12 +49,8 @@ class Engine:
         stored = {kind: system.map_file(path) for kind, path in paths.items()}
         self.weight_bytes = sum(map(len, stored.values()))
         self._lock = freed_in_children(threading.Lock())
-        self.executable = backend.open(self.image, stored, code)
-        self.memory, self.to_host, self.draw_rows = (
-            self.executable.memory,
-            self.executable.to_host,
-            self.executable.draw_rows,
-        )
+        self.executable = executable = backend.open(self.image, stored, code)
+        self.memory, self.to_host, self.draw_rows = executable.memory, executable.to_host, executable.draw_rows
 
     @cached_property
     def program(self) -> Program:
@@ -96,7 +92,7 @@ class Engine:
         """One pass. Returns the entry point's wanted rows, in the batch's order and in the device's memory."""
         self._check(batch)
         with self._lock:
-            output = self.executable.run(entry, [work.begin() for work in batch], profile)
+            output = self.executable.run(entry, list(map(Work.begin, batch)), profile)
         for work in batch:
             if not work.previews:
                 work.state.end_pass(len(work.ids))
@@ -105,22 +101,21 @@ class Engine:
     def hidden_states(self, ids: list[int]) -> np.ndarray:
         if HIDDEN_STATES not in self.image.entries:
             raise BadValueError("this model has no hidden states to give: its logits do not come from one linear head")
-        if len(ids) > self.image.context:
-            raise BadValueError(f"{len(ids)} tokens do not fit in the model's context of {self.image.context}")
         state, rows = self.new_state(), np.empty((len(ids), self.image.entries[HIDDEN_STATES].width), np.float32)
         while (start := state.length) < len(ids):
             chunk = ids[start : start + self.pass_rows(start)]
-            rows[start : start + len(chunk)] = self.to_host(
-                self.run([Work(state, chunk, len(chunk), 0)], entry=HIDDEN_STATES)
-            )
+            found = self.run([Work(state, chunk, wanted=len(chunk), rewindable=0)], entry=HIDDEN_STATES)
+            rows[start : state.length] = self.to_host(found)
         return rows
 
     def _check(self, batch: Sequence[Work]) -> None:
-        if sum(len(self.checked_ids(work.ids)) for work in batch) > self.image.max_rows:
-            raise BadValueError(f"a pass takes at most {self.image.max_rows} tokens")
-        if len({id(work.state) for work in batch}) < len(batch):
-            raise BadValueError("a pass takes each sequence once")
+        rows, states = 0, set()
         for state, ids, wanted, rewindable, previews in batch:
+            if (rows := rows + len(self.checked_ids(ids))) > self.image.max_rows:
+                raise BadValueError(f"a pass takes at most {self.image.max_rows} tokens")
+            if state in states:
+                raise BadValueError("a pass takes each sequence once")
+            states.add(state)
             if state.image is not self.image or state.memory is not self.memory:
                 raise BadValueError("this state belongs to another model")
             if previews:

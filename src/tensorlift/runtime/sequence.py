@@ -37,7 +37,7 @@ class Sequence:
         self.state = engine.new_state()
         self._snapshots: list[State] = []
         self._is_borrowing = False
-        self._lock = freed_in_children(threading.RLock())
+        self.lock = freed_in_children(threading.RLock())  # also held by a generation during its passes
         self.computed_tokens = 0
 
     def __len__(self) -> int:
@@ -51,11 +51,6 @@ class Sequence:
     def state_bytes(self) -> int:
         return self.state.bytes
 
-    @property
-    def lock(self) -> threading.RLock:
-        """For a scheduler's caller to hold during passes, if other threads can reach the sequence."""
-        return self._lock
-
     def commit(
         self, ids: ArrayLike, all_logits: bool = False, progress: Progress | None = None, rewindable: int | None = None
     ) -> np.ndarray:
@@ -65,7 +60,7 @@ class Sequence:
         the sequence keeps the tokens that it had before.
         """
         new = self.engine.checked_ids(ids)
-        with self._lock:
+        with self.lock:
             before = len(self)
             self._check_room(len(new))
             try:
@@ -80,7 +75,7 @@ class Sequence:
         """Logits [len(ids), vocab] for a block after the tokens so far. Row t predicts the token at row t itself."""
         block = self.engine.checked_ids(ids)
         self.engine.check_block(len(block))
-        with self._lock:
+        with self.lock:
             self._drop_withheld()
             self._check_room(len(block))
             self._catch_up(0)
@@ -88,12 +83,12 @@ class Sequence:
 
     def rewind(self, length: int) -> None:
         """Keeps the first `length` tokens."""
-        with self._lock:
+        with self.lock:
             if not hasattr(length, "__index__") or not 0 <= length <= len(self):
                 raise BadValueError(f"cannot rewind a sequence of {len(self)} tokens to {length!r}")
             self._length = length = operator.index(length)
             usable = [state for state in (self.state, *self._snapshots) if state.can_rewind(min(length, state.length))]
-            best = max(usable, key=lambda state: min(length, state.length), default=self.engine.new_state())
+            best = max(usable or [self.engine.new_state()], key=lambda state: min(length, state.length))
             self.state = best if best is self.state else best.fork()
             self.state.rewind(min(length, best.length))
             self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]
@@ -102,7 +97,7 @@ class Sequence:
     def fork(self) -> "Sequence":
         """An independent copy, which shares memory with this sequence until either changes."""
         twin = Sequence(self.engine)
-        with self._lock:
+        with self.lock:
             twin._tokens, twin.state, twin._snapshots = list(self._tokens), self.state.fork(), list(self._snapshots)
             twin._length = self._length
         return twin
@@ -115,7 +110,7 @@ class Sequence:
 
     def extend(self, ids: list[int]) -> None:
         """Appends tokens, and leaves the state behind."""
-        with self._lock:
+        with self.lock:
             self._drop_withheld()
             self._tokens += ids
             self._length = len(self._tokens)
@@ -134,12 +129,12 @@ class Sequence:
 
     def withhold(self, length: int) -> None:
         """Like `rewind`, but the state stays until something else needs it, so that `release` has nothing to do."""
-        with self._lock:
+        with self.lock:
             self._length = min(length, self._length)
 
     def release(self, token_id: int) -> None:
         """Appends a token without its logits."""
-        with self._lock:
+        with self.lock:
             if self._tokens[self._length : self._length + 1] == [token_id]:
                 self._length += 1
             else:

@@ -28,6 +28,8 @@ class State:
         """Slabs of pages are quicker to fill. Without them, a state keeps no memory alive but its `blocks`."""
         self.image, self.memory = image, memory
         self.length = 0
+        # Whether a long rewind may need an earlier copy of this state.
+        self.forgets = bool(image.recurrent_bytes) or any(pool.reach is not None for pool in image.pools)
         self._pools = [_Pages(pool, memory, in_slabs) for pool in image.pools]
         self.page_tables: list[array[int]] = []  # each pool's, for the pass that has begun
         self._tables = array("q")
@@ -36,11 +38,6 @@ class State:
         # The tokens that the recurrent matrices hold, or None if a pass may have left them half way.
         self._state_pos: int | None = 0
         self._next_state_pos = 0
-
-    @property
-    def forgets(self) -> bool:
-        """Whether a long rewind may need an earlier copy of this state."""
-        return bool(self.image.recurrent_bytes) or any(pages.pool.reach is not None for pages in self._pools)
 
     @property
     def is_lost(self) -> bool:

@@ -1,7 +1,5 @@
 """Failures as OpenAI's clients expect them."""
 
-import logging
-
 from tensorlift.decoding.budget import is_out_of_memory
 from tensorlift.errors import TensorliftError
 
@@ -29,7 +27,6 @@ def failure(error: Exception) -> ApiError:
         return ApiError(503, "the server could not get memory")
     if isinstance(error, TensorliftError):
         return ApiError(500, str(error))
-    logging.getLogger(__name__).error("a pass failed", exc_info=error)
     return ApiError(500, f"the model failed: {error}")
 
 
