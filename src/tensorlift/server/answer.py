@@ -33,19 +33,22 @@ def error_response(error: ApiError) -> Response:
 class Answer(Response):
     """Calls `write`, and cancels it if the client leaves or stops reading."""
 
-    def __init__(self, write: Callable[["Writer"], Awaitable[None]]) -> None:
+    def __init__(self, write: Callable[["Answer"], Awaitable[None]]) -> None:
         super().__init__()
-        self._write = write
+        self._write, self._is_streaming = write, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write() -> None:
-            writer = Writer(scope, receive, send)
             with suppress(TimeoutError):
                 try:
-                    await self._write(writer)
+                    await self._write(self)
                 except ApiError as error:
-                    await writer.fail(error)
+                    if self._is_streaming:
+                        await self._send_chunks([error.body], is_last=True)
+                    else:
+                        await error_response(error)(scope, receive, self._send)
 
+        self._send_now = send
         # The body has been read, so the only message left is the disconnection.
         tasks: list[asyncio.Future[object]] = [asyncio.ensure_future(write()), asyncio.ensure_future(receive())]
         try:
@@ -55,12 +58,6 @@ class Answer(Response):
                 task.cancel()
         for task in done:
             task.result()
-
-
-class Writer:
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send_now = scope, receive, send
-        self._is_streaming = False
 
     async def whole(self, events: EventQueue, choices: int, bodies: Bodies) -> None:
         async for ready in _pieces(events, choices):
@@ -80,12 +77,6 @@ class Writer:
         async for ready in _pieces(events, choices):
             await self._send_chunks([chunk for piece in ready for chunk in bodies.chunks(piece)])
         await self._send_chunks([bodies.usage_chunk()] if with_usage else [], is_last=True)
-
-    async def fail(self, error: ApiError) -> None:
-        if self._is_streaming:
-            await self._send_chunks([error.body], is_last=True)
-        else:
-            await error_response(error)(self._scope, self._receive, self._send)
 
     async def _send_chunks(self, chunks: list[Json], is_last: bool = False) -> None:
         lines = [*map(msgspec.json.encode, chunks), *[b"[DONE]"] * is_last]
