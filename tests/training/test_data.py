@@ -330,7 +330,7 @@ GOOD = b'{"text": "fine"}'
         ("x.jsonl", b"", "holds no example"),
         ("x.json", b"[\n" + GOOD + b',\n\n{"txet": "a"}]', "line 4: a row holds either"),
         ("x.csv", b'prompt,completion\n"a\nb",c\n\nd,\n', "line 5: a row holds either"),
-        ("x.csv", b"prompt,completion\na,b\nc,d,e\n", "line 3"),
+        ("x.csv", b"prompt,completion\na,b\nc,d,e\n", "line 3: the row has 3 cells, and the header 2"),
         ("x.csv", b"question,answer\na,b\n", "line 1: the header must name"),
         ("x.tsv", b'text\na, b\n"Hello" she said\n', "line 3: a cell that starts with a quote"),
         ("x.parquet", b"PAR1", "cannot read"),

@@ -140,10 +140,8 @@ class Reader:
         return message
 
     def _tokenised(self, text: Text) -> Example:
-        try:
+        with reporting("the text holds half of a surrogate pair", UnicodeEncodeError, kind=BadValueError):
             text.text.encode()
-        except UnicodeEncodeError as error:
-            raise BadValueError("the text holds half of a surrogate pair") from error
         if text.is_chat:  # A chat template writes its own special tokens.
             encoded = self._quoting.encode(text.text, with_offsets=True)
         else:

@@ -2,6 +2,7 @@
 
 import csv
 import glob
+import io
 import json
 import os
 import re
@@ -11,13 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import datasets
-from datasets import Dataset, Features, Value
 
 from tensorlift.errors import BadValueError
 from tensorlift.training.folder import RUN
 from tensorlift.training.settings import FIELDS
 
-_ENCODING = "utf-8-sig"
 _MOST_NAMED = 8
 _JSON_ROW = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 
@@ -69,38 +68,22 @@ def read_rows(path: Path, columns: Collection[str]) -> PlacedRows:
     return _csv(path, columns) if suffix in _TABLES else _READERS[suffix](path)
 
 
-def _read(load: Callable[..., Dataset], path: Path, **options: object) -> list[dict[str, Any]]:
-    datasets.disable_progress_bars()
-    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="tensorlift-") as cache:
-        try:
-            return load(glob.escape(str(path.absolute())), cache_dir=cache, keep_in_memory=True, **options).to_list()
-        except Exception as error:  # The library passes on those of pandas and Arrow.
-            cause = error.__cause__ or error
-            if isinstance(cause, UnicodeError):
-                raise _not_utf8(path) from error
-            raise BadValueError(f"cannot read {path}: {' '.join(str(cause).split())}") from error
-
-
-def _not_utf8(path: Path) -> BadValueError:
-    return BadValueError(f"{path} is not UTF-8 text. Save it as UTF-8")
+def _contents(path: Path, newline: str | None = None) -> str:
+    try:
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
+            return file.read()
+    except UnicodeError as error:
+        raise BadValueError(f"{path} is not UTF-8 text. Save it as UTF-8") from error
 
 
 def _text(path: Path) -> PlacedRows:
-    try:
-        text = path.read_text(encoding=_ENCODING)
-    except UnicodeError as error:
-        raise _not_utf8(path) from error
+    text = _contents(path)
     if "\0" in text:
         raise BadValueError(f"{path} holds a NUL character, as UTF-16 and binary files do. Save it as UTF-8 text")
     if _JSON_ROW.match(text):
         raise BadValueError(f"{path} holds rows of JSON, which would be learnt as they are spelt. Rename it to .json")
     if text.strip():
         yield "line 1", Document(text.rstrip())  # Editors differ on how a file ends.
-
-
-def _lines(path: Path) -> list[str]:
-    return [row["text"] for row in _read(Dataset.from_text, path, encoding=_ENCODING)]
 
 
 def _decoded(text: str, path: Path, first_line: int) -> Any:
@@ -117,15 +100,14 @@ def _decoded(text: str, path: Path, first_line: int) -> Any:
 
 def _json(path: Path) -> PlacedRows:
     """A list of rows, or JSON Lines. People give either name to either kind."""
-    lines = _lines(path)
-    text = "\n".join(lines)
+    text = _contents(path).removesuffix("\n")
     first = text.lstrip().partition("\n")[0].rstrip()
     if first.startswith("["):
         return _json_list(text, path)
     if first and not first.endswith("}"):
         return iter([("line 1", _decoded(text, path, 1))])
     # Decoded one by one, since Arrow's reader would name no line and would turn text into dates.
-    return ((f"line {n}", _decoded(line, path, n)) for n, line in enumerate(lines, 1) if line.strip())
+    return ((f"line {n}", _decoded(line, path, n)) for n, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
 def _json_list(text: str, path: Path) -> PlacedRows:
@@ -140,8 +122,8 @@ def _json_list(text: str, path: Path) -> PlacedRows:
 
 
 def _csv(path: Path, columns: Collection[str]) -> PlacedRows:
-    lines = _lines(path)
-    header = next(iter(lines), "")
+    lines = io.StringIO(_contents(path, newline=""), newline="").readlines()
+    header = next(iter(lines), "").rstrip("\r\n")
     csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))
     for separator in "\t,;" if path.suffix.lower() == ".tsv" else ",;\t":
         names = [name.strip().lower() for name in next(csv.reader([header], delimiter=separator), [])]
@@ -155,29 +137,17 @@ def _csv(path: Path, columns: Collection[str]) -> PlacedRows:
     if repeated := [name for name in names if name in (*columns, *FIELDS) and names.count(name) > 1]:
         raise BadValueError(f"{path}, line 1: there are two columns named {repeated[0]}")
     # Spaces are part of a text, unless the header shows that they pad the separators.
-    padded = f"{separator} " in header
-    _check_quotes(path, lines, separator, padded)
-    keys = [f"column{place}" for place in range(len(names))]
-    dialect = {
-        "sep": separator,
-        "skipinitialspace": padded,
-        "features": Features(dict.fromkeys(keys, Value("string"))),
-        "na_filter": False,
-        "skip_blank_lines": False,
-    }
+    records = csv.reader(lines, delimiter=separator, skipinitialspace=f"{separator} " in header, strict=True)
     line = 1
-    for row in _read(Dataset.from_csv, path, names=keys, header=None, encoding=_ENCODING, **dialect):
-        cells = [(cell or "").replace("\r\n", "\n") for cell in row.values()]
-        if line > 1 and any(map(str.strip, cells)):
-            yield f"line {line}", {name: cell for name, cell in zip(names, cells, strict=True) if cell}
-        line += 1 + sum(cell.count("\n") for cell in cells)
-
-
-def _check_quotes(path: Path, lines: list[str], separator: str, padded: bool) -> None:
-    """pandas would drop a stray quote, or join rows up to the next one."""
-    records, line = csv.reader(lines, delimiter=separator, skipinitialspace=padded, strict=True), 1
     try:
-        for _ in records:
+        for cells in records:
+            if len(cells) > len(names):
+                raise BadValueError(f"{path}, line {line}: the row has {len(cells)} cells, and the header {len(names)}")
+            if line > 1 and any(map(str.strip, cells)):
+                yield (
+                    f"line {line}",
+                    {name: x.replace("\r\n", "\n") for name, x in zip(names, cells, strict=False) if x},
+                )
             line = records.line_num + 1
     except csv.Error as error:
         raise BadValueError(
@@ -186,7 +156,15 @@ def _check_quotes(path: Path, lines: list[str], separator: str, padded: bool) ->
 
 
 def _parquet(path: Path) -> PlacedRows:
-    return ((f"row {n}", _without_nulls(row)) for n, row in enumerate(_read(Dataset.from_parquet, path), 1))
+    datasets.disable_progress_bars()
+    datasets.logging.set_verbosity(datasets.logging.CRITICAL)
+    pattern = glob.escape(str(path.absolute()))
+    with tempfile.TemporaryDirectory(prefix="tensorlift-") as cache:
+        try:
+            rows = datasets.Dataset.from_parquet(pattern, cache_dir=cache, keep_in_memory=True).to_list()
+        except Exception as error:  # The library passes on those of Arrow.
+            raise BadValueError(f"cannot read {path}: {' '.join(str(error.__cause__ or error).split())}") from error
+    return ((f"row {n}", _without_nulls(row)) for n, row in enumerate(rows, 1))
 
 
 def _without_nulls(value: object) -> object:
