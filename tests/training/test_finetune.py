@@ -1,6 +1,7 @@
 """The command on one rank, against transformers and PEFT."""
 
 import json
+import re
 import shutil
 
 import peft
@@ -11,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tensorlift
 from tensorlift import TensorliftError
-from tensorlift.cli import finetune as command
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
 from tensorlift.training import checkpoints, export, loss
+from tensorlift.training.loop import clock
 from tensorlift.training.network import Network
 from tensorlift.training.ranks import Ranks
 from tests.pytorch.naive import assert_near
@@ -123,6 +124,7 @@ def test_the_most_used_experts_are_chosen(moe, sums, tmp_path):
 def test_every_expert_with_rows_trains_and_the_held_out_loss_falls(checkpoint, sums, tmp_path):
     folder = checkpoint("granitemoe", dtype=torch.bfloat16)
     said = finetune(folder, sums, tmp_path, "--steps", 12, "--lr", 1e-2, "--held-out", 0.2, "--train", "gate,up,down")
+    assert re.search(r"step 12/12  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left\nstep 12/12  held-out loss \d", said)
     start, end = metrics(tmp_path, "held_out_loss")
     assert end < start - 1
     assert "on 16 examples; 4 held out" in said
@@ -132,10 +134,9 @@ def test_every_expert_with_rows_trains_and_the_held_out_loss_falls(checkpoint, s
     assert {x.dtype for x in Network(folder, Ranks()).layers.popitem()[1].cubes.values()} == {torch.bfloat16}
 
 
-@pytest.mark.parametrize(("steps", "left"), [(3726, "1:02:05"), (3600 * 10**11 + 1, f"{10**11}:00:00")])
-def test_the_time_left_is_shown_for_a_run_of_any_length(capsys, steps, left):
-    command._StepLines()({"step": 1, "loss": 2.0, "seconds": 1.0, "tokens_per_second": 9.0}, steps)
-    assert capsys.readouterr().err.endswith(f"  {left} left\n")
+@pytest.mark.parametrize(("seconds", "left"), [(3725, "1:02:05"), (3600 * 10**11, f"{10**11}:00:00")])
+def test_the_time_left_is_shown_for_a_run_of_any_length(seconds, left):
+    assert clock(seconds) == left
 
 
 def test_the_loss_holds_a_few_rows_of_logits(checkpoint, sums, tmp_path, monkeypatch):

@@ -1,10 +1,9 @@
 """`tensorlift finetune`."""
 
 import sys
-from collections import deque
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import mean
 from typing import Annotated
 
 import typer
@@ -70,13 +69,12 @@ def finetune(
         raise BadValueError(f"device must be 'cpu' or 'cuda', not {device!r}")
     if not (find_spec("datasets") and find_spec("peft")):
         raise TensorliftError('finetune needs the train extra: in a clone, pip install -c constraints.txt ".[train]"')
-    from tensorlift.training.finetune import Listener
     from tensorlift.training.finetune import finetune as run
     from tensorlift.training.ranks import joined
 
     with joined(timeout, threads, device) as ranks:
-        tell = Listener(_note, _StepLines()) if ranks.rank == 0 else Listener(lambda _: None, lambda *_: None)
-        recipe, result = run(model, data, out, given, resume, ranks, tell)
+        note = partial(print, file=sys.stderr) if ranks.rank == 0 else lambda text: None
+        recipe, result = run(model, data, out, given, resume, ranks, note)
     if ranks.rank == 0 and json:
         print_json({"out": out} | result)
     elif ranks.rank == 0:
@@ -96,25 +94,3 @@ def _pairs(text: str) -> dict[str, str]:
     if len(found) < len(pairs):
         raise BadValueError(f"--columns takes each field once, as in prompt=question,completion=answer, not {text!r}")
     return found
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
-def _clock(seconds: int) -> str:
-    """A timedelta would overflow for a run that is meant to go on until it is interrupted."""
-    return f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
-
-
-class _StepLines:
-    def __init__(self) -> None:
-        self._seconds: deque[float] = deque(maxlen=20)
-
-    def __call__(self, record: dict[str, float], steps: int) -> None:
-        step = f"step {record['step']}/{steps}"
-        if "held_out_loss" in record:
-            return _note(f"{step}  held-out loss {record['held_out_loss']:.4f}")
-        self._seconds.append(record["seconds"])
-        left = _clock(round(mean(self._seconds) * (steps - record["step"])))
-        _note(f"{step}  loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s  {left} left")

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -16,7 +16,7 @@ from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.vetting import vet_config
 from tensorlift.training import batches, checkpoints, export, format1, identity
 from tensorlift.training.choice import choose_experts
-from tensorlift.training.examples import Example, Reader
+from tensorlift.training.examples import Example, Note, Reader
 from tensorlift.training.folder import METRICS, Folder, Run
 from tensorlift.training.loop import Loop, Record
 from tensorlift.training.loss import check_model
@@ -27,13 +27,8 @@ from tensorlift.training.settings import Schedule, TrainingRecipe, chosen
 from tensorlift.training.trainables import Trainable, choose_trainables
 
 
-class Listener(NamedTuple):
-    note: Callable[[str], None]
-    step: Callable[[Record, int], None]  # a line of the metrics file, and the number of steps
-
-
 def finetune(
-    model: str, data: Path, out: Path, options: Mapping[str, Any], resume: bool, ranks: Ranks, tell: Listener
+    model: str, data: Path, out: Path, options: Mapping[str, Any], resume: bool, ranks: Ranks, note: Note
 ) -> tuple[TrainingRecipe, Record]:
     """`options` are the recipe's and schedule's fields that the user gave. The record has the latest of each metric."""
     utf8_path(out)
@@ -50,13 +45,13 @@ def finetune(
         source = locate(model, revision=revision, vet=vet_config)
         reader = Reader(source.folder, recipe.max_length, datetime.fromisoformat(started))
         try:
-            examples = reader.examples(data, tell.note, schedule.columns)
+            examples = reader.examples(data, note, schedule.columns)
         except BadValueError:
             if not (resume and earlier and earlier.version == 1):
                 raise
             # Format 1 ignored a system column, for which the template may have no place.
             run.schedule = schedule = msgspec.structs.replace(schedule, columns={"system": ""} | schedule.columns)
-            examples = reader.examples(data, tell.note, schedule.columns)
+            examples = reader.examples(data, note, schedule.columns)
         run.model, run.data = identity.model_digest(source.folder), identity.data_digest(examples)
         identity.check_ranks_agree(run, ranks)
         # A run that stopped before its first checkpoint binds nobody.
@@ -64,10 +59,10 @@ def finetune(
         if continued:
             identity.check_continues(run, continued)
         if continued and continued.data != run.data:
-            run.schedule = schedule = _upgraded(continued, schedule, source.folder, data, tell.note)
+            run.schedule = schedule = _upgraded(continued, schedule, source.folder, data, note)
         training, held_out = batches.split(examples, recipe.held_out, recipe.seed)
 
-        tell.note(f"Loading {source.name}")
+        note(f"Loading {source.name}")
         network = Network(source.folder, ranks, schedule.ownership)
         check_model(network.model, schedule.packing)
         passes = partial(batches.passes, ranks=ranks, most_tokens=schedule.pass_tokens if schedule.packing else 0)
@@ -76,17 +71,15 @@ def finetune(
         if done := ranks.on_first(partial(folder.open, run)):
             checkpoints.restore(folder, done, optimiser, ranks)
         if resume:
-            tell.note(
-                f"Resuming after step {done}" if done else f"{out} has no checkpoint, so this run starts at step 1"
-            )
+            note(f"Resuming after step {done}" if done else f"{out} has no checkpoint, so this run starts at step 1")
         steps = _steps(recipe, schedule, training)
         if steps < done:
             raise BadValueError(f"{out} is at step {done} already, past the {steps} that were asked for")
         count = _counted(optimiser.trainables, network, recipe)
-        tell.note(f"Training {count} for {steps} steps on {len(training)} examples; {len(held_out)} held out")
+        note(f"Training {count} for {steps} steps on {len(training)} examples; {len(held_out)} held out")
 
-        loop = Loop(network.model, optimiser, folder, ranks, schedule, passes, lambda x: tell.step(x, steps), done)
-        loop.run(steps, partial(batches.of_step, training, size=recipe.batch_size, seed=recipe.seed), held_out)
+        loop = Loop(network.model, optimiser, folder, ranks, schedule, passes, held_out, note, steps, done)
+        loop.run(partial(batches.of_step, training, size=recipe.batch_size, seed=recipe.seed))
         ranks.on_first(folder.start_staging)
         if recipe.full:
             export.write_checkpoint(folder.staging, network, reader.tokenizer, optimiser, ranks)
@@ -96,7 +89,7 @@ def finetune(
         return recipe, {"step": steps} | loop.latest
 
 
-def _upgraded(earlier: Run, schedule: Schedule, model: Path, data: Path, note: Callable[[str], None]) -> Schedule:
+def _upgraded(earlier: Run, schedule: Schedule, model: Path, data: Path, note: Note) -> Schedule:
     """Other tokens are accepted only from the same data, which the run's own format read in another way."""
     recipe, started = earlier.recipe, datetime.fromisoformat(earlier.started)
     examples = format1.examples(model, data, recipe.max_length, started) if earlier.version == 1 else []
