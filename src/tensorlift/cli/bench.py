@@ -10,7 +10,7 @@ from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json, print_table
 from tensorlift.errors import BadValueError
 from tensorlift.runtime import speed
-from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.sequence import Sequence
 
 
 def bench(
@@ -48,7 +48,7 @@ def bench(
         limits = speed.Limits.median(readings)
         # The first run brings the weights into memory.
         results = {
-            phase: _result(engine, limits, phase, depth, tokens, median(runs[phase][1:]), profile)
+            phase: _result(start, limits, phase, tokens, median(runs[phase][1:]), profile)
             for phase, tokens in phases.items()
         }
     if json:
@@ -60,10 +60,10 @@ def bench(
 
 
 def _result(
-    engine: Engine, limits: speed.Limits, phase: str, depth: int, tokens: int, seconds: float, profile: bool
+    start: Sequence, limits: speed.Limits, phase: str, tokens: int, seconds: float, profile: bool
 ) -> dict[str, Any]:
-    floors = limits.least_seconds(engine, phase, depth, tokens)
-    shares = speed.kernel_shares(engine, phase, depth, tokens) if profile else {}
+    floors = limits.least_seconds(start.engine, phase, len(start), tokens)
+    shares = speed.kernel_shares(phase, start, speed.random_ids(start.engine, tokens)) if profile else {}
     return {
         "tokens": tokens,
         "tokens_per_second": tokens / seconds,

@@ -1,6 +1,7 @@
 """A reply on stdout, and in a terminal the block that is filling in after it."""
 
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from tensorlift.decoding.diffusion import Block
 from tensorlift.decoding.tokenizer import Tokenizer
@@ -8,16 +9,13 @@ from tensorlift.decoding.tokenizer import Tokenizer
 _PENDING = "░"
 
 
-class ReplyView:
+class ReplyView(AbstractContextManager["ReplyView"]):
     """Until a block is shown, text goes straight out. After that, the unfinished line is redrawn with the block."""
 
     def __init__(self, tokenizer: Tokenizer | None) -> None:
         self._tokenizer = tokenizer
         self._live: Any = None
         self._line = ""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         if self._live:

@@ -33,10 +33,9 @@ class Limits(NamedTuple):
             keys = int(np.minimum(np.arange(depth, depth + tokens) + 1, cost.reach or depth + tokens).sum())
             if phase == "decode":
                 floors[call.kernel] += (cost.bytes * tokens + cost.bytes_per_key * keys) / self.bytes_per_second
-            elif (
-                operations := cost.operations * (1 if call.space == "wanted" else tokens)
-                + cost.operations_per_key * keys
-            ):
+            elif cost.operations or cost.operations_per_key:
+                rows = 1 if call.space == "wanted" else tokens
+                operations = cost.operations * rows + cost.operations_per_key * keys
                 floors[call.kernel] += operations / self.operations_per_second[cost.dtype]
         return floors
 
@@ -65,16 +64,15 @@ def seconds(phase: str, start: Sequence, ids: list[int]) -> float:
     return time.perf_counter() - started
 
 
-def kernel_shares(engine: Engine, phase: str, depth: int, tokens: int) -> dict[str, float]:
-    """Each kernel's share of the time that `tokens` take after `depth` others."""
-    state, ids = engine.new_state(), random_ids(engine, depth + tokens)
-    while state.length < depth:
-        engine.run([Work(state, ids[state.length : min(depth, state.length + engine.image.max_rows)], 0)])
+def kernel_shares(phase: str, start: Sequence, ids: list[int]) -> dict[str, float]:
+    """Each kernel's share of the time that `seconds` gives."""
+    engine, state = start.engine, start.fork().state
     stamps = np.zeros(len(engine.image.calls) + 1, np.int64)
     cycles: dict[str, float] = defaultdict(float)
-    while state.length < len(ids):
-        chunk = ids[state.length :][: 1 if phase == "decode" else engine.pass_rows(state.length)]
-        engine.run([Work(state, chunk, int(phase == "decode" or state.length + len(chunk) == len(ids)))], stamps)
+    while ids:
+        rows = 1 if phase == "decode" else engine.pass_rows(state.length)
+        chunk, ids = ids[:rows], ids[rows:]
+        engine.run([Work(state, chunk, wanted=int(phase == "decode" or not ids))], stamps)
         for call, spent in zip(engine.image.calls, np.diff(stamps).tolist(), strict=True):
             cycles[call.kernel] += spent
     return {kernel: spent / (sum(cycles.values()) or 1) for kernel, spent in cycles.items()}
