@@ -248,3 +248,7 @@ def test_another_models_sequence_is_an_error(model):
     for wrong in other.sequence(), [1, 2]:
         with pytest.raises(TensorliftError, match="this model's own"):
             model.generate([1, 2], sequence=wrong)
+
+
+def test_advance_gives_a_commits_logits_as_rows(model):
+    np.testing.assert_array_equal(model.sequence().advance([5, 6]), model.sequence().commit([5, 6])[None])

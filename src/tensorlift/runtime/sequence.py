@@ -7,6 +7,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorlift.backends.protocol import DeviceArray
 from tensorlift.errors import BadValueError
 from tensorlift.forks import freed_in_children
 from tensorlift.runtime.engine import Engine, Work
@@ -59,27 +60,37 @@ class Sequence:
         `rewindable` is a hint: how many of the last tokens may be dropped next. If the commit fails or is interrupted,
         the sequence keeps the tokens that it had before.
         """
+        logits = self.engine.to_host(self.advance(ids, all_logits, progress, rewindable))
+        return logits if all_logits else logits[0]
+
+    def advance(
+        self, ids: ArrayLike, all_logits: bool = False, progress: Progress | None = None, rewindable: int | None = None
+    ) -> DeviceArray:
+        """`commit`, with logits [rows, vocab] that stay on the device."""
         new = self.engine.checked_ids(ids)
         with self.lock:
             before = len(self)
             self._check_room(len(new))
             try:
                 self.extend(new)
-                logits = self._catch_up(len(new) if all_logits else 1, progress, rewindable)
+                return self._catch_up(len(new) if all_logits else 1, progress, rewindable)
             except BaseException:
                 self.rewind(before)
                 raise
-        return logits if all_logits else logits[0]
 
     def preview(self, ids: ArrayLike) -> np.ndarray:
         """Logits [len(ids), vocab] for a block after the tokens so far. Row t predicts the token at row t itself."""
+        return self.engine.to_host(self.look_ahead(ids))
+
+    def look_ahead(self, ids: ArrayLike) -> DeviceArray:
+        """`preview`, with logits that stay on the device."""
         block = self.engine.checked_ids(ids)
         self.engine.check_block(len(block))
         with self.lock:
             self._drop_withheld()
             self._check_room(len(block))
             self._catch_up(0)
-            return self.engine.to_host(self.engine.run([Work(self.state, block, len(block), previews=True)]))
+            return self.engine.run([Work(self.state, block, len(block), previews=True)])
 
     def rewind(self, length: int) -> None:
         """Keeps the first `length` tokens."""
@@ -149,16 +160,17 @@ class Sequence:
         if len(self) + tokens > self.context:
             raise BadValueError(f"{len(self) + tokens} tokens do not fit in the model's context of {self.context}")
 
-    def _catch_up(self, wanted: int, progress: Progress | None = None, rewindable: int | None = None) -> np.ndarray:
+    def _catch_up(self, wanted: int, progress: Progress | None = None, rewindable: int | None = None) -> DeviceArray:
+        """Logits that take several passes are gathered on the host."""
         engine, first, row = self.engine, self.state.length, 0
         logits = np.empty((wanted, engine.image.vocabulary), np.float32)
         while (start := self.state.length) < len(self):
             work = self.next_work(engine.pass_rows(start), wanted, rewindable)
-            found = engine.to_host(engine.run([work]))
+            found = engine.run([work])
             if work.wanted == wanted:
                 logits = found
             else:
-                logits[row : row + work.wanted] = found
+                logits[row : row + work.wanted] = engine.to_host(found)
             row += work.wanted
             self.computed_tokens += len(work.ids)
             if progress:
