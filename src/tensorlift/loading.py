@@ -16,7 +16,7 @@ from tensorlift.checkpoint.source import locate
 from tensorlift.compiler import driver
 from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, reporting
 from tensorlift.model import Model
 from tensorlift.plan import MAX_INDEX
 from tensorlift.runtime.engine import Engine
@@ -57,7 +57,7 @@ def load(
         return load_module(hub_id_or_folder, settings, tokenizer, _checked_stop_ids(stop_ids))
     if tokenizer is not None or stop_ids is not None:
         raise BadValueError("tokenizer and stop_ids go with a module. A checkpoint has its own")
-    source = locate(hub_id_or_folder, adapter, revision, lambda folder: driver.vet(folder, settings))
+    source = locate(hub_id_or_folder, adapter, revision, lambda folder: driver.vet_download(folder, settings))
     return _open(driver.compiled(source, settings), settings, source.name)
 
 
@@ -94,10 +94,8 @@ def _block_settings(directory: Path) -> BlockSettings | None:
 
 
 def _checked_stop_ids(stop_ids: Iterable[int] | None) -> list[int] | None:
-    try:
+    with reporting("stop_ids must be a list of token ids", TypeError, kind=BadValueError):
         return None if stop_ids is None else list(map(operator.index, stop_ids))
-    except TypeError as error:
-        raise BadValueError(f"stop_ids must be a list of token ids: {error}") from error
 
 
 def _check_choice(name: str, value: object, *choices: str) -> None:

@@ -16,7 +16,7 @@ import torch
 
 import tensorlift
 from tensorlift.backends import digest
-from tensorlift.compiler import cache
+from tensorlift.compiler import cache, driver
 from tensorlift.frontend.checkpoint import Checkpoint, load_reference, vetting
 from tensorlift.frontend.language_model import trace_key
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
@@ -107,6 +107,22 @@ def test_a_read_only_copy_is_served_unless_it_has_changed(folder, monkeypatch):
     edit_tensors(folder, lambda tensors: tensors[PROJECTION].neg_())
     with pytest.raises(tensorlift.TensorliftError, match="Read-only file system"):
         tensorlift.load(folder)
+
+
+def test_a_large_checkpoint_is_refused_before_it_is_hashed_and_is_traced_once(folder, monkeypatch):
+    monkeypatch.setattr(driver, "QUICK_TO_HASH", 0)
+    assert progress_of_loading(folder) == ["Hashing the checkpoint"]
+    edit_config(folder, rms_norm_eps=0.1)
+    with monkeypatch.context() as patch, pytest.raises(tensorlift.TensorliftError, match="the context cannot be"):
+        patch.setattr(driver, "content_hashes", lambda stamps: pytest.fail("hashed first"))
+        tensorlift.load(folder, context=1 << 20)
+    seen = progress_of_loading(folder)
+    assert seen.count("Tracing") == 1 and seen.index("Tracing") < seen.index("Hashing the checkpoint")
+
+
+def test_a_folder_with_the_name_of_a_vocabulary_is_no_part_of_the_checkpoint(folder):
+    (folder / "best.model").mkdir()
+    assert made_by_loading(folder) == set()
 
 
 def test_a_copy_starts_without_torch(folder):

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from tensorlift.checkpoint import files
 from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, TEMPLATES
 from tensorlift.checkpoint.hub import Vet, hub_snapshot
-from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.errors import BadValueError, TensorliftError, reporting
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # A revision becomes part of a path in the hub's cache, so no part of it may be "..".
@@ -28,7 +28,8 @@ class Stamp(NamedTuple):
     """A file with the same stamp is unchanged. Copying tools restore an mtime, but nothing can restore a ctime."""
 
     path: Path
-    metadata: tuple[int, ...]
+    size: int
+    times_and_inode: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -133,21 +134,19 @@ def defines_parameters(name: str) -> bool:
 def content_hashes(stamps: Mapping[str, Stamp]) -> dict[str, str]:
     """Reads the hub's files too. A blob is named after what was downloaded, and may have been edited since."""
     with ThreadPoolExecutor(4) as pool:
-        return dict(zip(stamps, pool.map(_content_hash, stamps.values()), strict=True))
+        return dict(zip(stamps, pool.map(content_hash, stamps.values()), strict=True))
 
 
-def _content_hash(stamp: Stamp) -> str:
-    try:
-        with stamp.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise TensorliftError(f"Cannot read {stamp.path}: {error}") from error
+def content_hash(stamp: Stamp) -> str:
+    with reporting(f"Cannot read {stamp.path}", OSError), stamp.path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _stamp(path: Path) -> Stamp:
     stat = path.stat()
-    return Stamp(path.resolve(), (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
+    return Stamp(path.resolve(), stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
 
 
 def _listing(folder: Path) -> list[str]:
-    return [*os.listdir(folder), *(f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*"))]
+    paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]
+    return [path.relative_to(folder).as_posix() for path in paths if not os.path.isdir(path)]

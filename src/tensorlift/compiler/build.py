@@ -21,14 +21,21 @@ from tensorlift.frontend.text import export_module_text, export_text
 from tensorlift.frontend.threads import torch_threads
 
 
-def vet_checkpoint(folder: Path, settings: Settings, traces: bool) -> None:
+def vet_download(folder: Path, settings: Settings) -> None:
     """Raises what a build would, as far as a folder without its weights shows it. The build reuses the trace."""
     settings.progress("Checking the config", 0, None)
-    model = vet_config(folder)
-    if traces and stand_in(folder, model):
+    if stand_in(folder, model := vet_config(folder)):
         with _torch_threads(settings), cache.building(str(folder)) as builder:
             builder.stage("program", trace_key(folder, model, settings.context), partial(_trace, model, settings))
     settings.progress("Checking the config", 1, 1)
+
+
+def vet_checkpoint(source: Source, settings: Settings) -> None:
+    """The same for a whole checkpoint, before its weights are hashed."""
+    settings.progress("Reading the checkpoint", 0, None)
+    with _torch_threads(settings), cache.building(source.name, source.check_unchanged) as builder:
+        model = Checkpoint(source.folder, source.adapter).model
+        builder.stage("program", trace_key(source.folder, model, settings.context), partial(_trace, model, settings))
 
 
 def build_checkpoint(source: Source, directory: Path, settings: Settings, stages: cache.Stages, key: object) -> None:

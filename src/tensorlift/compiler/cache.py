@@ -43,7 +43,7 @@ MAKERS = {
         ("frontend.checkpoint", "frontend.parameters", "weights", "backends.cpu.quantiser", "backends.gpu.layout"),
         ("torch", "transformers", "llvmlite"),
     ),
-    "code": (("backends.cpu.jit",), ("llvmlite",)),
+    "code": (("backends.cpu.jit", "backends.files"), ("llvmlite",)),
     "kernel": (("backends.cpu.ops", "pytorch.ops"), ("llvmlite",)),
 }
 

@@ -1,21 +1,22 @@
 """From a checkpoint to its image in the cache, by the least work that proves the image right."""
 
 import sys
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.digest import digest
 from tensorlift.checkpoint.files import CONFIG
-from tensorlift.checkpoint.source import Source, content_hashes, defines_parameters
+from tensorlift.checkpoint.source import Source, content_hash, content_hashes, defines_parameters
 from tensorlift.compiler import cache
 from tensorlift.compiler.settings import Settings
 
+# Hashing fewer bytes than this hardly delays a refusal, so they are not worth opening the checkpoint twice.
+QUICK_TO_HASH = 1 << 30
 
-def vet(folder: Path, settings: Settings, traces: bool = True) -> None:
-    _build_module(settings).vet_checkpoint(folder, settings, traces)
+
+def vet_download(folder: Path, settings: Settings) -> None:
+    _build_steps(settings).vet_download(folder, settings)
 
 
 def compiled(source: Source, settings: Settings) -> Path:
@@ -34,14 +35,14 @@ def compiled(source: Source, settings: Settings) -> Path:
     manifest.hashes = {digest(source.fingerprint[name]): contents for name, contents in hashes.items()}
     image = cache.stage_path("image", (hashes, choices))
 
-    def build(builder: cache.Builder, directory: Path) -> None:
+    def build(directory: Path) -> None:
         key = {name: contents for name, contents in hashes.items() if defines_parameters(name)}
-        _build_module(settings).build_checkpoint(source, directory, settings, builder.stage, key)
+        _build_steps(settings).build_checkpoint(source, directory, settings, builder.stage, key)
 
     try:
         with cache.building(source.name, source.check_unchanged) as builder:
             builder.on_exit.callback(cache.remove_unused, cache.SHARED_STAGES)
-            builder.entry(entry, manifest, lambda _: builder.stage("image", (hashes, choices), partial(build, builder)))
+            builder.entry(entry, manifest, lambda _: builder.stage("image", (hashes, choices), build))
     except cache.CannotStoreError:
         if not cache.intact(image):  # A read-only cache serves a copy too. It only cannot remember the comparison.
             raise
@@ -52,16 +53,20 @@ def _hashes(source: Source, settings: Settings) -> dict[str, str]:
     """Of each file, read only if no entry has recorded it with the same metadata."""
     known = {stamp: contents for x in cache.manifests().values() for stamp, contents in x.hashes.items()}
     hashes = {name: known.get(digest(stamp), "") for name, stamp in source.fingerprint.items()}
-    if content_hashes({CONFIG: source.fingerprint[CONFIG]})[CONFIG] not in known.values():
-        vet(source.folder, settings, traces=False)  # This is no copy, so it may as well be refused before it is read.
     unknown = {name: stamp for name, stamp in source.fingerprint.items() if not hashes[name]}
+    is_slow = sum(stamp.size for stamp in unknown.values()) > QUICK_TO_HASH
+    if is_slow and content_hash(source.fingerprint[CONFIG]) not in known.values():
+        # This is no copy, so it may be refused, and that should not wait for the hashes.
+        _build_steps(settings).vet_checkpoint(source, settings)
     if unknown:
         settings.progress("Hashing the checkpoint", 0, None)
     return hashes | content_hashes(unknown)
 
 
-def _build_module(settings: Settings) -> ModuleType:
+def _build_steps(settings: Settings) -> ModuleType:
+    """Imported only on a miss, since they import torch."""
     if "tensorlift.compiler.build" not in sys.modules:
         settings.progress("Importing PyTorch", 0, None)
     with collector_paused():
-        return import_module("tensorlift.compiler.build")
+        from tensorlift.compiler import build
+    return build
