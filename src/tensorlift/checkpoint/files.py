@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import TensorliftError, reporting
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -56,10 +56,8 @@ def weight_files(folder: Path, present: Collection[str]) -> list[str]:
     # As in transformers, a single file wins over an index beside it.
     if WEIGHTS in present or INDEX not in present:
         return [WEIGHTS]
-    try:
+    with reporting(f"{folder / INDEX} is truncated or damaged", ValueError):
         shards = sorted(set(msgspec.convert(json.loads((folder / INDEX).read_bytes()), _Index).weight_map.values()))
-    except ValueError as error:
-        raise TensorliftError(f"{folder / INDEX} is truncated or damaged: {error}") from error
     for shard in shards:
         if not shard.endswith(".safetensors") or Path(shard).is_absolute() or ".." in Path(shard).parts:
             raise TensorliftError(f"{folder / INDEX} names {shard}, which is not a safetensors file in its folder.")

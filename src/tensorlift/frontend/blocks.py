@@ -6,7 +6,7 @@ import msgspec
 import torch
 
 from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, reporting
 from tensorlift.frontend.checkpoint.clover import TENSORS
 from tensorlift.frontend.checkpoint.config import text_fields
 from tensorlift.frontend.checkpoint.tensors import read_json
@@ -21,8 +21,6 @@ def export_blocks(module: torch.nn.Module, folder: Path | None, entry: Path) -> 
     else:
         generation = getattr(getattr(module, "generation_config", None), "__dict__", {})
     given = {name: x for name, x in [*text_fields(module).items(), *generation.items()] if x is not None}
-    try:
+    with reporting("the model's settings for blocks are invalid", msgspec.ValidationError, kind=BadValueError):
         settings = msgspec.convert(given, BlockSettings)
-    except msgspec.ValidationError as error:
-        raise BadValueError(f"the model's settings for blocks are invalid: {error}") from error
     (entry / BLOCKS_FILE).write_bytes(msgspec.json.encode(settings))

@@ -60,7 +60,7 @@ def _fault(spec: Spec, program: Program) -> str | None:
         case specs.SliceSpec(axis=axis) | specs.TakeSpec(axis=axis) | specs.ConcatSpec(axis=axis):
             if any(axis in token_axes(shape) for shape in shapes):
                 return "this moves values between tokens"
-        case specs.ReshapeSpec(x=x, y=y) if _before_tokens(shape_of(x)) != _before_tokens(shape_of(y)):
+        case specs.ReshapeSpec(x=x, y=y) if size_before_tokens(shape_of(x)) != size_before_tokens(shape_of(y)):
             return "this reshape interleaves the tokens with another axis"
         case specs.EmbeddingSpec(table=table) | specs.ExpertLinearSpec(weight=table):
             if token_axes(shape_of(table)):
@@ -72,6 +72,6 @@ def _fault(spec: Spec, program: Program) -> str | None:
     return None
 
 
-def _before_tokens(shape: Shape) -> specs.Size | None:
+def size_before_tokens(shape: Shape) -> specs.Size | None:
     axes = token_axes(shape)
     return product(shape[: axes[0]]) if axes else None

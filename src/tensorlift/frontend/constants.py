@@ -14,7 +14,7 @@ from torch import fx
 from torch.utils._pytree import tree_map_only
 
 from tensorlift.frontend.recipes import Blank, Count, Evaluation, Recipe, split
-from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, op_name
+from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, name_of
 from tensorlift.specs import Shape, Size, shape_at, size_at, token_axes
 
 # A block of positions has about this many values.
@@ -183,11 +183,11 @@ class StaticNodes:
 
 def _is_deterministic(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
-    return torch.Tag.nondeterministic_seeded not in tags and op_name(node) not in _UNDEFINED
+    return torch.Tag.nondeterministic_seeded not in tags and name_of(node.target) not in _UNDEFINED
 
 
 def _read_by_value(node: fx.Node) -> list[fx.Node]:
-    skipped = _SHAPE_ONLY.get(op_name(node))
+    skipped = _SHAPE_ONLY.get(name_of(node.target))
     read: list[fx.Node] = []
     fx.node.map_arg(([x for position, x in enumerate(node.args) if position != skipped], node.kwargs), read.append)
     return read

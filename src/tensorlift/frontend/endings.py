@@ -2,22 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, NamedTuple, TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 from transformers import TokenizersBackend
 
+from tensorlift.checkpoint.text import TextSettings
 from tensorlift.errors import reporting
 from tensorlift.frontend.checkpoint.tensors import read_json
 
 T = TypeVar("T")
 Documents = Mapping[str, object]  # configs' fields, each under the name that an error gives it
-
-
-class Endings(NamedTuple):
-    stop_ids: frozenset[int]
-    stop_strings: tuple[str, ...]
-    suppress_tokens: tuple[int, ...]
 
 
 class _Config(msgspec.Struct):
@@ -36,7 +31,7 @@ class _Generation(_Config):
     is_derived: object = msgspec.field(default=False, name="_from_model_config")
 
 
-def read_endings(folder: Path, tokenizer: TokenizersBackend | None, adapter: Path | None = None) -> Endings:
+def read_endings(folder: Path, tokenizer: TokenizersBackend | None, adapter: Path | None = None) -> TextSettings:
     def documents(*paths: Path | None) -> Documents:
         return {str(path): read_json(path) for path in paths if path and path.is_file()}
 
@@ -44,7 +39,7 @@ def read_endings(folder: Path, tokenizer: TokenizersBackend | None, adapter: Pat
     return endings_of(documents(folder / "config.json"), generation, tokenizer)
 
 
-def endings_of(configs: Documents, generation_configs: Documents, tokenizer: TokenizersBackend | None) -> Endings:
+def endings_of(configs: Documents, generation_configs: Documents, tokenizer: TokenizersBackend | None) -> TextSettings:
     """The union of what each says."""
     generations = list(_checked(generation_configs, _Generation))
     stop_ids = {x for config in _checked(configs, _Config) for x in config.stop_ids()}
@@ -56,10 +51,10 @@ def endings_of(configs: Documents, generation_configs: Documents, tokenizer: Tok
     stop_ids -= stale
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         stop_ids.add(tokenizer.eos_token_id)
-    return Endings(
+    return TextSettings(
         frozenset(stop_ids),
-        tuple(dict.fromkeys(text for x in generations for text in _listed(x.stop_strings) if text)),
-        tuple(sorted({token for x in generations for token in x.suppress_tokens or ()})),
+        stop_strings=tuple(dict.fromkeys(text for x in generations for text in _listed(x.stop_strings) if text)),
+        suppress_tokens=tuple(sorted({token for x in generations for token in x.suppress_tokens or ()})),
     )
 
 

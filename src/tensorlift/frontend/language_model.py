@@ -23,6 +23,7 @@ from tensorlift.specs import Program, Refusal, RefusedError, Symbol, token_axes
 
 # Each constant table is stored for the whole context, so a longer one is for the user to ask for.
 DEFAULT_CONTEXT_LIMIT = 131_072
+_ABOUT_SAVING = ("_name_or_path", "transformers_version")
 
 
 class LanguageModel(NamedTuple):
@@ -34,11 +35,7 @@ class LanguageModel(NamedTuple):
 
 def trace_key(folder: Path, model: torch.nn.Module, context: int | None) -> object:
     """All that the trace of a checkpoint's model can read. Its parameters are never written, but its buffers are."""
-    fields = {
-        x: value
-        for x, value in read_json(folder / CONFIG).items()
-        if x not in ("_name_or_path", "transformers_version")
-    }
+    fields = {name: x for name, x in read_json(folder / CONFIG).items() if name not in _ABOUT_SAVING}
     tied_to = {x: name for name, x in model.named_parameters()}
     parameters = [(name, tied_to[x], x.shape, x.dtype) for name, x in model.named_parameters(remove_duplicate=False)]
     buffers = [
@@ -108,12 +105,9 @@ class Logits(torch.nn.Module):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__()
         self.model = model
-        self._options = {"use_cache": False} if _takes_use_cache(model) else {}
+        has_cache = "use_cache" in inspect.signature(model.forward).parameters or hasattr(model, "generation_config")
+        self._options = {"use_cache": False} if has_cache else {}
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         result = self.model(ids, **self._options)
         return getattr(result, "logits", result)
-
-
-def _takes_use_cache(model: torch.nn.Module) -> bool:
-    return "use_cache" in inspect.signature(model.forward).parameters or hasattr(model, "generation_config")

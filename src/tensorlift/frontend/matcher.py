@@ -47,9 +47,10 @@ def matches(pattern: Node, node: Node, bound: Bindings | None = None) -> Iterato
         # Structured terms go first, since they bind the variables that bare terms would have to guess.
         terms = sorted(_terms(pattern, pattern.op), key=lambda term: term.op == "variable")
         for operands in _cuts(node, node.op, len(terms)):
-            yield from _match_unordered(terms, operands, bound)
+            yield from _match_all(terms, operands, bound, any_order=True)
     elif len(pattern.inputs) == len(node.inputs):
-        yield from _match_ordered(pattern.inputs, node.inputs, bound | ({pattern: node} if node.op in FOLD_OPS else {}))
+        fold = {pattern: node} if node.op in FOLD_OPS else {}
+        yield from _match_all(pattern.inputs, node.inputs, bound | fold, any_order=False)
 
 
 def _terms(pattern: Node, op: str) -> list[Node]:
@@ -67,18 +68,10 @@ def _cuts(node: Node, op: str, count: int) -> Iterator[list[Node]]:
                 yield from (first + second for second in _cuts(right, op, count - share))
 
 
-def _match_ordered(patterns: Sequence[Node], nodes: Sequence[Node], bound: Bindings) -> Iterator[Bindings]:
+def _match_all(patterns: Sequence[Node], nodes: Sequence[Node], bound: Bindings, any_order: bool) -> Iterator[Bindings]:
     if not patterns:
         yield bound
-        return
-    for extended in matches(patterns[0], nodes[0], bound):
-        yield from _match_ordered(patterns[1:], nodes[1:], extended)
-
-
-def _match_unordered(patterns: list[Node], nodes: list[Node], bound: Bindings) -> Iterator[Bindings]:
-    if not patterns:
-        yield bound
-        return
-    for position, node in enumerate(nodes):
+    for position, node in enumerate(nodes if any_order else nodes[:1]):
+        others = [*nodes[:position], *nodes[position + 1 :]]
         for extended in matches(patterns[0], node, bound):
-            yield from _match_unordered(patterns[1:], nodes[:position] + nodes[position + 1 :], extended)
+            yield from _match_all(patterns[1:], others, extended, any_order)

@@ -6,14 +6,16 @@ positions asked for. Any other op, such as a running sum, runs once for all toke
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from tensorlift.frontend.causality import size_before_tokens
 from tensorlift.frontend.trace import UNKNOWN_SIZE, name_of
-from tensorlift.specs import Shape, Size, Tokens, product, shape_at, token_axes
+from tensorlift.specs import Shape, Size, Tokens, shape_at, token_axes
 
 # What makes these positionwise is that the token axis is still there in their result. Where two operands have that
 # axis, a product could sum over one of them, or an index pick from the other.
@@ -72,7 +74,7 @@ class Recipe:
 
     @cached_property
     def _arguments(self) -> list[object]:
-        return list(_flattened([self.args, list(self.kwargs.values())]))
+        return tree_leaves((self.args, self.kwargs))
 
     @cached_property
     def varies(self) -> bool:
@@ -102,7 +104,7 @@ class Recipe:
         if not self.has_rows or len(with_rows) + len(fixed) < len(self.operands):
             return False
         if name in _RESHAPES:
-            return len(with_rows) == 1 and _before_tokens(with_rows[0].shape) == _before_tokens(self.shape)
+            return len(with_rows) == 1 and size_before_tokens(with_rows[0].shape) == size_before_tokens(self.shape)
         if name in _OF_ONE_OPERAND or self.op is torch.ops.aten.repeat_interleave.self_int:
             return len(with_rows) == 1 and (name != "getitem" or with_rows[0].is_positionwise)
         if name in _OF_ALL_OPERANDS:
@@ -215,14 +217,5 @@ def _tensor(value: object) -> torch.Tensor:
     return value
 
 
-def _flattened(arguments: Iterable[object]) -> Iterator[object]:
-    for x in arguments:
-        yield from _flattened(x) if isinstance(x, list | tuple) else [x]
-
-
 def _is_fixed(size: Size) -> bool:
     return isinstance(size, int) and size != UNKNOWN_SIZE
-
-
-def _before_tokens(shape: Shape) -> object:
-    return product(shape[: token_axes(shape)[0]])

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from transformers import GenerationConfig, PreTrainedConfig, TokenizersBackend
 
 from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
-from tensorlift.frontend.endings import Endings, endings_of, read_endings
+from tensorlift.frontend.endings import endings_of, read_endings
 from tensorlift.frontend.tokenizer import chat_template, given_tokenizer, read_tokenizer
 
 
@@ -26,20 +27,20 @@ def export_module_text(module: object, given: object, stop_ids: Iterable[int] | 
         for name, kind in (("config", PreTrainedConfig), ("generation_config", GenerationConfig))
     )
     endings = endings_of(config, generation, tokenizer)
-    _write(tokenizer, endings if stop_ids is None else endings._replace(stop_ids=frozenset(stop_ids)), entry)
+    _write(tokenizer, endings if stop_ids is None else replace(endings, stop_ids=frozenset(stop_ids)), entry)
 
 
-def text_settings(tokenizer: TokenizersBackend | None, endings: Endings) -> TextSettings:
+def text_settings(tokenizer: TokenizersBackend | None, endings: TextSettings) -> TextSettings:
     if tokenizer is None:
         # Stop strings cannot be seen without text.
-        return TextSettings(endings.stop_ids, suppress_tokens=endings.suppress_tokens)
-    return TextSettings(
+        return replace(endings, stop_strings=())
+    return replace(
+        endings,
         has_tokenizer=True,
         chat_template=chat_template(tokenizer),
         special_tokens=tokenizer.special_tokens_map,
         split_special_tokens=tokenizer.split_special_tokens,
         control_tokens=None if tokenizer.chat_control_tokens is None else tuple(tokenizer.chat_control_tokens),
-        **endings._asdict(),
     )
 
 
@@ -51,7 +52,7 @@ def _plain(config: PreTrainedConfig | GenerationConfig) -> dict[str, object]:
     return fields
 
 
-def _write(tokenizer: TokenizersBackend | None, endings: Endings, entry: Path) -> None:
+def _write(tokenizer: TokenizersBackend | None, endings: TextSettings, entry: Path) -> None:
     if tokenizer is not None:
         (entry / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
     (entry / SETTINGS_FILE).write_bytes(msgspec.json.encode(text_settings(tokenizer, endings), order="deterministic"))

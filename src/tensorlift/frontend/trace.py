@@ -167,10 +167,6 @@ def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None
         return Trace(exported, replaced, origins)
 
 
-def op_name(node: fx.Node) -> str:
-    return name_of(node.target)
-
-
 def name_of(target: object) -> str:
     """A custom op keeps its namespace, since it may compute anything under the name of one of PyTorch's."""
     if not (hasattr(target, "overloadpacket") and hasattr(target, "namespace")):

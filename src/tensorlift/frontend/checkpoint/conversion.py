@@ -18,7 +18,7 @@ _MULTI_TOKEN_PREDICTION = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head|\w*(mt
 
 
 @dataclass
-class Recipe:
+class Assembly:
     """Stored tensors, each with the converter's pattern that it matched. Without a converter, only the name changes."""
 
     first_target: str
@@ -26,7 +26,7 @@ class Recipe:
     sources: list[tuple[StoredTensor, str | None]] = field(default_factory=list)
 
     def run(self, model: PreTrainedModel, read: Callable[[StoredTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Everything the recipe makes, by the model's names: several tensors when it splits a fused one."""
+        """Everything the assembly makes, by the model's names: several tensors when it splits a fused one."""
         if self.converter is None:
             return {self.first_target: read(self.sources[0][0])}
         converter = copy.deepcopy(self.converter)  # A converter collects its inputs in itself.
@@ -36,7 +36,7 @@ class Recipe:
         return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
 
     def write_back(self, model: PreTrainedModel, name: str, value: torch.Tensor, to: dict[str, torch.Tensor]) -> None:
-        """Changes those stored tensors that are in `to`, so that the recipe would make `value` of them."""
+        """Changes those stored tensors that are in `to`, so that the assembly would make `value` of them."""
         if self.converter is None:
             to[self.sources[0][0].key].copy_(value)
             return
@@ -80,23 +80,23 @@ class Renamer:
         return (key, None) if name not in self.state and key in self.state else (name, pattern)
 
 
-def plan_recipes(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Recipe]:
-    """A recipe for each name in the model's state dict that the checkpoint supplies. Reads no weights."""
+def plan_assemblies(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Assembly]:
+    """An assembly for each name in the model's state dict that the checkpoint supplies. Reads no weights."""
     renamer = Renamer(model)
-    recipes: dict[str, Recipe] = {}
+    assemblies: dict[str, Assembly] = {}
     # Experts are stacked in the order they are added, so expert 2 must come before expert 10.
     for key in sorted(tensors, key=dot_natural_key):
         name, pattern = renamer.rename(key)
         if name in renamer.state:
-            recipe = recipes.setdefault(name, Recipe(name, renamer.converters.get(pattern)))
-            recipe.sources.append((tensors[key], pattern))
+            assembly = assemblies.setdefault(name, Assembly(name, renamer.converters.get(pattern)))
+            assembly.sources.append((tensors[key], pattern))
 
     # A key is renamed to its converter's first target only. A dry run gives the names of the others.
-    for recipe in list(recipes.values()):
-        if recipe.converter is not None and _has_several_targets(recipe.converter):
-            made = recipe.run(model, lambda stored: torch.empty(stored.shape, device="meta"))
-            recipes.update({name: recipe for name in made if name in renamer.state})
-    return recipes
+    for assembly in list(assemblies.values()):
+        if assembly.converter is not None and _has_several_targets(assembly.converter):
+            made = assembly.run(model, lambda stored: torch.empty(stored.shape, device="meta"))
+            assemblies.update({name: assembly for name in made if name in renamer.state})
+    return assemblies
 
 
 def unused_parts(model: PreTrainedModel, keys: Iterable[str]) -> list[str]:

@@ -15,7 +15,7 @@ from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import auto_class, read_config
-from tensorlift.frontend.checkpoint.conversion import Recipe, plan_recipes, unused_parts
+from tensorlift.frontend.checkpoint.conversion import Assembly, plan_assemblies, unused_parts
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
 from tensorlift.frontend.checkpoint.tensors import StoredTensor, as_plain_utf8, stored_tensors
@@ -33,7 +33,7 @@ class Checkpoint:
             self.model = build_on_meta(auto_class(folder, config), config)
             if clover.has_preview(config, self.stored):
                 clover.add_preview_weights(self.model)
-            self._recipes = plan_recipes(self.model, self.stored)
+            self._assemblies = plan_assemblies(self.model, self.stored)
             self._refuse_quantised_weights()
             self._tie_parameters()
             self._check_empty_parameters()
@@ -55,17 +55,18 @@ class Checkpoint:
 
     def keys_of(self, name: str) -> set[str]:
         """The stored tensors that a parameter is made of."""
-        return {stored.key for _, recipe in self._recipes_of(name) for stored, _ in recipe.sources}
+        return {stored.key for _, assembly in self._assemblies_of(name) for stored, _ in assembly.sources}
 
     def write_back(self, name: str, value: torch.Tensor, to: dict[str, torch.Tensor]) -> None:
         """Puts a parameter's new value into those of its stored tensors that are in `to`."""
-        for alias, recipe in self._recipes_of(name):
-            if any(stored.key in to for stored, _ in recipe.sources):
-                recipe.write_back(self.model, alias, value, to)
+        for alias, assembly in self._assemblies_of(name):
+            if any(stored.key in to for stored, _ in assembly.sources):
+                assembly.write_back(self.model, alias, value, to)
 
-    def _recipes_of(self, name: str) -> list[tuple[str, Recipe]]:
+    def _assemblies_of(self, name: str) -> list[tuple[str, Assembly]]:
         """A tied parameter may be stored under each of its names."""
-        return [(alias, self._recipes[alias]) for alias in self._names[self._state[name]] if alias in self._recipes]
+        aliases = self._names[self._state[name]]
+        return [(alias, self._assemblies[alias]) for alias in aliases if alias in self._assemblies]
 
     def read(self, name: str, rows: range | None = None) -> torch.Tensor:
         """One parameter, by any of its names, in its stored type. `rows` takes a part of its first axis.
@@ -76,18 +77,18 @@ class Checkpoint:
         return self._adapter.merged(name, read_stored) if self._adapter else read_stored()
 
     def _read_stored(self, name: str, rows: range | None = None) -> torch.Tensor:
-        if not (recipes := self._recipes_of(name)):
+        if not (assemblies := self._assemblies_of(name)):
             raise self._missing(name)
-        return self._assemble(recipes[0][0], self.shape(name), rows)
+        return self._assemble(assemblies[0][0], self.shape(name), rows)
 
     def _assemble(self, name: str, shape: torch.Size, rows: range | None = None) -> torch.Tensor:
-        recipe = self._recipes[name]
+        assembly = self._assemblies[name]
         try:
             with quietly(f"{self.folder}: the stored tensors for {name} do not fit together"):
                 if rows is None:
-                    tensor = recipe.run(self.model, StoredTensor.read)[name]
+                    tensor = assembly.run(self.model, StoredTensor.read)[name]
                 else:
-                    tensor = recipe.run_part(self.model, name, shape[0], rows)
+                    tensor = assembly.run_part(self.model, name, shape[0], rows)
             if tensor.shape != (shape if rows is None else (len(rows), *shape[1:])):
                 raise TensorliftError(
                     f"{self.folder}: the tensor {name} has the shape {list(tensor.shape)}, "
@@ -125,15 +126,15 @@ class Checkpoint:
 
     def _refuse_quantised_weights(self) -> None:
         for name, parameter in self.model.named_parameters():
-            if parameter.is_floating_point() and name in self._recipes:
-                for stored, _ in self._recipes[name].sources:
+            if parameter.is_floating_point() and name in self._assemblies:
+                for stored, _ in self._assemblies[name].sources:
                     if not stored.is_plain_float:
                         raise self._quantised(stored)
 
     def _check_empty_parameters(self) -> None:
         """Nothing reads a parameter without elements, so a size of 0 would never be compared with the stored one."""
         for name, parameter in self.model.named_parameters():
-            if not parameter.numel() and name in self._recipes:
+            if not parameter.numel() and name in self._assemblies:
                 self._read_stored(name)
 
     def _check_last_layers(self) -> None:
@@ -143,7 +144,7 @@ class Checkpoint:
         for path, stack in self.model.named_modules():
             if stack in decoder and isinstance(stack, torch.nn.ModuleList) and len(stack) == depth:
                 names = [name for name, _ in stack[-1].named_parameters(f"{path}.{depth - 1}")]
-                if names and not any(map(self._recipes_of, names)):
+                if names and not any(map(self._assemblies_of, names)):
                     raise TensorliftError(f"{self._missing(names[0])} Its config.json has {depth} layers.")
 
     def _tie_parameters(self) -> None:
@@ -151,7 +152,7 @@ class Checkpoint:
         state = self.model.state_dict()
         ties = self.model.all_tied_weights_keys
         for pair in list(ties.items()):
-            if all(name in self._recipes for name in pair):
+            if all(name in self._assemblies for name in pair):
                 target, source = (self._assemble(name, state[name].shape) for name in pair)
                 if not torch.equal(target, source):
                     del ties[pair[0]]
@@ -169,7 +170,7 @@ class Checkpoint:
             if name not in self._state:
                 continue
             is_needed = buffer in text_buffers and not any(re.search(pattern, name) for pattern in optional)
-            if self._recipes_of(name) or is_needed:
+            if self._assemblies_of(name) or is_needed:
                 buffer.copy_(self.read(name))
 
 

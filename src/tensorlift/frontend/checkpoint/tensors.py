@@ -75,11 +75,9 @@ class StoredTensor(NamedTuple):
 
     def read(self, rows: range | None = None) -> torch.Tensor:
         with reading(self.path):
-            return (
-                self.file.get_tensor(self.key)
-                if rows is None
-                else self.file.get_slice(self.key)[rows.start : rows.stop]
-            )
+            if rows is None:
+                return self.file.get_tensor(self.key)
+            return self.file.get_slice(self.key)[rows.start : rows.stop]
 
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -11,7 +11,7 @@ from tensorlift.frontend.constants import StaticNodes
 from tensorlift.frontend.graph import Graph, Node, Unlowered, apply
 from tensorlift.frontend.lowering import table
 from tensorlift.frontend.lowering.table import LOWERINGS, TAKES_SIZES, Complex, Result, Unlowerable
-from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, op_name
+from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, name_of
 from tensorlift.specs import Refusal, RefusedError, Tokens, token_axes
 
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
@@ -37,7 +37,7 @@ def _needs_decomposing(trace: Trace, known: set[str]) -> bool:
             schema = getattr(node.target, "_schema", None)
             if schema is not None and schema.is_mutable:
                 return True
-            if node not in static and op_name(node) not in known:
+            if node not in static and name_of(node.target) not in known:
                 return True
         elif node.op == "get_attr":
             return True
@@ -120,7 +120,7 @@ class _Driver:
         return self._graph.node("constant", (), out.shape, constant)
 
     def _lower_op(self, node: fx.Node, out: Result) -> object:
-        name = op_name(node)
+        name = name_of(node.target)
         arguments: Any = fx.node.map_arg((node.args, node.kwargs), self._values.get)
         args, kwargs = arguments
         if node.target is operator.getitem:
@@ -137,7 +137,7 @@ class _Driver:
         return self._conformed(table.call_lowering(lowering, out, args, kwargs), out)
 
     def _check_operands(self, node: fx.Node, out: Result) -> None:
-        name = op_name(node)
+        name = name_of(node.target)
         if UNKNOWN_SIZE in out.shape:
             raise Unlowerable("the size of its result is no multiple of the token count")
         for source in node.all_input_nodes:
@@ -169,5 +169,5 @@ class _Driver:
         operands = [x for value in values for x in (value if isinstance(value, Complex) else [value])]
         inputs = [x for x in operands if isinstance(x, Node)]
         blameless = any(UNKNOWN_SIZE in x.shape for x in inputs)
-        attr = Unlowered(op_name(op), None if blameless else reason, node.name)
+        attr = Unlowered(name_of(op.target), None if blameless else reason, node.name)
         return self._graph.node("unlowered", inputs, self._result(node.meta["val"]).shape, attr)
