@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -242,6 +243,16 @@ def test_a_copy_has_its_own_weights(duplicate):
     second, plain = perturbed(duplicate(first)), nn.Sequential(Norm(), Mlp())
     plain.load_state_dict(second.state_dict())
     assert compare(plain, torch.randn(5, WIDTH), optimised=second) == {"rms_norm", "swiglu"}
+
+
+def test_modules_that_the_first_release_pickled_still_run_on_ops():
+    """The file is a `torch.save` of Norm, GateFirst, L2 and Mlp after that release's `optimize`."""
+    stored = torch.load(Path(__file__).with_name("released_optimized.pt"), weights_only=False)
+    expected = [(1, {"rms_norm"}), (2, {"rms_norm", "swiglu"}), (1, {"l2norm"}), (1, {"swiglu"})]
+    for optimised, (inputs, ops) in zip(stored, expected, strict=True):
+        plain = type(optimised)()
+        plain.load_state_dict(optimised.state_dict())
+        assert compare(plain, *torch.randn(inputs, 5, WIDTH), optimised=optimised) == ops
 
 
 def test_the_callers_modes_and_random_numbers_are_left_alone():

@@ -1,6 +1,7 @@
 """A module's forward as a few calls of ops and of its own projections.
 
-A rewrite is plain data, so that the module can still be copied, pickled and traced by Dynamo.
+A rewrite is plain data, so that the module can still be copied, pickled and traced by Dynamo. Users' pickles name
+it and `forward`, as they do whatever else `optimize` leaves in a model, so those keep their names and fields.
 """
 
 from collections.abc import Mapping, Sequence
