@@ -9,7 +9,7 @@ products in place of five, but no two threads add to one sum, so any number of t
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 import numpy as np
 
@@ -22,12 +22,10 @@ from tensorlift.backends.cpu.ops.attention_blocks import Held, Tokens, held_bloc
 from tensorlift.backends.cpu.ops.attention_masks import Masking
 from tensorlift.backends.cpu.ops.matrices import dot
 from tensorlift.backends.cpu.values import Float, Variable
+from tensorlift.backends.op_records import T
 
 # The peak of no scores. A mask may hold this very number, so scores stay in nats until their peak is taken off.
 _LOWEST = float(np.finfo(np.float32).min)
-
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from tensorlift.backends.cpu.kernels.attention import from_both_ends
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.factors import Depths, factor, unit_for
-from tensorlift.backends.cpu.ops.matrices import transpose
+from tensorlift.backends.cpu.ops.matrices import Factors, tile, transpose
 from tensorlift.backends.cpu.values import I32, Float, Index, Int, Lanes, Pointer
 
 # Whole panels and whole tiles on every target.
@@ -148,7 +148,4 @@ class Held:
         k = self._k
         for column in k.range(0, self._tokens.length, self._unit.width):
             for top in k.range(0, rows, self._unit.height):
-                sums = self._unit.sums(k)
-                sums.add(left.starting_at(top), right.starting_at(0, column), depths.steps)
-                for row, lanes, total in sums.results():
-                    yield top + row, Lanes(column + lanes.start), total
+                yield from tile(self._unit.sums(k), top, column, Factors(left, right, depths.steps))

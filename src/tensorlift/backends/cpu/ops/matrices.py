@@ -40,13 +40,13 @@ def products(k: Kernel, rows: Index, cols: int, *terms: Factors) -> Iterator[tup
     width = max(unit.width, unit.height * unit.width // 6 // k.lanes * k.lanes)
     for left, columns in _strips(k, cols, width):
         for top in k.range(0, rows, TILE_ROWS):
-            yield from _tile(k, top, left, TILE_ROWS, columns, terms)
+            yield from tile(unit.sums(k, TILE_ROWS, columns), top, left, *terms)
 
 
 def row_product(k: Kernel, row: Int, cols: int, term: Factors) -> Iterator[tuple[Int, Lanes, Float]]:
     """One row of a product. It takes eight sums to hide the latency of a multiplication."""
     for left, columns in _strips(k, cols, 8 * k.lanes):
-        yield from _tile(k, row, left, 1, columns, (term,))
+        yield from tile(k.target.unit("float32").sums(k, 1, columns), row, left, term)
 
 
 def _strips(k: Kernel, cols: int, width: int) -> Iterator[tuple[Index, int]]:
@@ -58,10 +58,7 @@ def _strips(k: Kernel, cols: int, width: int) -> Iterator[tuple[Index, int]]:
         yield whole, cols - whole
 
 
-def _tile(
-    k: Kernel, top: Int, left: Index, height: int, width: int, terms: tuple[Factors, ...]
-) -> Iterator[tuple[Int, Lanes, Float]]:
-    sums = k.target.unit("float32").sums(k, height, width)
+def tile(sums: Sums, top: Int, left: Index, *terms: Factors) -> Iterator[tuple[Int, Lanes, Float]]:
     for term in terms:
         term.add_to(sums, top, left)
     for row, lanes, total in sums.results():
