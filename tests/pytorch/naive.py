@@ -111,8 +111,8 @@ def check(op, tensors, wanted=None, slack=1, **options):
     """Compares an op's results, and the `wanted` gradients of `tensors`, with its naive form's in float64."""
     wanted = list(tensors) if wanted is None else wanted
     before = {name: x.clone() for name, x in tensors.items()}
-    sides = []
-    for function, widen in ((op, torch.Tensor.detach), (globals()[op.__name__], lambda x: x.detach().double())):
+    naive, sides = globals()[op.__name__.removesuffix(".default")], []
+    for function, widen in ((op, torch.Tensor.detach), (naive, lambda x: x.detach().double())):
         leaves = {name: widen(x).requires_grad_(name in wanted) for name, x in tensors.items()}
         results = function(**leaves, **options)
         results = [y for y in (results if isinstance(results, tuple) else [results]) if y is not None]

@@ -28,6 +28,6 @@ def test_opcheck():
 @pytest.mark.parametrize("places", [[[0, 1], [2, 4]], [[0, 1], [2, -1]], [[0, 1], [1, 3]]])
 def test_each_row_must_have_one_place(places):
     with pytest.raises(TensorliftError, match="`places` must name each of the 4 rows once"):
-        combine_rows(torch.zeros(4, 3), torch.tensor(places))
+        combine_rows(torch.zeros(4, 3), torch.tensor(places), None)
     with pytest.raises(TensorliftError, match="`places` must name each of the 4 rows once"):
         spread_rows(torch.zeros(2, 3), torch.tensor(places))

@@ -1,24 +1,22 @@
 """Received experts: rows in any order, each through the gated MLP of the expert that its id names."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tensorlift.errors import BadTypeError, BadValueError
+from tensorlift.errors import BadTypeError, BadValueError, TensorliftError
 from tensorlift.pytorch.ops import selective
 from tensorlift.pytorch.ops.checks import INTEGERS, expect, given
 from tensorlift.pytorch.ops.cubes import checked_cube
 from tensorlift.pytorch.ops.grouped import sort_by_expert
-from tensorlift.pytorch.ops.registry import Tensors, define_passes
+from tensorlift.pytorch.ops.registry import Tensors
 from tensorlift.pytorch.ops.routing import combine_rows, spread_rows
 from tensorlift.pytorch.ops.selective import Cubes
 from tensorlift.specs import MoeReceivedSelection
 
 Extras = Mapping[str, object] | None
-
-_experts = define_passes("received_experts", selective.forward, selective.backward)
 
 
 def received_experts(
@@ -43,7 +41,8 @@ def run_experts(
     x: Tensor, expert_ids: Tensor, weights: Tensors, start: int, adapters: Extras, overrides: Extras
 ) -> Tensor:
     """The same, but `weights` may also be "gate_up" [E, 2·I, H] and "down", as transformers stores them."""
-    return _experts(*_sorted(x, expert_ids, weights, start, adapters, overrides))
+    cubes, tensors = _sorted(x, expert_ids, weights, start, adapters, overrides)
+    return _Experts.apply(cubes, tuple(tensors), *tensors.values())
 
 
 def routed_experts(
@@ -57,7 +56,26 @@ def routed_experts(
     _, places, bounds = sort_by_expert(choices.flatten(), 0, weights["down"].shape[0])
     rows = spread_rows(x, places := places.view(choices.shape))
     cubes, tensors = _checked(rows, choices.flatten(), weights, 0, adapters, overrides)
-    return combine_rows(_experts(cubes, dict(tensors, bounds=bounds)), places, shares)
+    tensors["bounds"] = bounds
+    return combine_rows(_Experts.apply(cubes, tuple(tensors), *tensors.values()), places, shares)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, cubes: Cubes, names: Sequence[str], *tensors: Tensor) -> Tensor:
+        _, _, *needed = ctx.needs_input_grad
+        wanted = [name for name, is_needed in zip(names, needed, strict=True) if is_needed]
+        y, kept = selective.forward(cubes, dict(zip(names, tensors, strict=True)), wanted)
+        ctx.save_for_backward(*kept.values())
+        ctx.cubes, ctx.names, ctx.wanted, ctx.kept = cubes, names, wanted, tuple(kept)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise TensorliftError("tensorlift::received_experts has no double backward")
+        found = selective.backward(ctx.cubes, dict(zip(ctx.kept, ctx.saved_tensors, strict=True)), ctx.wanted, dy)
+        return None, None, *[found.get(name) for name in ctx.names]
 
 
 class Saved(NamedTuple):
@@ -126,12 +144,11 @@ def _checked(
         raise BadValueError(f"`expert_start` must be zero or more, and a 64-bit integer, not {start}")
     expect("x", x, "NH")
     expect("expert_ids", expert_ids, x.shape[:1], x, INTEGERS)
-    first, *others = weights
-    expect(first, weights[first], ("E", "I", x.shape[1]), x, [x.dtype])
-    count, rows, hidden = weights[first].shape
-    for name in others:
-        inner = rows // 2 if len(others) == 1 else rows
-        expect(name, weights[name], (count, hidden, inner) if name == "down" else (count, rows, hidden), x, [x.dtype])
+    gate = "gate_up" if "gate_up" in weights else "gate"
+    expect(gate, weights[gate], ("E", "I", x.shape[1]), x, [x.dtype])
+    count, rows, hidden = weights[gate].shape
+    expect("up", weights.get("up"), (count, rows, hidden), x, [x.dtype])
+    expect("down", weights["down"], (count, hidden, rows // 2 if gate == "gate_up" else rows), x, [x.dtype])
     for label, extras in (("adapters", adapters), ("overrides", overrides)):
         if extras is not None and not (isinstance(extras, Mapping) and all(name in weights for name in extras)):
             raise BadValueError(f"`{label}` must be a dict with keys among {', '.join(weights)}")

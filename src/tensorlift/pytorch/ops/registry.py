@@ -132,33 +132,6 @@ def differentiate(
     torch.library.register_autograd(op, by_position, setup_context=save, lib=_LIBRARY)
 
 
-def define_passes(
-    name: str,
-    forward: Callable[[T, Tensors, Collection[str]], tuple[Tensor, Tensors]],
-    backward: Callable[[T, Tensors, Collection[str], Tensor], Tensors],
-) -> Callable[[T, Tensors], Tensor]:
-    """A differentiable function of options and any named tensors. It is made of ops, and chooses what it saves."""
-
-    class Passes(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, options: T, names: Sequence[str], *tensors: Tensor) -> Tensor:
-            _, _, *needed = ctx.needs_input_grad
-            wanted = [name for name, is_needed in zip(names, needed, strict=True) if is_needed]
-            y, kept = forward(options, dict(zip(names, tensors, strict=True)), wanted)
-            ctx.save_for_backward(*kept.values())
-            ctx.options, ctx.names, ctx.wanted, ctx.kept = options, names, wanted, tuple(kept)
-            return y
-
-        @staticmethod
-        def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-            if torch.is_grad_enabled():
-                raise TensorliftError(f"tensorlift::{name} has no double backward")
-            found = backward(ctx.options, dict(zip(ctx.kept, ctx.saved_tensors, strict=True)), ctx.wanted, dy)
-            return None, None, *[found.get(name) for name in ctx.names]
-
-    return lambda options, tensors: Passes.apply(options, tuple(tensors), *tensors.values())
-
-
 def _schema(op: Callable[..., object], types: Mapping[object, str], results: str) -> str:
     arguments = ", ".join(f"{types[x.annotation]} {name}" for name, x in signature(op).parameters.items())
     return f"{op.__name__.lstrip('_')}({arguments}) -> {results}"

@@ -12,16 +12,6 @@ from tensorlift.pytorch.ops.launch import launch, threads_for, with_rows
 from tensorlift.pytorch.ops.registry import Gradients, Wanted, define, define_backward, differentiate
 
 
-def spread_rows(x: Tensor, places: Tensor) -> Tensor:
-    """rows [T·K, H], in which rows[places[t, k]] = x[t]."""
-    return _spread_rows(x, places)
-
-
-def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None = None) -> Tensor:
-    """y [T, H], in which y[t] = Σ weights[t, k]·rows[places[t, k]]."""
-    return _combine_rows(rows, places, weights)
-
-
 def _check(name: str, tokens: Tensor, rows: Tensor | None, places: Tensor, weights: Tensor | None) -> None:
     expect(name, tokens, "TH")
     expect("places", places, (tokens.shape[0], "K"), tokens, [torch.int64])
@@ -36,7 +26,8 @@ def _launch(emit: Callable[..., None], cols: int, places: Tensor, **operands: Te
 
 
 @define
-def _combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Iterator[Tensor]:
+def combine_rows(rows: Tensor, places: Tensor, weights: Tensor | None) -> Iterator[Tensor]:
+    """y [T, H], in which y[t] = Σ weights[t, k]·rows[places[t, k]]."""
     expect("rows", rows, "NH")
     expect("places", places, "TK", rows, [torch.int64])
     _check("rows", y := rows.new_empty(places.shape[0], rows.shape[1]), rows, places, weights)
@@ -59,8 +50,8 @@ def _combine_rows_backward(
 
 
 @define
-def _spread_rows(x: Tensor, places: Tensor) -> Iterator[Tensor]:
-    """Without weights, this and combining are each other's backward pass."""
+def spread_rows(x: Tensor, places: Tensor) -> Iterator[Tensor]:
+    """rows [T·K, H], in which rows[places[t, k]] = x[t]. It is the backward pass of combining without weights."""
     _check("x", x, None, places, None)
     yield (y := x.new_empty(places.numel(), x.shape[1]))
     absent = dict(x=None, weights=None, dweights=None)
@@ -68,8 +59,8 @@ def _spread_rows(x: Tensor, places: Tensor) -> Iterator[Tensor]:
 
 
 def _spread_gradients(dy: Tensor, places: Tensor) -> Gradients:
-    return dict(x=combine_rows(dy, places))
+    return dict(x=combine_rows(dy, places, None))
 
 
-differentiate(_combine_rows, _combine_rows_backward, only_for=dict(rows=["weights"]))
-differentiate(_spread_rows, _spread_gradients)
+differentiate(combine_rows, _combine_rows_backward, only_for=dict(rows=["weights"]))
+differentiate(spread_rows, _spread_gradients)
