@@ -2,12 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import fx
-from torch.utils._pytree import tree_map_only
 
 from tensorlift.frontend.graph import Node
 from tensorlift.frontend.probe import Prober

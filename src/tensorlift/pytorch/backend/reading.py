@@ -71,9 +71,7 @@ class Reading:
     def __init__(self, graph: fx.Graph) -> None:
         self.values: dict[fx.Node, Node] = {}  # of the nodes that are understood
         self.reads: dict[fx.Node, dict[fx.Node, Node]] = {}  # their operands, with the values that those had
-        self.numbers: dict[
-            fx.Node, list[torch.SymInt | torch.SymFloat | torch.SymBool]
-        ] = {}  # the symbols that they computed with
+        self.numbers: dict[fx.Node, list[object]] = {}  # the symbols that they computed with
         self.last_write: dict[StorageWeakRef, fx.Node] = {}
         # What leaves the graph, or goes to a barrier, may get a hook on its gradient.
         self.exposed = storages(*graph.output_node().all_input_nodes)

@@ -1,7 +1,5 @@
 """`optimize`: puts the ops into a model, module by module."""
 
-from typing import Any
-
 import torch
 from torch import nn
 

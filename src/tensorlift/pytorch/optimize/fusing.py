@@ -3,7 +3,6 @@
 import inspect
 import warnings
 from collections.abc import Hashable, Iterable
-from typing import NoReturn
 
 import torch
 from torch import nn
@@ -25,7 +24,7 @@ from tensorlift.pytorch.optimize.stand_ins import (
     symbolic_graph,
     unfilled_linear,
 )
-from tensorlift.specs import LinearSpec, Program, Refusal, RefusedError, SliceSpec, Spec, Symbol
+from tensorlift.specs import LinearSpec, Program, RefusedError, SliceSpec, Spec, Symbol
 
 # PyTorch's own softmax and convolution are one kernel already.
 _OPS = ("rms_norm", "l2norm", "swiglu")
@@ -34,7 +33,7 @@ _ANY_WIDTH = 37
 
 
 def install(model: nn.Module, found: Report) -> None:
-    verdicts: dict[Hashable, Rewrite | Refusal | None] = {}
+    verdicts: dict[Hashable, Rewrite | Finding | None] = {}
     for module in model.modules():
         if runs(module, forward) or not _is_small(module):
             continue
@@ -45,7 +44,7 @@ def install(model: nn.Module, found: Report) -> None:
             replace_forward(module, forward, verdict, tuple(settings_of(module)))
             found.replaced.update(verdict.findings)
         elif verdict:
-            found.refused[Finding(verdict.location, verdict.reason)] += 1
+            found.refused[verdict] += 1
 
 
 def _is_small(module: nn.Module) -> bool:
@@ -61,7 +60,7 @@ def _is_small(module: nn.Module) -> bool:
     return [x.dim() for x in own] in ([], [1])
 
 
-def _verdict(module: nn.Module) -> Rewrite | Refusal | None:
+def _verdict(module: nn.Module) -> Rewrite | Finding | None:
     parameters = inspect.signature(type(module).forward).parameters.values()
     inputs = len(parameters) - 1
     if inputs not in (1, 2) or any(x.kind is not x.POSITIONAL_OR_KEYWORD for x in parameters):
@@ -75,14 +74,13 @@ def _verdict(module: nn.Module) -> Rewrite | Refusal | None:
         except RefusedError:
             continue
         if (rewrite := _rewrite(program, width)) is None:
-            near_miss = next((x for x in program.refusals if x.nearest), None)
-            return near_miss and Refusal(near_miss.reason.partition(" Compiled as")[0], near_miss.location)
-        try:
-            _check_straight_line(module)
-            return confirmed(module, rewrite, width or 2 * _ANY_WIDTH)
-        except RefusedError as error:
-            idiom = " and ".join(x.what for x in rewrite.findings)
-            return Refusal(f"not {idiom}: {error.refusals[0].reason}.", defined_at(type(module).forward))
+            near_misses = (x for x in program.refusals if x.nearest)
+            return next((Finding(x.location, x.reason.partition(" Compiled as")[0]) for x in near_misses), None)
+        verdict = _obstacle(module) or confirmed(module, rewrite, width or 2 * _ANY_WIDTH)
+        if isinstance(verdict, Rewrite):
+            return verdict
+        idiom = " and ".join(x.what for x in rewrite.findings)
+        return Finding(defined_at(type(module).forward), f"not {idiom}: {verdict}.")
     return None
 
 
@@ -113,29 +111,24 @@ def _call(spec: Spec, program: Program) -> OpCall | None:
     return call if (call := call_for(spec)) and call.op in _OPS else None
 
 
-def _check_straight_line(module: nn.Module) -> None:
+def _obstacle(module: nn.Module) -> str | None:
     """A trace shows one path. A symbolic one succeeds only if no shape, type or value could choose another."""
-
-    def refuse(reason: str) -> NoReturn:
-        raise RefusedError([Refusal(reason, "")])
-
     if "forward" in vars(module):
-        refuse("something else has replaced its forward")
-    paths = []
+        return "something else has replaced its forward"
+    paths = {}
     for training in (False, True):
         double = stand_in(module, unfilled_linear).train(training)
         before = _snapshot(double)
         if (graph := symbolic_graph(double)) is None:
-            refuse("it branches on its tensors")
+            return "it branches on its tensors"
         if any("." in node.target for node in graph.find_nodes(op="get_attr")):
-            refuse("it reads a projection's weight")
+            return "it reads a projection's weight"
         if _snapshot(double) != before:
-            refuse("it changes its own attributes")
+            return "it changes its own attributes"
         if any(node.target == "double" or torch.float64 in (*node.args, *node.kwargs.values()) for node in graph.nodes):
-            refuse("it computes in float64")
-        paths.append([node.format_node() for node in graph.nodes if node.kwargs.get("p") != 0])  # but idle dropout
-    if paths[0] != paths[1]:
-        refuse("it runs other code in training")
+            return "it computes in float64"
+        paths[training] = [x.format_node() for x in graph.nodes if x.kwargs.get("p") != 0]  # but idle dropout
+    return "it runs other code in training" if paths[True] != paths[False] else None
 
 
 def _snapshot(module: nn.Module) -> list[Hashable]:

@@ -57,15 +57,6 @@ def fused_factors(model: nn.Module) -> Iterator[nn.Module]:
             yield from (layer.lora_A[name], layer.lora_B[name])
 
 
-def is_faster(x: Tensor, rank: int, outputs: int, factor_dtype: torch.dtype) -> bool:
-    """Whether the op beats PyTorch's own on this input."""
-    if not _suits(x, rank, factor_dtype):
-        return False
-    if torch.compiler.is_compiling() and torch.is_grad_enabled():
-        return True  # A test of the size would compile a training step again when the length changes.
-    return x.numel() + math.prod(x.shape[:-1]) * outputs >= _FEWEST_ELEMENTS
-
-
 def forward(layer: "Linear", original: Callable[..., Tensor], /, x: Tensor, *args: object, **kwargs: object) -> Tensor:
     if _may_gain(layer, x):
         if args or kwargs:
@@ -115,13 +106,17 @@ def _fused_name(layer: "Linear") -> str | None:
 
 
 def _may_gain(layer: "Linear", x: object) -> bool:
-    """Where it cannot, PEFT's code runs without a warning."""
+    """Whether the op beats PyTorch's own on this input. Where it does not, PEFT's code runs without a warning."""
     if torch.compiler.is_exporting() or torch.jit.is_tracing() or not isinstance(x, Tensor):
         return False  # A recorded graph keeps PyTorch's own ops.
     if layer.disable_adapters or layer.merged or x.is_nested or not (names := _active(layer)):
         return False
     a = layer.lora_A[names[0]]._parameters.get("weight")  # A replaced factor may have none.
-    return is_faster(x, layer.r[names[0]], layer.out_features, x.dtype if a is None else a.dtype)
+    if not _suits(x, layer.r[names[0]], x.dtype if a is None else a.dtype):
+        return False
+    if torch.compiler.is_compiling() and torch.is_grad_enabled():
+        return True  # A test of the size would compile a training step again when the length changes.
+    return x.numel() + math.prod(x.shape[:-1]) * layer.out_features >= _FEWEST_ELEMENTS
 
 
 def _refusal(layer: "Linear") -> str | None:

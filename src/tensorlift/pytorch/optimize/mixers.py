@@ -28,7 +28,7 @@ from tensorlift.pytorch.optimize import packing
 from tensorlift.pytorch.optimize.probing import Probed, agree
 from tensorlift.specs import RefusedError
 
-_DELTA_OPTIONS = {"chunk_size", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel"}
+_OP_OPTIONS = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
 _CONV_PARAMETERS = ["hidden_states", "weight", "bias", "activation"]
 
 
@@ -89,9 +89,8 @@ def delta_rule(wrapper: nn.Module, q: Tensor, k: Tensor, v: Tensor, g: Tensor, b
     dtype = q.dtype
     if not dtype == k.dtype == v.dtype:
         q, k, v = q.float(), k.float(), v.float()
-    flags = options.get("output_final_state", False), options.get("use_qk_l2norm_in_kernel", False)
     bounds = options.get("cu_seqlens") if sequences is None else None
-    y, state = gated_delta(q, k, v, g, beta, None, options.get("initial_state"), *flags, bounds)
+    y, state = gated_delta(q, k, v, g, beta, cu_seqlens=bounds, **{x: options[x] for x in _OP_OPTIONS if x in options})
     return y.to(dtype), state
 
 
@@ -119,7 +118,7 @@ def _refusal(theirs: Probed, ours: Probed) -> str | None:
     spec = inspect.getfullargspec(plain)
     options = {*spec.args[5 if ours is delta_rule else 4 :], *spec.kwonlyargs}
     reads_extras = spec.varkw and any(x.argval == spec.varkw for x in dis.get_instructions(plain))
-    if reads_extras or options - (_DELTA_OPTIONS if ours is delta_rule else {"dilation"}):
+    if reads_extras or options - ({*_OP_OPTIONS, "chunk_size"} if ours is delta_rule else {"dilation"}):
         return f"{plain.__name__} takes options that the op does not have."
     try:
         with quietly(f"{plain.__name__} fails on plain inputs"):
@@ -136,7 +135,8 @@ def _same_delta_rule(ours: Probed, theirs: Probed) -> bool:
         seams.confirm(seams.DeltaCall(theirs, options, (2, 6), (2, 10), bool(options), 6**-0.5))
 
     def continued(rule: Probed) -> Probed:
-        return lambda *x: rule(*x[:5], initial_state=x[5], output_final_state=True, use_qk_l2norm_in_kernel=True)
+        rule = partial(rule, output_final_state=True, use_qk_l2norm_in_kernel=True)
+        return lambda q, k, v, g, beta, state: rule(q, k, v, g, beta, initial_state=state)
 
     q, k = torch.randn(2, 2, 70, 2, 6).float()
     rates, beta = torch.rand(2, 2, 70, 2).float()

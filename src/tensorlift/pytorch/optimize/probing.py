@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from tensorlift.pytorch.ops.checks import FLOATS
 from tensorlift.pytorch.optimize.rewrites import Rewrite, follow
 from tensorlift.pytorch.optimize.stand_ins import stand_in, thin_linear
-from tensorlift.specs import Refusal, RefusedError
 
 Probed = Callable[..., Tensor | tuple[Tensor, ...]]
 
@@ -41,8 +40,8 @@ def agree(ours: Probed, theirs: Probed, inputs: Sequence[Tensor], *weights: Tens
     return all(x.shape == y.shape and (x - y).norm() <= _TOLERANCE * y.norm() for x, y in zip(*sides, strict=True))
 
 
-def confirmed(module: nn.Module, rewrite: Rewrite, width: int) -> Rewrite:
-    """The rewrite, with the ranks and types for which it holds."""
+def confirmed(module: nn.Module, rewrite: Rewrite, width: int) -> Rewrite | str:
+    """The rewrite, with the ranks and types for which it holds, or else why it does not."""
     double = stand_in(module, thin_linear)
 
     def holds(leading: tuple[int, ...], training: bool) -> bool:
@@ -54,12 +53,12 @@ def confirmed(module: nn.Module, rewrite: Rewrite, width: int) -> Rewrite:
 
     ranks = tuple(len(sizes) + 1 for sizes in _LEADING_SIZES if holds(sizes, False) and holds(sizes, True))
     if 3 not in ranks or not isinstance(double(*torch.ones(len(rewrite.inputs), 1, 1, width).float()), Tensor):
-        raise RefusedError([Refusal("a probe finds other results, gradients or inputs", "")])
+        return "a probe finds other results, gradients or inputs"
     types = _result_types(double, rewrite, width)
     if rewrite.projects:
         # A projection takes only its own type, so any other combination that works shows a cast.
         if types != {(dtype,) * (len(rewrite.inputs) + 1): dtype for dtype in FLOATS}:
-            raise RefusedError([Refusal("it casts around its projections", "")])
+            return "it casts around its projections"
         return rewrite._replace(ranks=ranks)
     count = len(rewrite.inputs) + len(rewrite.weights)
     return rewrite._replace(ranks=ranks, result_types={key[:count]: y for key, y in types.items()})

@@ -52,7 +52,7 @@ def install(module: nn.Module, found: Report) -> bool:
     calls_sdpa, dispatches = "scaled_dot_product_attention" in names, "ALL_ATTENTION_FUNCTIONS" in names
     if not (projects or calls_sdpa or dispatches) or not any(map(attention.is_slow, FLOATS)):
         return False
-    # object mode turns off the fused path of PyTorch's own transformer layers, which gives padding other values.
+    # Any mode turns off the fused path of PyTorch's own transformer layers, which gives padding other values.
     if any(isinstance(x, nn.MultiheadAttention) for x in module.modules()):
         return False
     replace_forward(module, forward)
