@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from tensorlift.plan import LOGITS
-from tensorlift.plan.views import RowSpace
+from tensorlift.plan.views import Port, RowSpace
 from tensorlift.weights.store import StoredFile
 
 # A multiple of every target's panel width.
@@ -17,7 +17,7 @@ MAX_ROWS = 512
 MAX_BLOCK_ROWS = 128
 
 # A row space stands for the number of its rows.
-PassValue = Literal[RowSpace, "wanted_rows", "segments", "output", "ids", "owners", "tiles"]
+PassValue = Literal[RowSpace, Port, "wanted_rows", "segments", "owners", "tiles"]
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):
@@ -77,7 +77,6 @@ class Pool(msgspec.Struct, frozen=True):
 class Image(msgspec.Struct, frozen=True):
     target: str
     entries: dict[str, Entry]
-    inputs: dict[str, int]  # offsets into the arena
     pools: tuple[Pool, ...]
     recurrent_bytes: int
     context: int

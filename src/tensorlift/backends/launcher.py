@@ -49,9 +49,6 @@ class Launcher(ABC, Generic[K]):
     def define(self, launch: Launch[K]) -> str:
         """Adds the launch's kernel to the model's code unless it is there, and returns its name."""
 
-    def first_launches(self) -> list[Launch[K]]:
-        return []
-
     def launches(self, step: Step) -> list[Launch[K]]:
         self._launches, self._arena_used = [], self._buffer_bytes
         self.choose(step, Argument(step.output.buffer.space), self.address(step.output.buffer))
@@ -71,7 +68,6 @@ class Launcher(ABC, Generic[K]):
         return Image(
             target=target,
             entries={name: self._entry(entry, launches) for name, entry in plan.entries.items()},
-            inputs={name: self.address(buffer).value for name, buffer in plan.inputs.items()},
             pools=tuple(Pool(reach, size) for reach, size in self._page_bytes.items()),
             recurrent_bytes=self._recurrent_bytes,
             context=plan.context,
@@ -82,9 +78,7 @@ class Launcher(ABC, Generic[K]):
         )
 
     def _entry(self, entry: EntryPoint, launches: dict[Step, list[Launch[K]]]) -> Entry:
-        calls = [
-            Call(self.define(x), dict(x.arguments), True, (), x.cost, "tokens", x.stream) for x in self.first_launches()
-        ]
+        calls = []
         for step in entry.steps:
             for x in launches[step]:
                 waits, space = x.waits or step in entry.waits, step.output.buffer.space
@@ -92,8 +86,8 @@ class Launcher(ABC, Generic[K]):
         return Entry(tuple(calls), entry.output.width)
 
     def address(self, buffer: Buffer, column: int = 0) -> Argument:
-        if buffer not in self.plan.schedule.offsets:
-            return Argument("output")
+        if buffer.port:
+            return Argument(buffer.port)
         return Argument("arena", 4 * (self.max_rows * self.plan.schedule.offsets[buffer] + column))
 
     def start(self, view: View) -> Argument:

@@ -20,13 +20,14 @@ Meter = Callable[[], float]
 Progress = Callable[[str, int, int | None], None]
 
 
-class SegmentWork(NamedTuple):
-    """One sequence's part in a pass."""
+class Pass(NamedTuple):
+    """The plan's inputs for each row, which rows are wanted, and each sequence's segment and page tables."""
 
-    ids: list[int]
-    wanted: int
-    segment: Segment  # as if it came first
-    page_tables: Sequence["array[int]"]
+    ids: "array[int]"
+    positions: "array[int]"
+    wanted_rows: "array[int]"
+    segments: list[Segment]
+    page_tables: list[list["array[int]"]]
 
 
 class Memory(Protocol):
@@ -51,7 +52,7 @@ class Executable(Protocol):
     def draw_rows(self) -> Callable[..., DeviceArray] | None:
         """Where logits stay on a device, this chooses tokens there."""
 
-    def run(self, entry: str, batch: Sequence[SegmentWork], profile: np.ndarray | None) -> DeviceArray:
+    def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> DeviceArray:
         """The entry point's wanted rows, for a batch that has been checked. `profile` gets the time after each call."""
 
     def pass_rows(self, position: int, share: float) -> int:

@@ -9,17 +9,15 @@ from tensorlift.plan.schedule import Schedule, narrow_to_wanted_rows, schedule
 from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import Step
 from tensorlift.plan.translate import Translator
-from tensorlift.plan.views import Buffer
 from tensorlift.specs import Program, Symbol
 from tensorlift.specs.indices import MAX_INDEX, Indices
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A pass fills the `inputs`, and runs the steps of one entry point."""
+    """A pass runs the steps of one entry point."""
 
     steps: list[Step]
-    inputs: dict[str, Buffer]
     entries: dict[str, EntryPoint]
     schedule: Schedule
     context: int
@@ -30,8 +28,7 @@ class Plan:
 
 def make_plan(program: Program, statics: Statics) -> Plan:
     assert program.context is not None
-    translator = Translator(program, statics)
-    steps = translator.translate()
+    steps = Translator(program, statics).translate()
     if program.preview:
         steps = list(with_previews(steps, program, program.preview, statics))
     steps = narrow_to_wanted_rows(fuse(steps))
@@ -39,11 +36,11 @@ def make_plan(program: Program, statics: Statics) -> Plan:
     if hidden := hidden_states_step(steps, outputs[LOGITS]):
         steps.append(hidden)
         outputs[HIDDEN_STATES] = hidden.output.buffer
-    inputs = {name: view.buffer for name, view in translator.inputs.items()}
-    memory, indices = schedule(steps, inputs.values(), outputs.values()), Indices(program)
+    for output in outputs.values():
+        output.port = "output"
+    memory, indices = schedule(steps), Indices(program)
     return Plan(
         steps=steps,
-        inputs=inputs,
         entries={name: entry_point(steps, memory.waits, output) for name, output in outputs.items()},
         schedule=memory,
         context=program.context,

@@ -1,6 +1,5 @@
 """Decides which rows each step runs on, where threads must wait, and which buffers share memory."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tensorlift.plan.steps import MixerStep, SelectStep, Step
@@ -26,7 +25,7 @@ def narrow_to_wanted_rows(steps: list[Step]) -> list[Step]:
     def narrowed(view: View) -> View:
         if view.is_shared or view.buffer in in_head:
             return view
-        return View(selected.setdefault(view.buffer, replace(view.buffer, space="wanted")), view.columns)
+        return View(selected.setdefault(view.buffer, replace(view.buffer, space="wanted", port=None)), view.columns)
 
     for step in head:
         step.replace_inputs(narrowed)
@@ -37,11 +36,10 @@ def narrow_to_wanted_rows(steps: list[Step]) -> list[Step]:
     return [*body, *(SelectStep(View.whole(x), output=View.whole(y)) for x, y in selected.items()), *head]
 
 
-def schedule(steps: list[Step], inputs: Collection[Buffer], outputs: Collection[Buffer]) -> Schedule:
-    """A buffer's memory is reused only after a wait, so that reuse never adds one. The `outputs` lie elsewhere."""
+def schedule(steps: list[Step]) -> Schedule:
+    """A buffer's memory is reused only after a wait, so that reuse never adds one. Ports lie elsewhere."""
     last_use = {view.buffer: position for position, step in enumerate(steps) for view in (*step.inputs, step.output)}
-    offsets = {buffer: position for position, buffer in enumerate(inputs)}
-    width = len(inputs)
+    offsets: dict[Buffer, int] = {}
     live: list[Buffer] = []
     unfinished: dict[Buffer, Step] = {}
     waits: set[Step] = set()
@@ -52,14 +50,14 @@ def schedule(steps: list[Step], inputs: Collection[Buffer], outputs: Collection[
             unfinished.clear()
             live = [buffer for buffer in live if last_use[buffer] >= position]
         unfinished[target] = step
-        if target not in offsets and target not in outputs:
-            offsets[target] = _first_gap(target.width, len(inputs), [(offsets[x], x.width) for x in live])
-            width = max(width, offsets[target] + target.width)
+        if target not in offsets and not target.port:
+            offsets[target] = _first_gap(target.width, [(offsets[x], x.width) for x in live])
             live.append(target)
-    return Schedule(offsets, width, waits)
+    return Schedule(offsets, max((offset + x.width for x, offset in offsets.items()), default=0), waits)
 
 
-def _first_gap(width: int, start: int, taken: list[tuple[int, int]]) -> int:
+def _first_gap(width: int, taken: list[tuple[int, int]]) -> int:
+    start = 0
     for offset, size in sorted(taken):
         if offset - start >= width:
             break

@@ -6,22 +6,11 @@ from functools import partial, reduce
 import numpy as np
 
 from tensorlift import specs
-from tensorlift.plan import rows
+from tensorlift.plan import rows, steps
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.statics import FloatType, Statics, float_type
-from tensorlift.plan.steps import (
-    AttentionStep,
-    ConvStep,
-    DeltaStep,
-    GatherStep,
-    LookupStep,
-    MatmulStep,
-    Rows,
-    RowStep,
-    Step,
-    TopKStep,
-)
-from tensorlift.plan.views import ElementType, Operands, View
+from tensorlift.plan.steps import Step
+from tensorlift.plan.views import Buffer, ElementType, Operands, View
 from tensorlift.reference.layout import rearrange
 from tensorlift.reference.rows import rotation_partners
 from tensorlift.specs import Program, Spec, Symbol, shape_at, token_axes
@@ -35,8 +24,10 @@ class Translator:
         self._statics = statics
         self._steps: list[Step] = []
         self._current: list[int] = []
-        self.inputs = {"ids": View.fresh(1, 1, dtype="int32"), "positions": View.fresh(1, dtype="int32")}
-        self._views: dict[Symbol, View] = {program.inputs[0]: self.inputs["ids"]}
+        self._positions = View.whole(Buffer(1, "int32", port="positions"))
+        self._views: dict[Symbol, View] = dict.fromkeys(
+            program.inputs, View.whole(Buffer(1, "int32", port="ids")).reshaped(1, 1)
+        )
         # For each value, the weight of the latest projection on the way to it.
         self._projections: dict[Symbol, tuple[int, Symbol]] = {}
 
@@ -81,33 +72,35 @@ class Translator:
                 return self._map(reduce(partial(Formula.of, "add" if spec.op == "sum" else "max"), parts), operands, y)
             case specs.EmbeddingSpec():
                 ids = self._in_runs(view(spec.ids), dtype="int32")
-                return self._add(LookupStep(ids, (Rows(spec.table),), output=y))
+                return self._add(steps.LookupStep(ids, (steps.Rows(spec.table),), output=y))
             case specs.LinearSpec():
                 x = groups(spec.x)
-                self._add(MatmulStep(x, {"x": (Rows(spec.weight),)}, repeat=len(x.columns), output=y))
+                self._add(steps.MatmulStep(x, {"x": (steps.Rows(spec.weight),)}, repeat=len(x.columns), output=y))
                 return (
                     self._map(X + rows.BIAS, dict(x=y, bias=view(spec.bias)), View.fresh(*y.shape)) if spec.bias else y
                 )
             case specs.ExpertLinearSpec():
                 x, ids = groups(spec.x), self._in_runs(view(spec.ids), 1, "int32")
-                return self._add(MatmulStep(x, {"x": (Rows(spec.weight),)}, repeat=ids.size, expert_ids=ids, output=y))
+                return self._add(
+                    steps.MatmulStep(x, {"x": (steps.Rows(spec.weight),)}, repeat=ids.size, expert_ids=ids, output=y)
+                )
             case specs.TopKSpec():
-                return self._add(TopKStep(groups(spec.x), output=View.fresh(*y.shape, dtype="int32")))
+                return self._add(steps.TopKStep(groups(spec.x), output=View.fresh(*y.shape, dtype="int32")))
             case specs.GatherSpec():
-                return self._add(GatherStep(groups(spec.x), groups(spec.indices, "int32"), output=y))
+                return self._add(steps.GatherStep(groups(spec.x), groups(spec.indices, "int32"), output=y))
             case specs.AttentionSpec():
                 q, k, v = groups(spec.q), groups(spec.k), groups(spec.v)
                 sinks, cache_type = view(spec.sinks) if spec.sinks else None, self._projected_type(spec.k, spec.v)
                 return self._add(
-                    AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, output=y)
+                    steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, output=y)
                 )
             case specs.CausalConvSpec():
                 weights = View.shared(self._statics.floats(spec.weight).T)
-                return self._add(ConvStep(self._in_runs(view(spec.x)), weights, output=y))
+                return self._add(steps.ConvStep(self._in_runs(view(spec.x)), weights, output=y))
             case specs.GatedDeltaSpec():
                 g, beta = (self._in_runs(view(x), 1).reshaped(-1, 1) for x in (spec.g, spec.beta))
                 q, k, v = groups(spec.q), groups(spec.k), groups(spec.v)
-                return self._add(DeltaStep(q, k, v, g, beta, spec.scale, self._projected_type(spec.k), output=y))
+                return self._add(steps.DeltaStep(q, k, v, g, beta, spec.scale, self._projected_type(spec.k), output=y))
             case _ if formula := rows.formula_of(spec):
                 return self._row_spec(spec, formula, y)
         raise TypeError(f"{spec.title} has no step")
@@ -120,7 +113,7 @@ class Translator:
         in_runs = {name: x if x.is_shared else self._in_runs(x, cols) for name, x in views.items()}
         shape = views["x"].size // cols, cols
         operands = Operands({name: x.reshaped(-1, cols).broadcast(shape) for name, x in in_runs.items()})
-        return self._add(RowStep(formula, operands, output=y))
+        return self._add(steps.RowStep(formula, operands, output=y))
 
     def _is_short_and_strided(self, symbol: Symbol) -> bool:
         """A sum over a token's experts is such a fold. As a map, its vectors run along the other axis."""
@@ -147,7 +140,7 @@ class Translator:
     def _at_positions(self, table: Symbol) -> View:
         if table not in self._views:
             self._views[table] = y = View.fresh(*self._shape(table))
-            self._steps.append(LookupStep(self.inputs["positions"], (Rows(table),), output=y))
+            self._steps.append(steps.LookupStep(self._positions, (steps.Rows(table),), output=y))
         return self._views[table]
 
     def _add(self, step: Step) -> View:
@@ -157,7 +150,7 @@ class Translator:
 
     def _map(self, formula: Formula, views: Mapping[str, View], y: View) -> View:
         operands = Operands({name: x.broadcast(y.shape) for name, x in views.items()})
-        return self._add(RowStep(formula, operands, output=y))
+        return self._add(steps.RowStep(formula, operands, output=y))
 
     def _copy(self, view: View, dtype: ElementType = "float32") -> View:
         return self._map(X, {"x": view}, View.fresh(*view.shape, dtype=dtype))

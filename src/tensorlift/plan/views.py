@@ -11,6 +11,8 @@ from tensorlift.plan.formula import Formula
 RowSpace = Literal["tokens", "wanted"]
 # Indices are integers. Formulas compute in float32, and convert whatever they read and write.
 ElementType = Literal["float32", "int32"]
+# The buffers that each pass brings with it: a plan's inputs, and the output of the entry point that it runs.
+Port = Literal["ids", "positions", "output"]
 
 
 @dataclass(eq=False)
@@ -21,6 +23,7 @@ class Buffer:
     dtype: ElementType = "float32"
     space: RowSpace = "tokens"
     values: np.ndarray | None = None
+    port: Port | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """A compiled model, ready to run passes."""
 
 import threading
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from tensorlift.backends import files
 from tensorlift.backends.cpu import system
 from tensorlift.backends.image import MAX_BLOCK_ROWS, Image
-from tensorlift.backends.protocol import Backend, DeviceArray, SegmentWork
+from tensorlift.backends.protocol import Backend, DeviceArray, Pass
 from tensorlift.errors import BadValueError
 from tensorlift.forks import freed_in_children
 from tensorlift.plan import HIDDEN_STATES, LOGITS
@@ -30,10 +31,17 @@ class Work(NamedTuple):
     rewindable: int | None = None
     previews: bool = False
 
-    def begin(self) -> SegmentWork:
-        state, tokens = self.state, len(self.ids)
-        segment = state.begin_preview(tokens) if self.previews else state.begin_pass(tokens, self.rewindable)
-        return SegmentWork(self.ids, self.wanted, segment, state.page_tables)
+
+def _begin(batch: Sequence[Work]) -> Pass:
+    begun = Pass(array("i"), array("i"), array("q"), [], [])
+    for state, ids, wanted, rewindable, previews in batch:
+        segment = state.begin_preview(len(ids)) if previews else state.begin_pass(len(ids), rewindable)
+        begun.segments.append(segment._replace(first_row=len(begun.ids)))
+        begun.page_tables.append(state.page_tables)
+        begun.ids.extend(ids)
+        begun.positions.extend(range(state.length, state.length + len(ids)))
+        begun.wanted_rows.extend(range(len(begun.ids) - wanted, len(begun.ids)))
+    return begun
 
 
 class Engine:
@@ -92,7 +100,7 @@ class Engine:
         """One pass. Returns the entry point's wanted rows, in the batch's order and in the device's memory."""
         self._check(batch)
         with self._lock:
-            output = self.executable.run(entry, list(map(Work.begin, batch)), profile)
+            output = self.executable.run(entry, _begin(batch), profile)
         for work in batch:
             if not work.previews:
                 work.state.end_pass(len(work.ids))

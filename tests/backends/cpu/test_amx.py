@@ -91,9 +91,11 @@ def test_a_forked_process_and_an_interrupted_one_go_on_with_the_same_bits():
     try:
         for delay in np.geomspace(1e-4, 3e-3, 10):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, delay)
+                # Python drops an interrupt that lands in a finaliser, so the timer repeats.
+                signal.setitimer(signal.ITIMER_REAL, delay, 1.0)
                 while True:
                     logits()
+            signal.setitimer(signal.ITIMER_REAL, 0)
             np.testing.assert_array_equal(logits(), expected)
     finally:
         signal.signal(signal.SIGALRM, before)

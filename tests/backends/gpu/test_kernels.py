@@ -34,7 +34,7 @@ def test_matmul(target, tokens, depth, outputs, dtype):
 
 
 def test_a_gated_mlp_fuses_its_norm_and_its_swiglu(target):
-    assert dense.gated_mlp("bfloat16").check(target, ROUNDING["bfloat16"])[3:] == [
+    assert dense.gated_mlp("bfloat16").check(target, ROUNDING["bfloat16"])[2:] == [
         "rms_norm",
         "matmul_bfloat16_map",
         "stage",

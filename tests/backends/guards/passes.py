@@ -109,8 +109,9 @@ class _Pass:
         self._layout, self._executable, self._image = layout, executable, image
         self._values, self._segments, self._fence = values, segments, fence
         self._addresses = {
-            buffer: fence.array(name, np.asarray(executable.inputs[name])[: values["tokens"]])
-            for name, buffer in layout.plan.inputs.items()
+            buffer: fence.copy(buffer.port, values[buffer.port], 4 * values["tokens"])
+            for _, buffer, _ in layout.buffers.values()
+            if buffer.port in ("ids", "positions")
         }
 
     def run(self, entry, threads):

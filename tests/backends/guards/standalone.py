@@ -5,6 +5,7 @@ from unittest.mock import patch
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from tensorlift.backends.arguments import flattened
 from tensorlift.backends.cpu import quantiser
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.team import NativeCall
@@ -34,7 +35,7 @@ class GuardedStandalone(Standalone):
             slots[name] = fence.copy(f"argument {name}", low, high - low)
         with self._pieces.moved_into(fence):
             function = NativeCall(*self._schedule.calls[0].tolist()).function
-            fence.run(self._name, function, fence.integers("the arguments", list(slots.values())), self._threads)
+            fence.run(self._name, function, fence.integers("the arguments", flattened(slots)), self._threads)
         return [view(slots[name], high - low, np.uint8).tobytes() for name, (low, high) in spans.items()]
 
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import get_args
 
 import numpy as np
@@ -12,7 +13,7 @@ from tensorlift.backends.cpu.memory import HOST
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, CallList, NativeCall, Team
 from tensorlift.backends.image import Entry, Image, PassValue
-from tensorlift.backends.protocol import Meter, SegmentWork
+from tensorlift.backends.protocol import Meter, Pass
 
 # A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
 PASS_CYCLES_PER_THREAD = 3e9
@@ -31,7 +32,6 @@ class CpuExecutable:
         library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
         self.team = Team(library, threads, image.scratch_bytes)
         self.stored, self._arena = stored, system.zeroed_memory(image.arena_bytes)
-        self.inputs = {name: self._arena[offset:].view(np.int32).data for name, offset in image.inputs.items()}
         bases = {kind: memory.ctypes.data for kind, memory in {"arena": self._arena, **stored}.items()}
         self.tables = {name: _CallTable(entry, library, bases) for name, entry in image.entries.items()}
         costs = [call.cost for call in image.calls if call.space == "tokens"]
@@ -39,20 +39,15 @@ class CpuExecutable:
         self._cycles_per_row = sum(cost.operations / rates[cost.dtype] for cost in costs)
         self._cycles_per_key = sum(cost.operations_per_key / rates[cost.dtype] for cost in costs)
 
-    def run(self, entry: str, batch: Sequence[SegmentWork], profile: np.ndarray | None) -> np.ndarray:
-        segments, wanted, row = array("q", [len(batch)]), array("q"), 0
-        for work in batch:
-            end, position = row + len(work.ids), work.segment.position
-            self.inputs["ids"][row:end] = array("i", work.ids)
-            self.inputs["positions"][row:end] = array("i", range(position, position + len(work.ids)))
-            segments.extend(work.segment._replace(first_row=row))
-            wanted.extend(range(end - work.wanted, end))
-            row = end
-        output = np.empty((len(wanted), self._image.entries[entry].width), np.float32)
+    def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> np.ndarray:
+        segments = array("q", chain([len(batch.segments)], *batch.segments))
+        output = np.empty((len(batch.wanted_rows), self._image.entries[entry].width), np.float32)
         values: dict[PassValue, int] = {
-            "tokens": row,
-            "wanted": len(wanted),
-            "wanted_rows": wanted.buffer_info()[0],
+            "tokens": len(batch.ids),
+            "wanted": len(batch.wanted_rows),
+            "ids": batch.ids.buffer_info()[0],
+            "positions": batch.positions.buffer_info()[0],
+            "wanted_rows": batch.wanted_rows.buffer_info()[0],
             "segments": segments.buffer_info()[0],
             "output": output.ctypes.data,
         }

@@ -20,7 +20,7 @@ from tensorlift.backends.gpu.kernels.base import SHORT_ROWS, PassSizes
 from tensorlift.backends.gpu.maths import FUSED
 from tensorlift.backends.gpu.pass_table import PassTable
 from tensorlift.backends.image import Argument, Image
-from tensorlift.backends.protocol import Meter, SegmentWork
+from tensorlift.backends.protocol import Meter, Pass
 from tensorlift.errors import TensorliftError
 from tensorlift.plan import LOGITS
 
@@ -65,7 +65,7 @@ class GpuExecutable:
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._graphs: dict[tuple[str, PassSizes], Callable[[], None]] = {}
 
-    def run(self, entry: str, batch: Sequence[SegmentWork], profile: np.ndarray | None) -> Tensor:
+    def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> Tensor:
         """Queues a pass, and returns its output on the device without waiting for them."""
         with devices.launching_on(self._device), devices.room_for("a pass"):
             self._follow_last_pass()

@@ -45,10 +45,6 @@ class GpuLauncher(Launcher[AnyKernel]):
             self.names[kernel] = f"{kernel.name}.{namesakes}" if namesakes else kernel.name
         return self.names[kernel]
 
-    def first_launches(self) -> list[Launch[AnyKernel]]:
-        inputs = {name: self.address(buffer) for name, buffer in self.plan.inputs.items()}
-        return [Launch(kernels.InputKernel(), dict(_SPANS, given=Argument("ids"), **inputs))]
-
     def choose(self, step: steps.Step, rows: Argument, y: Argument) -> None:
         self._rows = rows
         match step:

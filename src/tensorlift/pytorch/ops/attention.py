@@ -71,7 +71,9 @@ def _launcher(
     if mask is not None:
         mask = with_rows(mask.expand(*mask.shape[:-1], keys)).expand(*query.shape[:3], keys)
     shape = kernels.AttentionShape(size, is_causal)
-    x = kernels.Operands(shape, query=with_rows(query), key=with_rows(key), mask=mask, peaks=peaks, shares=shares)
+    x = kernels.AttentionOperands(
+        shape, query=with_rows(query), key=with_rows(key), mask=mask, peaks=peaks, shares=shares
+    )
     threads, scale = threads_for(query.numel() * keys // 16), size**-0.5 if scale is None else scale
     return lambda emit, **own: launch(emit, threads, **own, scale=scale, x=x)
 

@@ -34,7 +34,7 @@ class AttentionShape:
     is_causal: bool
 
 
-class Operands(NamedTuple, Generic[T]):
+class AttentionOperands(NamedTuple, Generic[T]):
     """What gives P: query [B, H, T, D] and key [B, Hk, S, D]. A row is exp(S − peak)·share, by `peaks` [B, H, T]."""
 
     shape: AttentionShape
@@ -45,7 +45,7 @@ class Operands(NamedTuple, Generic[T]):
     shares: T
 
 
-def attention(k: Kernel, y: Array, value: Array, scale: Float, x: Operands[Array]) -> None:
+def attention(k: Kernel, y: Array, value: Array, scale: Float, x: AttentionOperands[Array]) -> None:
     """Writes `peaks` and `shares` too. A query that sees no key gives zeros."""
     scores = _Scores(k, scale, x)
     for queries, held in scores.holding(x.query):
@@ -82,7 +82,7 @@ def attention_means(k: Kernel, means: Array, dy: Array, y: Array) -> None:
 
 
 def attention_query_backward(
-    k: Kernel, dquery: Array, dy: Array, means: Array, value: Array, scale: Float, x: Operands[Array]
+    k: Kernel, dquery: Array, dy: Array, means: Array, value: Array, scale: Float, x: AttentionOperands[Array]
 ) -> None:
     scores = _Scores(k, scale, x)
     for queries, held in scores.holding(x.query):
@@ -106,7 +106,7 @@ def attention_key_backward(
     means: Array | None,
     value: Array | None,
     scale: Float,
-    x: Operands[Array],
+    x: AttentionOperands[Array],
 ) -> None:
     """`means` and the values are read only for `dkey`."""
     scores = _Scores(k, scale, x)
@@ -141,7 +141,7 @@ def _exp(x: Float, dtype: str = "float32") -> Float:
 class _Scores:
     """Walks the blocks of S that are not hidden, each as [streamed, held]."""
 
-    def __init__(self, k: Kernel, scale: Float, operands: Operands[Array]) -> None:
+    def __init__(self, k: Kernel, scale: Float, operands: AttentionOperands[Array]) -> None:
         self._k, self._scale, self._operands, self._shape = k, scale, operands, operands.shape
         self._masking = Masking(k, operands.mask, operands.shape.is_causal)
         self._group = operands.query.shape[1] // operands.key.shape[1]

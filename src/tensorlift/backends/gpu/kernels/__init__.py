@@ -5,14 +5,14 @@ from tensorlift.backends.gpu.kernels.conv import ConvKernel
 from tensorlift.backends.gpu.kernels.delta import DeltaKernel
 from tensorlift.backends.gpu.kernels.matmul import LookupKernel, MatmulKernel
 from tensorlift.backends.gpu.kernels.pages import StoreKernel
-from tensorlift.backends.gpu.kernels.pointwise import InputKernel, MapKernel, SelectKernel
+from tensorlift.backends.gpu.kernels.pointwise import MapKernel, SelectKernel
 from tensorlift.backends.gpu.kernels.preview import CoresetKernel, PreviewKernel
 from tensorlift.backends.gpu.kernels.ring import RememberKernel
 from tensorlift.backends.gpu.kernels.routing import GatherKernel, SortKernel, TopKKernel
 from tensorlift.backends.gpu.kernels.rows import RowKernel
 
 AnyKernel = (
-    AttentionKernel | ConvKernel | CoresetKernel | DeltaKernel | GatherKernel | InputKernel | LookupKernel | MapKernel
+    AttentionKernel | ConvKernel | CoresetKernel | DeltaKernel | GatherKernel | LookupKernel | MapKernel
     | MatmulKernel | MergeKernel | PreviewKernel | RememberKernel | RowKernel | SelectKernel | SortKernel | StoreKernel
     | TopKKernel
 )  # fmt: skip

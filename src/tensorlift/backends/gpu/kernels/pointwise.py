@@ -5,7 +5,7 @@ import triton.language as tl
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.gpu.formulas import Binding, Operand, evaluate, operand
-from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes, span_of_row
+from tensorlift.backends.gpu.kernels.base import Kernel, PassSizes
 from tensorlift.backends.gpu.maths import Block, Int, Many, Pointer, kernel, load, store, typed
 
 ROWS = tl.constexpr(8)
@@ -68,26 +68,5 @@ class SelectKernel(ElementKernel, frozen=True):
 @kernel
 def _select(K: tl.constexpr, rows: Int, y: Pointer, x: Pointer, chosen: Pointer) -> None:
     row, col, mask = own_tile(rows, K.width)
-    tl.store(y + row * K.width + col, load(x + tl.load(chosen + row, row < rows, 0) * K.width + col, mask), mask)
-
-
-class InputKernel(Kernel, frozen=True):
-    """Writes a pass's ids and positions where the plan expects them."""
-
-    tile: int = 256
-
-    name = "inputs"
-
-    def grid(self, sizes: PassSizes) -> tuple[int, ...]:
-        return (ceil_div(sizes.rows, self.tile),)
-
-
-@InputKernel.runs
-@kernel
-def _inputs(
-    K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, given: Pointer, ids: Pointer, positions: Pointer
-) -> None:
-    row = tl.program_id(0) * K.tile + tl.arange(0, K.tile)
-    _span, position = span_of_row(segments, owners, row, rows)
-    tl.store(typed(ids, "int32") + row, tl.load(given + row, row < rows, 0).to(tl.int32), row < rows)
-    tl.store(typed(positions, "int32") + row, position, row < rows)
+    source = typed(x, "int32") + tl.load(chosen + row, row < rows, 0) * K.width
+    tl.store(typed(y, "int32") + row * K.width + col, tl.load(source + col, mask, 0), mask)
