@@ -4,17 +4,23 @@ PROMPT ?= Why is the sky blue?
 # A build of PyTorch as uv names it, such as cpu or auto. Without one, pip takes the CUDA build on Linux.
 TORCH =
 PYTEST = .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+# These train, start several ranks, compile for a GPU or load whole checkpoints.
+LONG = tests/test_tiny_diffusion.py tests/test_guides.py tests/test_mutants.py tests/compiler/test_stages.py \
+	tests/training/test_ranks.py tests/backends/gpu/test_compilation.py
 export MODEL PROMPT
 # Bytecode is written for what is imported, which is a small part of what pip would compile.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-all contracts gpu lint install
+.PHONY: run test test-long test-all contracts gpu lint install
 
 run: install
 	.venv/bin/tensorlift run -- "$$MODEL" "$$PROMPT"
 
 test: install
-	$(PYTEST) -m "not variation"
+	$(PYTEST) -m "not variation" $(addprefix --ignore ,$(LONG))
+
+test-long: install
+	$(PYTEST) -m "not variation" $(LONG)
 
 test-all: install
 	$(PYTEST)
