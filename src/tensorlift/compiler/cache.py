@@ -38,7 +38,7 @@ SHARED_STAGES = ("image", "program", "weights", "code")
 # What makes each stage: our modules, with all that they import, and the libraries whose output it stores.
 MAKERS = {
     "image": (("compiler",), ("torch", "transformers", "tokenizers", "llvmlite")),
-    "program": (("frontend.language_model", "compiler.traced"), ("torch", "transformers")),
+    "program": (("frontend.language_model", "frontend.parameters", "compiler.traced"), ("torch", "transformers")),
     "weights": (
         ("frontend.checkpoint", "frontend.parameters", "weights", "backends.cpu.quantiser", "backends.gpu.layout"),
         ("torch", "transformers", "llvmlite"),
