@@ -26,7 +26,7 @@ def vet_download(folder: Path, settings: Settings) -> None:
     settings.progress("Checking the config", 0, None)
     if stand_in(folder, model := vet_config(folder)):
         with _torch_threads(settings), cache.building(str(folder)) as builder:
-            builder.stage("program", trace_key(folder, model, settings.context), partial(_trace, model, settings))
+            _program_stage(builder.stage, folder, model, settings)
     settings.progress("Checking the config", 1, 1)
 
 
@@ -35,7 +35,7 @@ def vet_checkpoint(source: Source, settings: Settings) -> None:
     settings.progress("Reading the checkpoint", 0, None)
     with _torch_threads(settings), cache.building(source.name, source.check_unchanged) as builder:
         model = Checkpoint(source.folder, source.adapter).model
-        builder.stage("program", trace_key(source.folder, model, settings.context), partial(_trace, model, settings))
+        _program_stage(builder.stage, source.folder, model, settings)
 
 
 def build_checkpoint(source: Source, directory: Path, settings: Settings, stages: cache.Stages, key: object) -> None:
@@ -46,7 +46,7 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
         export_text(source.folder, directory, source.adapter)
         read = parameter_reader(model, checkpoint.read, finite=settings.weights != "auto")
         export_blocks(model, source.folder, directory)
-        traced = stages("program", trace_key(source.folder, model, settings.context), partial(_trace, model, settings))
+        traced = _program_stage(stages, source.folder, model, settings)
         build_image(traced, read, directory, settings, stages, key, checkpoint.unused_note)
     # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.
     del checkpoint, model, read
@@ -64,6 +64,11 @@ def build_module(
         export_blocks(module, None, directory)
         _trace(module, settings, directory, has_weights=True)
         build_image(directory, read, directory, settings, cache.uncached(directory))
+
+
+def _program_stage(stages: cache.Stages, folder: Path, model: object, settings: Settings) -> Path:
+    """Vetting and building must ask under one key, or the build would trace again."""
+    return stages("program", trace_key(folder, check_module(model), settings.context), partial(_trace, model, settings))
 
 
 def _trace(model: object, settings: Settings, directory: Path, has_weights: bool = False) -> None:

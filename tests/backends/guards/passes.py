@@ -117,7 +117,7 @@ class _Pass:
     def run(self, entry, threads):
         layout, fence = self._layout, self._fence
         launches = [(step, launch) for step in layout.plan.entries[entry].steps for launch in layout.launches[step]]
-        natives = self._executable.tables[entry].schedule.calls.tolist()
+        natives = self._executable.table(entry).schedule.calls.tolist()
         calls = zip(self._image.entries[entry].calls, natives, launches, strict=True)
         with layout.pieces.moved_into(fence):
             for call, native, (step, launch) in calls:

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Mapping, Sequence
+from functools import cache
 from itertools import chain
 from typing import get_args
 
@@ -33,7 +34,8 @@ class CpuExecutable:
         self.team = Team(library, threads, image.scratch_bytes)
         self.stored, self._arena = stored, system.zeroed_memory(image.arena_bytes)
         bases = {kind: memory.ctypes.data for kind, memory in {"arena": self._arena, **stored}.items()}
-        self.tables = {name: _CallTable(entry, library, bases) for name, entry in image.entries.items()}
+        # Each is made at its first pass, since most processes run only one entry point.
+        self.table = cache(lambda entry: _CallTable(image.entries[entry], library, bases))
         costs = [call.cost for call in image.calls if call.space == "tokens"]
         rates = {dtype: target.unit(dtype).operations_per_cycle for dtype in {cost.dtype for cost in costs}}
         self._cycles_per_row = sum(cost.operations / rates[cost.dtype] for cost in costs)
@@ -55,8 +57,9 @@ class CpuExecutable:
         return output
 
     def launch(self, entry: str, values: dict[PassValue, int], profile: np.ndarray | None) -> None:
-        self.tables[entry].fill(values)
-        self.team.run(self.tables[entry].schedule, profile)
+        table = self.table(entry)
+        table.fill(values)
+        self.team.run(table.schedule, profile)
 
     def pass_rows(self, position: int, share: float) -> int:
         per_row = 1 + self._cycles_per_row + position * self._cycles_per_key
