@@ -1,16 +1,17 @@
 """From a plan to an image, on any backend: where operands and state lie, and each entry point's calls."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Generic, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
 
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.arguments import Given, Named
 from tensorlift.backends.image import Argument, Call, Cost, Entry, Image, Pool, Stream
 from tensorlift.plan import EntryPoint, Plan
-from tensorlift.plan.steps import Step
+from tensorlift.plan.steps import LookupStep, MatmulStep, Step
 from tensorlift.plan.views import Buffer, Operands, View
 from tensorlift.weights.precision import quantised_bits
-from tensorlift.weights.store import WeightFile
+from tensorlift.weights.store import Placed, Stack, WeightFile
 
 _WORKSPACE_ALIGNMENT = 256
 # A kernel's sizes and options. Equal layers have equal ones, and share their code.
@@ -33,8 +34,8 @@ class Launcher(ABC, Generic[K]):
     max_rows: ClassVar[int]
     cache_line: ClassVar[int]
 
-    def __init__(self, plan: Plan, file: WeightFile, weights: str) -> None:
-        self.plan, self.file = plan, file
+    def __init__(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> None:
+        self.plan, self.file, self._places = plan, WeightFile(file), places
         self.bits = quantised_bits(plan, weights)
         self._page_bytes: dict[int | None, int] = {}  # by the reach of a pool
         self._recurrent_bytes = 0
@@ -84,6 +85,9 @@ class Launcher(ABC, Generic[K]):
                 waits, space = x.waits or step in entry.waits, step.output.buffer.space
                 calls.append(Call(self.define(x), dict(x.arguments), waits, tuple(step.specs), x.cost, space, x.stream))
         return Entry(tuple(calls), entry.output.width)
+
+    def place(self, step: LookupStep | MatmulStep) -> Placed:
+        return self._places[Stack.of(step, self.bits)]
 
     def address(self, buffer: Buffer, column: int = 0) -> Argument:
         if buffer.port:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tensorlift import reference
 from tensorlift.frontend.constants import position_blocks
-from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node, ancestors
-from tensorlift.reference.layout import strided_slice
+from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, ancestors
+from tensorlift.frontend.rule import generic_spec, symbol_of
 from tensorlift.reference.pointwise import apply_fold, apply_map
 from tensorlift.specs import Shape, shape_at
 
@@ -43,6 +44,9 @@ def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np
             return apply_map(op, *inputs)
         case op, [x], axis if op in FOLD_OPS:
             return apply_fold(op, x, axis)
+        case op, _, _ if op in LAYOUT_OPS:
+            operands = dict(zip(map(symbol_of, node.inputs), inputs, strict=True))
+            return reference.apply(generic_spec(node), operands.__getitem__, shape)
         case "scalar", [], value:
             return np.array(value)
         case "matmul", [left, right], _:
@@ -52,16 +56,4 @@ def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np
             return np.einsum("bctk,ck->bct", windows[:, :, : shape[2]], weight)
         case "embedding", [table, ids], _:
             return table[ids.astype(np.int64)]
-        case "reshape", [x], _:
-            return x.reshape(shape)
-        case "expand", [x], _:
-            return np.broadcast_to(x, shape)
-        case "permute", [x], axes:
-            return x.transpose(axes)
-        case "slice", [x], (axis, start, step):
-            return strided_slice(x, axis, start, step, shape[axis])
-        case "take", [x], (axis, indices):
-            return x.take(indices, axis)
-        case "concat", parts, axis:
-            return np.concatenate(parts, axis)
     raise ValueError(f"{node} has no value")

@@ -1,17 +1,15 @@
 """Turns a canonical graph into a Program: idioms where a rule and its probe agree, generic specs elsewhere."""
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tensorlift import specs
 from tensorlift.frontend import ops
 from tensorlift.frontend.constants import Constant, number
-from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node
+from tensorlift.frontend.graph import FOLD_OPS, Node
 from tensorlift.frontend.lowering import Lowered
 from tensorlift.frontend.matcher import matches
 from tensorlift.frontend.probe import Prober
-from tensorlift.frontend.rule import Match, NearMiss, NoMatch, Rule, symbol_of
+from tensorlift.frontend.rule import Match, NearMiss, NoMatch, Rule, generic_spec, symbol_of
 from tensorlift.frontend.rules import RULES
 from tensorlift.specs import Program, Refusal, Spec, Symbol, Tensor, product
 from tensorlift.specs.program import Role
@@ -129,7 +127,7 @@ class _Recogniser:
                 self._replacements[node] = ops.reshape(ops.embedding(rows, ids), node.shape)
             case _:
                 self._nodes |= {symbol_of(x): x for x in node.inputs}
-                self._specs[node] = _generic(node)
+                self._specs[node] = generic_spec(node)
 
     def _refuse(self, node: Node, near_miss: Refusal | None) -> None:
         if node.op != "unlowered":
@@ -143,37 +141,6 @@ class _Recogniser:
             return
         self._refusals.append(refusal)
         self._fatal.append(refusal)
-
-
-def _generic(node: Node) -> Spec:
-    inputs, y = tuple(map(symbol_of, node.inputs)), symbol_of(node)
-    op: Any = node.op
-    match node.op, inputs:
-        case _ if op in MAP_OPS:
-            # JSON has no infinity, so such a scalar is a constant tensor.
-            inline = (x.attr if x.op == "scalar" and math.isfinite(x.attr) else symbol_of(x) for x in node.inputs)
-            return specs.MapSpec(op, tuple(inline), y)
-        case _, [x] if op in FOLD_OPS:
-            return specs.FoldSpec(op, x, y)
-        case "reshape", [x]:
-            return specs.ReshapeSpec(x, y)
-        case "expand", [x]:
-            return specs.ExpandSpec(x, y)
-        case "permute", [x]:
-            return specs.PermuteSpec(x, y, node.attr)
-        case "slice", [x]:
-            return specs.SliceSpec(x, y, *node.attr)
-        case "take", [x]:
-            return specs.TakeSpec(x, y, *node.attr)
-        case "concat", parts:
-            return specs.ConcatSpec(parts, y, node.attr)
-        case "top_k", [x]:
-            return specs.TopKSpec(x, y, node.attr)
-        case "gather", [x, indices]:
-            return specs.GatherSpec(x, indices, y)
-        case "gated_delta", [q, k, v, g, beta]:
-            return specs.GatedDeltaSpec(q, k, v, g, beta, y, node.attr)
-    return specs.UnloweredSpec(node.attr.op if op == "unlowered" else op, inputs, y)
 
 
 def _constant(node: Node) -> Constant:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from tensorlift import specs
 from tensorlift.frontend import ops
-from tensorlift.frontend.graph import FOLD_OPS, Node
+from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node
 from tensorlift.frontend.matcher import Bindings
 from tensorlift.specs import Epsilon, Size, Spec, Symbol, product
 
@@ -118,6 +119,36 @@ def near_miss(like: Rule, reason: str, *patterns: Node) -> Rule:
 
 def symbol_of(node: Node) -> Symbol:
     return Symbol(node.attr if node.op in ("input", "parameter") else f"%{node.index}")
+
+
+_GENERIC: dict[str, Callable[..., Spec]] = {
+    "reshape": specs.ReshapeSpec,
+    "expand": specs.ExpandSpec,
+    "permute": specs.PermuteSpec,
+    "slice": specs.SliceSpec,
+    "take": specs.TakeSpec,
+    "top_k": specs.TopKSpec,
+    "gather": specs.GatherSpec,
+    "gated_delta": specs.GatedDeltaSpec,
+}
+
+
+def generic_spec(node: Node) -> Spec:
+    """For a node that no rule has taken."""
+    inputs, y = tuple(map(symbol_of, node.inputs)), symbol_of(node)
+    op: Any = node.op
+    if op in MAP_OPS:
+        # JSON has no infinity, so such a scalar is a constant tensor.
+        inline = (x.attr if x.op == "scalar" and np.isfinite(x.attr) else symbol_of(x) for x in node.inputs)
+        return specs.MapSpec(op, tuple(inline), y)
+    if op in FOLD_OPS:
+        return specs.FoldSpec(op, symbol_of(node.only_input), y)
+    if op == "concat":
+        return specs.ConcatSpec(inputs, y, node.attr)
+    if op in _GENERIC:
+        options = node.attr if op in ("slice", "take") else () if node.attr is None else (node.attr,)
+        return _GENERIC[op](*inputs, y, *options)
+    return specs.UnloweredSpec(node.attr.op if op == "unlowered" else op, inputs, y)
 
 
 def same_in_float32(x: float, y: float) -> bool:

@@ -1,5 +1,3 @@
 """Each spec's meaning in float64 NumPy: the oracle for rules and kernels."""
 
 from tensorlift.reference.interpret import apply, evaluate
-
-__all__ = ["apply", "evaluate"]

@@ -7,10 +7,6 @@ import numpy as np
 from tensorlift.specs import ConcatSpec, ExpandSpec, LayoutSpec, PermuteSpec, ReshapeSpec, SliceSpec, Symbol, TakeSpec
 
 
-def strided_slice(x: np.ndarray, axis: int, start: int, step: int, count: int) -> np.ndarray:
-    return x[(slice(None),) * axis + (slice(start, start + step * count, step),)]
-
-
 def rearrange(spec: LayoutSpec, read: Callable[[Symbol], np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
     match spec:
         case ReshapeSpec():
@@ -19,8 +15,8 @@ def rearrange(spec: LayoutSpec, read: Callable[[Symbol], np.ndarray], shape: tup
             return np.broadcast_to(read(spec.x), shape)
         case PermuteSpec():
             return read(spec.x).transpose(spec.axes)
-        case SliceSpec():
-            return strided_slice(read(spec.x), spec.axis, spec.start, spec.step, shape[spec.axis])
+        case SliceSpec(x, _, axis, start, step):
+            return read(x)[(slice(None),) * axis + (slice(start, start + step * shape[axis], step),)]
         case TakeSpec():
             return read(spec.x).take(spec.indices, spec.axis)
         case ConcatSpec():

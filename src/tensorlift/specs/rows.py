@@ -6,17 +6,6 @@ from typing import ClassVar
 from tensorlift.errors import BadValueError
 from tensorlift.specs.base import Epsilon, Size, Spec, Symbol
 
-__all__ = [
-    "EmbeddingSpec",
-    "L2NormSpec",
-    "LayerNormSpec",
-    "LinearSpec",
-    "ReductionKind",
-    "ReductionSpec",
-    "RopeSpec",
-    "SwiGluSpec",
-]
-
 
 class SwiGluSpec(Spec, frozen=True):
     """y = silu(gate)·up over `total` elements."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorlift.plan import Plan
 from tensorlift.plan.statics import FloatType, Statics, float_type, in_one_type
-from tensorlift.plan.steps import LookupStep, MatmulStep, Matrix
+from tensorlift.plan.steps import LookupStep, MatmulStep, Matrix, Step
 from tensorlift.specs import Symbol
 from tensorlift.weights.packing import AnyPanels, Panels, pack
 from tensorlift.weights.precision import quantised_bits
@@ -42,6 +42,10 @@ class Stack(NamedTuple):
     matrices: tuple[Matrix, ...]
     bits: int | None
 
+    @staticmethod
+    def of(step: LookupStep | MatmulStep, bits: Mapping[Step, int]) -> "Stack":
+        return Stack((step.table,) if isinstance(step, LookupStep) else tuple(step.matrices.values()), bits.get(step))
+
     def origin(self, statics: Statics) -> object:
         return self.bits, [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in self.matrices]
 
@@ -55,14 +59,6 @@ class Placed(NamedTuple):
     experts: int
     outputs: int
     depth: int
-
-
-class Packed(NamedTuple):
-    file: StoredFile
-    offset: int
-    panels: AnyPanels
-    outputs: int
-    experts: int
 
 
 class WeightFile:
@@ -88,26 +84,10 @@ class WeightFile:
         return offset
 
 
-class WeightStore(WeightFile):
-    def __init__(self, file: BinaryIO, places: Mapping[Stack, Placed], forms: Forms) -> None:
-        super().__init__(file)
-        self._places, self._forms = places, forms
-
-    def matrices(self, matrices: Sequence[Matrix], bits: int | None) -> Packed:
-        file, offset, dtype, experts, outputs, depth = self._places[Stack(tuple(matrices), bits)]
-        # A table lies row after row, for every backend.
-        panels = Panels(dtype, 1, depth) if file == "tables" else _panels(self._forms, dtype, depth, bits)
-        return Packed(file, offset, panels, outputs, experts)
-
-
 def stacks_of(plan: Plan, weights: str) -> list[Stack]:
     """In the order of their first use. An embedding reads the packed form too, so a tied head is stored once."""
-    bits, stacks = quantised_bits(plan, weights), []
-    for step in plan.steps:
-        if isinstance(step, LookupStep | MatmulStep):
-            matrices = [step.table] if isinstance(step, LookupStep) else step.matrices.values()
-            stacks.append(Stack(tuple(matrices), bits.get(step)))
-    return list(dict.fromkeys(stacks))
+    bits = quantised_bits(plan, weights)
+    return list(dict.fromkeys(Stack.of(step, bits) for step in plan.steps if isinstance(step, LookupStep | MatmulStep)))
 
 
 def pack_stacks(
@@ -130,14 +110,14 @@ def read_places(directory: Path) -> list[Placed]:
 
 
 def in_panels(forms: Forms, quantise: Quantise, cubes: Sequence[np.ndarray], bits: int | None) -> Iterator[np.ndarray]:
-    panels = _panels(forms, float_type(cubes[0]), cubes[0].shape[-1], bits)
+    panels = panels_for(forms, float_type(cubes[0]), cubes[0].shape[-1], bits)
     if isinstance(panels, QuantisedPanels):
         yield (factors := column_factors(cubes))
     for expert in zip(*cubes, strict=True):
         yield from pack(expert, panels) if isinstance(panels, Panels) else quantise(expert, panels, factors)
 
 
-def _panels(forms: Forms, dtype: FloatType, depth: int, bits: int | None) -> AnyPanels:
+def panels_for(forms: Forms, dtype: FloatType, depth: int, bits: int | None) -> AnyPanels:
     return forms.quantised_panels(bits, depth) if bits else forms.panels(dtype, depth)
 
 

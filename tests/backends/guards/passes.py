@@ -14,7 +14,7 @@ from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS
 from tensorlift.backends.launcher import Launcher
 from tensorlift.backends.segment import SLOTS
 from tensorlift.plan.steps import AttentionStep
-from tensorlift.weights.store import MATRICES, WeightFile, WeightStore
+from tensorlift.weights.store import MATRICES, WeightFile
 from tests.backends.guards.fence import SIDES, Fence, address_of, view
 from tests.backends.guards.pieces import Pieces
 from tests.backends.guards.standalone import guarded_quantiser
@@ -34,7 +34,6 @@ class Layout:
     @contextmanager
     def recording(self):
         layout, write, reserve = self, WeightFile.write, Launcher.reserve_recurrent
-        matrices = WeightStore.matrices
 
         class RecordingLauncher(CpuLauncher):
             def launches(self, step):
@@ -46,6 +45,12 @@ class Layout:
                 argument = super().address(buffer, column)
                 layout.buffers[id(argument)] = argument, buffer, column
                 return argument
+
+            def place(self, step):
+                file, offset, dtype, _, outputs, depth = placed = super().place(step)
+                if file == "tables":
+                    layout.weight_bytes[file, offset] = outputs * depth * np.dtype(dtype).itemsize
+                return placed
 
         def recording_reserve(launcher, floats):
             argument = reserve(launcher, floats)
@@ -59,17 +64,10 @@ class Layout:
             self.weight_bytes[kind, offset] = sum(piece.nbytes for piece in pieces)
             return offset
 
-        def recording_matrices(store, *stack):
-            packed = matrices(store, *stack)
-            if packed.file == "tables":
-                self.weight_bytes["tables", packed.offset] = packed.outputs * packed.panels.bytes
-            return packed
-
         with (
             self.pieces.movable(),
             patch.object(cpu_launches, "CpuLauncher", RecordingLauncher),
             patch.object(WeightFile, "write", recording_write),
-            patch.object(WeightStore, "matrices", recording_matrices),
             patch.object(Launcher, "reserve_recurrent", recording_reserve),
             guarded_quantiser(),
         ):

@@ -14,7 +14,7 @@ from tensorlift.backends.cpu.executable import CpuExecutable
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.image import Image
 from tensorlift.plan import Plan
-from tensorlift.weights.store import Packer, Placed, Stack, WeightStore, in_panels
+from tensorlift.weights.store import Packer, Placed, Stack, in_panels
 
 
 class CpuBackend(NamedTuple):
@@ -33,7 +33,7 @@ class CpuBackend(NamedTuple):
     def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
         from tensorlift.backends.cpu.launches import CpuLauncher
 
-        launcher = CpuLauncher(plan, WeightStore(file, places, self.target), weights, self.target)
+        launcher = CpuLauncher(plan, weights, places, file, self.target)
         image, module = launcher.image(self.name), launcher.module
         return msgspec.structs.replace(image, scratch_bytes=module.scratch_bytes), str(module.ir).encode()
 

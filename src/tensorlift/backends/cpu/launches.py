@@ -1,7 +1,7 @@
 """Chooses the CPU's kernels for each step of a plan."""
 
-from collections.abc import Callable, Hashable
-from typing import Protocol
+from collections.abc import Callable, Hashable, Mapping
+from typing import BinaryIO, Protocol
 
 from tensorlift.backends import costs
 from tensorlift.backends.arguments import Named, mapped
@@ -30,7 +30,8 @@ from tensorlift.backends.launcher import Launch, Launcher
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.views import View
-from tensorlift.weights.store import WeightStore
+from tensorlift.weights.packing import Panels
+from tensorlift.weights.store import Placed, Stack, panels_for
 
 _SEGMENTS = Argument("segments")
 # A convolution's channels are shared out in groups of about this many.
@@ -48,9 +49,11 @@ class Emitter(Hashable, Protocol):
 class CpuLauncher(Launcher[Emitter]):
     max_rows, cache_line = MAX_ROWS, CACHE_LINE
 
-    def __init__(self, plan: Plan, store: WeightStore, weights: str, target: Target) -> None:
-        super().__init__(plan, store, weights)
-        self._store, self._target, self.module = store, target, Module(target)
+    def __init__(
+        self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO, target: Target
+    ) -> None:
+        super().__init__(plan, weights, places, file)
+        self._target, self.module = target, Module(target)
         self._names: dict[Hashable, str] = {}
         add_team_functions(self.module)
 
@@ -70,9 +73,11 @@ class CpuLauncher(Launcher[Emitter]):
             case steps.SelectStep(x):
                 self.add(SelectKernel(x.size), rows=rows, y=y, x=self.start(x), chosen=Argument("wanted_rows"))
             case steps.LookupStep(ids):
-                table = self._store.matrices([step.table], self.bits.get(step))
-                lookup = LookupKernel(table.panels, ids.size, ids.stride)
-                self.add(lookup, rows=rows, y=y, ids=self.start(ids), table=Argument(table.file, table.offset))
+                file, offset, dtype, _, _, depth = self.place(step)
+                panels = panels_for(self._target, dtype, depth, self.bits.get(step))
+                # A table lies row after row, for every backend.
+                lookup = LookupKernel(Panels(dtype, 1, depth) if file == "tables" else panels, ids.size, ids.stride)
+                self.add(lookup, rows=rows, y=y, ids=self.start(ids), table=Argument(file, offset))
             case steps.TopKStep(x):
                 self.add(TopKKernel(Runs.of(x), step.output.shape[-1]), rows=rows, y=y, x=self._base(x))
             case steps.GatherStep(x, indices):
@@ -92,7 +97,8 @@ class CpuLauncher(Launcher[Emitter]):
                 raise TypeError(f"{type(step).__name__} has no CPU kernel")
 
     def _matmul(self, step: steps.MatmulStep, tokens: Argument, y: Argument) -> None:
-        file, offset, panels, outputs, experts = self._store.matrices(list(step.matrices.values()), self.bits.get(step))
+        file, offset, dtype, experts, outputs, depth = self.place(step)
+        panels = panels_for(self._target, dtype, depth, self.bits.get(step))
         weights, source, routing = Argument(file, offset), Runs.of(step.x, panels.depth), None
         if step.expert_ids:
             routing = Routing(experts, Runs.of(step.expert_ids, 1), share_input=len(set(source.starts)) == 1)

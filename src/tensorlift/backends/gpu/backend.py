@@ -18,7 +18,7 @@ from tensorlift.backends.gpu.launches import GpuLauncher
 from tensorlift.backends.gpu.layout import in_rows
 from tensorlift.backends.image import Image
 from tensorlift.plan import Plan
-from tensorlift.weights.store import Packer, Placed, Stack, WeightFile
+from tensorlift.weights.store import Packer, Placed, Stack
 
 
 class GpuBackend(NamedTuple):
@@ -33,7 +33,7 @@ class GpuBackend(NamedTuple):
         return partial(in_rows, Quantiser(self.host, self.threads))
 
     def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
-        launcher = GpuLauncher(plan, WeightFile(file), weights, places)
+        launcher = GpuLauncher(plan, weights, places, file)
         image = launcher.image(self.name)
         # JSON has no infinity, which a formula may hold.
         return image, msgspec.msgpack.encode({name: kernel for kernel, name in launcher.names.items()})

@@ -1,6 +1,7 @@
 """Chooses the GPU's kernels for each step of a plan."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from typing import BinaryIO
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from tensorlift.plan import Plan, steps
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.views import Operands, View
-from tensorlift.weights.store import Placed, Stack, WeightFile
+from tensorlift.weights.store import Placed, Stack
 
 _SEGMENTS, _TILES = Argument("segments"), Argument("tiles")
 _SPANS = {"rows": Argument("tokens"), "segments": _SEGMENTS, "owners": Argument("owners")}
@@ -33,9 +34,8 @@ class GpuLauncher(Launcher[AnyKernel]):
     # Twice the CPU's rows, so that an expert gets enough of them to fill a tile.
     max_rows, cache_line = 1024, 128
 
-    def __init__(self, plan: Plan, file: WeightFile, weights: str, places: Mapping[Stack, Placed]) -> None:
-        super().__init__(plan, file, weights)
-        self._places = places
+    def __init__(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> None:
+        super().__init__(plan, weights, places, file)
         self.names: dict[AnyKernel, str] = {}
         self._rows = Argument("tokens")
 
@@ -57,7 +57,7 @@ class GpuLauncher(Launcher[AnyKernel]):
                 x, chosen = self.start(step.x), Argument("wanted_rows")
                 self.add(kernels.SelectKernel(step.x.size), rows=rows, y=y, x=x, chosen=chosen)
             case steps.LookupStep():
-                layout, table, rotating = self._stored(step, [step.table])
+                layout, table, rotating = self._stored(step)
                 runs, ids = self._runs(step.ids, step.ids.size)
                 self.add(kernels.LookupKernel(layout, runs), rows=rows, y=y, ids=ids, table=table, **rotating)
             case steps.TopKStep():
@@ -127,12 +127,10 @@ class GpuLauncher(Launcher[AnyKernel]):
         _check_size("a top k", "candidates", view.shape[-1], MOST_CANDIDATES)
         return self._runs(view)
 
-    def _stored(
-        self, step: steps.Step, matrices: Iterable[steps.Matrix]
-    ) -> tuple[Layout, Argument, dict[str, Argument | None]]:
+    def _stored(self, step: steps.LookupStep | steps.MatmulStep) -> tuple[Layout, Argument, dict[str, Argument | None]]:
         """The matrices' layout and rows, and the factors and rotation of quantised ones."""
-        stack = Stack(tuple(matrices), self.bits.get(step))
-        file, offset, dtype, experts, outputs, depth = self._places[stack]
+        stack = Stack.of(step, self.bits)
+        file, offset, dtype, experts, outputs, depth = self.place(step)
         layout = Layout(dtype, stored_bits(stack.bits), experts, len(stack.matrices), outputs, depth)
         if not layout.bits:
             return layout, Argument(file, offset), dict(factors=None, rotation=None)
@@ -140,7 +138,7 @@ class GpuLauncher(Launcher[AnyKernel]):
         return layout, Argument(file, offset + 4 * layout.padded_depth), dict(factors=factors, rotation=matrix)
 
     def _matmul(self, step: steps.MatmulStep, y: Argument) -> None:
-        layout, matrices, rotating = self._stored(step, step.matrices.values())
+        layout, matrices, rotating = self._stored(step)
         (x, source), depth, order = self._runs(step.x, layout.depth), layout.padded_depth, None
         # A token's experts often share one row, which is then staged once.
         distinct = Runs(x.stride, x.step, x.groups if x.step else 1, x.size)
