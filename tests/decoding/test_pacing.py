@@ -93,6 +93,18 @@ def test_a_batch_drafts_only_as_far_as_its_whole_pass_gains(widths, row_cost):
     assert row_cost > 0.1 or gain(1) > 1.15
 
 
+def test_a_batch_does_not_try_its_rows_on_weak_drafts():
+    """Fair odds are worth a row for one reply, and never for eight that are bound by arithmetic."""
+
+    def allotted(replies):
+        sources = [Guesser([], None) for _ in range(replies)]
+        for source in sources:
+            source.price, source.chances = Price(), lambda: [0.6] * 31
+        return pacer.Pacer(replies).allot(dict.fromkeys(sources, 31), always=False).sources
+
+    assert allotted(1) and not allotted(8)
+
+
 def test_a_batch_gives_its_rows_to_the_replies_that_can_use_them(widths):
     right, wrong = (lambda ids: Guesser(ids, lambda n: True)), (lambda ids: Guesser(ids, lambda n: False))
     widths(TEXT[:1], TEXT[1:], 0.02, wrong, right, wrong)

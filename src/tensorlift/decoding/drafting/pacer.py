@@ -101,6 +101,8 @@ class Pacer:
     def _costs_at(self, price: Price) -> Costs:
         if not (costs := self._costs.get(price)):
             step = 1 + ROW_COST * (self.replies - 1)
-            costs = Costs(1 + price.per_round / step, (ROW_COST + price.per_draft) / step)
+            # A large batch is often bound by arithmetic, and a draft then costs as much as a reply's own row.
+            row = min(ROW_COST, _OPTIMISM / self.replies)
+            costs = Costs(1 + price.per_round / step, row + price.per_draft / step)
             self._costs = self._costs | {price: costs}
         return costs
