@@ -166,7 +166,8 @@ def test_a_failure_ends_only_the_jobs_that_it_touched(model, monkeypatch):
         (_, error), _ = batch.step()
         assert failure(error).status == 500 and "NaN" in str(error)
         patch.setattr(model.engine, "run", out_of_memory)
-        assert [(job, failure(error).status) for job, error in batch.step()] == [(jobs[1], 503), (jobs[2], 503)]
+        events = batch.step() + batch.step()
+        assert [(job, failure(error).status) for job, error in events] == [(jobs[1], 503), (jobs[2], 503)]
     finish(batch)
     assert jobs[3].transcript.token_ids == alone(model, jobs[3].prompt)
 

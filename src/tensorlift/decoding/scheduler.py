@@ -59,7 +59,8 @@ class Scheduler:
         try:
             self._admit()
             self._begin_rounds()
-            self._run_what_fits(events)
+            while self.running and not self._try_pass(events):
+                self._free_memory(events)
         except Exception as error:
             if not self.budget:
                 raise
@@ -74,7 +75,7 @@ class Scheduler:
             self.counts["cancelled"] += 1
         # The oldest always runs, so each one finishes in the end.
         while len(self.running) > 1 and self.budget and self.budget.room(len(x.ids) for x in self.running) < 0:
-            self.waiting.appendleft(self._preempt())
+            self._preempt()
         while self.waiting and len(self.running) < self._slots:
             if self.running and not self._has_reserve(*self.running, self.waiting[0]):
                 break
@@ -101,11 +102,11 @@ class Scheduler:
         self.running.remove(decoder)
         self._forget(decoder)
 
-    def _preempt(self) -> Decoder:
+    def _preempt(self) -> None:
         """Takes the youngest out. It later reads its tokens again, or those that the prefix cache has lost."""
         self._release(decoder := self.running[-1])
+        self.waiting.appendleft(decoder)
         self.counts["preempted"] += 1
-        return decoder
 
     def _begin_rounds(self) -> None:
         """Drafts are allotted only to a pass of replies alone, whose cost is known, and while memory is ample."""
@@ -118,9 +119,9 @@ class Scheduler:
             for decoder in beginning:
                 offers |= decoder.offers(self._rows_until_kept(decoder, len(decoder.ids) - 1, MAX_WIDTH) - 1)
                 always |= decoder.always_drafts
-            if offers and self._has_reserve(*beginning):
-                self._allotment = self._pacers(len(beginning)).allot(offers, always)
-                allotted = self._allotment.sources
+            allotment = self._pacers(len(beginning)).allot(offers, always) if offers else None
+            if allotment and (not allotment.sources or self._has_reserve(*beginning)):
+                self._allotment, allotted = allotment, allotment.sources
         for decoder in beginning:
             decoder.begin(allotted)
 
@@ -128,22 +129,15 @@ class Scheduler:
         """A state that forgets must stop at each length at which the prefix cache keeps it."""
         return min(rows, SPACING - position % SPACING) if self.budget and decoder.sequence.state.forgets else rows
 
-    def _run_what_fits(self, events: Events) -> None:
+    def _free_memory(self, events: Events) -> None:
         """The system may refuse memory that the budget allows. A reply then fails only if it cannot run alone."""
-        preempted: list[Decoder] = []
-        try:
-            while self.running and not self._try_pass(events):
-                if self.prefixes.bytes:
-                    self.prefixes.shrink(0)
-                elif len(self.running) > 1:
-                    preempted.append(self._preempt())
-                    self.prefixes.shrink(0)  # which has just been given its state
-                else:
-                    self._fail(self.running[0], MemoryError(), events)
-                    if preempted:
-                        self.running.append(preempted.pop())
-        finally:
-            self.waiting.extendleft(preempted)
+        if self.prefixes.bytes:
+            self.prefixes.shrink(0)
+        elif len(self.running) > 1:
+            self._preempt()
+            self.prefixes.shrink(0)  # which has just been given its state
+        else:
+            self._fail(self.running[0], MemoryError(), events)
 
     def _try_pass(self, events: Events) -> bool:
         """Whether there was memory for it."""
