@@ -17,7 +17,7 @@ from tensorlift.decoding.scheduler import Scheduler
 from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Message, Tokenizer
 from tensorlift.decoding.transcript import Transcript
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, PromptTooLongError
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Progress, Sequence
 from tensorlift.specs import Program
@@ -69,7 +69,7 @@ class Model:
 
     def hidden_states(self, prompt: Prompt) -> np.ndarray:
         """float32 [tokens, hidden], as the head reads them: after the final norm."""
-        return self.engine.hidden_states(self._prompt_ids(prompt))
+        return self.engine.hidden_states(self.prompt_ids(prompt))
 
     def stream(
         self,
@@ -99,7 +99,7 @@ class Model:
             raise BadValueError("sequence must come from this model's own sequence(), and not from another model's")
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
             raise BadValueError(f"max_tokens must be an integer, 0 or more, not {max_tokens!r}")
-        prompt = self._prompt_ids(prompt_or_messages)
+        prompt = self.prompt_ids(prompt_or_messages)
         defaults = self.modes.blocks if decode == "denoise" else Sampling()
         penalties = (
             defaults.repetition_penalty if repetition_penalty is None else repetition_penalty,
@@ -126,11 +126,12 @@ class Model:
         """The whole reply. Takes the options of `stream`."""
         return self.stream(prompt_or_messages, max_tokens, temperature, seed, decode, **options).result()
 
-    def _prompt_ids(self, prompt: Prompt) -> list[int]:
+    def prompt_ids(self, prompt: Prompt) -> list[int]:
+        """`encode`, for a prompt that is to be run."""
         if not (ids := self.encode(prompt, limit=self.context)):
             raise BadValueError(f"the prompt is empty: it has 0 tokens, and the model takes 1 to {self.context}")
         if len(ids) > self.context:
-            raise BadValueError(f"the prompt has {len(ids)} tokens, but the model's context is {self.context}")
+            raise PromptTooLongError(f"the prompt has {len(ids)} tokens, but the model's context is {self.context}")
         return ids
 
     def _drafting_engine(self, draft: "Model | None") -> Engine | None:

@@ -26,38 +26,25 @@ def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | No
     return Response(msgspec.json.encode(body), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, error.headers)
-
-
 class Answer(Response):
-    """Calls `write`, and cancels it if the client leaves or stops reading."""
+    """Calls `write`, and cancels it if the client leaves or stops reading. The app's handler sends what it raises."""
 
     def __init__(self, write: Callable[["Answer"], Awaitable[None]]) -> None:
         super().__init__()
-        self._write, self._is_streaming = write, False
+        self._write = write
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write() -> None:
-            with suppress(TimeoutError):
-                try:
-                    await self._write(self)
-                except ApiError as error:
-                    if self._is_streaming:
-                        await self._send_chunks([error.body], is_last=True)
-                    else:
-                        await error_response(error)(scope, receive, self._send)
-
         self._send_now = send
         # The body has been read, so the only message left is the disconnection.
-        tasks: list[asyncio.Future[object]] = [asyncio.ensure_future(write()), asyncio.ensure_future(receive())]
+        tasks = [asyncio.ensure_future(x) for x in (self._write(self), receive())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
             for task in tasks:
                 task.cancel()
-        for task in done:
-            task.result()
+        with suppress(TimeoutError):
+            for task in done:
+                task.result()
 
     async def whole(self, events: EventQueue, choices: int, bodies: Bodies) -> None:
         async for ready in _pieces(events, choices):
@@ -72,11 +59,14 @@ class Answer(Response):
 
     async def stream(self, events: EventQueue, choices: int, bodies: Bodies, with_usage: bool) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._is_streaming = True
         await self._send_chunks(bodies.opening())
-        async for ready in _pieces(events, choices):
-            await self._send_chunks([chunk for piece in ready for chunk in bodies.chunks(piece)])
-        await self._send_chunks([bodies.usage_chunk()] if with_usage else [], is_last=True)
+        try:
+            async for ready in _pieces(events, choices):
+                await self._send_chunks([chunk for piece in ready for chunk in bodies.chunks(piece)])
+            last = [bodies.usage_chunk()] if with_usage else []
+        except ApiError as error:  # too late for a status
+            last = [error.body]
+        await self._send_chunks(last, is_last=True)
 
     async def _send_chunks(self, chunks: list[Json], is_last: bool = False) -> None:
         lines = [*map(msgspec.json.encode, chunks), *[b"[DONE]"] * is_last]

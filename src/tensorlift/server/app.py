@@ -13,11 +13,11 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 
 from tensorlift.model import Model
-from tensorlift.server.answer import Answer, error_response, json_response
+from tensorlift.server.answer import Answer, json_response
 from tensorlift.server.bodies import Bodies, ChatBodies, TextBodies
 from tensorlift.server.errors import ApiError
 from tensorlift.server.gate import LOCAL_ORIGIN, Gate
-from tensorlift.server.metrics import Counted, Metrics
+from tensorlift.server.metrics import Metrics
 from tensorlift.server.prompts import decoders_of
 from tensorlift.server.requests import ChatRequest, CompletionRequest, TextRequest
 from tensorlift.server.runner import Runner
@@ -32,7 +32,7 @@ def build_app(model: Model, settings: Settings, runner: Runner, gate: Gate) -> F
     card = {"id": settings.name, "object": "model", "created": int(time.time()), "owned_by": _NAME}
     # Two, so that a long prompt does not hold up short ones, and many cannot fill the memory.
     tokenising = ThreadPoolExecutor(2, "tokenising")
-    measured, guarded = Metrics(runner), [Depends(gate.check_caller)]
+    registry, guarded = prometheus_client.CollectorRegistry(), [Depends(gate.check_caller)]
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
@@ -41,7 +41,7 @@ def build_app(model: Model, settings: Settings, runner: Runner, gate: Gate) -> F
 
     @app.get("/metrics", dependencies=guarded)
     async def metrics() -> Response:
-        text = prometheus_client.generate_latest(measured.registry)
+        text = prometheus_client.generate_latest(registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_PLAIN_0_0_4)
 
     @app.get("/v1/models", dependencies=guarded)
@@ -69,7 +69,7 @@ def build_app(model: Model, settings: Settings, runner: Runner, gate: Gate) -> F
             with runner.room_for(choices):
                 made = tokenising.submit(decoders_of, request, model, runner.budget, settings.decode)
                 decoders = await asyncio.wrap_future(made)
-                bodies = make_bodies(settings.name, decoders, request.alternatives is not None)
+                bodies = make_bodies(settings.name, decoders)
                 with runner.running(decoders) as events:
                     if request.stream:
                         await answer.stream(events, choices, bodies, bool(request.stream_options.include_usage))
@@ -82,7 +82,7 @@ def build_app(model: Model, settings: Settings, runner: Runner, gate: Gate) -> F
     app.exception_handler(HTTPException)(_not_routed)
     origins = ".*" if settings.api_key else LOCAL_ORIGIN
     app.add_middleware(CORSMiddleware, allow_origin_regex=origins, allow_methods=["*"], allow_headers=["*"])
-    app.add_middleware(Counted, measured)
+    app.add_middleware(Metrics, runner, registry)
     return app
 
 
@@ -92,7 +92,7 @@ def _check_name(name: str, own: str) -> None:
 
 
 async def _refused(request: Request, error: ApiError) -> Response:
-    return error_response(error)
+    return json_response(error.body, error.status, error.headers)
 
 
 async def _not_routed(request: Request, error: HTTPException) -> Response:

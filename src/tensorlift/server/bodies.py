@@ -23,9 +23,9 @@ class Bodies:
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, model: str, decoders: list[Decoder], has_logprobs: bool) -> None:
+    def __init__(self, model: str, decoders: list[Decoder]) -> None:
         self._head = {"id": f"{self.id_prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
-        self._decoders, self._has_logprobs = decoders, has_logprobs
+        self._decoders = decoders
         self._offsets: Counter[int] = Counter()
         self._pieces: list[list[Piece]] = [[] for _ in decoders]
         self._gathered: list[dict[str, list[msgspec.Raw]]] = [defaultdict(list) for _ in decoders]
@@ -33,7 +33,7 @@ class Bodies:
     def gather(self, piece: Piece) -> None:
         """Logprobs are encoded as they come: as objects they take ten times the memory."""
         self._pieces[piece.choice].append(piece._replace(logprobs=[]))
-        if self._has_logprobs:
+        if self._decoders[piece.choice].transcript.alternatives is not None:
             for name, items in self._logprobs(piece).items():
                 self._gathered[piece.choice][name] += [msgspec.Raw(msgspec.json.encode(item)) for item in items]
 

@@ -66,10 +66,7 @@ class _Server(uvicorn.Server):
             limit_concurrency=MAX_CONNECTIONS + self._runner.capacity,
         )
         super().__init__(config)
-
-    @property
-    def _connections(self) -> list[Any]:
-        return list(self.server_state.connections)
+        self._connections: set[Any] = self.server_state.connections
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
@@ -110,5 +107,5 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().call_later(_LAST_SECONDS, self._drop_all_connections)
 
     def _drop_all_connections(self) -> None:
-        for connection in self._connections:
+        for connection in list(self._connections):
             connection.transport.abort()

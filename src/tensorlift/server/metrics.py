@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from time import perf_counter
 
-import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -23,16 +23,15 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, runner: Runner) -> None:
-        self._scheduler, self._budget = runner.scheduler, runner.budget
-        self.registry = registry = prometheus_client.CollectorRegistry()
-        self.requests = prometheus_client.Counter(
-            "tensorlift_requests", "Responses begun.", ["route", "status"], registry=registry
-        )
-        self.seconds = prometheus_client.Histogram(
+    """Middleware around the whole app. It labels by route and never by path, which a client could vary without end."""
+
+    def __init__(self, app: ASGIApp, runner: Runner, registry: CollectorRegistry) -> None:
+        self._app, self._scheduler, self._budget = app, runner.scheduler, runner.budget
+        self._requests = Counter("tensorlift_requests", "Responses begun.", ["route", "status"], registry=registry)
+        self._seconds = Histogram(
             "tensorlift_request_seconds", "From arrival to the end.", ["route"], buckets=_SECONDS, registry=registry
         )
-        prometheus_client.ProcessCollector(registry=registry)
+        ProcessCollector(registry=registry)
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
@@ -47,23 +46,16 @@ class Metrics:
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"tensorlift_{name}", meaning, scheduler.counts[name])
 
-
-class Counted:
-    """Middleware. It labels by route and never by path, which a client could vary without end."""
-
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app, self._metrics = app, metrics
-
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         def route() -> str:
             return getattr(scope.get("route"), "path", "other")
 
         async def counting(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self._metrics.requests.labels(route(), message["status"]).inc()
+                self._requests.labels(route(), message["status"]).inc()
             await send(message)
 
         started = perf_counter()
         await self._app(scope, receive, counting)
         if scope["type"] == "http":
-            self._metrics.seconds.labels(route()).observe(perf_counter() - started)
+            self._seconds.labels(route()).observe(perf_counter() - started)

@@ -6,7 +6,7 @@ from tensorlift.decoding.budget import Budget
 from tensorlift.decoding.decoder import Decoder, Reply
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.transcript import Transcript
-from tensorlift.errors import BadValueError, PromptTooLongError, TensorliftError
+from tensorlift.errors import PromptTooLongError, TensorliftError
 from tensorlift.model import Model, Prompt
 from tensorlift.server.errors import ApiError
 from tensorlift.server.requests import CompletionRequest
@@ -33,10 +33,7 @@ def decoders_of(request: CompletionRequest, model: Model, budget: Budget, decode
 
 def _encode(prompt: Prompt, model: Model, field: str) -> list[int]:
     try:
-        ids = model.encode(prompt, limit=model.context)
-        if not ids:
-            raise BadValueError("the prompt is empty")
-        if len(ids) >= model.context:
+        if len(ids := model.prompt_ids(prompt)) == model.context:
             raise PromptTooLongError(f"the prompt has {len(ids)} tokens")
         return model.engine.checked_ids(ids)
     except PromptTooLongError as error:
