@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tensorlift.backends.cpu.ops import attention as kernels
+from tensorlift.backends.cpu.ops.attention_scores import AttentionOperands, AttentionShape
 from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import FLOATS, expect, given, number, required
-from tensorlift.pytorch.ops.devices import uses_gpu
 from tensorlift.pytorch.ops.launch import launch, threads_for, with_rows
 from tensorlift.pytorch.ops.registry import Gradients, Wanted, define, define_backward, differentiate
 
@@ -48,8 +48,6 @@ def broadcasts(mask: Tensor, query: Tensor, key: Tensor) -> bool:
 
 def _check(query: Tensor, key: Tensor, value: Tensor | None, mask: Tensor | None) -> None:
     expect("query", query, "BHTD")
-    if uses_gpu(query):
-        raise BadValueError("`query` must be on the CPU: on a GPU, attention is PyTorch's")
     batch, heads, _, size = query.shape
     if not 1 <= size <= MOST_HEAD_SIZE:
         raise BadValueError(f"`query` must have heads of 1 to {MOST_HEAD_SIZE} elements, not {size}")
@@ -70,10 +68,8 @@ def _launcher(
     size, keys, (peaks, shares) = query.shape[3], key.shape[2], moments.contiguous()
     if mask is not None:
         mask = with_rows(mask.expand(*mask.shape[:-1], keys)).expand(*query.shape[:3], keys)
-    shape = kernels.AttentionShape(size, is_causal)
-    x = kernels.AttentionOperands(
-        shape, query=with_rows(query), key=with_rows(key), mask=mask, peaks=peaks, shares=shares
-    )
+    shape = AttentionShape(size, is_causal)
+    x = AttentionOperands(shape, query=with_rows(query), key=with_rows(key), mask=mask, peaks=peaks, shares=shares)
     threads, scale = threads_for(query.numel() * keys // 16), size**-0.5 if scale is None else scale
     return lambda emit, **own: launch(emit, threads, **own, scale=scale, x=x)
 

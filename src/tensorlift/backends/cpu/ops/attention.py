@@ -7,47 +7,24 @@ The gradient of the queries and those of the keys and values each have a kernel 
 products in place of five, but no two threads add to one sum, so any number of them gives the same bits.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Generic, NamedTuple
-
 import numpy as np
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import exp2
 from tensorlift.backends.cpu.kernels.page_softmax import BITS_PER_NAT
-from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.attention_blocks import Held, Tokens, held_blocks, streamed_blocks
-from tensorlift.backends.cpu.ops.attention_masks import Masking
+from tensorlift.backends.cpu.ops.attention_blocks import held_blocks
+from tensorlift.backends.cpu.ops.attention_scores import AttentionOperands, Scores
 from tensorlift.backends.cpu.ops.matrices import dot
 from tensorlift.backends.cpu.values import Float, Variable
-from tensorlift.backends.op_records import T
 
 # The peak of no scores. A mask may hold this very number, so scores stay in nats until their peak is taken off.
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-@dataclass(frozen=True)
-class AttentionShape:
-    size: int
-    is_causal: bool
-
-
-class AttentionOperands(NamedTuple, Generic[T]):
-    """What gives P: query [B, H, T, D] and key [B, Hk, S, D]. A row is exp(S − peak)·share, by `peaks` [B, H, T]."""
-
-    shape: AttentionShape
-    query: T
-    key: T
-    mask: T | None
-    peaks: T
-    shares: T
-
-
 def attention(k: Kernel, y: Array, value: Array, scale: Float, x: AttentionOperands[Array]) -> None:
     """Writes `peaks` and `shares` too. A query that sees no key gives zeros."""
-    scores = _Scores(k, scale, x)
+    scores = Scores(k, scale, x)
     for queries, held in scores.holding(x.query):
         sums, peaks, totals, kept = held.sums(), held.filled(_LOWEST), held.filled(0.0), held.filled(0.0)
         for keys, weights in scores.of_queries(queries, held):
@@ -84,7 +61,7 @@ def attention_means(k: Kernel, means: Array, dy: Array, y: Array) -> None:
 def attention_query_backward(
     k: Kernel, dquery: Array, dy: Array, means: Array, value: Array, scale: Float, x: AttentionOperands[Array]
 ) -> None:
-    scores = _Scores(k, scale, x)
+    scores = Scores(k, scale, x)
     for queries, held in scores.holding(x.query):
         sums, gradients = held.sums(), held.load(dy)
         peaks, shares, mean = (held.numbers(array) for array in (x.peaks, x.shares, means))
@@ -109,7 +86,7 @@ def attention_key_backward(
     x: AttentionOperands[Array],
 ) -> None:
     """`means` and the values are read only for `dkey`."""
-    scores = _Scores(k, scale, x)
+    scores = Scores(k, scale, x)
     for keys, held in scores.holding(x.key):
         if dkey and value:
             key_sums, values = held.sums(), held.load(value)
@@ -136,35 +113,3 @@ def attention_key_backward(
 
 def _exp(x: Float, dtype: str = "float32") -> Float:
     return exp2(x * BITS_PER_NAT, dtype)
-
-
-class _Scores:
-    """Walks the blocks of S that are not hidden, each as [streamed, held]."""
-
-    def __init__(self, k: Kernel, scale: Float, operands: AttentionOperands[Array]) -> None:
-        self._k, self._scale, self._operands, self._shape = k, scale, operands, operands.shape
-        self._masking = Masking(k, operands.mask, operands.shape.is_causal)
-        self._group = operands.query.shape[1] // operands.key.shape[1]
-
-    def holding(self, array: Array) -> Iterator[tuple[Tokens, Held]]:
-        for tokens in held_blocks(self._k, array):
-            yield tokens, Held(self._k, tokens, self._shape.size, array.base.dtype)
-
-    def of_queries(self, queries: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
-        x, loaded = self._operands, held.load(self._operands.query)
-        stop = x.key.shape[2].min(queries.first + queries.length) if self._shape.is_causal else x.key.shape[2]
-        for keys in streamed_blocks(self._k, queries.batch, queries.head // self._group, 0, stop):
-            for bias in self._masking.unless_hidden(queries, keys):
-                scores = held.dots(loaded, x.key, keys, self._scale)
-                bias.add_to(self._k, scores, held, holds_queries=True)
-                yield keys, scores
-
-    def of_keys(self, keys: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
-        x, loaded = self._operands, held.load(self._operands.key)
-        start = keys.first if self._shape.is_causal else 0
-        for head in self._k.range(keys.head * self._group, (keys.head + 1) * self._group):
-            for queries in streamed_blocks(self._k, keys.batch, head, start, x.query.shape[2]):
-                for bias in self._masking.unless_hidden(queries, keys):
-                    scores = held.dots(loaded, x.query, queries, self._scale)
-                    bias.add_to(self._k, scores, held, holds_queries=False)
-                    yield queries, scores

@@ -65,29 +65,13 @@ def causal_conv_backward(
                 strip.store(dx, outputs, first, end)
             if dweight or dbias:
                 taps = range(op.taps) if dweight else range(0)
-                _accumulate(k, strip, sums, taps, gradients, inputs, first, end)
+                strip.accumulate(sums, taps, gradients, inputs, first, end)
         for channel in k.range(strip.width):
             if dweight:
                 for tap in range(op.taps):
                     dweight.at(strip.left + channel, tap)[0] = sums.row(tap)[channel]
             if dbias:
                 dbias.at(strip.left + channel)[0] = sums.row(op.taps)[channel]
-
-
-def _accumulate(
-    k: Kernel, strip: "_Strip", sums: Matrix, taps: range, dy: Matrix, x: Matrix, first: Int, end: Int
-) -> None:
-    """A block is summed on its own first, so that rounding errors grow slowly with the length."""
-    bias_row = strip.history + 1
-    for lanes in strip.columns():
-        totals = {row: Variable(k.vector(0.0)) for row in (*taps, bias_row)}
-        for token in k.range(first, end):
-            gradient = strip.row(dy, token)[lanes]
-            totals[bias_row].value += gradient
-            for tap in taps:
-                totals[tap].value = gradient.fma(strip.tapped(x, token, tap, lanes), totals[tap].value)
-        for row, total in totals.items():
-            sums.row(row)[lanes] += total.value
 
 
 class _Strip:
@@ -160,6 +144,19 @@ class _Strip:
             gradient = reads.select(self.row(dy, reader)[lanes], 0.0)
             total = gradient.fma(self._weights.row(self.history - distance)[lanes], total)
         return total
+
+    def accumulate(self, sums: Matrix, taps: range, dy: Matrix, x: Matrix, first: Int, end: Int) -> None:
+        """A block is summed on its own first, so that rounding errors grow slowly with the length."""
+        bias_row = self.history + 1
+        for lanes in self.columns():
+            totals = {row: Variable(self._k.vector(0.0)) for row in (*taps, bias_row)}
+            for token in self._k.range(first, end):
+                gradient = self.row(dy, token)[lanes]
+                totals[bias_row].value += gradient
+                for tap in taps:
+                    totals[tap].value = gradient.fma(self.tapped(x, token, tap, lanes), totals[tap].value)
+            for row, total in totals.items():
+                sums.row(row)[lanes] += total.value
 
     def load(self, block: Matrix, source: Array, first: Int, end: Int) -> None:
         rows = Matrix(self.row(block, first), block.stride)

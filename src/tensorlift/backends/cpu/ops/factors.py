@@ -6,7 +6,6 @@ from typing import NamedTuple
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.matrix import Matrix
-from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.matrices import transpose
 from tensorlift.backends.cpu.targets.units import MatrixUnit
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
@@ -17,13 +16,9 @@ def factor(base: Pointer, stride: Index, along_depth: bool) -> Matrix:
     return Matrix(base, stride) if along_depth else Matrix(base, stride).T
 
 
-def factor_of(array: Array, first_line: Index, along_depth: bool) -> Matrix:
-    return factor(array.at(first_line), array.strides[0 if along_depth else 1], along_depth)
-
-
-def unit_for(k: Kernel, *dtypes: str) -> MatrixUnit:
-    """Factors are rounded to bfloat16 only if that is what they all are."""
-    return k.target.unit("bfloat16" if set(dtypes) == {"bfloat16"} else "float32")
+def unit_for(k: Kernel, dtype: str) -> MatrixUnit:
+    """float16 factors are widened."""
+    return k.target.unit("bfloat16" if dtype == "bfloat16" else "float32")
 
 
 class Depths(NamedTuple):

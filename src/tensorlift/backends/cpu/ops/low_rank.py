@@ -25,7 +25,7 @@ _BLOCK_ROWS = 24
 
 
 def low_rank(
-    k: Kernel, y: Array | None, narrow: Array, base: Array | None, x: Array, down: Array, up: Array | None, scale: Float
+    k: Kernel, y: Array | None, narrow: Array, base: Array | None, x: Array, down: Array, up: Array, scale: Float
 ) -> None:
     """Without y, only `narrow` [N, R] is computed."""
     count = x.shape[0]
@@ -35,9 +35,11 @@ def low_rank(
         for ranks in _groups(k, 0, down.shape[0], _DOT_RANKS):
             for rows in _groups(k, top, bottom, _DOT_ROWS):
                 _project_down(k, narrow, x, down, scale, rows, ranks)
-        if y and up:
+        if y:
             for rows in _groups(k, top, bottom, _TILE_ROWS):
-                _project_up(k, y, base, narrow, up, rows)
+                for columns in _strips(k, 0, y.shape[1]):
+                    for row, lanes, value in _tile(k, _Lines(rows, narrow.at), up, columns, 0, up.shape[0]):
+                        y.at(row)[lanes] = base.at(row)[lanes] + value if base else value
 
 
 def low_rank_factor_backward(k: Kernel, dfactor: Array, narrow: Array, wide: Array) -> None:
@@ -75,13 +77,6 @@ def _project_down(
     for rank, totals in zip(ranks, sums, strict=True):
         for row, total in zip(rows, totals, strict=True):
             narrow.at(row)[rank] = total.value.across(Float.__add__) * scale
-
-
-def _project_up(k: Kernel, y: Array, base: Array | None, narrow: Array, up: Array, rows: list[Int]) -> None:
-    for columns in _strips(k, 0, y.shape[1]):
-        sums = _tile(k, _Lines(rows, narrow.at), up, columns, 0, up.shape[0])
-        for row, lanes, value in sums:
-            y.at(row)[lanes] = base.at(row)[lanes] + value if base else value
 
 
 class _Lines(NamedTuple):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.factors import Depths, factor_of, unit_for
+from tensorlift.backends.cpu.ops.factors import Depths, factor, unit_for
 from tensorlift.backends.cpu.ops.matrices import transposed
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Variable
 
@@ -22,25 +22,26 @@ _STEPS = 256
 def matmul(
     k: Kernel, y: Array, a: Array, b: Array, bias: Array | None, height: Int, a_along_depth: bool, b_along_depth: bool
 ) -> None:
-    """y [M, N] = a [M, K]·b [N, K]ᵀ + bias [N], in blocks of `height` rows.
+    """y [M, N] = a [M, K]·b [N, K]ᵀ + bias [N], all of one type, in blocks of `height` rows.
 
     A factor is contiguous along the depth, which is summed over, or else along its other axis.
     """
-    block, (rows, cols) = Block(k, a.base.dtype, b.base.dtype), y.shape
+    block, (rows, cols) = Block(k, a.base.dtype), y.shape
+    a_stride, b_stride = a.strides[0 if a_along_depth else 1], b.strides[0 if b_along_depth else 1]
     down = rows.ceil_div(height)
     for item in k.balance(down * cols.ceil_div(BLOCK_COLS)):
         top, left = item % down * height, item // down * BLOCK_COLS
         block.start((rows - top).min(height), (cols - left).min(BLOCK_COLS))
-        block.add(factor_of(a, top, a_along_depth), factor_of(b, left, b_along_depth), a.shape[1])
+        block.add(factor(a.at(top), a_stride, a_along_depth), factor(b.at(left), b_stride, b_along_depth), a.shape[1])
         for row, lanes, total in block.results():
             (y.at(top + row) + left)[lanes] = total + bias.at(left)[lanes] if bias else total
 
 
 class Block:
-    """Up to BLOCK_ROWS × BLOCK_COLS sums of products of factors in these types, in a thread's own memory."""
+    """Up to BLOCK_ROWS × BLOCK_COLS sums of products of factors in this type, in a thread's own memory."""
 
-    def __init__(self, k: Kernel, *dtypes: str) -> None:
-        self._k, self._unit = k, unit_for(k, *dtypes)
+    def __init__(self, k: Kernel, dtype: str) -> None:
+        self._k, self._unit = k, unit_for(k, dtype)
         self._sums = Matrix.scratch(k, BLOCK_ROWS, BLOCK_COLS)
         self._panels = k.scratch("float32", _STEPS * BLOCK_COLS)
 

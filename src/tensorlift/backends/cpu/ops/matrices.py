@@ -21,13 +21,6 @@ class Factors(NamedTuple):
     depth: Index
     triangle: Literal["lower", "upper"] | None = None
 
-    def add_to(self, sums: Sums, top: Int, first_column: Index) -> None:
-        """The diagonal is left out for a single row, which may then solve for that row of `right`."""
-        skipped = int(sums.height == 1)
-        start = top + skipped if self.triangle == "upper" else 0
-        stop = top + (sums.height - skipped) if self.triangle == "lower" else self.depth
-        sums.add(self.left.starting_at(top), self.right.starting_at(0, first_column), stop, start)
-
 
 def dot(k: Kernel, cols: Index, left: Pointer, right: Pointer) -> Float:
     return row_sum(k, cols, lambda lanes: left[lanes] * right[lanes])
@@ -59,8 +52,12 @@ def _strips(k: Kernel, cols: int, width: int) -> Iterator[tuple[Index, int]]:
 
 
 def tile(sums: Sums, top: Int, left: Index, *terms: Factors) -> Iterator[tuple[Int, Lanes, Float]]:
+    """The diagonal is left out for a single row, which may then solve for that row of the right factor."""
+    skipped = int(sums.height == 1)
     for term in terms:
-        term.add_to(sums, top, left)
+        start = top + skipped if term.triangle == "upper" else 0
+        stop = top + (sums.height - skipped) if term.triangle == "lower" else term.depth
+        sums.add(term.left.starting_at(top), term.right.starting_at(0, left), stop, start)
     for row, lanes, total in sums.results():
         yield top + row, Lanes(left + lanes.start), total
 
