@@ -49,6 +49,15 @@ def test_one_gradient_of_linear(wanted):
     check(linear, operands(9, 8, 7), [wanted])
 
 
+def test_linear_has_a_second_derivative():
+    x, weight, bias = (x.requires_grad_() for x in operands(9, 8, 7).values())
+    found = []
+    for multiply in linear, torch.nn.functional.linear:
+        first = torch.autograd.grad(multiply(x, weight, bias).sin().sum(), [x, weight], create_graph=True)
+        found.append(torch.autograd.grad(sum(gradient.square().sum() for gradient in first), [x, weight, bias]))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-3)
+
+
 @every_type
 def test_cross_entropy(on_target, dtype):
     for rows, classes in [(3, 2), (5, 67), (9, 5003), (0, 4)]:

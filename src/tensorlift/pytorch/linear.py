@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tensorlift.pytorch.ops import linear as ours
 from tensorlift.pytorch.ops.checks import is_plain, unsupported
+from tensorlift.pytorch.ops.devices import uses_gpu
 
 # With fewer rows, packing the weights costs more than it gains. Backward passes are slow in PyTorch at any size.
 _FEWEST_ROWS = 16
@@ -58,7 +59,7 @@ def forward(layer: nn.Linear, input: Tensor) -> Tensor:
 
 def _is_worth_it(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
     given = x, weight, *bias
-    if unsupported(*given) or not is_plain(*given) or not x.is_cpu:
+    if unsupported(*given) or not is_plain(*given) or not x.is_cpu or uses_gpu(x):
         return False
     trains = torch.is_grad_enabled() and any(y.requires_grad for y in given)
     return (trains or x.numel() >= _FEWEST_ROWS * weight.shape[1]) and all(y.shape == weight.shape[:1] for y in bias)

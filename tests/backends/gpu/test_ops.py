@@ -8,6 +8,7 @@ import torch
 
 from tensorlift import TensorliftError, ops
 from tensorlift.pytorch.ops import launch
+from tensorlift.pytorch.ops.linear import linear
 from tensorlift.pytorch.ops.loss import cross_entropy
 from tensorlift.pytorch.ops.routing import combine_rows, spread_rows
 from tests.pytorch import test_conv_op as conv
@@ -114,3 +115,8 @@ def test_routing_and_the_loss(dtype):
     check(combine_rows, {"rows": torch.randn(21, 37).to(dtype), "weights": torch.rand(7, 3)}, places=places)
     check(spread_rows, {"x": torch.randn(7, 37).to(dtype)}, places=places)
     check(cross_entropy, {"logits": (100 + 3 * torch.randn(3, 2101)).to(dtype)}, labels=torch.tensor([5, -100, 2100]))
+
+
+def test_an_op_without_a_gpu_kernel_is_refused():
+    with pytest.raises(TensorliftError, match="matmul has no GPU kernel"):
+        linear(torch.ones(3, 4), torch.ones(5, 4))

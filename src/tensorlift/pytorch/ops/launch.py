@@ -16,6 +16,7 @@ from tensorlift.backends.cpu import system
 from tensorlift.backends.cpu.ops.openmp import ArrayForm, Form, LoadedKernel, compile_kernel
 from tensorlift.backends.cpu.targets import Target, select_target
 from tensorlift.compiler import cache as stored
+from tensorlift.errors import BadValueError
 from tensorlift.forks import awaited_by_forks
 from tensorlift.pytorch.ops.devices import gpu_kernels, uses_gpu
 
@@ -55,7 +56,9 @@ def launch(emit: Callable[..., None], threads: int, /, **arguments: Any) -> None
         if isinstance(first, Tensor):
             break
     if uses_gpu(first):
-        return getattr(gpu_kernels(), emit.__name__)(**arguments)
+        if (kernel := getattr(gpu_kernels(), emit.__name__, None)) is None:
+            raise BadValueError(f"{emit.__name__} has no GPU kernel, so its tensors must be on the CPU")
+        return kernel(**arguments)
     slots: list[int | float] = []
     key = emit, target(), tuple(arguments), tuple(_forms(arguments.values(), slots))
     (_kernels.get(key) or _load(*key))(threads, slots)

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from tensorlift.backends.cpu.ops import low_rank as kernels
-from tensorlift.errors import BadValueError
 from tensorlift.pytorch.ops.checks import expect, expect_rows, given, required
-from tensorlift.pytorch.ops.devices import uses_gpu
 from tensorlift.pytorch.ops.launch import T, as_matrix, launch, threads_for, with_rows
 from tensorlift.pytorch.ops.registry import Gradients, Wanted, define, define_backward, differentiate
 
@@ -28,16 +26,10 @@ def _rows(x: T) -> T:
     return with_rows(as_matrix(x))
 
 
-def _expect_rows(name: str, x: Tensor) -> None:
-    expect_rows(name, x)
-    if uses_gpu(x):
-        raise BadValueError(f"`{name}` must be on the CPU, since low_rank has no GPU kernels")
-
-
 @define
 def _low_rank(base: Tensor, x: Tensor, a: Tensor, b: Tensor, scale: float) -> Iterator[tuple[Tensor, Tensor]]:
     """The result, and the narrow rows scale·x·aᵀ, from which b's gradient follows."""
-    _expect_rows("base", base)
+    expect_rows("base", base)
     *leading, outputs = base.shape
     expect("x", x, (*leading, "I"), base)
     expect("a", a, ("R", x.shape[-1]), base, _FLOAT32)
@@ -59,7 +51,7 @@ def _low_rank_backward(
     x_dtype: torch.dtype,
     wanted: Wanted,
 ) -> Iterator[Gradients]:
-    _expect_rows("dy", dy)
+    expect_rows("dy", dy)
     *leading, outputs = dy.shape
     expect("a", a, "RI", dy, _FLOAT32)
     (rank, inputs), count = a.shape, math.prod(leading)
