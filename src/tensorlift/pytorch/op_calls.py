@@ -1,7 +1,7 @@
 """Which op computes a spec, for both `optimize` and the compile backend."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,20 +10,22 @@ from tensorlift import specs
 from tensorlift.pytorch.ops.conv import causal_conv
 from tensorlift.pytorch.ops.rows import l2norm, rms_norm, softmax, swiglu
 
+T = TypeVar("T")
+
 _OPS: dict[str, Callable[..., Tensor]] = {op.__name__: op for op in (causal_conv, l2norm, rms_norm, softmax, swiglu)}
 # The other operands are activations.
 PARAMETERS = ("weight", "bias")
 
 
-class OpCall(NamedTuple):
-    """The op's arguments by name. An operand is the name of one of the spec's symbols."""
+class OpCall(NamedTuple, Generic[T]):
+    """The op's arguments by name. An operand is the name of a spec's symbol, or in the backend a graph's node."""
 
     op: str
-    operands: Mapping[str, str]
+    operands: Mapping[str, T]
     options: Mapping[str, Any] = {}
 
 
-def call_for(spec: specs.Spec) -> OpCall | None:
+def call_for(spec: specs.Spec) -> OpCall[str] | None:
     """A spec that has no op stays with PyTorch."""
     match spec:
         case specs.SwiGluSpec():

@@ -12,7 +12,7 @@ from tensorlift.frontend.probe import Prober
 from tensorlift.pytorch import attention, findings, linear
 from tensorlift.pytorch.backend.idioms import replacement_for, run
 from tensorlift.pytorch.backend.reading import Reading, arguments, example, location, name
-from tensorlift.pytorch.backend.regions import Region, Unsafe
+from tensorlift.pytorch.backend.regions import Region
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.notices import leave_to_pytorch
 from tensorlift.pytorch.ops.devices import gpu_obstacle
@@ -53,17 +53,15 @@ def _replace_idioms(graph: fx.Graph, prober: Prober, found: Report) -> None:
         elif isinstance(call := replacement_for(value, prober), Refusal):
             refusals[value] = Finding(call.location, call.reason)
         elif call is not None and (region := Region.between(node, call.operands, reading)):
-            try:
-                region.check(call, reading)
-            except Unsafe as reason:
+            if reason := region.obstacle(reading):
                 refusals[value] = Finding(value.location, f"not {call.op}: {reason}.")
                 continue
+            region.guard(call, reading)
             refusals.pop(value, None)
             found.replaced[Finding(value.location, call.op)] += 1
             replaced |= region.inner
-            result = example(node)
-            node.op, node.target, node.kwargs = "call_function", run, {}
-            node.args = call.op, region.operands, call.options, call.axis, result.dtype, region.layout()
+            node.op, node.target, node.kwargs = "call_function", run, dict(call.options)
+            node.args = call.op, region.operands, example(node).dtype, region.layout()
     found.refused.update(refusals.values())
 
 

@@ -1,7 +1,6 @@
 """Which op computes a value of the canonical graph, and how a rewritten graph calls it."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from tensorlift.frontend.ops import silu
 from tensorlift.frontend.probe import Prober
 from tensorlift.frontend.recognise import Idiom, find_idiom
 from tensorlift.frontend.rules import conv, norms, softmax, swiglu
-from tensorlift.pytorch.op_calls import PARAMETERS, call_for, run_op
+from tensorlift.pytorch.op_calls import PARAMETERS, OpCall, call_for, run_op
 from tensorlift.pytorch.ops.conv import MOST_TAPS
 from tensorlift.specs import Refusal
 
@@ -23,31 +22,24 @@ convolved, bias = variables("convolved bias")
 _AROUND_CONV = {silu(convolved + bias): "silu", silu(convolved): "silu", convolved + bias: None, convolved: None}
 
 
-class Replacement(NamedTuple):
-    op: str
-    operands: dict[str, Node]
-    options: dict[str, float | str | None]
-    axis: int  # that the op works along
-
-
-def replacement_for(value: Node, prober: Prober) -> Replacement | Refusal | None:
+def replacement_for(value: Node, prober: Prober) -> OpCall[Node] | Refusal | None:
     found = find_idiom(_ROW_RULES, value, prober)
     if not isinstance(found, Idiom):
         return _around_conv(value, prober) or found
     return _replacement(found)
 
 
-def _replacement(idiom: Idiom) -> Replacement | None:
+def _replacement(idiom: Idiom) -> OpCall[Node] | None:
     """A rule's variables have the names of the op's operands, and stand for them as the code has them."""
     if (call := call_for(idiom.spec)) is None:
         return None
     nodes = {name: idiom.match[variables(name)[0]] for name in call.operands}
     operands = {name: _unshaped(x) if name in PARAMETERS else x for name, x in nodes.items()}
-    axis = idiom.match.axis if any(x.op in FOLD_OPS for x in idiom.match.bindings) else -1
-    return Replacement(call.op, operands, dict(call.options), axis)
+    along = dict(axis=idiom.match.axis) if any(x.op in FOLD_OPS for x in idiom.match.bindings) else {}
+    return OpCall(call.op, operands, dict(call.options, **along))
 
 
-def _around_conv(value: Node, prober: Prober) -> Replacement | Refusal | None:
+def _around_conv(value: Node, prober: Prober) -> OpCall[Node] | Refusal | None:
     for pattern, activation in _AROUND_CONV.items():
         for bound in matches(pattern, value):
             if bound[convolved].op != "conv":
@@ -74,11 +66,12 @@ def _unshaped(parameter: Node) -> Node:
 def run(
     op: str,
     operands: Mapping[str, Tensor],
-    options: Mapping[str, object],
-    axis: int,
     dtype: torch.dtype,
     layout: Sequence[int],
+    axis: int = -1,
+    **options: object,
 ) -> Tensor:
+    """The op works along `axis`, and takes the `options`."""
     # An op's result has its activations' type, and must not be rounded more than the code's was.
     given = {name: x if x.dtype == dtype else x.float() for name, x in operands.items() if name not in PARAMETERS}
     if axis != -1:

@@ -1,19 +1,15 @@
 """The nodes that a match covers, and whether one op may stand in for them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from tensorlift.frontend.graph import Node
-from tensorlift.pytorch.backend.idioms import Replacement
 from tensorlift.pytorch.backend.reading import Reading, example, hint, storages
+from tensorlift.pytorch.op_calls import OpCall
 from tensorlift.pytorch.ops.checks import unsupported
-
-
-class Unsafe(Exception):
-    """Says why code that has an op's formula would not behave like that op."""
 
 
 class Region(NamedTuple):
@@ -42,49 +38,41 @@ class Region(NamedTuple):
     def operands(self) -> dict[str, fx.Node]:
         return {name: node for name, (node,) in self.sources.items()}
 
-    def check(self, call: Replacement, reading: Reading) -> None:
+    def obstacle(self, reading: Reading) -> str | None:
+        """Why this code, which has an op's formula, would not behave like that op."""
         if any(len(nodes) > 1 for nodes in self.sources.values()):
-            raise Unsafe("it reads one operand from two tensors, which may be rounded differently")
-        ends = [example(node) for node in (*self.operands.values(), self.root)]
-        between = [example(node) for node in self.inner]
-        if kind := unsupported(*ends, *between):
-            raise Unsafe(f"it computes in {kind}")
-        if rounding := {x.dtype for x in between} - {x.dtype for x in ends} - {torch.float32}:
-            raise Unsafe(f"it rounds to {min(map(str, rounding))} on the way")
-        self._check_memory(reading)
-        # The code may spell these sizes as constants: the divisor of a mean, and the padding for the taps.
-        spelled = [example(self.operands["x"]).shape[call.axis]] if call.op == "rms_norm" else []
-        spelled += example(self.operands["weight"]).shape if call.op == "causal_conv" else []
-        numbers = [x for node in (self.root, *self.inner) for x in reading.numbers[node]]
-        _guard([*spelled, *numbers], [size for x in (*ends, *between) for size in x.shape])
-
-    def _check_memory(self, reading: Reading) -> None:
-        def changes_later(*nodes: fx.Node) -> bool:
-            return any(self.root < reading.last_write.get(storage, self.root) for storage in storages(*nodes))
-
-        ends = self.root, *self.operands.values()
-        # An op may save for its backward what the code did not.
-        if example(self.root).requires_grad and changes_later(*ends):
-            raise Unsafe("its operand or result is later changed in place")
-        if example(self.root).requires_grad and (storages(*self.inner) - storages(*ends)) & reading.exposed:
-            raise Unsafe("a value inside it is handed on, and its gradient would be missed")
+            return "it reads one operand from two tensors, which may be rounded differently"
+        ends = *self.operands.values(), self.root
+        outside, inside = ([example(node) for node in nodes] for nodes in (ends, self.inner))
+        if kind := unsupported(*outside, *inside):
+            return f"it computes in {kind}"
+        if rounding := {x.dtype for x in inside} - {x.dtype for x in outside} - {torch.float32}:
+            return f"it rounds to {min(map(str, rounding))} on the way"
+        if example(self.root).requires_grad:
+            # An op may save for its backward what the code did not.
+            if any(self.root < reading.last_write.get(storage, self.root) for storage in storages(*ends)):
+                return "its operand or result is later changed in place"
+            if (storages(*self.inner) - storages(*ends)) & reading.exposed:
+                return "a value inside it is handed on, and its gradient would be missed"
         shared = [node for node in self.inner if not {self.root, *self.inner}.issuperset(node.users)]
-        if storages(self.root) & storages(*shared):
-            raise Unsafe("its result shares memory with another tensor")
+        return "its result shares memory with another tensor" if storages(self.root) & storages(*shared) else None
+
+    def guard(self, call: OpCall[Node], reading: Reading) -> None:
+        """A match sees one call's sizes. Reading a symbol, or comparing two, makes Dynamo check that in each call."""
+        # The code may spell these sizes as constants: the divisor of a mean, and the padding for the taps.
+        spelled = [example(self.operands["x"]).shape[call.options["axis"]]] if call.op == "rms_norm" else []
+        spelled += example(self.operands["weight"]).shape if call.op == "causal_conv" else []
+        for number in (*spelled, *(x for node in (self.root, *self.inner) for x in reading.numbers[node])):
+            type(hint(number))(number)
+        first: dict[int, int | torch.SymInt] = {}
+        for node in (*self.operands.values(), self.root, *self.inner):
+            for size in example(node).shape:
+                bool(first.setdefault(hint(size), size) == size)
 
     def layout(self) -> tuple[int, ...]:
         """The result's axes from the outermost in memory, which a later `view` may rely on."""
         strides = [hint(stride) for stride in example(self.root).stride()]
         return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
-
-
-def _guard(fixed: list[Any], sizes: list[int | torch.SymInt]) -> None:
-    """A match sees one call's sizes. Reading a symbol, or comparing two, makes Dynamo check the same in each call."""
-    for number in fixed:
-        type(hint(number))(number)
-    first: dict[int, int | torch.SymInt] = {}
-    for size in sizes:
-        bool(first.setdefault(hint(size), size) == size)
 
 
 def _only_widens(node: fx.Node, value: Node, reading: Reading) -> bool:

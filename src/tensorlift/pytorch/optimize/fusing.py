@@ -102,7 +102,7 @@ def _rewrite(program: Program, width: int | None) -> Rewrite | None:
     return Rewrite(calls, inputs, tuple(weights), tuple(findings), width) if findings else None
 
 
-def _call(spec: Spec, program: Program) -> OpCall | None:
+def _call(spec: Spec, program: Program) -> OpCall[str] | None:
     match spec:
         case LinearSpec(bias=None) if program[spec.weight].role == "parameter":
             return OpCall("projection", dict(x=spec.x.name), dict(member=spec.weight.name.removesuffix(".weight")))

@@ -18,7 +18,7 @@ from tensorlift.pytorch.optimize.settings import Setting, change_in
 
 
 class Rewrite(NamedTuple):
-    calls: dict[str, OpCall]  # in order, by the name of each one's result. Some are a "projection" or a "slice"
+    calls: dict[str, OpCall[str]]  # in order, by the name of each one's result. Some are a "projection" or a "slice"
     inputs: tuple[str, ...]
     weights: tuple[str, ...]  # the module's own
     findings: tuple[Finding, ...]
@@ -34,7 +34,7 @@ class Rewrite(NamedTuple):
 def forward(
     module: nn.Module, rewrite: Rewrite, settings: Sequence[Setting], *inputs: Tensor, **named: object
 ) -> object:
-    if reason := _obstacle(module, rewrite, settings, inputs, named):
+    if reason := _obstacle(module, rewrite, inputs, named) or change_in(settings):
         leave_to_pytorch(type(module).__name__, reason)
         return type(module).forward(module, *inputs, **named)
     return follow(module, rewrite, inputs)
@@ -63,13 +63,7 @@ def follow(module: nn.Module, rewrite: Rewrite, inputs: Sequence[Tensor]) -> Ten
     return y if dtype in (None, y.dtype) else y.to(dtype)
 
 
-def _obstacle(
-    module: nn.Module,
-    rewrite: Rewrite,
-    settings: Sequence[Setting],
-    inputs: Sequence[Tensor],
-    named: Mapping[str, object],
-) -> str | None:
+def _obstacle(module: nn.Module, rewrite: Rewrite, inputs: Sequence[Tensor], named: dict[str, object]) -> str | None:
     if named or len(inputs) != len(rewrite.inputs) or not all(isinstance(x, Tensor) for x in inputs):
         return f"it is not called with {len(rewrite.inputs)} positional tensors"
     if kind := unsupported(*inputs):
@@ -79,4 +73,4 @@ def _obstacle(
         return "its inputs have unexpected shapes"
     if rewrite.result_types and types_of(module, rewrite, inputs) not in rewrite.result_types:
         return "its inputs and weight have an unexpected mix of types"
-    return change_in(settings)
+    return None
