@@ -5,6 +5,8 @@ import math
 import re
 import shutil
 from contextlib import suppress
+from pathlib import Path
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -125,12 +127,20 @@ def read_all(root, entry):
     return found, weight.tolist(), reference(torch.tensor([[3, 4]])).logits.tolist()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows_read_as_clean_ones(clean, tmp_path, encoding):
+@pytest.mark.parametrize(("encoding", "may_link"), [("utf-8-sig", True), ("utf-8-sig", False), ("utf-16", True)])
+def test_files_saved_on_windows_read_as_clean_ones(clean, tmp_path, monkeypatch, encoding, may_link):
+    if not may_link:
+        monkeypatch.setattr(Path, "symlink_to", Mock(side_effect=OSError("no right to make links")))
     root = shutil.copytree(clean, tmp_path / "saved")
     for path in [*root.glob("*/*.json"), *root.glob("*/*.jinja")]:
         path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
     assert read_all(root, tmp_path) == read_all(clean, tmp_path)
+
+
+def test_a_template_alone_beside_an_adapter_loses_its_windows_line_ends(clean, tmp_path):
+    (tmp_path / "chat_template.jinja").write_bytes(b"one\r\ntwo")
+    export_text(clean / "model", tmp_path, adapter=tmp_path)
+    assert json.loads((tmp_path / "text.json").read_bytes())["chat_template"] == "one\ntwo"
 
 
 def test_a_file_in_a_legacy_encoding_is_named(clean, tmp_path):

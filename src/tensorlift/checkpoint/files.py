@@ -1,6 +1,7 @@
 """Which of a folder's or a hub repository's files define a model."""
 
 import json
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -52,7 +53,9 @@ def small_files(model: str, present: Collection[str]) -> list[str]:
     raise TensorliftError(f"{model} has no weights: {WEIGHTS} is missing.")
 
 
-def weight_files(folder: Path, present: Collection[str]) -> list[str]:
+def weight_files(folder: Path, listed: Collection[str] = ()) -> list[str]:
+    """`listed` stands for the folder's own files, where some are yet to be downloaded."""
+    present = listed or os.listdir(folder)
     # As in transformers, a single file wins over an index beside it.
     if WEIGHTS in present or INDEX not in present:
         return [WEIGHTS]

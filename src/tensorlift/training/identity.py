@@ -1,7 +1,6 @@
 """What must be the same on every rank, and in a run that resumes."""
 
 import hashlib
-import os
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -22,7 +21,7 @@ _SAMPLES, _SAMPLE_BYTES = 4096, 64
 
 def model_digest(folder: Path) -> str:
     digest = hashlib.sha256((folder / CONFIG).read_bytes())
-    for name in weight_files(folder, os.listdir(folder)):
+    for name in weight_files(folder):
         with reading(path := folder / name), path.open("rb", buffering=0) as file:
             size = path.stat().st_size
             for sample in range(_SAMPLES):

@@ -1,6 +1,5 @@
 """A checkpoint folder, as a model to trace and a source of its weights."""
 
-import os
 import re
 from collections import defaultdict
 from contextlib import suppress
@@ -178,7 +177,7 @@ def load_reference(folder: Path, dtype: torch.dtype, adapter: Path | None = None
     """The same model as transformers loads it, whole, for comparing logits."""
     config = read_config(folder)
     stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
-    files = [CONFIG, INDEX, "generation_config.json", *weight_files(folder, os.listdir(folder))]
+    files = [CONFIG, INDEX, "generation_config.json", *weight_files(folder)]
     with quietly(f"transformers cannot load the model in {folder}"), as_plain_utf8(folder, files) as plain:
         model = auto_class(folder, config).from_pretrained(
             plain,

@@ -1,7 +1,7 @@
 """The tensors in a folder's safetensors files, under the keys that the files use."""
 
 import json
-import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -33,10 +33,9 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def read_text(path: Path) -> str:
-    """Without the byte order mark that editors on Windows add."""
+    """Without the byte order mark and the line ends that editors on Windows add."""
     with reading(path):
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        return path.read_text(encoding=_encoding(path))
 
 
 def read_json(path: Path) -> Any:
@@ -48,18 +47,26 @@ def read_json(path: Path) -> Any:
 def as_plain_utf8(folder: Path, names: Iterable[str]) -> Iterator[Path]:
     """A folder in which transformers can read the named files. It fails on a byte order mark, or keeps it as text."""
     present = [name for name in names if (folder / name).is_file()]
-    texts = {name: read_text(folder / name).encode() for name in present if name.endswith(_TEXT_SUFFIXES)}
-    if all(text == (folder / name).read_bytes() for name, text in texts.items()):
+    marked = [name for name in present if name.endswith(_TEXT_SUFFIXES) and _encoding(folder / name) != "utf-8"]
+    if not marked:
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="tensorlift-", ignore_cleanup_errors=True) as scratch:
         for name in present:
             (copy := Path(scratch, name)).parent.mkdir(parents=True, exist_ok=True)
-            if name.endswith(".safetensors"):
+            if name in marked:
+                copy.write_bytes(read_text(folder / name).encode())
+                continue
+            try:
                 copy.symlink_to((folder / name).absolute())
-            else:
-                copy.write_bytes(texts[name] if name in texts else (folder / name).read_bytes())
+            except OSError:  # Windows keeps links for administrators.
+                shutil.copyfile(folder / name, copy)
         yield Path(scratch)
+
+
+def _encoding(path: Path) -> str:
+    with reading(path), path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
 
 
 class StoredTensor(NamedTuple):
@@ -83,7 +90,7 @@ class StoredTensor(NamedTuple):
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Read every file's header, which also finds a truncated file. The files stay open while their tensors are held."""
     tensors = {}
-    for name in weight_files(folder, os.listdir(folder)):
+    for name in weight_files(folder):
         with reading(path := folder / name):
             # With the default backend, every page ever read would stay mapped and count as resident memory.
             file = safe_open(path, framework="pt", backend="pread")
