@@ -90,7 +90,9 @@ def test_unused_layers_are_reported(tmp_path, model_type):
     if "layer_types" in text:
         del text["layer_types"][1:]
     edit_config(tmp_path, **fields)
-    assert re.search(r"stores \S+\.(layers|h)\.1, which its config.json leaves unused", Checkpoint(tmp_path).notice)
+    assert re.search(
+        r"stores \S+\.(layers|h)\.1, which its config.json leaves unused", Checkpoint(tmp_path).unused_note
+    )
 
 
 def test_every_load_reports_unused_layers(tmp_path):
@@ -103,7 +105,7 @@ def test_every_load_reports_unused_layers(tmp_path):
 def test_towers_and_layers_that_predict_further_tokens_are_ordinary(tmp_path):
     names = ["model.language_model.layers.2.eh_proj", "model.language_model.layers.2.mlp.up_proj", "mtp.layers.0.fc"]
     edit_tensors(save(tmp_path, "qwen3_5"), lambda x: x.update({f"{name}.weight": torch.ones(1) for name in names}))
-    assert Checkpoint(tmp_path).notice is None
+    assert Checkpoint(tmp_path).unused_note is None
 
 
 @pytest.fixture(scope="module")
@@ -153,7 +155,7 @@ def test_a_file_in_a_legacy_encoding_is_named(clean, tmp_path):
 def test_a_config_that_disagrees_with_the_stored_layers_is_named_before_tracing(tmp_path):
     small_model("llama", num_hidden_layers=2, attention_bias=True).save_pretrained(tmp_path)
     edit_config(tmp_path, attention_bias=False, sliding_window=0)  # Llama reads no window.
-    assert "8 parts, from model.layers.0.self_attn.k_proj.bias" in Checkpoint(tmp_path).notice
+    assert "8 parts, from model.layers.0.self_attn.k_proj.bias" in Checkpoint(tmp_path).unused_note
     edit_config(tmp_path, num_hidden_layers=40)
     with pytest.raises(TensorliftError, match=r"lacks the tensor model\.layers\.39\..* has 40 layers"):
         Checkpoint(tmp_path)

@@ -1,6 +1,5 @@
 """`tensorlift verify`."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -72,11 +71,7 @@ def verify(
 
 
 def _verdict(model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar) -> Verdict:
-    def mean_errors(dtype: str) -> list[float]:
-        errors = list(_errors(model, source, dtype, texts, progress))
-        return np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
-
-    error, limit = mean_errors(dtype)
+    error, limit = _errors(model, source, dtype, texts, progress)
     if dtype in BITS:
         origin = f"{QUANTISED_MARGIN} times transformers' own rounded to {dtype}"
         return Verdict("mean KL divergence from float32", error, QUANTISED_MARGIN * limit, origin)
@@ -86,7 +81,7 @@ def _verdict(model: Model, source: Source, dtype: str, texts: list[list[int]], p
     if error > limit:
         # A model that transformers cannot run in float64 keeps its first verdict.
         with suppress(TensorliftError):
-            return _beside_float64(verdict, *mean_errors("float64"))
+            return _beside_float64(verdict, *_errors(model, source, "float64", texts, progress))
     return verdict
 
 
@@ -114,25 +109,25 @@ def _sample_ids(model: Model, count: int) -> list[int]:
     return model.encode("\n".join(topics.values())[: 16 * count])[:count]
 
 
-def _errors(
-    model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar
-) -> Iterator[tuple[float, float]]:
-    """For each text, our error, and its limit or transformers' own."""
+def _errors(model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar) -> list[float]:
+    """Our error, and its limit or transformers' own, over all tokens."""
     progress("Comparing with transformers", 0, len(texts))
     from tensorlift.frontend.eager import eager_logits
 
     eager = partial(eager_logits, source.folder, texts=texts, adapter=source.adapter)
     other = eager("bfloat16", bits=BITS[dtype][0]) if dtype in BITS else eager(dtype)
-    for done, (ids, expected) in enumerate(zip(texts, eager("float32"), strict=True), start=1):
+    errors = []
+    for ids, expected in zip(texts, eager("float32"), strict=True):
         actual = _prefill_then_decode(model, ids)
         if dtype == "float32":
-            yield relative_rms_error(actual, expected), FLOAT32_LIMIT
+            errors.append((relative_rms_error(actual, expected), FLOAT32_LIMIT))
         elif dtype == "float64":
             exact = next(other)
-            yield relative_rms_error(actual, exact), relative_rms_error(expected, exact)
+            errors.append((relative_rms_error(actual, exact), relative_rms_error(expected, exact)))
         else:
-            yield kl_divergences(actual, expected).mean(), kl_divergences(next(other), expected).mean()
-        progress("Comparing with transformers", done, len(texts))
+            errors.append((kl_divergences(actual, expected).mean(), kl_divergences(next(other), expected).mean()))
+        progress("Comparing with transformers", len(errors), len(texts))
+    return np.average(errors, axis=0, weights=[len(text) for text in texts]).tolist()
 
 
 def _prefill_then_decode(model: Model, ids: list[int]) -> np.ndarray:

@@ -14,8 +14,7 @@ from tensorlift.decoding.message_forms import Message
 from tensorlift.decoding.quoting import Encoded, Quoting
 from tensorlift.errors import BadValueError, TensorliftError, reporting
 from tensorlift.frontend.checkpoint.config import context_length, read_config
-from tensorlift.frontend.endings import read_endings
-from tensorlift.frontend.text import text_settings
+from tensorlift.frontend.text import read_settings
 from tensorlift.frontend.tokenizer import read_tokenizer
 from tensorlift.training.columns import Columns
 from tensorlift.training.conversations import Replies, Text, checked_messages
@@ -38,7 +37,7 @@ class Reader:
             raise BadValueError(f"{model} has no tokenizer, which finetune needs")
         self.tokenizer = tokenizer
         config = read_config(model)
-        settings = text_settings(self.tokenizer, read_endings(model, self.tokenizer))
+        settings = read_settings(model, tokenizer)
         self._backend = self.tokenizer.backend_tokenizer
         self._template = settings.chat_template
         self._quoting = Quoting(self._backend, settings)

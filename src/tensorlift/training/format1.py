@@ -17,7 +17,7 @@ from tensorlift.decoding.message_forms import Message
 from tensorlift.decoding.quoting import Encoded
 from tensorlift.frontend.checkpoint.config import context_length, read_config
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.endings import read_endings
+from tensorlift.frontend.text import read_settings
 from tensorlift.frontend.tokenizer import chat_template
 from tensorlift.training.conversations import Render, Text
 from tensorlift.training.examples import Example, example_of
@@ -34,7 +34,7 @@ def examples(model: Path, data: Path, max_length: int, now: datetime) -> list[Ex
     backend.no_truncation()
     backend.no_padding()
     # Without a tokenizer to check them against, all the configs' stop ids count, as they did then.
-    stop_ids = [x for x in (*read_endings(model, None).stop_ids, tokenizer.eos_token_id) if x is not None]
+    stop_ids = [x for x in (*read_settings(model, None).stop_ids, tokenizer.eos_token_id) if x is not None]
     length = min(max_length, context_length(read_config(model)) or max_length)
     found = []
     try:

@@ -50,8 +50,8 @@ class ExpertLayer:
 class Network:
     def __init__(self, folder: Path, ranks: Ranks, ownership: Sequence[int] | None = None) -> None:
         self.checkpoint = Checkpoint(folder)
-        if self.checkpoint.notice:
-            warnings.warn(self.checkpoint.notice, stacklevel=1)
+        if self.checkpoint.unused_note:
+            warnings.warn(f"{folder} {self.checkpoint.unused_note}", stacklevel=1)
         self.model: PreTrainedModel = self.checkpoint.model.requires_grad_(False)
         self.device = ranks.device
         self.parts = parts_of(self.model)

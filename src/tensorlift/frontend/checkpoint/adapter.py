@@ -4,7 +4,6 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint.adapter_keys import OUTSIDE_TEXT, Place, Places
 from tensorlift.frontend.checkpoint.tensors import read_json, reading
-from tensorlift.frontend.checkpoint.wrapper import build_wrapper, path_of
+from tensorlift.frontend.checkpoint.wrapper import path_of
 
 # Any other field that is set asks for something besides low-rank products and whole tensors.
 _UNDERSTOOD = re.compile(
@@ -73,7 +72,7 @@ class Adapter:
             stored = load_file(folder / ADAPTER_WEIGHTS)
         self._check_values(stored)
         with reading(folder / ADAPTER_CONFIG):
-            self._read(stored, Places(model, self._config, partial(build_wrapper, checkpoint, model)))
+            self._read(stored, Places(model, self._config, checkpoint))
         self._follow_tied_embedding()
         self._check_saved_shapes()
         self._fit_model()
@@ -193,13 +192,10 @@ class Adapter:
     def _fit_model(self) -> None:
         """Gives each name a parameter of the right shape, which it shares only with names that stay equal."""
         changed = {self._state[name] for name in (*self._products, *self._saved)}
-        groups: dict[Tensor, list[str]] = defaultdict(list)
+        successors: dict[Tensor, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, old in self._state.items():
             if old in changed and isinstance(old, nn.Parameter):
-                groups[old].append(name)
-        for old, names in groups.items():
-            made: dict[str, nn.Parameter] = {}
-            for name in names:
+                made = successors[old]
                 twin = next((x for other, x in made.items() if self._are_equal(name, other)), None)
                 made[name] = nn.Parameter(old.new_empty(self._saved.get(name, old).shape)) if twin is None else twin
                 owner, _, attribute = name.rpartition(".")

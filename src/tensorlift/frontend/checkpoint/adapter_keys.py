@@ -1,15 +1,16 @@
 """Which tensor a key of a PEFT adapter is about, whatever the class or the version of transformers it came from."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from transformers import PreTrainedModel
 from transformers.core_model_loading import Concatenate, MergeModulelist, WeightConverter
 
 from tensorlift.frontend.checkpoint.conversion import Renamer
-from tensorlift.frontend.checkpoint.wrapper import counterpart, decoder_path
+from tensorlift.frontend.checkpoint.wrapper import build_wrapper, counterpart, decoder_path
 
 PREFIX = "base_model.model."
 _FACTOR = re.compile(
@@ -40,13 +41,8 @@ class Located(NamedTuple):
 
 
 class Places:
-    def __init__(
-        self,
-        model: PreTrainedModel,
-        config: Mapping[str, Collection[str] | None],
-        build_wrapper: Callable[[], PreTrainedModel | None] = lambda: None,
-    ) -> None:
-        self._model, self._config, self._build_wrapper = model, config, build_wrapper
+    def __init__(self, model: PreTrainedModel, config: Mapping[str, Collection[str] | None], checkpoint: Path) -> None:
+        self._model, self._config, self._checkpoint = model, config, checkpoint
         self._renamer, self._decoder = Renamer(model), decoder_path(model)
         self._parameters, self._copied = (config.get(x) or () for x in ("target_parameters", "modules_to_save"))
 
@@ -67,16 +63,14 @@ class Places:
 
     @cached_property
     def _wrapper(self) -> "Places | None":
-        wrapper = self._build_wrapper()
-        return None if wrapper is None else Places(wrapper, self._config)
+        wrapper = build_wrapper(self._checkpoint, self._model)
+        return None if wrapper is None else Places(wrapper, self._config, self._checkpoint)
 
     def _locate(self, key: str) -> Located:
         role: Role
         if found := _FACTOR.fullmatch(key):
-            name, role = (
-                self._adapted(found["path"], found["wraps"].count(".")),
-                "A" if found["side"].endswith("A") else "B",
-            )
+            name = self._adapted(found["path"], found["wraps"].count("."))
+            role = "A" if found["side"].endswith("A") else "B"
         else:
             name = _WRAPPERS.sub("", key)
             is_copy = ".original_module." not in key and any(f"{module}." in name for module in self._copied)

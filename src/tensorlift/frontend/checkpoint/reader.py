@@ -25,7 +25,6 @@ class Checkpoint:
 
     def __init__(self, folder: Path, adapter: Path | None = None) -> None:
         self.folder = folder
-        self._adapter: Adapter | None = None
         config = read_config(folder)
         self.stored = stored_tensors(folder)
         with quietly(f"transformers cannot build the model in {folder}"):
@@ -47,7 +46,6 @@ class Checkpoint:
         if unused:
             parts = unused[0] if len(unused) == 1 else f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
             self.unused_note = f"stores {parts}, which its config.json leaves unused."
-        self.notice = self.unused_note and f"{folder} {self.unused_note}"
 
     def shape(self, name: str) -> torch.Size:
         return self._state[name].shape
