@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tensorlift
 from tensorlift import TensorliftError
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
-from tensorlift.training import checkpoints, export, loss
+from tensorlift.training import export, loss, optimiser
 from tensorlift.training.loop import clock
 from tensorlift.training.network import Network
 from tensorlift.training.ranks import Ranks
@@ -162,11 +162,11 @@ def test_load_merges_an_adapter_and_sees_it_change(moe, sums, tmp_path):
 def test_a_run_that_stops_while_saving_resumes_to_the_same_losses(moe, sums, tmp_path, monkeypatch):
     options = "--steps", 6, "--save-every", 2, "--batch-size", 3, "--lr", 1e-2
     finetune(moe, sums, tmp_path / "whole", *options)
-    write, files = checkpoints.write_tensors, len(list(tmp_path.glob("whole/tensorlift-checkpoint-6/*")))
+    write, files = optimiser.write_tensors, len(list(tmp_path.glob("whole/tensorlift-checkpoint-6/*")))
     for fatal in (3, files + 3):
         calls = iter(range(99999))
         with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-            patch.setattr(checkpoints, "write_tensors", lambda *x, **y: (write(*x, **y), 1 / (next(calls) - fatal)))  # noqa: B023
+            patch.setattr(optimiser, "write_tensors", lambda *x, **y: (write(*x, **y), 1 / (next(calls) - fatal)))  # noqa: B023
             finetune(moe, sums, tmp_path / "cut", *options, "--resume")
     with (tmp_path / "cut/metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "lo')

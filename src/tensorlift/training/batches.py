@@ -3,7 +3,7 @@
 A step's examples depend on the seed and its number alone, so a run resumes at any number of ranks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from typing import NamedTuple
@@ -37,6 +37,9 @@ class Pass(NamedTuple):
     @property
     def is_idle(self) -> bool:
         return bool((self.targets == IGNORED).all())
+
+
+Passes = Callable[[Sequence[Example]], list[Pass]]
 
 
 def split(examples: list[Example], share: float, seed: int) -> tuple[list[Example], list[Example]]:

@@ -44,11 +44,8 @@ class Columns:
         self._names |= {field: [column] if column else [] for field, column in named.items()}
         self._forms = [form for form in _FORMS if self._named.keys() & set(form)]
         self._unseen = set(self._named)
-
-    @property
-    def headers(self) -> set[str]:
-        """A table has at least one of these."""
-        return {name.lower() for field in _REQUIRED for name in self._names[field]}
+        # A table has at least one of these.
+        self.headers = {name.lower() for field in _REQUIRED for name in self._names[field]}
 
     def read(self, row: object) -> tuple[dict[str, Any], list[str]]:
         """The fields of the row's form, and the columns that are ignored."""

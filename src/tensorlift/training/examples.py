@@ -18,7 +18,7 @@ from tensorlift.frontend.text import read_settings
 from tensorlift.frontend.tokenizer import read_tokenizer
 from tensorlift.training.columns import Columns
 from tensorlift.training.conversations import Replies, Text, checked_messages
-from tensorlift.training.rows import Document, data_files, read_rows
+from tensorlift.training.rows import RUNNING_TEXT, data_files, read_rows
 
 # Tokenising takes over 100 bytes a character, so a text file goes in pieces of about this many.
 _PIECE = 1 << 20
@@ -56,8 +56,8 @@ class Reader:
                 place = line if file == path else f"{file.relative_to(path).as_posix()}, {line}"
                 remarks: list[str] = []
                 with reporting(f"{file}, {line}", TensorliftError, kind=BadValueError):
-                    if isinstance(row, Document):
-                        examples = list(self._windows(row.text))
+                    if file.suffix.lower() == RUNNING_TEXT:
+                        examples = list(self._windows(row))
                     else:
                         fields, others = layout.read(row)
                         ignored |= dict.fromkeys(others)

@@ -14,10 +14,6 @@ Group = dist.ProcessGroup | None
 _BAD_IDS = -1
 
 
-def even_ownership(experts: int, ranks: int) -> tuple[int, ...]:
-    return tuple(experts * rank // ranks for rank in range(ranks + 1))
-
-
 def check_ownership(ownership: Sequence[int], ranks: int, experts: int | None = None) -> None:
     bounds = list(ownership)
     if len(bounds) != ranks + 1 or bounds[0] != 0 or bounds != sorted(bounds) or experts not in (None, bounds[-1]):

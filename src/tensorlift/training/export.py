@@ -19,7 +19,7 @@ from tensorlift.frontend.checkpoint.adapter_keys import PREFIX
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.tensors import read_text
 from tensorlift.frontend.checkpoint.wrapper import build_wrapper, counterpart
-from tensorlift.training.checkpoints import write_tensors
+from tensorlift.training.folder import write_tensors
 from tensorlift.training.network import Network
 from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
@@ -43,8 +43,8 @@ def write_adapter(
     to: Path, source: Source, network: Network, recipe: TrainingRecipe, optimiser: Optimiser, ranks: Ranks
 ) -> None:
     factors: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for x, state in optimiser.states.items():
-        value = x.gathered(state["value"], ranks)
+    for x in optimiser.trainables:
+        value = optimiser.whole(x)
         if x.experts is not None:
             count, outputs, _ = network.checkpoint.shape(x.weight)
             # With b at zero, a frozen expert or half is unchanged.
@@ -63,23 +63,19 @@ def write_adapter(
             (modules if is_module else parameters).append(path if is_module else name)
             _add_factors(tensors, path, flat_factors(pair["a"], pair["b"]))
     transposed = any(is_transposed(network.model.get_submodule(name.rpartition(".")[0])) for name in factors)
-
-    def write() -> None:
-        write_tensors(to / ADAPTER_WEIGHTS, tensors)
-        config = LoraConfig(
-            task_type="CAUSAL_LM",
-            base_model_name_or_path=source.name,
-            revision=source.revision,
-            inference_mode=True,
-            r=recipe.lora_rank,
-            lora_alpha=recipe.lora_alpha,
-            fan_in_fan_out=transposed,
-            target_modules=modules[::-1],
-            target_parameters=parameters[::-1] or None,
-        )
-        config.save_pretrained(str(to))
-
-    ranks.on_first(write)
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=source.name,
+        revision=source.revision,
+        inference_mode=True,
+        r=recipe.lora_rank,
+        lora_alpha=recipe.lora_alpha,
+        fan_in_fan_out=transposed,
+        target_modules=modules[::-1],
+        target_parameters=parameters[::-1] or None,
+    )
+    ranks.on_first(partial(write_tensors, to / ADAPTER_WEIGHTS, tensors))
+    ranks.on_first(partial(config.save_pretrained, str(to)))
 
 
 def _add_factors(tensors: dict[str, Tensor], path: str, factors: Iterable[Tensor]) -> None:
@@ -122,7 +118,7 @@ def write_checkpoint(
 
     for file, keys in zip(files, shards, strict=True):
         chosen = [x for x in optimiser.trainables if not checkpoint.keys_of(x.weight).isdisjoint(keys)]
-        values = {x: x.gathered(optimiser.states[x]["value"], ranks) for x in chosen}
+        values = {x: optimiser.whole(x) for x in chosen}
         ranks.on_first(partial(write_shard, file, keys, values))
     ranks.on_first(write_the_rest)
 

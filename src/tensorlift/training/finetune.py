@@ -14,8 +14,7 @@ import msgspec
 from tensorlift.checkpoint.source import locate, utf8_path
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.checkpoint.vetting import vet_config
-from tensorlift.training import batches, checkpoints, export, format1, identity
-from tensorlift.training.choice import choose_experts
+from tensorlift.training import batches, export, format1, identity
 from tensorlift.training.examples import Example, Note, Reader
 from tensorlift.training.folder import METRICS, Folder, Run
 from tensorlift.training.loop import Loop, Record
@@ -24,7 +23,7 @@ from tensorlift.training.network import Network
 from tensorlift.training.optimiser import Optimiser
 from tensorlift.training.ranks import Ranks
 from tensorlift.training.settings import Schedule, TrainingRecipe, chosen
-from tensorlift.training.trainables import Trainable, choose_trainables
+from tensorlift.training.trainables import Trainable, choose_experts, choose_trainables
 
 
 def finetune(
@@ -69,7 +68,7 @@ def finetune(
         run.experts = continued.experts if continued else choose_experts(network, recipe, training, passes, ranks)
         optimiser = Optimiser(choose_trainables(network, recipe, run.experts), ranks)
         if done := ranks.on_first(partial(folder.open, run)):
-            checkpoints.restore(folder, done, optimiser, ranks)
+            optimiser.restore(folder, done)
         if resume:
             note(f"Resuming after step {done}" if done else f"{out} has no checkpoint, so this run starts at step 1")
         steps = _steps(recipe, schedule, training)

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import msgspec
 from filelock import FileLock
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
 
 from tensorlift.errors import BadValueError, TensorliftError, reporting
 from tensorlift.training.settings import Schedule, TrainingRecipe
@@ -136,6 +139,12 @@ class Folder:
 
     def _checkpoints(self) -> dict[int, Path]:
         return {int(found[1]): path for path in self.path.glob("*") if (found := _CHECKPOINT.fullmatch(path.name))}
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:
+    with reporting(f"Cannot write {path}", SafetensorError):
+        save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt", **metadata})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves a file to its owner alone.
 
 
 def _step_of(line: bytes) -> float:

@@ -12,8 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from tensorlift.errors import TensorliftError
-from tensorlift.training import checkpoints
-from tensorlift.training.batches import Pass
+from tensorlift.training.batches import Passes
 from tensorlift.training.examples import Example, Note
 from tensorlift.training.folder import Folder
 from tensorlift.training.loss import summed_loss
@@ -22,7 +21,6 @@ from tensorlift.training.ranks import Ranks
 from tensorlift.training.settings import Schedule
 
 Record = dict[str, float]
-Passes = Callable[[Sequence[Example]], list[Pass]]
 
 
 @dataclass
@@ -74,7 +72,7 @@ class Loop:
     def _save(self, step: int) -> None:
         if step > self.saved:
             self._evaluate(step)
-            checkpoints.save(self.folder, step, self.optimiser, self.ranks)
+            self.optimiser.save(self.folder, step)
             self.saved = step
 
     @torch.no_grad()

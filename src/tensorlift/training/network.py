@@ -16,7 +16,9 @@ from tensorlift.pytorch.ops.cubes import LowRank, Override
 from tensorlift.pytorch.ops.experts import routed_experts, run_experts
 from tensorlift.pytorch.ops.routing import combine_rows, spread_rows
 from tensorlift.pytorch.optimize import experts, optimize_module
-from tensorlift.training.exchange import check_ownership, even_ownership, through_owners
+from tensorlift.training.batches import Pass
+from tensorlift.training.exchange import check_ownership, through_owners
+from tensorlift.training.loss import decoded
 from tensorlift.training.parts import parts_of
 from tensorlift.training.ranks import Ranks
 
@@ -74,6 +76,18 @@ class Network:
         for buffer in self.model.buffers():
             buffer.data = buffer.to(ranks.device)
 
+    @torch.no_grad()
+    def count_uses(self, passes: list[Pass]) -> dict[str, Tensor]:
+        """How many of this rank's tokens go to each expert of each layer."""
+        uses = {path: torch.zeros(layer.ownership[-1], dtype=torch.int64) for path, layer in self.layers.items()}
+        for one in passes:
+            for path, layer in self.layers.items():
+                layer.uses = None if one.is_idle else uses[path]
+            decoded(self.model, one.ids, one.positions)
+        for layer in self.layers.values():
+            layer.uses = None
+        return uses
+
     def _choose_attention(self) -> None:
         """The fused form keeps no matrix of scores for the backward pass, but it leaves out a soft cap."""
         capped = getattr(self.model.config.get_text_config(decoder=True), "attn_logit_softcapping", None)
@@ -83,7 +97,7 @@ class Network:
 
     def _own_experts(self, path: str, module: nn.Module, ranks: Ranks, given: Sequence[int] | None) -> ExpertLayer:
         count = len(module.get_parameter(experts.CUBES["down"]))
-        ownership = even_ownership(count, ranks.size) if given is None else given
+        ownership = [count * rank // ranks.size for rank in range(ranks.size + 1)] if given is None else given
         check_ownership(ownership, ranks.size, count)
         owned = range(ownership[ranks.rank], ownership[ranks.rank + 1])
         cubes = {cube: self.checkpoint.read(f"{path}.{name}", owned) for cube, name in experts.CUBES.items()}

@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
 
@@ -17,16 +17,11 @@ from tensorlift.errors import BadValueError
 from tensorlift.training.folder import RUN
 from tensorlift.training.settings import FIELDS
 
+RUNNING_TEXT = ".txt"  # The one row of such a file is all its text.
 _MOST_NAMED = 8
 _JSON_ROW = re.compile(r'[\s\[]*\{\s*"\w+"\s*:')
 
 PlacedRows = Iterator[tuple[str, Any]]
-
-
-class Document(NamedTuple):
-    """The one row of a text file."""
-
-    text: str
 
 
 def data_files(path: Path, note: Callable[[str], None]) -> list[Path]:
@@ -83,7 +78,7 @@ def _text(path: Path) -> PlacedRows:
     if _JSON_ROW.match(text):
         raise BadValueError(f"{path} holds rows of JSON, which would be learnt as they are spelt. Rename it to .json")
     if text.strip():
-        yield "line 1", Document(text.rstrip())  # Editors differ on how a file ends.
+        yield "line 1", text.rstrip()  # Editors differ on how a file ends.
 
 
 def _decoded(text: str, path: Path, first_line: int) -> Any:
@@ -144,10 +139,8 @@ def _csv(path: Path, columns: Collection[str]) -> PlacedRows:
             if len(cells) > len(names):
                 raise BadValueError(f"{path}, line {line}: the row has {len(cells)} cells, and the header {len(names)}")
             if line > 1 and any(map(str.strip, cells)):
-                yield (
-                    f"line {line}",
-                    {name: x.replace("\r\n", "\n") for name, x in zip(names, cells, strict=False) if x},
-                )
+                row = {name: x.replace("\r\n", "\n") for name, x in zip(names, cells, strict=False) if x}
+                yield f"line {line}", row
             line = records.line_num + 1
     except csv.Error as error:
         raise BadValueError(
@@ -174,6 +167,6 @@ def _without_nulls(value: object) -> object:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-_READERS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".parquet": _parquet, ".txt": _text}
+_READERS = {".jsonl": _json, ".ndjson": _json, ".json": _json, ".parquet": _parquet, RUNNING_TEXT: _text}
 _TABLES = (".csv", ".tsv")
 SUFFIXES = (*_READERS, *_TABLES)

@@ -17,10 +17,14 @@ from tensorlift.errors import BadValueError
 from tensorlift.pytorch.linear import linear
 from tensorlift.pytorch.ops.cubes import LowRank, Override
 from tensorlift.pytorch.optimize.experts import CUBES, is_experts, refusal
+from tensorlift.training.batches import Passes, of_step
+from tensorlift.training.examples import Example
 from tensorlift.training.network import ExpertLayer, Network
 from tensorlift.training.parts import matrix_of
 from tensorlift.training.ranks import Ranks
 from tensorlift.training.settings import TrainingRecipe
+
+COUNTED_EXAMPLES = 128
 
 
 @dataclass(eq=False)
@@ -38,27 +42,37 @@ class Trainable:
         self.tensor.requires_grad_()
 
     @property
-    def name(self) -> str:
-        return f"{self.weight}.{self.role}"
+    def file(self) -> str:
+        return f"{self.weight}.{self.role}.safetensors"
 
     @property
     def whole_shape(self) -> tuple[int, ...]:
         return self.tensor.shape if self.experts is None else (len(self.experts), *self.tensor.shape[1:])
 
-    def gathered(self, own: Tensor, ranks: Ranks) -> Tensor:
-        """The whole of something shaped like `tensor`, from all ranks' shares and on the CPU."""
-        if self.experts is None or ranks.size == 1:
-            return own.detach().cpu()
-        whole = own.new_empty(self.whole_shape)
-        whole[self.share(ranks.rank)] = own.detach()
-        for rank in range(ranks.size):
-            ranks.broadcast(whole[self.share(rank)], rank)
-        return whole.cpu()
-
     def share(self, rank: int) -> slice | EllipsisType:
         if self.experts is None:
             return ...
         return slice(*np.searchsorted(self.experts, self.ownership[rank : rank + 2]).tolist())
+
+
+def choose_experts(
+    network: Network, recipe: TrainingRecipe, examples: Sequence[Example], passes: Passes, ranks: Ranks
+) -> dict[str, list[int]]:
+    counts = {path: layer.ownership[-1] for path, layer in network.layers.items()}
+    if recipe.chooses_experts and not counts:
+        raise BadValueError("this model has no experts to choose from")
+    fewest = min(counts.values(), default=0)
+    if recipe.experts is not None:
+        if not recipe.experts or not all(0 <= expert < fewest for expert in recipe.experts):
+            raise BadValueError(f"--experts takes numbers from 0 to {fewest - 1}, not {list(recipe.experts)}")
+        return {path: sorted(set(recipe.experts)) for path in counts}
+    if recipe.top_experts is None:
+        return {path: list(range(count)) for path, count in counts.items()}
+    if recipe.top_experts > fewest:
+        raise BadValueError(f"--top-experts is {recipe.top_experts}, and a layer has {fewest}")
+    sample = of_step(examples, 1, min(len(examples), COUNTED_EXAMPLES), recipe.seed)
+    uses = {path: ranks.sum(x) for path, x in network.count_uses(passes(sample)).items()}
+    return {path: sorted((-x).argsort(stable=True)[: recipe.top_experts].tolist()) for path, x in uses.items()}
 
 
 def choose_trainables(
