@@ -72,7 +72,7 @@ def load_module(
 
 
 def _open(directory: Path, settings: Settings, name: str = "") -> Model:
-    text = load_settings(directory)
+    text, blocks = load_settings(directory), directory / BLOCKS_FILE
     engine = Engine(directory, settings.backend)
     if engine.image.checkpoint_note:
         warnings.warn(f"{name} {engine.image.checkpoint_note}", stacklevel=3)
@@ -82,15 +82,10 @@ def _open(directory: Path, settings: Settings, name: str = "") -> Model:
         engine,
         Tokenizer.load(directory) if text.has_tokenizer else None,
         text.stop_ids,
-        _block_settings(directory),
+        msgspec.json.decode(blocks.read_bytes(), type=BlockSettings) if blocks.is_file() else None,
         stop_strings=text.stop_strings,
         suppress_tokens=text.suppress_tokens,
     )
-
-
-def _block_settings(directory: Path) -> BlockSettings | None:
-    path = directory / BLOCKS_FILE
-    return msgspec.json.decode(path.read_bytes(), type=BlockSettings) if path.is_file() else None
 
 
 def _checked_stop_ids(stop_ids: Iterable[int] | None) -> list[int] | None:

@@ -51,10 +51,8 @@ class Constant:
     def ignores_length(self, context: int) -> bool:
         """Whether a position's value stays the same however many tokens follow it."""
         if context not in self._ignores_length:
-            lengths = checked_lengths(1, context - 1)
-            self._ignores_length[context] = self._never_reads_length or all(
-                self._is_prefix(x, context) for x in lengths
-            )
+            lengths = [] if self._never_reads_length else checked_lengths(1, context - 1)
+            self._ignores_length[context] = all(self._is_prefix(x, context) for x in lengths)
         return self._ignores_length[context]
 
     @cached_property

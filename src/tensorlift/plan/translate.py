@@ -73,17 +73,11 @@ class Translator:
             case specs.EmbeddingSpec():
                 ids = self._in_runs(view(spec.ids), dtype="int32")
                 return self._add(steps.LookupStep(ids, (steps.Rows(spec.table),), output=y))
-            case specs.LinearSpec():
-                x = groups(spec.x)
-                self._add(steps.MatmulStep(x, {"x": (steps.Rows(spec.weight),)}, repeat=len(x.columns), output=y))
-                return (
-                    self._map(X + rows.BIAS, dict(x=y, bias=view(spec.bias)), View.fresh(*y.shape)) if spec.bias else y
-                )
-            case specs.ExpertLinearSpec():
-                x, ids = groups(spec.x), self._in_runs(view(spec.ids), 1, "int32")
-                return self._add(
-                    steps.MatmulStep(x, {"x": (steps.Rows(spec.weight),)}, repeat=ids.size, expert_ids=ids, output=y)
-                )
+            case specs.LinearSpec() if spec.bias:
+                product = self._matmul(spec, View.fresh(*y.shape))
+                return self._map(X + rows.BIAS, dict(x=product, bias=view(spec.bias)), y)
+            case specs.LinearSpec() | specs.ExpertLinearSpec():
+                return self._matmul(spec, y)
             case specs.TopKSpec():
                 return self._add(steps.TopKStep(groups(spec.x), output=View.fresh(*y.shape, dtype="int32")))
             case specs.GatherSpec():
@@ -104,6 +98,11 @@ class Translator:
             case _ if formula := rows.formula_of(spec):
                 return self._row_spec(spec, formula, y)
         raise TypeError(f"{spec.title} has no step")
+
+    def _matmul(self, spec: specs.LinearSpec | specs.ExpertLinearSpec, y: View) -> View:
+        x, matrices = self._groups(spec.x), {"x": (steps.Rows(spec.weight),)}
+        ids = self._in_runs(self._view(spec.ids), 1, "int32") if isinstance(spec, specs.ExpertLinearSpec) else None
+        return self._add(steps.MatmulStep(x, matrices, len(x.columns), ids, output=y))
 
     def _row_spec(self, spec: Spec, formula: Formula, y: View) -> View:
         views = {name: self._view(getattr(spec, name)) for name in formula.inputs}

@@ -78,16 +78,13 @@ class Engine:
             given = np.asarray(ids)
         except (ValueError, TypeError) as error:
             raise BadValueError(f"token ids must be a flat list of integers: {error}") from error
+        shape, last = list(given.shape), self.image.id_limit - 1
         if given.ndim != 1 or not given.size:
-            raise BadValueError(
-                f"token ids must be a flat list of at least one integer, not of shape {list(given.shape)}"
-            )
+            raise BadValueError(f"token ids must be a flat list of at least one integer, not of shape {shape}")
         if given.dtype.kind not in "iu":
-            raise BadValueError(
-                f"token ids must be integers from 0 to {self.image.id_limit - 1}, not {given.dtype} values"
-            )
-        if outside := given[(given < 0) | (given >= self.image.id_limit)][:1].tolist():
-            raise BadValueError(f"the token id {outside[0]} is outside the vocabulary, 0 to {self.image.id_limit - 1}")
+            raise BadValueError(f"token ids must be integers from 0 to {last}, not {given.dtype} values")
+        if outside := given[(given < 0) | (given > last)][:1].tolist():
+            raise BadValueError(f"the token id {outside[0]} is outside the vocabulary, 0 to {last}")
         return given.tolist()
 
     def check_block(self, rows: int) -> None:

@@ -77,7 +77,7 @@ class CountedKernel:
         return self._counts.max() / self._counts[:threads].mean()
 
 
-@pytest.mark.parametrize("bits", [None, 4])
+@pytest.mark.parametrize("bits", [None, 8, 4])
 def test_every_matmul_of_an_8b_model_goes_round_the_team(target, bits):
     unused, worst = np.zeros(1), Counter()
     for name, (depth, outputs, matrices) in MATMULS.items():

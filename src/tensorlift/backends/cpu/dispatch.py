@@ -94,9 +94,8 @@ def _run_calls(k: Kernel, phase: Pointer, share: Int, threads: Int, scratch: Poi
 def _stamp(k: Kernel, shared: Pointer, slot: Int) -> None:
     """Every share writes the time, so the one that finishes last leaves its own."""
     with k.when(shared[Shared.PROFILE].differs(0)):
-        (shared[Shared.PROFILE].as_pointer("int64") + slot).store_atomic(
-            Int(k, k.intrinsic("llvm.readcyclecounter", I64))
-        )
+        now = Int(k, k.intrinsic("llvm.readcyclecounter", I64))
+        (shared[Shared.PROFILE].as_pointer("int64") + slot).store_atomic(now)
 
 
 def _spin(k: Kernel, shared: Pointer, spins: Variable[Int]) -> None:

@@ -129,9 +129,8 @@ class Value:
     def shuffled(self, lanes: list[int], following: Self | None = None) -> Self:
         """Lanes past this vector's are those of `following`."""
         mask = ir.Constant(ir.VectorType(I32, len(lanes)), lanes)
-        return type(self)(
-            self.k, self.k.ir.shuffle_vector(self.raw, (self if following is None else following).raw, mask)
-        )
+        second = self if following is None else following
+        return type(self)(self.k, self.k.ir.shuffle_vector(self.raw, second.raw, mask))
 
     def joined(self, following: Self) -> Self:
         return self.shuffled(list(range(2 * self.raw.type.count)), following)
@@ -369,9 +368,8 @@ class Pointer:
 
     def exchange(self, expected: Int, value: Int) -> Bool:
         """Stores the value if the memory holds what is expected, and says whether it did."""
-        return Bool(
-            self.k, self.k.ir.extract_value(self.k.ir.cmpxchg(self.raw, expected.raw, value.raw, "monotonic"), 1)
-        )
+        outcome = self.k.ir.cmpxchg(self.raw, expected.raw, value.raw, "monotonic")
+        return Bool(self.k, self.k.ir.extract_value(outcome, 1))
 
     def prefetch(self, level: int = 1) -> None:
         """Asks for a line in the cache of this level. Never faults."""

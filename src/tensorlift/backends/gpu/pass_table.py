@@ -44,11 +44,9 @@ class PassTable:
                 pages.extend(table)
             segments.extend(segment._replace(pools=addresses[-1]))
             owners.extend([number] * segment.rows)
-        sections, whole = (
-            (segments, batch.ids, batch.positions, owners, batch.wanted_rows, array("q", tiles)),
-            bytearray(),
-        )
-        for start, section in zip(starts, (*sections, pages), strict=True):
+        sections = segments, batch.ids, batch.positions, owners, batch.wanted_rows, array("q", tiles), pages
+        whole = bytearray()
+        for start, section in zip(starts, sections, strict=True):
             whole += bytes(8 * start - len(whole)) + section.tobytes()
         host = torch.frombuffer(whole, dtype=torch.int64)
         self._memory[: len(host)].copy_(host.pin_memory() if self._memory.is_cuda else host, non_blocking=True)

@@ -2,13 +2,4 @@
 
 from tensorlift.frontend.rules import attention, conv, experts, linear, norms, rope, softmax, swiglu
 
-RULES = (
-    *attention.RULES,
-    *conv.RULES,
-    *experts.RULES,
-    *linear.RULES,
-    *norms.RULES,
-    *softmax.RULES,
-    *rope.RULES,
-    *swiglu.RULES,
-)
+RULES = [rule for module in (attention, conv, experts, linear, norms, softmax, rope, swiglu) for rule in module.RULES]

@@ -29,11 +29,7 @@ def attention(match: Match) -> AttentionSpec:
     parts = _split_scores(scores)
     q, keys = parts.product.inputs
     batch, out_batch = parts.product.shape[:-2], match.node.shape[:-2]
-    if (
-        token_axes(batch + out_batch)
-        or _heads(batch) != _heads(out_batch)
-        or _heads(scores.shape[:-2]) != _heads(batch)
-    ):
+    if token_axes(batch + out_batch) or not _heads(batch) == _heads(out_batch) == _heads(scores.shape[:-2]):
         raise NearMiss("its scores are broadcast over further axes")
 
     (q, q_scale), (keys, k_scale) = _unscaled(q), _unscaled(keys)
@@ -103,9 +99,7 @@ def _split_scores(node: Node) -> Scores:
                 scale *= factor
             case Node("tanh", (inner,)) if softcap is None and scale > 0:
                 softcap = scale
-            case Node("add", (inner, mask)) if mask.fixed and softcap is None:
-                bias = bias + mask * scale
-            case Node("add", (mask, inner)) if mask.fixed and softcap is None:
+            case Node("add", (inner, Node(fixed=True) as mask) | (Node(fixed=True) as mask, inner)) if softcap is None:
                 bias = bias + mask * scale
             case Node("where", (shown, inner, filler)) if shown.fixed and filler.fixed and softcap is None:
                 bias = bias + ops.where(shown, 0, _hiding(filler * scale))

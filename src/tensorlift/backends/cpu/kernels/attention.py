@@ -103,9 +103,8 @@ class AttentionKernel:
         return rows, (span.rows * self.group).ceil_div(rows)
 
     def _items(self, k: Kernel, splits: Splits, split: Bool, span: Span) -> Int:
-        parts = split.select(
-            splits.has(span).select(splits.page_count(span), 0), splits.has(span).select(0, k.index(1))
-        )
+        is_split = splits.has(span)
+        parts = split.select(is_split.select(splits.page_count(span), 0), is_split.select(0, k.index(1)))
         return parts * self.layout.heads * self._blocks(k, span, split)[1]
 
 

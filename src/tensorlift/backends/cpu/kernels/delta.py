@@ -65,12 +65,8 @@ class DeltaKernel:
             for item in k.balance(heads * slabs):
                 head, left = item // slabs, item % slabs * width
                 kept = span.recurrent + (matrices_offset + item * (key_size * width))
-                columns = [
-                    k.first_lanes(left + start, value_size - left - start)
-                    if value_size % width
-                    else Lanes(left + start)
-                    for start in range(0, width, k.lanes)
-                ]
+                starts = [left + start for start in range(0, width, k.lanes)]
+                columns = [k.first_lanes(x, value_size - x) if value_size % width else Lanes(x) for x in starts]
                 inputs = partial(self._inputs, span, span.recurrent + ring_offset, q, sources, head)
                 outputs = partial(self._outputs, span, y, head)
                 self._advance(k, span, inputs, kept, unsettled, columns, outputs)

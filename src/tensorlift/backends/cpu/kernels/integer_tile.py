@@ -49,9 +49,8 @@ class IntegerTile(Tile):
     def _emit_stage(self, k: Kernel, first: Pointer, stride: Int, x: Pointer, factors: Pointer, groups: Int) -> None:
         panels = self.panels
         for group in k.range(groups):
-            memory = first + (
-                group // self._slice_groups * stride + group % self._slice_groups * RowGroup.bytes(panels)
-            )
+            number, place = group // self._slice_groups, group % self._slice_groups
+            memory = first + (number * stride + place * RowGroup.bytes(panels))
             start = group * panels.group_depth
             quantise_group(k, panels, self._vector_unit, RowGroup.at(memory, panels), x + start, factors + start)
 

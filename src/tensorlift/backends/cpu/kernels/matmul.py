@@ -74,9 +74,8 @@ class MatmulKernel:
                         target[lanes] = RowEmitter(k, self.epilogue.formula, sums | beside)(lanes)
                     # A strip's piece of each row is too short for the CPU to see the next one coming.
                     with k.when(place + tile.unit.height < block.rows):
-                        target, beside = self._places(
-                            y, operands, blocks.row(block.first + place + tile.unit.height), left
-                        )
+                        coming = blocks.row(block.first + place + tile.unit.height)
+                        target, beside = self._places(y, operands, coming, left)
                         for column in k.range(0, columns, CACHE_LINE // 4):
                             for pointer in target, *beside.values():
                                 (pointer + column).prefetch()

@@ -1,14 +1,13 @@
 """Multiplies a block of staged rows by a few neighbouring panels, a tile at a time."""
 
 from collections.abc import Iterator
-from functools import partial
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile
 from tensorlift.backends.cpu.kernels.tile import MANY_ROWS, FloatTile, Tile, TileCall
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.values import CACHE_LINE, Bool, Index, Int, Pointer, Variable
+from tensorlift.backends.cpu.values import CACHE_LINE, Index, Int, Pointer, Variable
 from tensorlift.weights.packing import AnyPanels, Panels
 
 
@@ -65,7 +64,7 @@ class BlockProduct:
                 with k.when(unpacks):
                     tile.unpack(k, self._unpacked, stored, own_steps, following, pace)
             done = Variable(k.index(0))
-            for _ in k.loop_while(partial(_is_below, done, rows)):
+            for _ in k.loop_while(lambda: done.value < rows):  # noqa: B023
                 top, down = done.value, done.value // height
                 done.value += (rows - top >= height).select(height, (rows - top).min(tile.unit.tallest_partial))
                 call = TileCall(
@@ -100,7 +99,3 @@ class BlockProduct:
             first, second = self._panel_sums(0, panel), self._panel_sums(0, panel + 1)
             tile.multiply_pair(k, staged, weights.cast("byte") + panel * tile.panels.bytes, steps, first, second)
         return paired
-
-
-def _is_below(counter: Variable[Int], stop: Int) -> Bool:
-    return counter.value < stop
