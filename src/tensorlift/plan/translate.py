@@ -100,9 +100,9 @@ class Translator:
         raise TypeError(f"{spec.title} has no step")
 
     def _matmul(self, spec: specs.LinearSpec | specs.ExpertLinearSpec, y: View) -> View:
-        x, matrices = self._groups(spec.x), {"x": (steps.Rows(spec.weight),)}
+        x, matrix = self._groups(spec.x), (steps.Rows(spec.weight),)
         ids = self._in_runs(self._view(spec.ids), 1, "int32") if isinstance(spec, specs.ExpertLinearSpec) else None
-        return self._add(steps.MatmulStep(x, matrices, len(x.columns), ids, output=y))
+        return self._add(steps.MatmulStep(x, {"x": matrix}, len(x.columns), ids, output=y))
 
     def _row_spec(self, spec: Spec, formula: Formula, y: View) -> View:
         views = {name: self._view(getattr(spec, name)) for name in formula.inputs}
