@@ -18,8 +18,8 @@ from torch import fx
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
+from tensorlift.frontend.holding import holding
 from tensorlift.frontend.locations import Args, Kwargs, Op, Origin, RecordLines, is_library, source_line, user_line
-from tensorlift.frontend.seams import loops_held
 from tensorlift.frontend.untouched import SYMBOLIC, untouched
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
 
@@ -160,7 +160,7 @@ def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
     located = _Located(function)
     replaced, origins = located.replaced_buffers, located.origins
-    with _refusing_failures(), loops_held(function), fx_traceback.preserve_node_meta(), torch.no_grad():
+    with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
         # Export swaps a module's lists and dicts for copies.
         with untouched(function):
             exported = torch.export.export(located, examples, dynamic_shapes=dynamic, strict=False)
@@ -191,7 +191,8 @@ class _Located(torch.nn.Module):
         hooks = torch.nn.modules.module._global_buffer_registration_hooks
         with untouched(self.function), mock.patch.dict(hooks, clear=True), _Casts() as casts, recorder:
             # Code may change its arguments in place, and a Program never does.
-            result = self.function(*(x.clone() for x in inputs))
+            with holding(self.function):
+                result = self.function(*(x.clone() for x in inputs))
             kept = dict(self.named_buffers(remove_duplicate=False))
         self.replaced_buffers += [name for name, x in buffers.items() if casts.origin(kept.get(name)) is not x]
         return result

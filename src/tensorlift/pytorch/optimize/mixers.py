@@ -17,8 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.frontend import seams
 from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.frontend.holding import recurrences
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.ops.checks import unsupported
@@ -35,7 +35,7 @@ _CONV_PARAMETERS = ["hidden_states", "weight", "bias", "activation"]
 def install(model: nn.Module, found: Report) -> None:
     for path, layer in model.named_modules():
         wrappers = [x for x in getattr(layer, "_kernel_funcs", {}).values() if "forward" not in vars(x)]
-        if not any(seams.looks_like_delta_rule(x.forward) for x in wrappers):
+        if not any(recurrences.looks_like_delta_rule(x.forward) for x in wrappers):
             _note_a_rule_without_a_seam(layer, found)
             continue
         chosen = {x: ours for x in wrappers if (ours := _replacement(_original(x)))}
@@ -60,7 +60,7 @@ def _note_a_rule_without_a_seam(layer: nn.Module, found: Report) -> None:
     forward = inspect.unwrap(type(layer).forward)
     if inspect.isfunction(forward) and not hasattr(layer, "_kernel_funcs"):
         for value in map(forward.__globals__.get, forward.__code__.co_names):
-            if inspect.isfunction(value) and seams.looks_like_delta_rule(value):
+            if inspect.isfunction(value) and recurrences.looks_like_delta_rule(value):
                 reason = "its delta rule cannot be replaced from outside; call tensorlift.ops.gated_delta there."
                 found.refused[Finding(defined_at(forward), reason)] += 1
                 return leave_to_pytorch(type(layer).__name__, reason)
@@ -72,7 +72,7 @@ def _original(wrapper: nn.Module) -> Callable[..., Any]:
 
 
 def _replacement(function: Probed) -> Callable[..., Any] | None:
-    if seams.looks_like_delta_rule(function):
+    if recurrences.looks_like_delta_rule(function):
         return delta_rule
     return convolution if list(inspect.signature(function).parameters)[:4] == _CONV_PARAMETERS else None
 
@@ -132,7 +132,7 @@ def _refusal(theirs: Probed, ours: Probed) -> str | None:
 
 def _same_delta_rule(ours: Probed, theirs: Probed) -> bool:
     for options in ((), (("use_qk_l2norm_in_kernel", True),)):
-        seams.confirm(seams.DeltaCall(theirs, options, (2, 6), (2, 10), bool(options), 6**-0.5))
+        recurrences.confirm(recurrences.DeltaCall(theirs, options, (2, 6), (2, 10), bool(options), 6**-0.5))
 
     def continued(rule: Probed) -> Probed:
         rule = partial(rule, output_final_state=True, use_qk_l2norm_in_kernel=True)

@@ -1,12 +1,7 @@
-"""Keeps loops out of a trace, at the places where transformers lets their implementation be swapped.
-
-Experts run in transformers' own batched form, which rules recognise. A gated delta rule is held as one op: its
-signature proposes that, and a probe of the original function confirms it.
-"""
+"""A gated delta rule is held as one op: its signature proposes that, and a probe of the original confirms it."""
 
 import inspect
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.locations import Op, source_line
@@ -36,8 +32,6 @@ _PROBES = {
 }
 # The originals compute in float32.
 _PROBE_TOLERANCE = 1e-4
-# Seams are module globals, so one trace at a time may swap them.
-_SWAPPING = threading.RLock()
 
 
 @torch.library.custom_op("tensorlift::held_gated_delta", mutates_args=())
@@ -60,18 +54,15 @@ class DeltaCall(NamedTuple):
 
 
 @contextmanager
-def loops_held(function: Op) -> Iterator[None]:
+def held(function: Op) -> Iterator[None]:
     modules = list(function.modules()) if isinstance(function, torch.nn.Module) else []
     calls: dict[DeltaCall, None] = {}
-    with _SWAPPING, ExitStack() as undo:
+    with ExitStack() as undo:
 
         def swap(namespace: dict[str, object], name: str, value: object) -> None:
             undo.callback(namespace.__setitem__, name, namespace[name])
             namespace[name] = value
 
-        for module in modules:
-            if hasattr(module, "_apply_gate") and hasattr(getattr(module, "config", None), "_experts_implementation"):
-                swap(vars(module.config), "_experts_implementation_internal", "batched_mm")
         sources = {sys.modules.get(owner.__module__) for owner in (function, *map(type, modules))}
         for namespace in [vars(owner) for owner in (*sources, *modules) if owner is not None]:
             for name, value in list(namespace.items()):
@@ -80,8 +71,9 @@ def loops_held(function: Op) -> Iterator[None]:
                 if (inspect.isfunction(callee) or inspect.ismethod(callee)) and looks_like_delta_rule(callee):
                     swap(namespace, name, _holding(callee, calls))
         yield
-    for call in calls:
-        confirm(call)
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        for call in calls:
+            confirm(call)
 
 
 def looks_like_delta_rule(function: Op) -> bool:
@@ -92,7 +84,7 @@ def looks_like_delta_rule(function: Op) -> bool:
 def _holding(function: Op, calls: dict[DeltaCall, None]) -> Op:
     names = list(inspect.signature(function).parameters)
 
-    def held(*args: Any, **kwargs: Any) -> object:
+    def call(*args: Any, **kwargs: Any) -> object:
         given = dict(zip(names, args, strict=False)) | kwargs
         q, k, v, g, beta = (given.pop(name, None) for name in names[:5])
         plain = all(isinstance(value, bool | int | float | str | None) for value in given.values())
@@ -111,7 +103,7 @@ def _holding(function: Op, calls: dict[DeltaCall, None]) -> Op:
             q, k = (x * torch.rsqrt((x * x).sum(-1, keepdim=True) + _L2_EPS) for x in (q, k))
         return held_gated_delta(q, k, v, g, beta, scale), None
 
-    return held
+    return call
 
 
 def confirm(call: DeltaCall) -> None:

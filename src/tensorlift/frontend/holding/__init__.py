@@ -1,0 +1,22 @@
+"""Gives export another form of the code that it would unroll or fail on.
+
+Each module has a context manager `held(function)`, which lasts while the traced code runs.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tensorlift.frontend.holding import attention, experts, recurrences, values
+from tensorlift.frontend.locations import Op
+
+# Some of what is swapped is global, so one trace at a time may do that.
+_SWAPPING = threading.RLock()
+
+
+@contextmanager
+def holding(function: Op) -> Iterator[None]:
+    with _SWAPPING, ExitStack() as stack:
+        for kind in attention, experts, recurrences, values:
+            stack.enter_context(kind.held(function))
+        yield

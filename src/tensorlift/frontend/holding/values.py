@@ -1,0 +1,11 @@
+"""Code that reads the values of constants."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tensorlift.frontend.locations import Op
+
+
+@contextmanager
+def held(function: Op) -> Iterator[None]:
+    yield
