@@ -4,6 +4,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -14,6 +15,7 @@ from tensorlift.backends.protocol import Progress
 from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.checkpoint.source import locate
 from tensorlift.compiler import driver
+from tensorlift.compiler.repacking import Repacker
 from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import BadValueError, reporting
@@ -37,18 +39,24 @@ def load(
     revision: str | None = None,
     tokenizer: object = None,
     stop_ids: Iterable[int] | None = None,
+    trust_remote_code: bool = False,
+    long_rope: bool = False,
 ) -> Model:
     """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached.
 
     `adapter` is the folder of a LoRA adapter, which is merged into the checkpoint's weights.
     `revision` is a branch, tag or commit on the hub. `tokenizer` and `stop_ids` go with a module.
+    `trust_remote_code` runs the checkpoint's own Python files, with all of this process's rights.
+    `long_rope` gives a LongRoPE model its whole context, by using its long factors from the first token on.
     """
     _check_choice("weights", weights, *WEIGHT_TYPES)
     _check_choice("device", device, *DEVICES)
     _check_count("threads", threads, MAX_THREADS)
     _check_count("context", context, MAX_INDEX)
+    _check_switch("trust_remote_code", trust_remote_code)
+    _check_switch("long_rope", long_rope)
     threads, target = threads or system.default_threads(), select_target()
-    settings = Settings(backend_for(device, target, threads), weights, context, progress)
+    settings = Settings(backend_for(device, target, threads), weights, context, progress, trust_remote_code, long_rope)
     if not isinstance(hub_id_or_folder, str | os.PathLike):
         if adapter is not None:
             raise BadValueError("an adapter goes with a checkpoint. Merge it into a module with PEFT")
@@ -57,7 +65,8 @@ def load(
         return load_module(hub_id_or_folder, settings, tokenizer, _checked_stop_ids(stop_ids))
     if tokenizer is not None or stop_ids is not None:
         raise BadValueError("tokenizer and stop_ids go with a module. A checkpoint has its own")
-    source = locate(hub_id_or_folder, adapter, revision, lambda folder: driver.vet_download(folder, settings))
+    vet = partial(driver.vet_download, settings=settings)
+    source = locate(hub_id_or_folder, adapter, revision, vet, trust_remote_code)
     return _open(driver.compiled(source, settings), settings, source.name)
 
 
@@ -85,6 +94,7 @@ def _open(directory: Path, settings: Settings, name: str = "") -> Model:
         msgspec.json.decode(blocks.read_bytes(), type=BlockSettings) if blocks.is_file() else None,
         stop_strings=text.stop_strings,
         suppress_tokens=text.suppress_tokens,
+        repacker=Repacker(directory, engine.image, settings),
     )
 
 
@@ -96,6 +106,12 @@ def _checked_stop_ids(stop_ids: Iterable[int] | None) -> list[int] | None:
 def _check_choice(name: str, value: object, *choices: str) -> None:
     if value not in choices:
         raise BadValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+
+
+def _check_switch(name: str, value: object) -> None:
+    """Any string would count as true, even "no"."""
+    if not isinstance(value, bool):
+        raise BadValueError(f"{name} must be True or False, not {value!r}")
 
 
 def _check_count(name: str, value: object, limit: int) -> None:

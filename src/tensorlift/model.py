@@ -1,12 +1,13 @@
 """The Model that `load` returns."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Items
 from typing import Any, SupportsIndex, TypeGuard
 
 import numpy as np
 
 from tensorlift.checkpoint.blocks import BlockSettings
+from tensorlift.compiler.repacking import Repacker
 from tensorlift.decoding.completion import Completion
 from tensorlift.decoding.decoder import Reply
 from tensorlift.decoding.diffusion import Block
@@ -37,6 +38,7 @@ class Model:
         *,
         stop_strings: Iterable[str] = (),
         suppress_tokens: Iterable[int] = (),
+        repacker: Repacker | None = None,
     ) -> None:
         self.engine = engine
         self.context = engine.image.context
@@ -45,6 +47,7 @@ class Model:
         self.stop_strings = tuple(stop_strings)
         self.suppress_tokens = tuple(x for x in suppress_tokens if x < engine.image.vocabulary)
         self.modes = Modes(blocks or BlockSettings())
+        self._repacker = repacker
 
     @property
     def program(self) -> Program:
@@ -52,6 +55,16 @@ class Model:
 
     def sequence(self) -> Sequence:
         return Sequence(self.engine)
+
+    def update_weights(self, state_dict: Mapping[str, Any]) -> None:
+        """Replaces every weight, with no trace and no new machine code. Earlier sequences are refused afterwards.
+
+        Each tensor is converted to the type that it was loaded in. A state dict that does not fit changes nothing.
+        """
+        if self._repacker is None:
+            raise BadValueError("update_weights needs a model that tensorlift.load returned")
+        with self._repacker.packed(state_dict) as stored:
+            self.engine.replace_weights(stored)
 
     def encode(self, prompt_or_messages: Prompt, *, limit: int | None = None) -> list[int]:
         """A string is raw text, messages go through the chat template, and token ids stay as they are.
@@ -97,6 +110,8 @@ class Model:
         check_options(decode, draft is not None, draft_width, lossy)
         if sequence is not None and not (isinstance(sequence, Sequence) and sequence.engine is self.engine):
             raise BadValueError("sequence must come from this model's own sequence(), and not from another model's")
+        if sequence is not None:
+            self.engine.check_current(sequence.state)
         if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
             raise BadValueError(f"max_tokens must be an integer, 0 or more, not {max_tokens!r}")
         prompt = self.prompt_ids(prompt_or_messages)

@@ -344,3 +344,13 @@ def test_an_adapter_of_another_revision_is_reported(hub, tmp_path):
     locate(REPO, adapter("v1.0", "someone/else"))
     locate(REPO, adapter(None))
     locate(REPO, adapter(commit_of(hub.files)))
+
+
+def test_code_is_downloaded_only_when_trusted_and_an_unpinned_hub_id_gets_a_warning(hub, recwarn):
+    assert not (locate(REPO).folder / "modeling.py").exists()
+    pinned = locate(REPO, revision=commit_of(hub.files), trusts_code=True)
+    assert {"modeling.py", "tokenizer.py"} == pinned.fingerprint.keys() - locate(REPO).fingerprint.keys()
+    locate(pinned.folder, trusts_code=True)
+    assert not [x for x in recwarn if "revision" in str(x.message)]
+    with pytest.warns(UserWarning, match="Pin the commit"):
+        locate(REPO, trusts_code=True)

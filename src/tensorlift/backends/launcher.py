@@ -62,10 +62,14 @@ class Launcher(ABC, Generic[K]):
         waits = bool(self._launches) or self._arena_used > self._buffer_bytes
         self._launches.append(Launch(kernel, arguments, cost or Cost(), stream or Stream(), waits))
 
-    def image(self, target: str) -> Image:
-        plan = self.plan
-        launches = {step: self.launches(step) for step in plan.steps}
+    def lay_out(self) -> dict[Step, list[Launch[K]]]:
+        """Writes the small weights to the file as it meets them, and generates no code."""
+        launches = {step: self.launches(step) for step in self.plan.steps}
         self.file.finish()
+        return launches
+
+    def image(self, target: str) -> Image:
+        plan, launches = self.plan, self.lay_out()
         return Image(
             target=target,
             entries={name: self._entry(entry, launches) for name, entry in plan.entries.items()},

@@ -55,6 +55,9 @@ class Executable(Protocol):
     def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> DeviceArray:
         """The entry point's wanted rows, for a batch that has been checked. `profile` gets the time after each call."""
 
+    def replace_stored(self, stored: Mapping[str, np.ndarray]) -> None:
+        """Takes other bytes, in the same layout, for some of the stored files. No pass is running."""
+
     def pass_rows(self, position: int, share: float) -> int:
         """How many tokens to take at once from this position on, in a share of the usual time."""
 
@@ -79,6 +82,9 @@ class Backend(Protocol):
 
     def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:
         """Also gives the kernels' source, and writes the weights that have no place yet to the file."""
+
+    def write_vectors(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> None:
+        """Only writes the file that `generate` does."""
 
     def compile(self, source: bytes, directory: Path) -> None: ...
 

@@ -34,11 +34,16 @@ def text_files(present: Collection[str]) -> list[str]:
     return sorted(filter(_CONFIG_OR_TOKENIZER.fullmatch, present))
 
 
-def small_files(model: str, present: Collection[str]) -> list[str]:
+def code_files(present: Collection[str]) -> list[str]:
+    """transformers imports a checkpoint's code only from beside its config."""
+    return sorted(name for name in present if name.endswith(".py") and "/" not in name)
+
+
+def small_files(model: str, present: Collection[str], with_code: bool = False) -> list[str]:
     """The config, tokenizer, template and index among a checkpoint's files. Raises unless it is one we can read."""
     if CONFIG not in present:
         raise TensorliftError(f"{model} has no {CONFIG}, so it is not a transformers checkpoint.")
-    names = text_files(present)
+    names = text_files(present) + (code_files(present) if with_code else [])
     if WEIGHTS in present:
         return names
     if INDEX in present:

@@ -29,7 +29,7 @@ class _Revision(msgspec.Struct):
     siblings: list[_HubFile]
 
 
-def hub_snapshot(repo: str, revision: str, vet: Vet | None) -> Path:
+def hub_snapshot(repo: str, revision: str, vet: Vet | None, with_code: bool = False) -> Path:
     from huggingface_hub import constants
 
     # The hub cache's documented layout, read directly: the client's own lookup costs 0.2 s of imports.
@@ -42,12 +42,12 @@ def hub_snapshot(repo: str, revision: str, vet: Vet | None) -> Path:
             named = repo if revision == "main" else f"{repo} at the revision {revision}"
             raise TensorliftError(f"{named} is neither a folder nor a downloaded model, and HF_HUB_OFFLINE is set.")
         return snapshot
-    if snapshot is not None and not _may_be_outdated(repo, revision, snapshot, constants.ENDPOINT):
+    if snapshot is not None and not _may_be_outdated(repo, revision, snapshot, constants.ENDPOINT, with_code):
         return snapshot
-    return _download(repo, revision, snapshot, vet)
+    return _download(repo, revision, snapshot, vet, with_code)
 
 
-def _may_be_outdated(repo: str, revision: str, snapshot: Path, endpoint: str) -> bool:
+def _may_be_outdated(repo: str, revision: str, snapshot: Path, endpoint: str, with_code: bool) -> bool:
     """Ask the hub once, anonymously. Silence means no; an answer that needs the hub's client to follow up means yes."""
     import ssl
     import threading
@@ -63,7 +63,7 @@ def _may_be_outdated(repo: str, revision: str, snapshot: Path, endpoint: str) ->
         try:
             with urllib.request.urlopen(url, timeout=_CHECK_SECONDS) as response:
                 current = msgspec.json.decode(response.read(), type=_Revision)
-            if current.sha != snapshot.name or _lacks_files(repo, snapshot, current):
+            if current.sha != snapshot.name or _lacks_files(repo, snapshot, current, with_code):
                 outdated.set()
         except urllib.error.HTTPError as error:
             if error.code in (401, 403, 404):  # A private model: the client has the user's token.
@@ -81,11 +81,12 @@ def _may_be_outdated(repo: str, revision: str, snapshot: Path, endpoint: str) ->
     return outdated.is_set()
 
 
-def _lacks_files(repo: str, snapshot: Path, revision: _Revision) -> bool:
+def _lacks_files(repo: str, snapshot: Path, revision: _Revision, with_code: bool) -> bool:
     """Another program may have fetched only part of this revision, such as the weights without the tokenizer."""
     listed = [file.rfilename for file in revision.siblings]
     try:
-        return bool(_absent(snapshot, small_files(repo, listed)) or _absent(snapshot, weight_files(snapshot, listed)))
+        small = small_files(repo, listed, with_code)
+        return bool(_absent(snapshot, small) or _absent(snapshot, weight_files(snapshot, listed)))
     except TensorliftError:
         return True
 
@@ -94,7 +95,7 @@ def _absent(folder: Path, names: Iterable[str]) -> list[str]:
     return [name for name in names if not (folder / name).exists()]
 
 
-def _download(repo: str, revision: str, previous: Path | None, vet: Vet | None) -> Path:
+def _download(repo: str, revision: str, previous: Path | None, vet: Vet | None, with_code: bool) -> Path:
     """Fetch the revision's commit. `previous` is served only if the hub does not say what that is."""
     from huggingface_hub import HfApi, errors
 
@@ -113,7 +114,7 @@ def _download(repo: str, revision: str, previous: Path | None, vet: Vet | None) 
         raise TensorliftError(f"{repo} is not a folder, and asking the hub for it failed: {_cause(error)}") from error
 
     listed = [file.rfilename for file in info.siblings or ()]
-    small = small_files(repo, listed)
+    small = small_files(repo, listed, with_code)
     try:
         snapshot = Path(hub.hf_hub_download(repo, CONFIG, revision=info.sha)).parent
         for name in _absent(snapshot, small):

@@ -41,9 +41,10 @@ class Source:
     fingerprint: dict[str, Stamp]
     adapter: Path | None = None
     revision: str | None = None
+    trusts_code: bool = False  # and so has that code in its fingerprint
 
     def check_unchanged(self) -> None:
-        if fingerprint(self.folder, self.adapter) != self.fingerprint:
+        if fingerprint(self.folder, self.adapter, self.trusts_code) != self.fingerprint:
             raise TensorliftError(f"{self.name} changed while it was being compiled. Load it again.")
 
 
@@ -52,6 +53,7 @@ def locate(
     adapter: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     vet: Vet | None = None,
+    trusts_code: bool = False,
 ) -> Source:
     """Find a folder, or else a hub id, downloading whatever its revision lacks on disk."""
     if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
@@ -63,13 +65,19 @@ def locate(
         if revision is not None:
             raise BadValueError(f"a revision goes with a hub id, and {given} is a folder")
         folder = utf8_path(path)
-        return Source(str(folder), folder, fingerprint(folder, adapter), adapter)
+        return Source(str(folder), folder, fingerprint(folder, adapter, trusts_code), adapter, None, trusts_code)
     if os.path.exists(path):
         raise TensorliftError(f"{given} is a file. Pass the folder that holds {CONFIG} and the safetensors weights.")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise TensorliftError(f"The folder {given!r} does not exist.")
-    folder = hub_snapshot(model, revision or "main", vet)
-    source = Source(model, folder, fingerprint(folder, adapter), adapter, revision)
+    if trusts_code and revision is None:
+        warnings.warn(
+            f"trust_remote_code runs whatever code {model} has on the hub, now and after any update. "
+            "Pin the commit that you have read with revision= or --revision.",
+            stacklevel=3,
+        )
+    folder = hub_snapshot(model, revision or "main", vet, trusts_code)
+    source = Source(model, folder, fingerprint(folder, adapter, trusts_code), adapter, revision, trusts_code)
     if (trained_on := _other_revision(source)) is not None:
         warnings.warn(
             f"{adapter} was trained on revision {trained_on} of {model}, and this is {revision or 'main'}. "
@@ -111,11 +119,12 @@ def _adapter_folder(adapter: object) -> Path:
     return folder
 
 
-def fingerprint(folder: Path, adapter: Path | None = None) -> dict[str, Stamp]:
+def fingerprint(folder: Path, adapter: Path | None = None, with_code: bool = False) -> dict[str, Stamp]:
     """Every file that defines the model, by a name that a copy keeps. Raises if one of them is missing."""
     try:
         present = _listing(folder)
-        paths = {x: folder / x for x in files.small_files(str(folder), present) + files.weight_files(folder, present)}
+        own = files.small_files(str(folder), present, with_code) + files.weight_files(folder, present)
+        paths = {name: folder / name for name in own}
         if adapter:
             names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *files.text_files(_listing(adapter))]
             paths |= {f"adapter/{name}": adapter / name for name in names}
@@ -127,8 +136,12 @@ def fingerprint(folder: Path, adapter: Path | None = None) -> dict[str, Stamp]:
 
 
 def defines_parameters(name: str) -> bool:
-    """Of a file in a fingerprint. The others are about text."""
-    return name.endswith(".safetensors") or name in (CONFIG, f"adapter/{ADAPTER_CONFIG}")
+    """Of a file in a fingerprint. Code says which tensor is which parameter. The other files are about text."""
+    return name.endswith((".safetensors", ".py")) or name in (CONFIG, f"adapter/{ADAPTER_CONFIG}")
+
+
+def code_hashes(folder: Path) -> dict[str, str]:
+    return content_hashes({name: _stamp(folder / name) for name in files.code_files(_listing(folder))})
 
 
 def content_hashes(stamps: Mapping[str, Stamp]) -> dict[str, str]:

@@ -27,9 +27,13 @@ def bench(
     json: options.Json = False,
     adapter: options.Adapter = None,
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    long_rope: options.LongRope = False,
 ) -> None:
     """Measure prefill and decode speed, and their share of this machine's limits."""
-    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
+    loaded = load_showing_progress(
+        model, weights, device, threads, context, adapter, revision, trust_remote_code, long_rope
+    )
     engine, start = loaded.engine, loaded.sequence()
     if (needed := depth + max(prompt_tokens, max_tokens)) > loaded.context:
         raise BadValueError(f"the benchmark needs {needed} tokens, but the model's context is {loaded.context}")

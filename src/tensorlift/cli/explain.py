@@ -27,10 +27,14 @@ def explain(
     json: options.Json = False,
     adapter: options.Adapter = None,
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    long_rope: options.LongRope = False,
 ) -> None:
     """Show which source lines became which spec and kernel, and what was refused."""
     try:
-        engine = load_showing_progress(model, weights, device, 1, context, adapter, revision).engine
+        engine = load_showing_progress(
+            model, weights, device, 1, context, adapter, revision, trust_remote_code, long_rope
+        ).engine
     except RefusedError as error:
         if json:
             print_json({"specs": [], "refusals": error.refusals})

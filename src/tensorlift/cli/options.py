@@ -14,3 +14,9 @@ Context = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Adapter = Annotated[str | None, typer.Option(help="The folder of a LoRA adapter to merge into the weights.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a model on the hub.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code. Read it first.")
+]
+LongRope = Annotated[
+    bool, typer.Option("--long-rope", help="Use LongRoPE's long factors for every token, to get the whole context.")
+]

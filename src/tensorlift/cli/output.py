@@ -56,10 +56,21 @@ def load_showing_progress(
     context: int | None = None,
     adapter: str | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
+    long_rope: bool = False,
 ) -> Model:
     with ProgressBar() as progress:
         return load(
-            name, weights, device, threads, context=context, progress=progress, adapter=adapter, revision=revision
+            name,
+            weights,
+            device,
+            threads,
+            context=context,
+            progress=progress,
+            adapter=adapter,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            long_rope=long_rope,
         )
 
 

@@ -48,6 +48,8 @@ def run(
     json: options.Json = False,
     adapter: options.Adapter = None,
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    long_rope: options.LongRope = False,
     decode: Annotated[str, typer.Option(help="auto, causal or draft, which give the same reply, or denoise.")] = "auto",
     draft: Annotated[str | None, typer.Option(metavar="MODEL", help="A smaller model to draft with.")] = None,
     draft_width: Annotated[int | None, typer.Option(help="Rows per pass. Defaults to what measures fastest.")] = None,
@@ -61,8 +63,12 @@ def run(
     Sampling(**sampling)
     check_options(decode, draft is not None, draft_width, lossy)
     prompt = whole_prompt(prompt, file or [])
-    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
-    drafter = None if draft is None else load_showing_progress(draft, weights, device, threads)
+    loaded = load_showing_progress(
+        model, weights, device, threads, context, adapter, revision, trust_remote_code, long_rope
+    )
+    drafter = None
+    if draft is not None:
+        drafter = load_showing_progress(draft, weights, device, threads, trust_remote_code=trust_remote_code)
     loaded.stream([0], decode=decode, draft=drafter)  # Runs nothing, but fails now if it would in each turn of a chat.
     if not raw and not (loaded.tokenizer and loaded.tokenizer.has_chat_template):
         raw = True

@@ -41,6 +41,8 @@ def serve(
     context: options.Context = None,
     adapter: options.Adapter = None,
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    long_rope: options.LongRope = False,
 ) -> None:
     """Serve a model through OpenAI's API."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
@@ -52,6 +54,8 @@ def serve(
     from tensorlift.server import listener
 
     with listener.bind(host, port) as bound:
-        loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
+        loaded = load_showing_progress(
+            model, weights, device, threads, context, adapter, revision, trust_remote_code, long_rope
+        )
         settings = Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key, memory_mb, decode)
         listener.serve(loaded, settings, bound)

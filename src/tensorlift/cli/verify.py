@@ -1,5 +1,6 @@
 """`tensorlift verify`."""
 
+import warnings
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -47,15 +48,18 @@ def verify(
     json: options.Json = False,
     adapter: options.Adapter = None,
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Compare logits with transformers. Exits with 1 if they are outside the numerics contract."""
-    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision)
+    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision, trust_remote_code)
     ids, length = _sample_ids(loaded, tokens), min(TEXT_TOKENS, loaded.context)
     texts = [ids[start : start + length] for start in range(0, len(ids), length)]
     used = {call.cost.dtype for call in loaded.engine.image.calls}
     dtype = weights if weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
+    with warnings.catch_warnings(action="ignore"):  # Loading has given them.
+        source = locate(model, adapter, revision, trusts_code=trust_remote_code)
     with ProgressBar() as progress:
-        measure, error, limit, origin, note = _verdict(loaded, locate(model, adapter, revision), dtype, texts, progress)
+        measure, error, limit, origin, note = _verdict(loaded, source, dtype, texts, progress)
     passed = error <= limit
     if json:
         result = {"passed": passed, "dtype": dtype, "tokens": len(ids), "measure": measure, "error": error}
@@ -114,7 +118,7 @@ def _errors(model: Model, source: Source, dtype: str, texts: list[list[int]], pr
     progress("Comparing with transformers", 0, len(texts))
     from tensorlift.frontend.eager import eager_logits
 
-    eager = partial(eager_logits, source.folder, texts=texts, adapter=source.adapter)
+    eager = partial(eager_logits, source.folder, texts=texts, adapter=source.adapter, trusts_code=source.trusts_code)
     other = eager("bfloat16", bits=BITS[dtype][0]) if dtype in BITS else eager(dtype)
     errors = []
     for ids, expected in zip(texts, eager("float32"), strict=True):

@@ -5,9 +5,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
+import msgspec
+
+from tensorlift.backends import files
 from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
-from tensorlift.checkpoint.source import Source
+from tensorlift.checkpoint.source import Source, code_hashes
 from tensorlift.compiler import cache
 from tensorlift.compiler.generate import build_image
 from tensorlift.compiler.settings import Settings
@@ -17,6 +20,7 @@ from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.vetting import stand_in, vet_config
 from tensorlift.frontend.language_model import lift_language_model, trace_key
 from tensorlift.frontend.parameters import check_module, parameter_reader
+from tensorlift.frontend.state_dicts import StateLayout, layout_of
 from tensorlift.frontend.text import export_module_text, export_text
 from tensorlift.frontend.threads import torch_threads
 
@@ -24,7 +28,7 @@ from tensorlift.frontend.threads import torch_threads
 def vet_download(folder: Path, settings: Settings) -> None:
     """Raises what a build would, as far as a folder without its weights shows it. The build reuses the trace."""
     settings.progress("Checking the config", 0, None)
-    if stand_in(folder, model := vet_config(folder)):
+    if stand_in(folder, model := vet_config(folder, settings.trusts_code)):
         with _torch_threads(settings), cache.building(str(folder)) as builder:
             _program_stage(builder.stage, folder, model, settings)
     settings.progress("Checking the config", 1, 1)
@@ -34,7 +38,7 @@ def vet_checkpoint(source: Source, settings: Settings) -> None:
     """The same for a whole checkpoint, before its weights are hashed."""
     settings.progress("Reading the checkpoint", 0, None)
     with _torch_threads(settings), cache.building(source.name, source.check_unchanged) as builder:
-        model = Checkpoint(source.folder, source.adapter).model
+        model = Checkpoint(source.folder, source.adapter, settings.trusts_code).model
         _program_stage(builder.stage, source.folder, model, settings)
 
 
@@ -42,12 +46,13 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
     """`key` stands for the files that the parameters are read from."""
     settings.progress("Reading the checkpoint", 0, None)
     with _torch_threads(settings):
-        model = (checkpoint := Checkpoint(source.folder, source.adapter)).model
-        export_text(source.folder, directory, source.adapter)
+        model = (checkpoint := Checkpoint(source.folder, source.adapter, settings.trusts_code)).model
+        export_text(source.folder, directory, source.adapter, settings.trusts_code)
         read = parameter_reader(model, checkpoint.read, finite=settings.weights != "auto")
         export_blocks(model, source.folder, directory)
         traced = _program_stage(stages, source.folder, model, settings)
         build_image(traced, read, directory, settings, stages, key, checkpoint.unused_note)
+        _write_layout(layout_of(model, checkpoint.dtype), directory)
     # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.
     del checkpoint, model, read
     gc.collect()
@@ -64,17 +69,24 @@ def build_module(
         export_blocks(module, None, directory)
         _trace(module, settings, directory, has_weights=True)
         build_image(directory, read, directory, settings, cache.uncached(directory))
+        _write_layout(layout_of(module, lambda name: module.get_parameter(name).dtype), directory)
+
+
+def _write_layout(layout: StateLayout, directory: Path) -> None:
+    (directory / files.STATE_LAYOUT).write_bytes(msgspec.json.encode(layout))
 
 
 def _program_stage(stages: cache.Stages, folder: Path, model: object, settings: Settings) -> Path:
     """Vetting and building must ask under one key, or the build would trace again."""
-    return stages("program", trace_key(folder, check_module(model), settings.context), partial(_trace, model, settings))
+    code = code_hashes(folder) if settings.trusts_code else {}
+    key = trace_key(folder, check_module(model), settings.context), code, settings.long_rope
+    return stages("program", key, partial(_trace, model, settings))
 
 
 def _trace(model: object, settings: Settings, directory: Path, has_weights: bool = False) -> None:
     settings.progress("Tracing", 0, None)
     with collector_paused():
-        lifted = lift_language_model(check_module(model), settings.context, has_weights)
+        lifted = lift_language_model(check_module(model), settings.context, has_weights, settings.long_rope)
         # A trace is full of cycles and holds the module's weights. It is still young here, so freeing it is quick.
         gc.collect(0)
     write_trace(directory, **lifted._asdict())

@@ -23,6 +23,8 @@ def compiled(source: Source, settings: Settings) -> Path:
     """The folder of the image. The model's own entry leads there from the files' metadata, and else their contents."""
     options = {"weights": settings.weights, "target": settings.backend.name}
     options |= {"context": str(settings.context)} if settings.context else {}
+    options |= {"code": "trusted"} if settings.trusts_code else {}
+    options |= {"rope": "long"} if settings.long_rope else {}
     choices = options.copy()
     options |= {"adapter": str(source.adapter)} if source.adapter else {}
     options |= {"revision": source.revision} if source.revision and source.revision != "main" else {}

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -11,12 +12,30 @@ import numpy as np
 from tensorlift.backends import files
 from tensorlift.compiler.cache import Stages
 from tensorlift.compiler.settings import Settings
-from tensorlift.compiler.traced import read_trace
-from tensorlift.plan import make_plan
+from tensorlift.compiler.traced import Traced, map_trace, read_trace
+from tensorlift.plan import Plan, make_plan
 from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import Rows
 from tensorlift.specs import Symbol
 from tensorlift.weights.store import Placed, Stack, pack_stacks, read_places, stacks_of
+
+
+class PlannedWeights(NamedTuple):
+    plan: Plan
+    statics: Statics
+    stacks: list[Stack]  # to be packed
+    places: dict[Stack, Placed]  # of the tables, which the trace has stored
+
+
+def plan_weights(traced: Traced, read_parameter: Callable[[Symbol], np.ndarray], weights: str) -> PlannedWeights:
+    program, constants, tables, _ = traced
+    statics = Statics(program, lambda x: constants[x] if x in constants else read_parameter(x), tables)
+    plan = make_plan(program, statics)
+    places = {
+        Stack(((Rows(symbol),),), None): Placed("tables", table.offset, table.dtype, 1, plan.context, table.width)
+        for symbol, table in tables.items()
+    }
+    return PlannedWeights(plan, statics, [stack for stack in stacks_of(plan, weights) if stack not in places], places)
 
 
 def build_image(
@@ -29,14 +48,8 @@ def build_image(
     checkpoint_note: str | None = None,
 ) -> None:
     """`parameters_key` stands for all that `read_parameter` may return."""
-    backend, (program, constants, tables, context_note) = settings.backend, read_trace(traced)
-    statics = Statics(program, lambda x: constants[x] if x in constants else read_parameter(x), tables)
-    plan = make_plan(program, statics)
-    places = {
-        Stack(((Rows(symbol),),), None): Placed("tables", table.offset, table.dtype, 1, plan.context, table.width)
-        for symbol, table in tables.items()
-    }
-    stacks = [stack for stack in stacks_of(plan, settings.weights) if stack not in places]
+    backend, trace = settings.backend, read_trace(map_trace(traced))
+    plan, statics, stacks, places = plan_weights(trace, read_parameter, settings.weights)
     key = parameters_key, backend.name, [stack.origin(statics) for stack in stacks]
     progress = partial(settings.progress, "Packing weights" if settings.weights == "auto" else "Quantising weights")
     packed = stages("weights", key, lambda to: pack_stacks(stacks, statics, backend.packer(), to, progress))
@@ -48,5 +61,6 @@ def build_image(
     code = stages("code", (backend.name, source), partial(backend.compile, source))
     folders = {"program": traced, "weights": packed, "code": code}
     relative = {stage: os.path.relpath(folder, directory) for stage, folder in folders.items()}
-    image = msgspec.structs.replace(image, stages=relative, context_note=context_note, checkpoint_note=checkpoint_note)
+    notes = dict(context_note=trace.context_note, checkpoint_note=checkpoint_note)
+    image = msgspec.structs.replace(image, stages=relative, **notes)
     (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))

@@ -18,6 +18,8 @@ class Settings(NamedTuple):
     weights: str = "auto"
     context: int | None = None
     progress: Progress = silent
+    trusts_code: bool = False
+    long_rope: bool = False
 
 
 def backend_for(device: str, target: Target, threads: int) -> Backend:

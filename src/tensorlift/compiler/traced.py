@@ -1,6 +1,7 @@
 """What a trace leaves on disk: the Program and the values of its constants. Nothing in it depends on a backend."""
 
 import hashlib
+import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple
@@ -8,6 +9,7 @@ from typing import BinaryIO, Literal, NamedTuple
 import msgspec
 import numpy as np
 
+from tensorlift.backends.cpu import system
 from tensorlift.backends.files import PROGRAM, TABLES
 from tensorlift.specs import Program, Symbol
 
@@ -21,6 +23,13 @@ class Table(NamedTuple):
     offset: int
     dtype: Literal["float32", "float16"]
     width: int
+
+
+class Traced(NamedTuple):
+    program: Program
+    constants: dict[Symbol, np.ndarray]
+    tables: dict[Symbol, Table]
+    context_note: str | None
 
 
 def write_trace(
@@ -40,12 +49,16 @@ def write_trace(
     (directory / _DETAILS).write_bytes(msgspec.json.encode((places, context_note)))
 
 
-def read_trace(directory: Path) -> tuple[Program, dict[Symbol, np.ndarray], dict[Symbol, Table], str | None]:
-    places, note = msgspec.json.decode((directory / _DETAILS).read_bytes(), type=tuple[dict[str, Table], str | None])
-    with np.load(directory / _CONSTANTS) as stored:
+def map_trace(directory: Path) -> dict[str, np.ndarray]:
+    return {name: system.map_file(directory / name) for name in (PROGRAM, _CONSTANTS, _DETAILS)}
+
+
+def read_trace(mapped: Mapping[str, np.ndarray]) -> Traced:
+    places, note = msgspec.json.decode(mapped[_DETAILS].tobytes(), type=tuple[dict[str, Table], str | None])
+    with np.load(io.BytesIO(mapped[_CONSTANTS].tobytes())) as stored:
         constants = {Symbol(name): values for name, values in stored.items()}
     tables = {Symbol(name): table for name, table in places.items()}
-    return Program.from_json((directory / PROGRAM).read_bytes()), constants, tables, note
+    return Traced(Program.from_json(mapped[PROGRAM].tobytes()), constants, tables, note)
 
 
 def _write_table(file: BinaryIO, blocks: Iterable[np.ndarray], written: dict[object, Table]) -> Table:

@@ -64,7 +64,9 @@ class Modes:
         sources: list[DraftSource] = []
         if draft:
             beside = self._drafters.setdefault(draft, WeakKeyDictionary())
-            sources.append(SmallerModel(ids, beside.setdefault(sequence, Sequence(draft)), engine))
+            if sequence not in beside or not draft.is_current(beside[sequence].state):
+                beside[sequence] = Sequence(draft)
+            sources.append(SmallerModel(ids, beside[sequence], engine))
         if engine.image.previews and self.blocks.mask_token_id < id_count(engine):
             sources.append(OwnPreview(ids, sequence, self.blocks))
         return [*sources, Lookup(ids)]

@@ -88,7 +88,7 @@ class Scheduler:
     def _forget(self, decoder: Decoder) -> None:
         """Lends an empty state. It has no slabs, which would keep memory alive that the budget does not see."""
         if self.budget:
-            decoder.sequence.borrow(State(self._engine.image, self._engine.memory, in_slabs=False))
+            decoder.sequence.borrow(self._engine.new_state(in_slabs=False))
             if decoder.is_reading:
                 decoder.reused = 0
 
@@ -206,7 +206,10 @@ class Scheduler:
     def _reuse(self, decoder: Decoder) -> None:
         """Asked before each chunk, since another may have got further. The last token must run, for its logits."""
         length = decoder.sequence.state.length
-        if state := self.prefixes.longest(decoder.ids[:-1], beyond=length):
+        state = self.prefixes.longest(decoder.ids[:-1], beyond=length)
+        if state and not self._engine.is_current(state):
+            self.prefixes.shrink(0)  # They were computed with the weights from before an update.
+        elif state and self._engine.is_current(decoder.sequence.state):
             decoder.sequence.borrow(state)
             decoder.reused += decoder.is_reading * (state.length - length)
             self.counts["cached_prompt_tokens"] += decoder.is_reading * (state.length - length)

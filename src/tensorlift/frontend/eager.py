@@ -18,11 +18,16 @@ _PLAIN_GROUP = 32
 
 
 def eager_logits(
-    folder: Path, dtype: str, texts: Sequence[Sequence[int]], bits: int | None = None, adapter: Path | None = None
+    folder: Path,
+    dtype: str,
+    texts: Sequence[Sequence[int]],
+    bits: int | None = None,
+    adapter: Path | None = None,
+    trusts_code: bool = False,
 ) -> Iterator[np.ndarray]:
     """[tokens, vocab] for each list of token ids. With `bits`, the matrices are first rounded in the plainest way."""
     is_exact = dtype == "float64"
-    model = Logits(load_reference(folder, torch.float32 if is_exact else getattr(torch, dtype), adapter))
+    model = Logits(load_reference(folder, torch.float32 if is_exact else getattr(torch, dtype), adapter, trusts_code))
     if is_exact:
         _widen(model.model)
     if bits:

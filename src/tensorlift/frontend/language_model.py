@@ -16,8 +16,9 @@ from tensorlift.frontend.checkpoint.config import context_length, text_fields
 from tensorlift.frontend.checkpoint.tensors import read_json
 from tensorlift.frontend.constants import Constant, position_blocks, to_numpy
 from tensorlift.frontend.lift import lift_model
-from tensorlift.frontend.locations import source_line
+from tensorlift.frontend.locations import forward_line
 from tensorlift.frontend.preview import with_preview
+from tensorlift.frontend.results import logits_in
 from tensorlift.frontend.untouched import on_copied_buffers
 from tensorlift.specs import Program, Refusal, RefusedError, Symbol, token_axes
 
@@ -45,14 +46,16 @@ def trace_key(folder: Path, model: torch.nn.Module, context: int | None) -> obje
     return context, fields, parameters, buffers
 
 
-def lift_language_model(model: torch.nn.Module, context: int | None, has_weights: bool) -> LanguageModel:
+def lift_language_model(
+    model: torch.nn.Module, context: int | None, has_weights: bool, long_rope: bool = False
+) -> LanguageModel:
     """A model without weights has placeholders for parameters, and cannot be run."""
     config = getattr(model, "config", None)
     trained = context_length(config) if isinstance(config, PreTrainedConfig) else None
     if context and trained and context > trained:
         raise BadValueError(f"the context cannot be {context} tokens: the model has {trained} positions")
     wanted = context or min(trained or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)
-    program, constants, shortened_by = lift_model(Logits(model), wanted)
+    program, constants, shortened_by = lift_model(Logits(model), wanted, long_rope)
     length = program.context or 0
     program = with_preview(program, Logits(model), text_fields(model))
 
@@ -94,9 +97,8 @@ def _check_single_token(model: torch.nn.Module) -> None:
 
     alone, first = first_logits(1), first_logits(2)
     if (alone - first).double().norm() > max(1e-3, 16 * torch.finfo(first.dtype).eps) * first.double().norm():
-        code = inspect.unwrap(model.forward).__code__
         reason = "the code gives a single token other logits than the first of two."
-        raise RefusedError([Refusal(reason, source_line(code.co_filename, code.co_firstlineno))])
+        raise RefusedError([Refusal(reason, forward_line(model))])
 
 
 class Logits(torch.nn.Module):
@@ -110,4 +112,4 @@ class Logits(torch.nn.Module):
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         result = self.model(ids, **self._options)
-        return getattr(result, "logits", result)
+        return logits_in(result, self.model)

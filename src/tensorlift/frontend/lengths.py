@@ -4,8 +4,10 @@ import math
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
+from copy import copy
 from typing import NamedTuple
 
+from tensorlift.frontend.constants import Constant, agree, checked_lengths, position_blocks
 from tensorlift.frontend.evaluate import evaluate_in_blocks
 from tensorlift.frontend.graph import Node, lookups
 from tensorlift.frontend.recipes import computed_whole
@@ -30,15 +32,21 @@ class Limit(NamedTuple):
         return Limit(tokens, cause) if tokens < self.tokens else self
 
 
-def exact_length(nodes: list[Node], limit: Limit) -> Limit:
-    for shorten in (_affordable, _defined, _steady):
-        limit = shorten(nodes, limit)
-    return limit
+def exact_length(nodes: list[Node], limit: Limit, long_rope: bool = False) -> tuple[Limit, list[Refusal]]:
+    """Also refuses the tables that depend on the total length however short it is.
 
-
-def length_dependence(nodes: list[Node], context: int) -> Iterator[Refusal]:
+    With `long_rope`, a table that changes once, at some length, is taken as it is beyond that length.
+    """
+    limit = _defined(nodes, _affordable(nodes, limit))
+    if length := _first_change(nodes, limit.tokens):
+        reason = "with more tokens, this table changes for the earlier positions too."
+        if all(_is_settled(node.attr, length, limit.tokens) for node in _changing(nodes, limit.tokens)):
+            if long_rope:
+                return limit, []
+            reason += " To use the later table from the first token on, pass long_rope=True or --long-rope."
+        limit = Limit(length - 1, Refusal(reason, next(_changing(nodes, length)).location))
     reason = "this depends on the total number of tokens, so it cannot run one token at a time."
-    return (Refusal(reason, node.location) for node in _changing(nodes, context))
+    return limit, [Refusal(reason, node.location) for node in _changing(nodes, limit.tokens)]
 
 
 def _varying(nodes: list[Node]) -> list[Node]:
@@ -91,14 +99,22 @@ def _defined(nodes: list[Node], limit: Limit) -> Limit:
     return Limit(length, cause)
 
 
-def _steady(nodes: list[Node], limit: Limit) -> Limit:
-    """The length past which a table changes for the earlier positions too, as a RoPE that rescales does."""
+def _first_change(nodes: list[Node], context: int) -> int | None:
+    """The length at which a table changes for the earlier positions too, as a RoPE that rescales does."""
 
     def changes(length: int) -> bool:
         return any(_changing(nodes, length))
 
-    if limit.tokens <= TRACED_TOKENS or not changes(limit.tokens) or changes(TRACED_TOKENS):
-        return limit
-    length = bisect_left(range(limit.tokens), True, lo=TRACED_TOKENS, key=changes)
-    reason = "with more tokens, this table changes for the earlier positions too."
-    return Limit(length - 1, Refusal(reason, next(_changing(nodes, length)).location))
+    if context <= TRACED_TOKENS or not changes(context) or changes(TRACED_TOKENS):
+        return None
+    return bisect_left(range(context), True, lo=TRACED_TOKENS, key=changes)
+
+
+def _is_settled(table: Constant, first: int, context: int) -> bool:
+    """Whether every pass of at least `first` tokens has the start of the longest pass's table."""
+    shorter = copy(table)  # A constant keeps what it computed for one length.
+    return len(token_axes(table.shape)) < 2 and all(
+        agree(shorter.at_positions(positions, length), table.at_positions(positions, context))
+        for length in checked_lengths(first, context - 1)
+        for positions in position_blocks(table.shape, length)
+    )

@@ -12,7 +12,7 @@ from tensorlift.frontend.causality import token_mixing, unchecked_lookups
 from tensorlift.frontend.constants import Constant
 from tensorlift.frontend.graph import ancestors
 from tensorlift.frontend.integers import inexact_integers
-from tensorlift.frontend.lengths import exact_length, length_dependence
+from tensorlift.frontend.lengths import exact_length
 from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.recognise import Recognised, recognise
 from tensorlift.frontend.trace import trace
@@ -35,16 +35,16 @@ def lift_function(function: Callable[..., object], *examples: torch.Tensor) -> R
     return recognise(lower(trace(function, examples)))
 
 
-def lift_model(module: torch.nn.Module, context: int) -> LiftedModel:
+def lift_model(module: torch.nn.Module, context: int, long_rope: bool = False) -> LiftedModel:
     """Recognises a map from token ids [1, T] to logits [1, T, vocab], for T up to at most `context`."""
     lowered, limit = lower_longest(module, context)
     _check_logits(lowered)
     nodes = ancestors(lowered.outputs)
-    context, shortened_by = exact_length(nodes, limit)
+    (context, shortened_by), length_dependent = exact_length(nodes, limit, long_rope)
     program, constants, fatal = recognise(lowered, context)
     # Each stage relies on what the ones before it found.
     for stage in (
-        chain(length_dependence(nodes, context), fatal),
+        chain(length_dependent, fatal),
         chain(token_mixing(program), unchecked_lookups(program)),
         inexact_integers(nodes, Indices(program).id_limit or MAX_INDEX, context),
     ):

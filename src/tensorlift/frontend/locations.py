@@ -4,6 +4,7 @@ import inspect
 import os
 import traceback
 from collections.abc import Callable, Iterable, Sized
+from importlib.util import find_spec
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -11,7 +12,11 @@ import torch
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+# Where no line of the user's is to be found, as in a model made of torch.nn's modules alone.
+IN_TORCH = "<torch.nn>:0"
+# einops only spells reshapes, so the line that calls it says more than its own.
+_PACKAGES = filter(None, map(find_spec, ("torch", "tensorlift", "einops")))
+_LIBRARY_FOLDERS = tuple(folder + os.sep for x in _PACKAGES for folder in x.submodule_search_locations or ())
 
 # A call, as a `TorchFunctionMode` is shown it.
 Op = Callable[..., object]
@@ -51,14 +56,27 @@ class RecordLines(TorchFunctionMode):
         return result
 
 
-def user_line(frames: Iterable[tuple[FrameType, int]], outermost: CodeType) -> str:
+def user_line(frames: Iterable[tuple[FrameType, int]], outermost: CodeType | None = None) -> str:
     """Frames run from the innermost outwards."""
     for frame, line in frames:
         if frame.f_code is outermost:
             break
         if not is_library(frame.f_code.co_filename):
             return source_line(frame.f_code.co_filename, line)
-    return "<torch.nn>:0"
+    return IN_TORCH
+
+
+def current_line() -> str:
+    """The innermost line of the user's that is running."""
+    return user_line(traceback.walk_stack(inspect.currentframe()))
+
+
+def forward_line(module: torch.nn.Module) -> str:
+    """Where the module's `forward` starts. If that is PyTorch's own, the line that passed the module to us."""
+    code = getattr(inspect.unwrap(module.forward), "__code__", None)
+    if code is None or is_library(code.co_filename):
+        return current_line()
+    return source_line(code.co_filename, code.co_firstlineno)
 
 
 def is_library(path: str) -> bool:

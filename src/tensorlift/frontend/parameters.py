@@ -24,12 +24,18 @@ def parameter_reader(
     # An infinite value is an ordinary one in a buffer that masks or clamps.
     if finite and (spoilt := [name for name, x in model.named_buffers() if x.is_cpu and x.isnan().any()]):
         raise BadValueError(f"the tensor {spoilt[0]} holds a NaN, so the model cannot be quantised")
+    return array_reader(read_tensor, finite)
 
+
+def array_reader(read_tensor: Callable[[str], torch.Tensor], finite: bool) -> Callable[[Symbol], np.ndarray]:
     def read(symbol: Symbol) -> np.ndarray:
-        name = symbol.name.removeprefix("model.")  # Where `Logits` holds it.
-        tensor = read_tensor(name).detach()
+        tensor = read_tensor(name := parameter_name(symbol)).detach()
         if finite and tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
             raise BadValueError(f"the tensor {name} holds a NaN or infinite value, so it cannot be quantised")
         return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
     return read
+
+
+def parameter_name(symbol: Symbol) -> str:
+    return symbol.name.removeprefix("model.")  # Where `Logits` holds it.

@@ -34,9 +34,9 @@ class _Generation(_Config):
     is_derived: object = msgspec.field(default=False, name="_from_model_config")
 
 
-def export_text(folder: Path, entry: Path, adapter: Path | None = None) -> None:
+def export_text(folder: Path, entry: Path, adapter: Path | None = None, trusts_code: bool = False) -> None:
     """Writes what the checkpoint in `folder` says about text into the directory `entry`."""
-    tokenizer = read_tokenizer(folder, adapter)
+    tokenizer = read_tokenizer(folder, adapter, trusts_code)
     _write(tokenizer, read_settings(folder, tokenizer, adapter), entry)
 
 

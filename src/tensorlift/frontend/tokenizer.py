@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase, TokenizersBackend
 
 from tensorlift.checkpoint.files import TEMPLATES
 from tensorlift.errors import BadValueError, TensorliftError
@@ -27,14 +27,16 @@ _COMPANIONS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens
 _TOKENIZER_FILES = (*(name for group in _VOCABULARIES for name in group), *_COMPANIONS)
 
 
-def read_tokenizer(folder: Path, adapter: Path | None = None) -> TokenizersBackend | None:
+def read_tokenizer(folder: Path, adapter: Path | None = None, trusts_code: bool = False) -> TokenizersBackend | None:
     """None if there is none. Trainer saves a tokenizer beside an adapter, and that is the one it was trained with."""
     has_own = adapter is not None and any((adapter / name).is_file() for group in _VOCABULARIES for name in group)
     home = adapter if adapter and has_own else folder
     if not (present := [name for name in _TOKENIZER_FILES if (home / name).is_file()]):
         return None
     _check_files(home, present)
-    tokenizer = _build_tokenizer(home, present, folder)
+    # The model's type has a say in the tokenizer's class, and an adapter has no config of its own.
+    config = read_config(folder, trusts_code) if (folder / "config.json").is_file() else None
+    tokenizer = _build_tokenizer(home, present, config)
     if adapter and not has_own:
         _take_special_tokens(tokenizer, adapter)
         tokenizer.chat_template = _saved_template(adapter) or tokenizer.chat_template
@@ -125,10 +127,9 @@ def _check_merges(path: Path, vocabulary: dict[str, int]) -> None:
         raise TensorliftError(f"{path} is truncated: no merge produces {unreachable} of the tokens in vocab.json")
 
 
-def _build_tokenizer(folder: Path, present: list[str], checkpoint: Path) -> TokenizersBackend:
+def _build_tokenizer(folder: Path, present: list[str], config: PreTrainedConfig | None) -> TokenizersBackend:
     described = f"the tokenizer in {folder} ({', '.join(present)})"
-    # The model's type has a say in the tokenizer's class, and an adapter has no config of its own.
-    config = read_config(checkpoint) if (checkpoint / "config.json").is_file() else None
+    # A tokenizer's own code is never run, since none of it would be there in a later start.
     build = partial(AutoTokenizer.from_pretrained, config=config, trust_remote_code=False, local_files_only=True)
     files = [*present, "config.json", *(f"{TEMPLATES}/{path.name}" for path in folder.glob(f"{TEMPLATES}/*.jinja"))]
     with quietly(f"cannot load {described}"), as_plain_utf8(folder, files) as plain:

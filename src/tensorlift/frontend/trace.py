@@ -7,7 +7,7 @@ import operator
 import traceback
 from collections.abc import Callable, Container, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,6 +19,7 @@ from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
 from tensorlift.frontend.holding import holding
+from tensorlift.frontend.holding.values import buffers_readable
 from tensorlift.frontend.locations import Args, Kwargs, Op, Origin, RecordLines, is_library, source_line, user_line
 from tensorlift.frontend.untouched import SYMBOLIC, untouched
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
@@ -158,7 +159,7 @@ def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None
     # Export would take one tensor given twice for one input.
     examples = tuple(example.detach() for example in examples)
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
-    located = _Located(function)
+    located = _Located(function, reads_buffers=token_axis is not None)
     replaced, origins = located.replaced_buffers, located.origins
     with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
         # Export swaps a module's lists and dicts for copies.
@@ -176,9 +177,12 @@ def name_of(target: object) -> str:
 
 
 class _Located(torch.nn.Module):
-    def __init__(self, function: Op) -> None:
+    def __init__(self, function: Op, reads_buffers: bool) -> None:
+        """Only a model that is loaded `reads_buffers`. Code that goes on running in PyTorch may see them change."""
         super().__init__()
         self.function = function
+        real = dict(self.named_buffers(remove_duplicate=False)) if reads_buffers else {}
+        self._constants = partial(buffers_readable, self, real) if real else contextlib.nullcontext
         self.replaced_buffers: list[str] = []
         self.origins: list[Origin] = []
 
@@ -191,7 +195,7 @@ class _Located(torch.nn.Module):
         hooks = torch.nn.modules.module._global_buffer_registration_hooks
         with untouched(self.function), mock.patch.dict(hooks, clear=True), _Casts() as casts, recorder:
             # Code may change its arguments in place, and a Program never does.
-            with holding(self.function):
+            with self._constants(), holding(self.function):
                 result = self.function(*(x.clone() for x in inputs))
             kept = dict(self.named_buffers(remove_duplicate=False))
         self.replaced_buffers += [name for name, x in buffers.items() if casts.origin(kept.get(name)) is not x]

@@ -2,7 +2,7 @@
 
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from tensorlift.backends import files
 from tensorlift.backends.cpu import system
 from tensorlift.backends.image import MAX_BLOCK_ROWS, Image
 from tensorlift.backends.protocol import Backend, DeviceArray, Pass
-from tensorlift.errors import BadValueError
+from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.forks import freed_in_children
 from tensorlift.plan import HIDDEN_STATES, LOGITS
 from tensorlift.runtime.state import State
@@ -47,6 +47,10 @@ def _begin(batch: Sequence[Work]) -> Pass:
 class Engine:
     """Threads may share an engine: their passes take turns."""
 
+    # Counts the replacements of the weights. A state holds what one version computed, and so goes with no other.
+    weights_version = 0
+    _is_half_replaced = False
+
     def __init__(self, directory: Path, backend: Backend) -> None:
         self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
         self.threads = backend.threads
@@ -55,7 +59,8 @@ class Engine:
         self._program = system.map_file(traced / files.PROGRAM)
         paths = {"matrices": packed / MATRICES, "tables": traced / files.TABLES, "vectors": directory / files.VECTORS}
         stored = {kind: system.map_file(path) for kind, path in paths.items()}
-        self.weight_bytes = sum(map(len, stored.values()))
+        self._stored_bytes = {kind: len(values) for kind, values in stored.items()}
+        self.weight_bytes = sum(self._stored_bytes.values())
         self._lock = freed_in_children(threading.Lock())
         self.executable = executable = backend.open(self.image, stored, code)
         self.memory, self.to_host, self.draw_rows = executable.memory, executable.to_host, executable.draw_rows
@@ -64,8 +69,28 @@ class Engine:
     def program(self) -> Program:
         return Program.from_json(self._program.tobytes())
 
-    def new_state(self) -> State:
-        return State(self.image, self.memory)
+    def new_state(self, in_slabs: bool = True) -> State:
+        return State(self.image, self.memory, in_slabs, self.weights_version)
+
+    def replace_weights(self, stored: Mapping[str, np.ndarray]) -> None:
+        """Between two passes. `stored` has new bytes for some of the stored files."""
+        if any(len(values) != self._stored_bytes[kind] for kind, values in stored.items()):
+            raise TensorliftError("the new weights do not fit the model's machine code. Load the model again")
+        with self._lock:
+            self._is_half_replaced = True
+            self.weights_version += 1
+            self.executable.replace_stored(stored)
+            self._is_half_replaced = False
+
+    def is_current(self, state: State) -> bool:
+        return state.weights_version == self.weights_version
+
+    def check_current(self, state: State) -> None:
+        if not self.is_current(state):
+            raise BadValueError(
+                "this sequence is from before update_weights, and holds what the old weights computed. "
+                "Commit its token_ids to a new model.sequence()"
+            )
 
     def pass_rows(self, position: int, share: float = 1.0) -> int:
         return self.executable.pass_rows(position, share)
@@ -97,6 +122,10 @@ class Engine:
         """One pass. Returns the entry point's wanted rows, in the batch's order and in the device's memory."""
         self._check(batch)
         with self._lock:
+            if self._is_half_replaced:
+                raise TensorliftError("update_weights was interrupted as it swapped the weights. Call it again")
+            for work in batch:
+                self.check_current(work.state)
             output = self.executable.run(entry, _begin(batch), profile)
         for work in batch:
             if not work.previews:

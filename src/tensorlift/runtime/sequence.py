@@ -70,6 +70,7 @@ class Sequence:
         new = self.engine.checked_ids(ids)
         with self.lock:
             before = len(self)
+            self.engine.check_current(self.state)
             self._check_room(len(new))
             try:
                 self.extend(new)
@@ -99,7 +100,7 @@ class Sequence:
                 raise BadValueError(f"cannot rewind a sequence of {len(self)} tokens to {length!r}")
             self._length = length = operator.index(length)
             usable = [state for state in (self.state, *self._snapshots) if state.can_rewind(min(length, state.length))]
-            best = max(usable or [self.engine.new_state()], key=lambda state: min(length, state.length))
+            best = max(usable or [self.state.emptied()], key=lambda state: min(length, state.length))
             self.state = best if best is self.state else best.fork()
             self.state.rewind(min(length, best.length))
             self._snapshots = [snapshot for snapshot in self._snapshots if snapshot.length <= length]

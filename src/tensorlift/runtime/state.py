@@ -24,9 +24,9 @@ def peak_bytes(image: Image, tokens: int) -> int:
 class State:
     """Pages of keys and values, and the recurrent matrices and rings. Forks share memory until one of them writes."""
 
-    def __init__(self, image: Image, memory: Memory = HOST, in_slabs: bool = True) -> None:
+    def __init__(self, image: Image, memory: Memory = HOST, in_slabs: bool = True, weights_version: int = 0) -> None:
         """Slabs of pages are quicker to fill. Without them, a state keeps no memory alive but its `blocks`."""
-        self.image, self.memory = image, memory
+        self.image, self.memory, self.weights_version = image, memory, weights_version
         self.length = 0
         # Whether a long rewind may need an earlier copy of this state.
         self.forgets = bool(image.recurrent_bytes) or any(pool.reach is not None for pool in image.pools)
@@ -51,6 +51,10 @@ class State:
         """The bytes that hold it, some of which its forks share."""
         recurrent = [] if self._recurrent is None else [self._recurrent]
         return recurrent + [page for pages in self._pools for page in pages.memory.values()]
+
+    def emptied(self) -> "State":
+        """A state without tokens, for the same weights."""
+        return State(self.image, self.memory, weights_version=self.weights_version)
 
     def fork(self) -> "State":
         self._owns_recurrent = False

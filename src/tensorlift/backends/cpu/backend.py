@@ -37,6 +37,11 @@ class CpuBackend(NamedTuple):
         image, module = launcher.image(self.name), launcher.module
         return msgspec.structs.replace(image, scratch_bytes=module.scratch_bytes), str(module.ir).encode()
 
+    def write_vectors(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> None:
+        from tensorlift.backends.cpu.launches import CpuLauncher
+
+        CpuLauncher(plan, weights, places, file, self.target).lay_out()
+
     def compile(self, source: bytes, directory: Path) -> None:
         (directory / files.CODE).write_bytes(jit.object_code(source.decode(), self.target))
         (directory / files.SOURCE).write_bytes(source)

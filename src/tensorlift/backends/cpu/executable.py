@@ -30,16 +30,22 @@ class CpuExecutable:
     ) -> None:
         self._image, self._ir, self._target = image, ir, target
         kernels = {call.kernel for entry in image.entries.values() for call in entry.calls}
-        library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
-        self.team = Team(library, threads, image.scratch_bytes)
-        self.stored, self._arena = stored, system.zeroed_memory(image.arena_bytes)
-        bases = {kind: memory.ctypes.data for kind, memory in {"arena": self._arena, **stored}.items()}
-        # Each is made at its first pass, since most processes run only one entry point.
-        self.table = cache(lambda entry: _CallTable(image.entries[entry], library, bases))
+        self._library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
+        self.team = Team(self._library, threads, image.scratch_bytes)
+        self._arena = system.zeroed_memory(image.arena_bytes)
+        self.stored: dict[str, np.ndarray] = {}
+        self.replace_stored(stored)
         costs = [call.cost for call in image.calls if call.space == "tokens"]
         rates = {dtype: target.unit(dtype).operations_per_cycle for dtype in {cost.dtype for cost in costs}}
         self._cycles_per_row = sum(cost.operations / rates[cost.dtype] for cost in costs)
         self._cycles_per_key = sum(cost.operations_per_key / rates[cost.dtype] for cost in costs)
+
+    def replace_stored(self, stored: Mapping[str, np.ndarray]) -> None:
+        self.stored = self.stored | dict(stored)
+        image, library = self._image, self._library
+        bases = {kind: memory.ctypes.data for kind, memory in {"arena": self._arena, **self.stored}.items()}
+        # Each is made at its first pass, since most processes run only one entry point.
+        self.table = cache(lambda entry: _CallTable(image.entries[entry], library, bases))
 
     def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> np.ndarray:
         segments = array("q", chain([len(batch.segments)], *batch.segments))

@@ -38,6 +38,9 @@ class GpuBackend(NamedTuple):
         # JSON has no infinity, which a formula may hold.
         return image, msgspec.msgpack.encode({name: kernel for kernel, name in launcher.names.items()})
 
+    def write_vectors(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> None:
+        GpuLauncher(plan, weights, places, file).lay_out()
+
     def compile(self, source: bytes, directory: Path) -> None:
         (directory / files.DESCRIPTIONS).write_bytes(source)
 

@@ -83,6 +83,14 @@ class GpuExecutable:
                     self._keep((entry, sizes), launch)
             return (output if is_long else output[: sizes.wanted * width].clone()).view(sizes.wanted, width)
 
+    @torch.inference_mode(False)
+    def replace_stored(self, stored: Mapping[str, np.ndarray]) -> None:
+        """In place, so that the device needs no room for a second copy, and the graphs stay valid."""
+        with devices.launching_on(self._device):
+            self._follow_last_pass()
+            for kind, values in stored.items():
+                memory.upload(values, self._stored[kind])
+
     def pass_rows(self, position: int, share: float) -> int:
         return self._image.max_rows
 

@@ -19,11 +19,14 @@ def check_room(device: torch.device, weights: int, working: int) -> None:
 
 
 def uploaded(weights: np.ndarray, device: torch.device) -> Tensor:
+    upload(weights, target := torch.empty(len(weights), dtype=torch.uint8, device=device))
+    return target
+
+
+def upload(weights: np.ndarray, target: Tensor) -> None:
     """In pieces, so that the host never holds a second copy."""
-    target = torch.empty(len(weights), dtype=torch.uint8, device=device)
     for start in range(0, len(weights), _UPLOAD_BYTES):
         target[start : start + _UPLOAD_BYTES] = torch.tensor(weights[start : start + _UPLOAD_BYTES])
-    return target
 
 
 class DeviceMemory:

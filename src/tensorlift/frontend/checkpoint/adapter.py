@@ -88,6 +88,10 @@ class Adapter:
             matrix.copy_(torch.addmm(matrix.float(), left.float(), right.float(), alpha=scale))
         return total
 
+    def saved_type(self, name: str) -> torch.dtype | None:
+        """Of a tensor that the adapter replaces whole."""
+        return self._saved[name].dtype if name in self._saved else None
+
     def _error(self, fault: str) -> TensorliftError:
         return TensorliftError(f"{self._folder} {fault}.")
 

@@ -1,20 +1,22 @@
-"""Reads config.json, and refuses what is not a plain causal language model that transformers itself implements."""
+"""Reads config.json, and refuses what is not a plain causal language model whose code we have, or may run."""
 
 from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tensorlift.checkpoint.files import CONFIG, INDEX, WEIGHTS
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.limits import check_numbers
+from tensorlift.frontend.checkpoint.own_code import own_class
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.tensors import as_plain_utf8, read_json, reading
 
 
-def read_config(folder: Path) -> PreTrainedConfig:
+def read_config(folder: Path, trusts_code: bool = False) -> PreTrainedConfig:
     path = folder / CONFIG
     # The raw fields come first: transformers answers these cases with advice to trust the checkpoint's code.
     with reading(path):
@@ -26,20 +28,35 @@ def read_config(folder: Path) -> PreTrainedConfig:
         check_numbers(path, fields)
         if fields.get("model_type") == clover.MODEL_TYPE:
             return clover.trunk_config(fields)
-        _require_known_type(folder, fields)
+        own = own_class(folder, fields.get("auto_map"), "AutoConfig") if trusts_code else None
+        if not own:
+            _require_known_type(folder, fields, trusts_code)
         with as_plain_utf8(folder, [CONFIG]) as plain:
+            if own:
+                return own.from_pretrained(plain, local_files_only=True)
             return AutoConfig.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
 
 
-def auto_class(folder: Path, config: PreTrainedConfig) -> type[AutoModel]:
-    """The transformers auto class whose model maps token ids to next-token logits."""
+def model_class(folder: Path, config: PreTrainedConfig, trusts_code: bool = False) -> Any:
+    """The class, or transformers' auto class, whose model maps token ids to next-token logits."""
+    if trusts_code and (auto_map := getattr(config, "auto_map", None)):
+        if own := own_class(folder, auto_map, AutoModelForCausalLM.__name__):
+            return own
+        if not all(name in dir(transformers) for name in config.architectures or ()):
+            raise TensorliftError(f"{folder / CONFIG} names no AutoModelForCausalLM in its auto_map.")
     # Encoders are registered as causal models too, but attend both ways unless configured as decoders.
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "causal", False)
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
     if not is_encoder and not config.is_encoder_decoder:
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             return AutoModelForCausalLM
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
+        # The text model of a multimodal type, saved on its own, is registered only under the whole type's config.
+        for name in set(config.architectures or ()).intersection(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()):
+            named = getattr(transformers, name)
+            if type(config) in (named.config_class, *named.config_class.sub_configs.values()):
+                return named
     raise TensorliftError(f"{folder} holds a {config.model_type} model, which is not a causal language model.")
 
 
@@ -49,16 +66,16 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return positions if isinstance(positions, int) and positions > 0 else None
 
 
-def _require_known_type(folder: Path, fields: dict[str, Any]) -> None:
+def _require_known_type(folder: Path, fields: dict[str, Any], trusts_code: bool) -> None:
     model_type = fields.get("model_type")
     # A checkpoint may carry a copy of code that transformers has too. A class of its own computes something else.
     is_stock = "auto_map" not in fields or all(name in dir(transformers) for name in fields.get("architectures") or ())
-    if model_type in transformers.CONFIG_MAPPING and is_stock:
+    if model_type in transformers.CONFIG_MAPPING and (is_stock or trusts_code):
         return
-    if "auto_map" in fields:
+    if "auto_map" in fields and not trusts_code:
         raise TensorliftError(
-            f"{folder} needs remote code, and tensorlift never runs a checkpoint's code. "
-            "If you trust it, build the module yourself and pass that to tensorlift.load."
+            f"{folder} needs remote code, which tensorlift runs only when asked. If you have read its .py files and "
+            "trust them, pass trust_remote_code=True or --trust-remote-code."
         )
     if model_type is None:
         raise TensorliftError(f"{folder / CONFIG} has no model_type.")

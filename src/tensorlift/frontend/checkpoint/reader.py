@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 
 import torch
@@ -13,22 +13,22 @@ from tensorlift.checkpoint.files import CONFIG, INDEX, weight_files
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
-from tensorlift.frontend.checkpoint.config import auto_class, read_config
+from tensorlift.frontend.checkpoint.config import model_class, read_config
 from tensorlift.frontend.checkpoint.conversion import Assembly, plan_assemblies, unused_parts
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
-from tensorlift.frontend.checkpoint.tensors import StoredTensor, as_plain_utf8, stored_tensors
+from tensorlift.frontend.checkpoint.tensors import FLOAT_TYPES, StoredTensor, as_plain_utf8, stored_tensors
 
 
 class Checkpoint:
     """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values."""
 
-    def __init__(self, folder: Path, adapter: Path | None = None) -> None:
+    def __init__(self, folder: Path, adapter: Path | None = None, trusts_code: bool = False) -> None:
         self.folder = folder
-        config = read_config(folder)
+        config = read_config(folder, trusts_code)
         self.stored = stored_tensors(folder)
         with quietly(f"transformers cannot build the model in {folder}"):
-            self.model = build_on_meta(auto_class(folder, config), config)
+            self.model = build_on_meta(model_class(folder, config, trusts_code), config)
             if clover.has_preview(config, self.stored):
                 clover.add_preview_weights(self.model)
             self._assemblies = plan_assemblies(self.model, self.stored)
@@ -49,6 +49,14 @@ class Checkpoint:
 
     def shape(self, name: str) -> torch.Size:
         return self._state[name].shape
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The type that `read` gives, found without reading."""
+        if self._adapter and (saved := self._adapter.saved_type(name)):
+            return saved
+        sources = [stored for _, assembly in self._assemblies_of(name)[:1] for stored, _ in assembly.sources]
+        types = [FLOAT_TYPES[stored.dtype] for stored in sources if stored.is_plain_float]
+        return reduce(torch.promote_types, types or [self._state[name].dtype])
 
     def keys_of(self, name: str) -> set[str]:
         """The stored tensors that a parameter is made of."""
@@ -171,13 +179,15 @@ class Checkpoint:
                 buffer.copy_(self.read(name))
 
 
-def load_reference(folder: Path, dtype: torch.dtype, adapter: Path | None = None) -> torch.nn.Module:
+def load_reference(
+    folder: Path, dtype: torch.dtype, adapter: Path | None = None, trusts_code: bool = False
+) -> torch.nn.Module:
     """The same model as transformers loads it, whole, for comparing logits."""
-    config = read_config(folder)
+    config = read_config(folder, trusts_code)
     stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
     files = [CONFIG, INDEX, "generation_config.json", *weight_files(folder)]
     with quietly(f"transformers cannot load the model in {folder}"), as_plain_utf8(folder, files) as plain:
-        model = auto_class(folder, config).from_pretrained(
+        model = model_class(folder, config, trusts_code).from_pretrained(
             plain,
             config=config,
             dtype=dtype,

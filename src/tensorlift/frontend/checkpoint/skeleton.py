@@ -1,27 +1,31 @@
 """A transformers model that can be traced, built without the time or the memory that its weights would take."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, initialization
+from transformers import PreTrainedConfig, PreTrainedModel, initialization
+
+from tensorlift.frontend.checkpoint.own_code import is_own, parameters_on_meta
 
 
-def build_on_meta(auto_class: type[AutoModel], config: PreTrainedConfig) -> PreTrainedModel:
+def build_on_meta(model_class: Any, config: PreTrainedConfig) -> PreTrainedModel:
     """The model with no storage and nothing tied yet: what to tie depends on what the checkpoint holds."""
-    with torch.device("meta"), initialization.no_tie_weights(), initialization.meta_device_safe_creation_ops():
-        model = auto_class.from_config(
-            config,
-            dtype=torch.float32,
-            attn_implementation="eager",
-            experts_implementation=None,  # A config could otherwise name a kernel to fetch from the hub.
-            trust_remote_code=False,
-        )
-    return model.eval()
+    # A config could otherwise name an experts' kernel to fetch from the hub.
+    options = dict(dtype=torch.float32, attn_implementation="eager", experts_implementation=None)
+    without_storage = parameters_on_meta() if is_own(model_class) else torch.device("meta")
+    with without_storage, initialization.no_tie_weights(), initialization.meta_device_safe_creation_ops():
+        if issubclass(model_class, PreTrainedModel):
+            return model_class._from_config(config, **options).eval()
+        return model_class.from_config(config, trust_remote_code=False, **options).eval()
 
 
 def compute_buffers(model: PreTrainedModel) -> None:
     """Fill the buffers, such as RoPE's frequencies, by running the initialisers while the parameters are on meta."""
-    _replace(model, model.named_buffers(remove_duplicate=False), lambda meta: torch.zeros(meta.shape, dtype=meta.dtype))
+    unfilled = [(name, x) for name, x in model.named_buffers(remove_duplicate=False) if x.is_meta]
+    if is_own(type(model)) and (lost := sorted(dict(unfilled).keys() - model.state_dict().keys())):
+        raise ValueError(f"its buffer {lost[0]} is computed from a parameter, and is not saved")
+    _replace(model, unfilled, lambda meta: torch.zeros(meta.shape, dtype=meta.dtype))
     for parameter in model.parameters():
         parameter._is_hf_initialized = True  # Even on meta, a random initialiser takes a millisecond.
     with torch.random.fork_rng(devices=[]):

@@ -15,6 +15,7 @@ from tensorlift.checkpoint.files import weight_files
 from tensorlift.errors import TensorliftError
 
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 @contextmanager
@@ -78,7 +79,7 @@ class StoredTensor(NamedTuple):
 
     @property
     def is_plain_float(self) -> bool:
-        return self.dtype in ("F64", "F32", "F16", "BF16")
+        return self.dtype in FLOAT_TYPES
 
     def read(self, rows: range | None = None) -> torch.Tensor:
         with reading(self.path):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from tensorlift.frontend.checkpoint.config import auto_class, read_config
+from tensorlift.frontend.checkpoint.config import model_class, read_config
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
 
@@ -12,11 +12,11 @@ from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_o
 WORTH_TRACING = 500_000_000
 
 
-def vet_config(folder: Path) -> PreTrainedModel:
+def vet_config(folder: Path, trusts_code: bool = False) -> PreTrainedModel:
     """The model on the meta device, if the config is that of a causal language model that transformers can build."""
-    config = read_config(folder)
+    config = read_config(folder, trusts_code)
     with quietly(f"transformers cannot build the model in {folder}"):
-        return build_on_meta(auto_class(folder, config), config)
+        return build_on_meta(model_class(folder, config, trusts_code), config)
 
 
 def stand_in(folder: Path, model: PreTrainedModel) -> bool:

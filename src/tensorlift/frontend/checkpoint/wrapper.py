@@ -7,12 +7,15 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from tensorlift.frontend.checkpoint.config import read_config
+from tensorlift.frontend.checkpoint.own_code import is_own
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import build_on_meta
 
 
 def build_wrapper(folder: Path, model: nn.Module) -> PreTrainedModel | None:
     """The published class on the meta device, or None unless `model` is only the text model of one."""
+    if is_own(type(model)):
+        return None
     config = read_config(folder)
     if transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), type(model)) is type(model):
         return None
