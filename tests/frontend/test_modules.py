@@ -12,7 +12,7 @@ from tensorlift import RefusedError, ops
 from tensorlift.frontend.language_model import Logits, lift_language_model
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
 from tensorlift.specs import LayoutSpec
-from tests.support import assert_matches_eager, eager_logits, randn, random_ids, small_model
+from tests.support import assert_matches_eager, eager_logits, randn, random_ids, small_model, titled
 
 
 class Module(nn.Module):
@@ -115,7 +115,7 @@ def with_our_ops(m, x):
     x = ops.swiglu(ops.l2norm(x, heads=2), ops.softmax(x))
     keys, values, gates = x[..., :4].unflatten(-1, (1, 4)), x.unflatten(-1, (2, 8)), x[..., :2].sigmoid()
     y, _ = ops.gated_delta(
-        keys.cos(), keys, values, -gates, gates, output_final_state=True, use_qk_l2norm_in_kernel=True
+        keys.tanh(), keys, values, -gates, gates, output_final_state=True, use_qk_l2norm_in_kernel=True
     )
     return 100 * y.flatten(2)
 
@@ -129,10 +129,22 @@ def test_our_ops_become_their_specs():
     assert_matches_eager(model, module, random_ids(40))
 
 
+def test_received_experts_become_expert_layers():
+    def body(m, x):
+        chosen = x[0, :, :3].topk(1).indices[:, 0]
+        return ops.received_experts(x[0], chosen, m.cubes[0], m.cubes[1], m.cubes[2])[None]
+
+    module = Module(body)
+    module.cubes = nn.ParameterList(randn(3, 16, 16, seed=n) for n in range(3))
+    model = tensorlift.load(module, context=64)
+    assert len(titled(model.program, "ExpertLinear")) == 3
+    assert_matches_eager(model, module, random_ids(9))
+
+
 def test_an_op_that_is_given_a_state_is_refused():
     def body(m, x):
         heads = x[:, :, None]
-        return ops.gated_delta(heads, heads, heads, x[..., :1], x[..., :1], initial_state=randn(1, 1, 16, 16))[0][
+        return ops.gated_delta(heads, heads, heads, x[..., :1], x[..., :1], initial_state=x.new_ones(1, 1, 16, 16))[0][
             :, :, 0
         ]
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedConfig
 
 from tensorlift.checkpoint.files import CONFIG
 from tensorlift.errors import BadValueError
+from tensorlift.frontend.advice import advising
 from tensorlift.frontend.checkpoint.config import context_length, text_fields
 from tensorlift.frontend.checkpoint.tensors import read_json
 from tensorlift.frontend.constants import Constant, position_blocks, to_numpy
@@ -55,12 +56,12 @@ def lift_language_model(
     if context and trained and context > trained:
         raise BadValueError(f"the context cannot be {context} tokens: the model has {trained} positions")
     wanted = context or min(trained or DEFAULT_CONTEXT_LIMIT, DEFAULT_CONTEXT_LIMIT)
-    program, constants, shortened_by = lift_model(Logits(model), wanted, long_rope)
-    length = program.context or 0
-    program = with_preview(program, Logits(model), text_fields(model))
-
-    if has_weights and length > 1:
-        _check_single_token(model)
+    with advising(model):
+        program, constants, shortened_by = lift_model(Logits(model), wanted, long_rope)
+        length = program.context or 0
+        program = with_preview(program, Logits(model), text_fields(model))
+        if has_weights and length > 1:
+            _check_single_token(model)
     tables = {symbol: _rows(x, length) for symbol, x in constants.items() if token_axes(x.shape)}
     values = {symbol: _as_floats(x.at(length)) for symbol, x in constants.items() if symbol not in tables}
     return LanguageModel(program, values, tables, _context_note(length, context, trained, shortened_by))

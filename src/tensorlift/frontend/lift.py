@@ -59,4 +59,5 @@ def _check_logits(lowered: Lowered) -> None:
             return
     if not any(node.op == "unlowered" for node in ancestors(lowered.outputs)):
         shapes = ", ".join(f"[{', '.join(map(str, node.shape))}]" for node in lowered.outputs) or "no tensor"
-        raise BadValueError(f"a model maps token ids [1, T] to logits [1, T, vocab], and this one returns {shapes}")
+        reason = f"a model maps token ids [1, T] to logits [1, T, vocab], and this one returns {shapes}."
+        raise RefusedError([Refusal(reason, next((node.location for node in lowered.outputs), ""))])

@@ -1,15 +1,18 @@
 """Finds the line of the user's code that an op came from."""
 
+import contextlib
 import inspect
 import os
 import traceback
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
+from torch._guards import ShapeGuard
 from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
 # Where no line of the user's is to be found, as in a model made of torch.nn's modules alone.
@@ -25,35 +28,54 @@ Kwargs = dict[str, object] | None
 
 
 class Origin(NamedTuple):
-    """Where a guard arose. Its own frame cannot tell, since PyTorch skips the frames of code that `exec` runs."""
+    """Where a guard arose. Its own frame cannot tell: that may be PyTorch's, and is never one that `exec` runs."""
 
-    line: str  # the user's, of the op that it arose in or before
+    line: str  # the user's
     is_in_op: bool
 
 
 class RecordLines(TorchFunctionMode):
     """Export records only frames named `forward`, which would hide the lines of helper functions."""
 
-    def __init__(self, outermost: CodeType, guards: Sized, origins: list[Origin]) -> None:
-        """`origins` gets one for each of the `guards` that tracing adds."""
+    def __init__(self, outermost: CodeType, shapes: ShapeEnv | None, origins: dict[object, Origin]) -> None:
+        """`origins` gets one for the condition of each guard that tracing adds to `shapes`."""
         super().__init__()
-        self._outermost, self._guards, self._origins = outermost, guards, origins
-        self._attribute(Origin("", is_in_op=True))
+        self._outermost, self._shapes, self._origins = outermost, shapes, origins
+        self._is_in_op = False
+
+    def __enter__(self) -> Self:
+        if self._shapes:
+            self._shapes.guards = _WatchedGuards(self._shapes.guards, self._attribute)
+        return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
-        self._attribute(Origin("", is_in_op=False))
+        if self._shapes:
+            self._shapes.guards = list(self._shapes.guards)
         super().__exit__(*exception)
 
-    def _attribute(self, origin: Origin) -> None:
-        self._origins += [origin] * (len(self._guards) - len(self._origins))
+    def _line(self) -> str:
+        return user_line(traceback.walk_stack(inspect.currentframe()), self._outermost)
+
+    def _attribute(self, guard: ShapeGuard) -> None:
+        self._origins[guard.expr] = Origin(self._line(), self._is_in_op)
 
     def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
-        line = user_line(traceback.walk_stack(inspect.currentframe()), self._outermost)
-        fx_traceback.set_stack_trace([line])
-        self._attribute(Origin(line, is_in_op=False))
-        result = func(*args, **(kwargs or {}))
-        self._attribute(Origin(line, is_in_op=True))
-        return result
+        fx_traceback.set_stack_trace([self._line()])
+        was_in_op, self._is_in_op = self._is_in_op, True
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._is_in_op = was_in_op
+
+
+class _WatchedGuards(list[ShapeGuard]):
+    def __init__(self, guards: Iterable[ShapeGuard], watcher: Callable[[ShapeGuard], None]) -> None:
+        super().__init__(guards)
+        self._watcher = watcher
+
+    def append(self, guard: ShapeGuard) -> None:
+        self._watcher(guard)
+        super().append(guard)
 
 
 def user_line(frames: Iterable[tuple[FrameType, int]], outermost: CodeType | None = None) -> str:
@@ -68,7 +90,8 @@ def user_line(frames: Iterable[tuple[FrameType, int]], outermost: CodeType | Non
 
 def current_line() -> str:
     """The innermost line of the user's that is running."""
-    return user_line(traceback.walk_stack(inspect.currentframe()))
+    frames = traceback.walk_stack(inspect.currentframe())
+    return user_line((frame, line) for frame, line in frames if frame.f_code.co_filename != contextlib.__file__)
 
 
 def forward_line(module: torch.nn.Module) -> str:

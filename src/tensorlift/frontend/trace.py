@@ -5,7 +5,7 @@ import io
 import logging
 import operator
 import traceback
-from collections.abc import Callable, Container, Iterator, Sequence, Sized
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -15,12 +15,13 @@ import numpy as np
 import sympy
 import torch
 from torch import fx
+from torch._guards import ShapeGuard
 from torch.fx import traceback as fx_traceback
 from torch.overrides import TorchFunctionMode
 
 from tensorlift.frontend.holding import holding
 from tensorlift.frontend.holding.values import buffers_readable
-from tensorlift.frontend.locations import Args, Kwargs, Op, Origin, RecordLines, is_library, source_line, user_line
+from tensorlift.frontend.locations import Args, Kwargs, Op, Origin, RecordLines, current_line, is_library, user_line
 from tensorlift.frontend.untouched import SYMBOLIC, untouched
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
 
@@ -42,8 +43,8 @@ class LengthRange(NamedTuple):
 @dataclass(frozen=True)
 class Trace:
     exported: torch.export.ExportedProgram
-    replaced_buffers: list[str]
-    origins: list[Origin]  # of each guard that arose while the code ran
+    replaced_buffers: dict[str, str]  # the source line, by name
+    origins: dict[object, Origin]  # by the condition of each guard that arose while the code ran
 
     @property
     def graph(self) -> fx.Graph:
@@ -104,15 +105,16 @@ class Trace:
             return LengthRange(traced, traced, only, only, is_fixed=True)
         (symbol,) = self._symbols
         span = LengthRange(2, max(traced, limit), None, None)
-        for number, guard in enumerate(self._token_count.node.shape_env.guards):
-            frame = guard.sloc.framework_loc
-            origin = self.origins[number] if number < len(self.origins) else Origin("", is_in_op=True)
+        for guard in self._token_count.node.shape_env.guards:
+            line, is_in_op = self._origin(guard)
             # PyTorch's own "not equal" guards only choose between a view and a copy.
-            bookkeeping = isinstance(guard.expr, sympy.Ne) and is_library(frame.filename) and origin.is_in_op
+            bookkeeping = (
+                isinstance(guard.expr, sympy.Ne) and is_library(guard.sloc.framework_loc.filename) and is_in_op
+            )
             if guard.expr.free_symbols != {symbol} or bookkeeping:
                 continue
             holds = sympy.lambdify(symbol, guard.expr, [_NUMPY_FORMS, "numpy"])
-            condition, line = guard.expr.subs(symbol, sympy.Symbol("T")), source_line(frame.filename, frame.lineno)
+            condition = guard.expr.subs(symbol, sympy.Symbol("T"))
             try:
                 holds(np.array([traced]))
             except (NameError, TypeError) as error:
@@ -121,7 +123,6 @@ class Trace:
                 cause = Refusal(f"the code branches on the number of tokens: {condition}", line)
                 span = span._replace(first=failing + 1, before=cause)
             if failing := _first_failing(holds, range(traced + 1, span.last + 1)):
-                line = origin.line if is_library(frame.filename) and origin.line else line
                 cause = Refusal(f"the code runs out of a table, or computes something else, unless {condition}.", line)
                 span = span._replace(last=failing - 1, after=cause)
         return span
@@ -130,7 +131,10 @@ class Trace:
         """The line that turned the token count into a plain number. No guard follows that one."""
         (ids,) = self.inputs
         guards = ids.meta["val"].fake_mode.shape_env.guards
-        return next((source_line(x.sloc.framework_loc.filename, x.sloc.framework_loc.lineno) for x in guards[-1:]), "")
+        return self._origin(guards[-1]).line if guards else ""
+
+    def _origin(self, guard: ShapeGuard) -> Origin:
+        return self.origins.get(guard.expr, Origin("", is_in_op=True))
 
     def decomposed(self, keep: Container[str]) -> "Trace":
         """The same computation with nothing done in place, and with ops broken up unless they are to be kept."""
@@ -183,22 +187,26 @@ class _Located(torch.nn.Module):
         self.function = function
         real = dict(self.named_buffers(remove_duplicate=False)) if reads_buffers else {}
         self._constants = partial(buffers_readable, self, real) if real else contextlib.nullcontext
-        self.replaced_buffers: list[str] = []
-        self.origins: list[Origin] = []
+        self.replaced_buffers: dict[str, str] = {}
+        self.origins: dict[object, Origin] = {}
 
     def forward(self, *inputs: torch.Tensor) -> object:
         sizes: list[object] = [size for x in inputs for size in x.shape]
-        guards: Sized = next((size.node.shape_env.guards for size in sizes if isinstance(size, torch.SymInt)), [])
-        recorder = RecordLines(_Located.forward.__code__, guards, self.origins)
+        shapes = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
+        recorder = RecordLines(_Located.forward.__code__, shapes, self.origins)
         buffers = dict(self.named_buffers(remove_duplicate=False))
         # Export fails on a submodule that replaces a buffer, so it is shown neither that nor any other assignment.
         hooks = torch.nn.modules.module._global_buffer_registration_hooks
-        with untouched(self.function), mock.patch.dict(hooks, clear=True), _Casts() as casts, recorder:
+        assigned_at: dict[int, str] = {}
+        noting = {"lines": lambda module, name, tensor: assigned_at.__setitem__(id(tensor), current_line())}
+        with untouched(self.function), mock.patch.dict(hooks, noting, clear=True), _Casts() as casts, recorder:
             # Code may change its arguments in place, and a Program never does.
             with self._constants(), holding(self.function):
                 result = self.function(*(x.clone() for x in inputs))
             kept = dict(self.named_buffers(remove_duplicate=False))
-        self.replaced_buffers += [name for name, x in buffers.items() if casts.origin(kept.get(name)) is not x]
+        for name, x in buffers.items():
+            if casts.origin(kept.get(name)) is not x:
+                self.replaced_buffers[name] = assigned_at.get(id(kept.get(name)), "")
         return result
 
 

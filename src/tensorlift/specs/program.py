@@ -43,9 +43,10 @@ class Refusal(msgspec.Struct, frozen=True):
     reason: str
     location: str
     nearest: str | None = None
+    advice: str | msgspec.UnsetType = msgspec.UNSET  # a change that works; left out of JSON where there is none
 
     def __str__(self) -> str:
-        return f"{self.location}  {self.reason}"
+        return f"{self.location}  {self.reason}" + (f"\n      {self.advice}" if self.advice else "")
 
 
 class RefusedError(TensorliftError):

@@ -12,11 +12,14 @@ from tensorlift.frontend.graph import Graph, Node, Unlowered, apply
 from tensorlift.frontend.lowering import table
 from tensorlift.frontend.lowering.table import LOWERINGS, TAKES_SIZES, Complex, Result, Unlowerable
 from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, name_of
+from tensorlift.frontend.untouched import SYMBOLIC
 from tensorlift.specs import Refusal, RefusedError, Tokens, token_axes
 
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
 _FILLS_BY_ARGUMENT = {"full": 1, "full_like": 1, "new_full": 2}
 _TAKES_COMPLEX = frozenset({"mul", "view_as_real", "clone", "contiguous"})
+# What users call the ops that decomposing renames.
+_SPELLINGS = {"_local_scalar_dense": "item", "_native_batch_norm_legit_functional": "batch_norm"}
 
 
 class Lowered(NamedTuple):
@@ -63,9 +66,9 @@ class _Driver:
             if node.op != "get_attr" and node.meta.get("val") is not None:
                 self._graph.location = node.stack_trace or self._graph.location
                 self._values[node] = self._lower(node)
-        for name in self._trace.replaced_buffers:
+        for name, line in self._trace.replaced_buffers.items():
             if not self._static.is_scratch(name):
-                raise RefusedError([Refusal(f"the code reads {name} and replaces it", self._graph.location)])
+                raise RefusedError([Refusal(f"the code reads {name} and replaces it", line or self._graph.location)])
         results = []
         for spec, node in zip(self._trace.exported.graph_signature.output_specs, *output.args, strict=True):
             if spec.kind.name != "USER_OUTPUT":
@@ -132,6 +135,8 @@ class _Driver:
             value = _FILLS[name] if name in _FILLS else args[_FILLS_BY_ARGUMENT[name]]
             if isinstance(value, int | float):
                 return ops.expand(self._graph.lift(value), out.shape)
+        if isinstance(node.meta["val"], SYMBOLIC):
+            raise Unlowerable("its result is a value read out of a tensor")
         lowering = table.lowering_of(node.target)
         self._check_operands(node, out)
         return self._conformed(table.call_lowering(lowering, out, args, kwargs), out)
@@ -139,6 +144,9 @@ class _Driver:
     def _check_operands(self, node: fx.Node, out: Result) -> None:
         name = name_of(node.target)
         if UNKNOWN_SIZE in out.shape:
+            sizes = getattr(node.meta["val"], "shape", ())
+            if not all(isinstance(size, int) or self._trace.is_size(size) for size in sizes):
+                raise Unlowerable("the size of its result depends on the values in a tensor")
             raise Unlowerable("the size of its result is no multiple of the token count")
         for source in node.all_input_nodes:
             value, traced = self._values.get(source), source.meta.get("val")
@@ -149,7 +157,8 @@ class _Driver:
             if not isinstance(traced, torch.Tensor):
                 is_size = isinstance(value, Tokens | int) and value != UNKNOWN_SIZE
                 if not (is_size and name in TAKES_SIZES):
-                    raise Unlowerable("it depends on the number of tokens, or on a value read out of a tensor")
+                    cause = "the number of tokens" if self._trace.is_size(traced) else "a value read out of a tensor"
+                    raise Unlowerable(f"it depends on {cause}")
 
     def _conformed(self, value: object, out: Result) -> object:
         if not isinstance(value, Node):
@@ -168,6 +177,7 @@ class _Driver:
         values = [self._values.get(source) for source in op.all_input_nodes]
         operands = [x for value in values for x in (value if isinstance(value, Complex) else [value])]
         inputs = [x for x in operands if isinstance(x, Node)]
+        name = name_of(op.target)
         blameless = any(UNKNOWN_SIZE in x.shape for x in inputs)
-        attr = Unlowered(name_of(op.target), None if blameless else reason, node.name)
+        attr = Unlowered(_SPELLINGS.get(name, name), None if blameless else reason, node.name)
         return self._graph.node("unlowered", inputs, self._result(node.meta["val"]).shape, attr)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from tensorlift.frontend.graph import Node
 from tensorlift.frontend.trace import name_of
 from tensorlift.specs import Shape, Size, Tokens
@@ -57,6 +59,8 @@ def lowering_of(op: object) -> Lowering:
     name = name_of(op)
     if lowering := LOWERINGS.get(f"{name}.{getattr(op, '_overloadname', '')}", LOWERINGS.get(name)):
         return lowering
+    if torch.Tag.nondeterministic_seeded in getattr(op, "tags", ()):
+        raise Unlowerable("it is random")
     raise Unlowerable("no idiom or generic kernel covers it")
 
 
