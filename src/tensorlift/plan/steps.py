@@ -117,7 +117,10 @@ class MixerStep(Step):
 
 @dataclass(eq=False)
 class AttentionStep(MixerStep):
-    """q, k and v are [heads, size]. Keys and values are kept in `cache_type`."""
+    """q, k and v are [heads, size]. Keys and values are kept in `cache_type`.
+
+    The sinks and the biases are contiguous, with a number for each query head, or in `distance_bias` a row.
+    """
 
     q: View
     k: View
@@ -127,6 +130,17 @@ class AttentionStep(MixerStep):
     mask: Mask
     softcap: float | None
     cache_type: FloatType
+    slopes: View | None = None
+    distance_bias: View | None = None
+    key_bias: View | None = None
+
+    @property
+    def distances(self) -> int:
+        return self.distance_bias.shape[-1] if self.distance_bias else 0
+
+
+def stride_of(optional: View | None) -> int:
+    return optional.stride if optional else 0
 
 
 @dataclass(eq=False)

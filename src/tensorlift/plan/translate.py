@@ -14,6 +14,7 @@ from tensorlift.plan.views import Buffer, ElementType, Operands, View
 from tensorlift.reference.layout import rearrange
 from tensorlift.reference.rows import rotation_partners
 from tensorlift.specs import Program, Spec, Symbol, shape_at, token_axes
+from tensorlift.specs.mixers import BIASES
 
 MAX_UNROLLED_FOLD = 16
 
@@ -83,11 +84,7 @@ class Translator:
             case specs.GatherSpec():
                 return self._add(steps.GatherStep(groups(spec.x), groups(spec.indices, "int32"), output=y))
             case specs.AttentionSpec():
-                q, k, v = groups(spec.q), groups(spec.k), groups(spec.v)
-                sinks, cache_type = view(spec.sinks) if spec.sinks else None, self._projected_type(spec.k, spec.v)
-                return self._add(
-                    steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, output=y)
-                )
+                return self._attention(spec, y)
             case specs.CausalConvSpec():
                 weights = View.shared(self._statics.floats(spec.weight).T)
                 return self._add(steps.ConvStep(self._in_runs(view(spec.x)), weights, output=y))
@@ -103,6 +100,21 @@ class Translator:
         x, matrix = self._groups(spec.x), (steps.Rows(spec.weight),)
         ids = self._in_runs(self._view(spec.ids), 1, "int32") if isinstance(spec, specs.ExpertLinearSpec) else None
         return self._add(steps.MatmulStep(x, {"x": matrix}, len(x.columns), ids, output=y))
+
+    def _attention(self, spec: specs.AttentionSpec, y: View) -> View:
+        def per_head(symbol: Symbol) -> View:
+            view = self._view(symbol)
+            return view if view.is_shared else self._in_runs(view)
+
+        q, k, v = self._groups(spec.q), self._groups(spec.k), self._groups(spec.v)
+        sinks, cache_type = per_head(spec.sinks) if spec.sinks else None, self._projected_type(spec.k, spec.v)
+        biases = {name: per_head(symbol) for name in BIASES if (symbol := getattr(spec, name))}
+        if biases and self._program.preview:
+            reason = "a block's preview is not defined for attention with a bias."
+            raise specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
+        return self._add(
+            steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, **biases, output=y)
+        )
 
     def _row_spec(self, spec: Spec, formula: Formula, y: View) -> View:
         views = {name: self._view(getattr(spec, name)) for name in formula.inputs}

@@ -35,8 +35,7 @@ def _compute(spec: Spec, read: Reader) -> np.ndarray:
         case specs.FoldSpec():
             return apply_fold(spec.op, read(spec.x))
         case specs.AttentionSpec():
-            sinks = None if spec.sinks is None else read(spec.sinks)
-            return mixers.attention(spec, read(spec.q), read(spec.k), read(spec.v), sinks)
+            return mixers.attention(spec, read)
         case specs.CausalConvSpec():
             return mixers.causal_conv(read(spec.x), read(spec.weight))
         case specs.GatedDeltaSpec():

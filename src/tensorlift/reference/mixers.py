@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tensorlift.reference.rows import softmax
+from tensorlift.reference.rows import Reader, softmax
 from tensorlift.specs import AttentionSpec, Mask
+from tensorlift.specs.mixers import BIASES
 
 
 def visible(mask: Mask, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -17,16 +18,38 @@ def visible(mask: Mask, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return seen
 
 
-def attention(spec: AttentionSpec, q: np.ndarray, k: np.ndarray, v: np.ndarray, sinks: np.ndarray | None) -> np.ndarray:
-    q, k, v = (x.reshape(-1, *x.shape[-2:]) for x in (q, k, v))
+def score_bias(
+    mask: Mask,
+    queries: int,
+    keys: int,
+    slopes: np.ndarray | None = None,
+    distance_bias: np.ndarray | None = None,
+    key_bias: np.ndarray | None = None,
+) -> np.ndarray:
+    """[heads or 1, queries, keys]: all that is added to the scores, with −∞ for the keys that the mask hides."""
+    i, j = np.arange(queries), np.arange(keys)
+    bias, distances = np.zeros((1, queries, keys)), (i[:, None] - j)[None]
+    if slopes is not None:
+        bias = bias - slopes[:, None, None] * distances
+    if distance_bias is not None:
+        bias = bias + np.take_along_axis(distance_bias, distances.clip(0, distance_bias.shape[-1] - 1), axis=-1)
+    if key_bias is not None:
+        bias = bias + key_bias
+    return np.where(visible(mask, i, j), bias, -np.inf)
+
+
+def attention(spec: AttentionSpec, read: Reader) -> np.ndarray:
+    q, k, v = (x.reshape(-1, *x.shape[-2:]) for x in map(read, (spec.q, spec.k, spec.v)))
     k, v = k.repeat(spec.group, axis=0), v.repeat(spec.group, axis=0)
     scores = spec.scale * (q @ k.mT)
     if spec.softcap is not None:
         scores = spec.softcap * np.tanh(scores / spec.softcap)
-    scores = np.where(visible(spec.mask, np.arange(q.shape[1]), np.arange(k.shape[1])), scores, -np.inf)
-    if sinks is None:
-        return softmax(scores) @ v
-    sink_column = np.broadcast_to(sinks.reshape(-1, 1, 1), (*scores.shape[:2], 1))
+    biases = {name: read(symbol) for name in BIASES if (symbol := getattr(spec, name))}
+    bias = score_bias(spec.mask, q.shape[1], k.shape[1], **biases)
+    scores = np.where(bias == -np.inf, -np.inf, scores + bias)
+    if spec.sinks is None:
+        return np.where((bias == -np.inf).all(-1, keepdims=True), 0, softmax(scores)) @ v
+    sink_column = np.broadcast_to(read(spec.sinks).reshape(len(q), -1, 1), (*scores.shape[:2], 1))
     return softmax(np.concatenate([scores, sink_column], axis=-1))[..., :-1] @ v
 
 

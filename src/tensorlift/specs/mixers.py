@@ -1,8 +1,11 @@
 """Idioms that mix tokens. Each implies the state that a sequence keeps for it."""
 
 import msgspec
+from msgspec import UNSET, UnsetType
 
 from tensorlift.specs.base import Spec, Symbol
+
+BIASES = ("slopes", "distance_bias", "key_bias")
 
 
 class Mask(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -14,10 +17,16 @@ class Mask(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class AttentionSpec(Spec, frozen=True):
-    """y [..., Tq, Dv] = softmax(cap(scale·q·kᵀ) under the mask)·v, for q [..., Tq, D].
+    """y [..., Tq, Dv] = softmax(cap(scale·q·kᵀ) + biases, under the mask)·v, for q [..., Tq, D].
 
     Leading axes count as heads, and query head h reads head ⌊h/group⌋ of k [..., Tk, D] and v [..., Tk, Dv].
-    cap(s) is softcap·tanh(s/softcap). A sink is one more logit per query head, whose value is zero.
+    cap(s) is softcap·tanh(s/softcap). `sinks` [H] or [H, Tq] are one more logit per query head, whose value is zero.
+
+    Biases need a causal mask. To the score of query i for key j, in head h, they add:
+
+        slopes [H]                       −slopes[h]·(i − j), which is ALiBi
+        distance_bias [H, 1 or Tq, R]    its entry at min(i − j, R − 1)
+        key_bias [H, 1, Tk]              its entry at j. A query for which these hide every key gives zeros
     """
 
     q: Symbol
@@ -29,6 +38,10 @@ class AttentionSpec(Spec, frozen=True):
     mask: Mask = Mask()
     softcap: float | None = None
     sinks: Symbol | None = None
+    # JSON leaves these out where they are unset.
+    slopes: Symbol | UnsetType = UNSET
+    distance_bias: Symbol | UnsetType = UNSET
+    key_bias: Symbol | UnsetType = UNSET
 
 
 class CausalConvSpec(Spec, frozen=True):

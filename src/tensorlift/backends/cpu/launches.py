@@ -8,6 +8,7 @@ from tensorlift.backends.arguments import Named, mapped
 from tensorlift.backends.cpu.builder import Module
 from tensorlift.backends.cpu.dispatch import add_team_functions
 from tensorlift.backends.cpu.kernels.attention import AttentionKernel
+from tensorlift.backends.cpu.kernels.biases import DistanceTable
 from tensorlift.backends.cpu.kernels.blocks import Routing
 from tensorlift.backends.cpu.kernels.conv import ConvKernel
 from tensorlift.backends.cpu.kernels.delta import DeltaKernel
@@ -29,6 +30,7 @@ from tensorlift.backends.image import MAX_ROWS, PAGE_TOKENS, Argument, Stream
 from tensorlift.backends.launcher import Launch, Launcher
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.previews import CoresetStep
+from tensorlift.plan.steps import stride_of
 from tensorlift.plan.views import View
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.store import Placed, Stack, panels_for
@@ -119,15 +121,19 @@ class CpuLauncher(Launcher[Emitter]):
         q, k, v = map(Runs.of, (step.q, step.k, step.v))
         keys, values = (self._target.panels(step.cache_type, depth) for depth in (q.size, PAGE_TOKENS))
         cost = costs.attention(step)
-        layout = PageLayout(self.pool(cost.reach), keys, values, len(v), v.size)
+        sinks, slopes, by_distance, by_key = (
+            x and self.start(x) for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
+        )
+        layout = PageLayout(self.pool(cost.reach), keys, values, len(v), v.size, len(q) // len(v) if by_key else 0)
         pages = dict(segments=_SEGMENTS, page_offset=self.reserve_in_pages(cost.reach, layout.bytes))
-        self.add(StoreKernel(layout, k, v), keys=self._base(step.k), values=self._base(step.v), **pages)
+        store = StoreKernel(layout, k, v, stride_of(step.key_bias))
+        self.add(store, keys=self._base(step.k), values=self._base(step.v), key_bias=by_key, **pages)
 
-        splitting = Splitting(len(q), v.size, step.mask, self.plan.context)
-        sinks = self.start(step.sinks) if step.sinks else None
+        splitting = Splitting(len(q), v.size, step.mask, self.plan.context, bool(by_key), stride_of(step.sinks))
         results = dict(y=y, partials=self.workspace(splitting.bytes), sinks=sinks)
-        attend = AttentionKernel(layout, q, step.scale, step.softcap, splitting)
-        self.add(attend, cost, q=self._base(step.q), **pages, **results)
+        table = DistanceTable(stride_of(step.distance_bias), step.distances)
+        attend = AttentionKernel(layout, q, step.scale, step.softcap, splitting, table)
+        self.add(attend, cost, q=self._base(step.q), slopes=slopes, distance_bias=by_distance, **pages, **results)
         self.add(MergeKernel(splitting), segments=_SEGMENTS, **results)
 
     def _conv(self, step: steps.ConvStep, y: Argument) -> None:

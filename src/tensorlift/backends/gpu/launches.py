@@ -23,6 +23,7 @@ from tensorlift.errors import TensorliftError
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.previews import CoresetStep
+from tensorlift.plan.steps import stride_of
 from tensorlift.plan.views import Operands, View
 from tensorlift.weights.store import Placed, Stack
 
@@ -159,15 +160,20 @@ class GpuLauncher(Launcher[AnyKernel]):
         (q, queries), (k, keys), (v, values) = map(self._runs, (step.q, step.k, step.v))
         _check_size("attention", "elements in a head", max(q.size, v.size), MOST_HEAD_SIZE)
         cost = costs.attention(step)
-        pages = Pages(step.cache_type, self.pool(cost.reach), k.groups, k.size, v.size)
+        sinks, slopes, by_distance, by_key = (
+            x and self.start(x) for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
+        )
+        pages = Pages(step.cache_type, self.pool(cost.reach), k.groups, k.size, v.size, q.groups if by_key else 0)
         state = dict(_SPANS, offset=self.reserve_in_pages(cost.reach, pages.bytes))
         splits = min(MOST_SPLITS, ceil_div(cost.reach or self.plan.context, PAGE_TOKENS))
         partials = self.workspace(4 * SHORT_ROWS * q.groups * splits * (v.size + 4))
-        results = dict(y=y, partials=partials, sinks=self.start(step.sinks) if step.sinks else None)
-        attend = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits)
-        self.add(kernels.StoreKernel(pages, k, v), k=keys, v=values, **state)
-        self.add(attend, cost, tiles=_TILES, q=queries, **state, **results)
-        self.add(kernels.MergeKernel(q.groups, v.size, splits), **results)
+        results, sink_stride = dict(y=y, partials=partials, sinks=sinks), stride_of(step.sinks)
+        table = stride_of(step.distance_bias), step.distances
+        attend = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits, sink_stride, *table)
+        store = kernels.StoreKernel(pages, k, v, stride_of(step.key_bias))
+        self.add(store, k=keys, v=values, key_bias=by_key, **state)
+        self.add(attend, cost, tiles=_TILES, q=queries, slopes=slopes, distance_bias=by_distance, **state, **results)
+        self.add(kernels.MergeKernel(q.groups, v.size, splits, sink_stride, bool(by_key)), **results)
 
     def _conv(self, step: steps.ConvStep, y: Argument) -> None:
         (runs, x), (taps, _) = self._runs(step.x, step.x.size), step.weights.shape

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.biases import Biases, DistanceTable
 from tensorlift.backends.cpu.kernels.blocks import ITEMS_PER_THREAD
 from tensorlift.backends.cpu.kernels.maths import exp2, tanh
 from tensorlift.backends.cpu.kernels.page_softmax import BITS_PER_NAT, NO_MAX, Softmaxes, Splits, Splitting, first_key
@@ -33,6 +34,7 @@ class AttentionKernel:
     scale: float
     softcap: float | None
     splitting: Splitting
+    table: DistanceTable = field(default_factory=DistanceTable)
 
     @property
     def name(self) -> str:
@@ -51,6 +53,8 @@ class AttentionKernel:
         partials: Pointer,
         q: Pointer,
         sinks: Pointer | None,
+        slopes: Pointer | None = None,
+        distance_bias: Pointer | None = None,
     ) -> None:
         """An item of work is a block of queries, with one page if its sequence is split and otherwise with all.
 
@@ -58,7 +62,8 @@ class AttentionKernel:
         """
         layout, heads, size = self.layout, len(self.queries), self.layout.value_size
         splits = Splits(k, self.splitting, segments, partials)
-        block, running = _Block(self, k), Softmaxes(k, BLOCK_ROWS, size)
+        biases = Biases(slopes, distance_bias, self.table) if slopes or distance_bias or layout.bias_rows else None
+        block, running = _Block(self, k, biases), Softmaxes(k, BLOCK_ROWS, size, self.splitting.may_be_empty)
         outputs = k.scratch("int64", BLOCK_ROWS)  # of each row, counting its span's tokens' heads
         # The two kinds of item differ too much in size to share a list.
         for kind in k.range(2):
@@ -72,9 +77,9 @@ class AttentionKernel:
                 for row in k.range(rows):
                     token, query_head = (top + row) // self.group, head * self.group + (top + row) % self.group
                     sees_up_to = span.position + span.previews.select(span.rows - 1, token)
-                    block.start(row, self.queries.at(q, span.first_row + token, query_head), sees_up_to)
+                    block.start(row, q, span.first_row + token, query_head, sees_up_to)
                     outputs[row] = token * heads + query_head
-                    running.start(row, sinks[query_head] if sinks else None)
+                    running.start(row, self.splitting.sink(sinks, span.first_row + token, query_head))
                 oldest = first_key(self.splitting.mask, block.positions[0])
                 first_page = split.select(splits.first_page(span) + part, oldest // PAGE_TOKENS)
                 end = split.select(span.position + span.rows, block.positions[rows - 1] + 1)
@@ -111,8 +116,8 @@ class AttentionKernel:
 class _Block:
     """A block of queries, and their softmax over one page."""
 
-    def __init__(self, kernel: AttentionKernel, k: Kernel) -> None:
-        self._kernel, self._k, self._layout = kernel, k, kernel.layout
+    def __init__(self, kernel: AttentionKernel, k: Kernel, biases: Biases | None) -> None:
+        self._kernel, self._k, self._layout, self._biases = kernel, k, kernel.layout, biases
         self._keys = FloatTile(k.target, kernel.layout.keys, streams_rows=False)
         self._values = FloatTile(k.target, kernel.layout.values, streams_rows=False)
         self._value_panels = kernel.layout.values.count(kernel.layout.value_size)
@@ -124,17 +129,23 @@ class _Block:
         self._results = BlockProduct(k, self._values, BLOCK_ROWS, self._value_panels)
         self.maxima, self.totals = (k.scratch("float32", BLOCK_ROWS) for _ in range(2))
         self.positions = k.scratch("int64", BLOCK_ROWS)
+        if biases:
+            self._tokens, self._heads = (k.scratch("int64", BLOCK_ROWS) for _ in range(2))
 
-    def start(self, row: Int, query: Pointer, position: Int) -> None:
+    def start(self, row: Int, q: Pointer, token: Int, head: Int, position: Int) -> None:
+        """`token` counts the rows of the pass."""
+        query = self._kernel.queries.at(q, token, head)
         self._keys.stage(self._k, self._queries, row, lambda lanes: query[lanes] * (self._kernel.scale * BITS_PER_NAT))
         self.positions[row] = position
+        if self._biases:
+            self._tokens[row], self._heads[row] = token, head
 
     def weigh(self, rows: Int, cached: Pointer, first_position: Int, keys: Int) -> None:
         k = self._k
         for top, height in self._scores.tiles(self._queries, rows, cached, keys.ceil_div(self._layout.keys.width)):
             # Each loop over the rows has one long chain of dependent steps, which the next row's can overlap.
             for row in k.range(top, top + height):
-                self._mask(row, first_position, keys)
+                self._mask(row, cached, first_position, keys)
             for row in k.range(top, top + height):
                 self._exponentiate(row, keys)
 
@@ -144,7 +155,7 @@ class _Block:
             for row in self._k.range(top, top + height):
                 yield row, self._results.sums(row)
 
-    def _mask(self, row: Int, first_position: Int, keys: Int) -> None:
+    def _mask(self, row: Int, cached: Pointer, first_position: Int, keys: Int) -> None:
         """Finishes a row's scores, with −∞ for the keys that it may not see, and finds their maximum."""
         k, kernel, scores = self._k, self._kernel, self._scores.sums(row)
         last = self.positions[row] - first_position
@@ -154,6 +165,10 @@ class _Block:
             cap = kernel.softcap * BITS_PER_NAT
             for lanes in map(Lanes, k.range(0, keys, k.lanes)):
                 scores[lanes] = tanh(scores[lanes] * (1 / cap)) * cap
+        if self._biases:
+            head = self._heads[row]
+            by_key = self._layout.key_biases(cached, head % kernel.group) if self._layout.bias_rows else None
+            self._biases.add(k, scores, keys, self._tokens[row], head, last, by_key)
         with k.when(sees_all):
             for lanes in k.whole_vectors(PAGE_TOKENS):
                 maxima.value = maxima.value.max(scores[lanes])

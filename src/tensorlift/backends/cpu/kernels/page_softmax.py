@@ -29,8 +29,8 @@ _MOST_SPLIT = 8192
 class Softmaxes:
     """Some rows' softmaxes over the pages so far: their weighted values, greatest scores and sums of weights."""
 
-    def __init__(self, k: Kernel, rows: int, size: int) -> None:
-        self._k, self._size = k, size
+    def __init__(self, k: Kernel, rows: int, size: int, may_be_empty: bool) -> None:
+        self._k, self._size, self._may_be_empty = k, size, may_be_empty
         self._values = k.scratch("float32", rows * round_up(size, 16))
         self._maxima, self._totals, self._kept, self._added = (k.scratch("float32", rows) for _ in range(4))
 
@@ -59,6 +59,8 @@ class Softmaxes:
 
     def finish(self, row: Index, y: Pointer) -> None:
         inverse = 1.0 / self._totals[row]
+        if self._may_be_empty:
+            inverse = self._totals[row].equals(0.0).select(0.0, inverse)
         for lanes in self._k.vectors(self._size):
             y[lanes] = self._row(row)[lanes] * inverse
 
@@ -78,12 +80,14 @@ class Partial(NamedTuple):
 
 @dataclass(frozen=True)
 class Splitting:
-    """The room for the softmaxes of sequences whose pages threads share."""
+    """A layer's softmaxes, and the room for those of sequences whose pages threads share."""
 
     heads: int
     value_size: int
     mask: Mask
     context: int
+    may_be_empty: bool = False  # biases may hide every key from a query
+    sink_stride: int = 0
 
     @property
     def token_pages(self) -> int:
@@ -97,6 +101,9 @@ class Splitting:
     @property
     def bytes(self) -> int:
         return 4 * self.token_pages * self.heads * self.partial_floats
+
+    def sink(self, sinks: Pointer | None, row: Int, head: Int) -> Float | None:
+        return sinks[row * self.sink_stride + head] if sinks else None
 
 
 class Splits:
@@ -139,13 +146,16 @@ class MergeKernel:
 
     def emit(self, k: Kernel, segments: Pointer, y: Pointer, partials: Pointer, sinks: Pointer | None) -> None:
         heads, size = self.splitting.heads, self.splitting.value_size
-        splits, running = Splits(k, self.splitting, segments, partials), Softmaxes(k, 1, size)
+        splits, running = (
+            Splits(k, self.splitting, segments, partials),
+            Softmaxes(k, 1, size, self.splitting.may_be_empty),
+        )
 
         def outputs(span: Span) -> Int:
             return splits.has(span).select(span.rows * heads, 0)
 
         for span, output in span_items(k, segments, outputs, k.share):
-            running.start(0, sinks[output % heads] if sinks else None)
+            running.start(0, self.splitting.sink(sinks, span.first_row + output // heads, output % heads))
             for part in k.range(splits.page_count(span)):
                 page = splits.partial(span, output, part)
                 running.merge_weights(0, page.max[0], page.total[0])

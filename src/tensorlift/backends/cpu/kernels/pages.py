@@ -20,13 +20,14 @@ from tensorlift.weights.packing import Panels
 
 @dataclass(frozen=True)
 class PageLayout:
-    """One layer's part of a page: for each head, its key panels and then its value panels."""
+    """One layer's part of a page: for each head, its key panels, its value panels and its rows of key biases."""
 
     pool: int
     keys: Panels
     values: Panels
     heads: int
     value_size: int
+    bias_rows: int = 0  # one for each query head of the group, in float32
 
     @property
     def dtype(self) -> FloatType:
@@ -37,8 +38,12 @@ class PageLayout:
         return self.keys.count(PAGE_TOKENS) * self.keys.bytes
 
     @property
-    def head_bytes(self) -> int:
+    def panel_bytes(self) -> int:
         return self.key_bytes + self.values.count(self.value_size) * self.values.bytes
+
+    @property
+    def head_bytes(self) -> int:
+        return self.panel_bytes + 4 * self.bias_rows * PAGE_TOKENS
 
     @property
     def bytes(self) -> int:
@@ -46,6 +51,9 @@ class PageLayout:
 
     def head(self, span: Span, offset: Int, page: Int, head: Int) -> Pointer:
         return span.pools[self.pool].as_pointer("int64")[page].as_pointer("byte") + (offset + head * self.head_bytes)
+
+    def key_biases(self, head: Pointer, member: Int) -> Pointer:
+        return (head + self.panel_bytes).cast("float32") + member * PAGE_TOKENS
 
 
 @dataclass(frozen=True)
@@ -55,12 +63,15 @@ class StoreKernel:
     layout: PageLayout
     keys: Runs
     values: Runs
+    bias_stride: int = 0
 
     @property
     def name(self) -> str:
         return f"store_keys_{self.layout.dtype}"
 
-    def emit(self, k: Kernel, segments: Pointer, page_offset: Int, keys: Pointer, values: Pointer) -> None:
+    def emit(
+        self, k: Kernel, segments: Pointer, page_offset: Int, keys: Pointer, values: Pointer, key_bias: Pointer | None
+    ) -> None:
         """An item of work is one head at the positions whose values share a word."""
         layout, per_step = self.layout, self.layout.values.per_step
         narrow_key = k.scratch(layout.dtype, layout.keys.steps * per_step)
@@ -77,6 +88,10 @@ class StoreKernel:
                 row, slot = span.first_row + position - span.position, position % PAGE_TOKENS
                 self._store_key(k, page, slot, self.keys.at(keys, row, head), narrow_key)
                 self._store_value(k, page + layout.key_bytes, slot, self.values.at(values, row, head))
+                if key_bias:
+                    own = key_bias + (row * self.bias_stride + head * layout.bias_rows)
+                    for member in k.range(layout.bias_rows):
+                        layout.key_biases(page, member)[slot] = own[member]
             if layout.values.step_multiple > 1:
                 with k.when(start + per_step >= end):
                     self._clear_values_after(k, page + layout.key_bytes, start % PAGE_TOKENS // per_step)
