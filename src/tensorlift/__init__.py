@@ -31,6 +31,7 @@ from tensorlift.specs import (
     Refusal,
     RefusedError,
     RopeSpec,
+    ScanSpec,
     SwiGluSpec,
     Symbol,
     Tokens,

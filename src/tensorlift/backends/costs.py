@@ -1,7 +1,9 @@
 """The least that each kind of step costs, on any backend."""
 
+import math
+
 from tensorlift.backends.image import Cost
-from tensorlift.plan.steps import AttentionStep, ConvStep, DeltaStep, MatmulStep
+from tensorlift.plan.steps import AttentionStep, ConvStep, DeltaStep, MatmulStep, ScanStep
 
 
 def matmul(step: MatmulStep, experts: int, outputs: int, depth: int, row_bytes: float, dtype: str) -> Cost:
@@ -27,3 +29,11 @@ def conv(step: ConvStep) -> Cost:
 def delta(step: DeltaStep) -> Cost:
     elements = step.q.shape[1] * step.v.size
     return Cost(7 * elements, bytes=4 * elements)
+
+
+def scan(step: ScanStep) -> Cost:
+    """A multiplication and an addition for each element that a sweep stores, and for each that it folds."""
+    sweeps = step.sweeps
+    elements = sum(math.prod(x.shape) * x.depth * (bool(x.stored) + bool(x.folded)) for x in sweeps.each_token)
+    weights = sum(view.size for view in step.operands.values() if view.is_shared)
+    return Cost(2 * sweeps.items * elements, bytes=4 * (sweeps.items * sweeps.state_floats + weights))

@@ -67,6 +67,8 @@ def _fault(spec: Spec, program: Program) -> str | None:
                 return "this looks up other tokens"
         case specs.CausalConvSpec() if shape_of(spec.x)[::2] != (1, Tokens()) or token_axes(shape_of(spec.weight)):
             return "this convolution does not run along the tokens"
+        case specs.ScanSpec(y=y) if shape_of(y)[0] != Tokens():
+            return "this recurrence does not run along the tokens"
         case specs.GatedDeltaSpec() if any(shape[:2] != (1, Tokens()) for shape in shapes):
             return "this delta rule does not run along the tokens"
     return None

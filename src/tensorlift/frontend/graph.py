@@ -11,6 +11,7 @@
 | permute, slice, take, concat                  | as in the layout specs                |
 | conv                                          | the padding before the first token    |
 | top_k, gather, gated_delta                    | as in their specs                     |
+| scan                                          | its `ScanBody`                        |
 | unlowered                                     | an `Unlowered`                        |
 """
 
@@ -33,7 +34,7 @@ LAYOUT_OPS = frozenset({"reshape", "expand", "permute", "slice", "take", "concat
 class Unlowered(NamedTuple):
     op: str
     reason: str | None  # None where an earlier op is to blame
-    identity: str
+    identity: Hashable
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -113,7 +114,8 @@ class Graph:
         key = (op, inputs, attr, shape)
         if key not in self._nodes:
             self._made += 1
-            fixed = op != "unlowered" and all(x.fixed for x in inputs) if inputs else op in ("scalar", "constant")
+            fixed = all(x.fixed for x in inputs) if inputs else op in ("scalar", "constant")
+            fixed &= op not in ("unlowered", "scan")
             dtype = next(x.dtype for x in inputs) if op in LAYOUT_OPS else self.dtype
             node = Node(op, inputs, attr, shape, dtype, self.location, self, self._made, fixed)
             self._nodes[key] = self._simplify(node) or node

@@ -145,6 +145,9 @@ def generic_spec(node: Node) -> Spec:
         return specs.FoldSpec(op, symbol_of(node.only_input), y)
     if op == "concat":
         return specs.ConcatSpec(inputs, y, node.attr)
+    if op == "scan":
+        operands = len(node.attr.operands)
+        return specs.ScanSpec(inputs[:operands], inputs[operands:], y, node.attr)
     if op in _GENERIC:
         options = node.attr if op in ("slice", "take") else () if node.attr is None else (node.attr,)
         return _GENERIC[op](*inputs, y, *options)

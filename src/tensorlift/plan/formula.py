@@ -90,6 +90,15 @@ class Formula:
         last = self._add_to(terms, {name: formula._add_to(terms, {}) for name, formula in inputs.items()})
         return Formula(tuple(terms)[: last + 1], self.name)
 
+    def contracted(self) -> "Formula":
+        """With each sum of a product as one "fma", which rounds once. Emitters skip the terms that nothing reads."""
+        terms = list(self.terms)
+        for position, term in enumerate(self.terms):
+            for addend, product in (term.operands[::-1], term.operands) if term.op == "add" else ():
+                if self.terms[product].op == "mul":
+                    terms[position] = Term("fma", (*self.terms[product].operands, addend))
+        return replace(self, terms=tuple(terms))
+
     def _add_to(self, terms: dict[Term, int], inputs: Mapping[str, int]) -> int:
         """Returns its value's position among `terms`, which keep equal terms once. Some `inputs` are there already."""
         positions: list[int] = []

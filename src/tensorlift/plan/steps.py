@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.statics import FloatType
+from tensorlift.plan.sweeps import Sweeps
 from tensorlift.plan.views import Operands, View
 from tensorlift.specs import Mask, Symbol
 
@@ -170,3 +171,12 @@ class DeltaStep(MixerStep):
     product_type: FloatType
     preview_weights: Operands = field(default_factory=Operands)
     decay_history: bool = True
+
+
+@dataclass(eq=False)
+class ScanStep(MixerStep):
+    """Each operand is [groups, floats], and `groups` says which of those each item reads."""
+
+    sweeps: Sweeps
+    operands: Operands
+    groups: dict[str, tuple[int, ...]]

@@ -8,6 +8,7 @@ import numpy as np
 from tensorlift import specs
 from tensorlift.plan import rows, steps
 from tensorlift.plan.formula import Formula, X
+from tensorlift.plan.scan import ScanPlan
 from tensorlift.plan.statics import FloatType, Statics, float_type
 from tensorlift.plan.steps import Step
 from tensorlift.plan.views import Buffer, ElementType, Operands, View
@@ -92,6 +93,8 @@ class Translator:
                 g, beta = (self._in_runs(view(x), 1).reshaped(-1, 1) for x in (spec.g, spec.beta))
                 q, k, v = groups(spec.q), groups(spec.k), groups(spec.v)
                 return self._add(steps.DeltaStep(q, k, v, g, beta, spec.scale, self._projected_type(spec.k), output=y))
+            case specs.ScanSpec():
+                return self._scan(spec, y)
             case _ if formula := rows.formula_of(spec):
                 return self._row_spec(spec, formula, y)
         raise TypeError(f"{spec.title} has no step")
@@ -115,6 +118,18 @@ class Translator:
         return self._add(
             steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, **biases, output=y)
         )
+
+    def _scan(self, spec: specs.ScanSpec, y: View) -> View:
+        scan = ScanPlan(spec.body, list(map(self._view, spec.operands)), list(map(self._view, spec.initial)))
+        step = steps.ScanStep(scan.sweeps, Operands(), {}, output=y)
+        for name, by_item in scan.operands.items():
+            # Items may share their rows, as the heads of a group share a key.
+            rows = {row.tobytes(): row for row in by_item.columns}
+            numbers = {key: number for number, key in enumerate(rows)}
+            step.groups[name] = tuple(numbers[row.tobytes()] for row in by_item.columns)
+            distinct = View(by_item.buffer, np.stack(list(rows.values())))
+            step.operands[name] = distinct if distinct.is_shared else self._in_runs(distinct, distinct.shape[-1])
+        return View(self._add(step).buffer, scan.columns.reshape(y.shape))
 
     def _row_spec(self, spec: Spec, formula: Formula, y: View) -> View:
         views = {name: self._view(getattr(spec, name)) for name in formula.inputs}

@@ -9,6 +9,7 @@ from tensorlift.reference import experts, mixers, rows
 from tensorlift.reference.layout import rearrange
 from tensorlift.reference.pointwise import apply_fold, apply_map
 from tensorlift.reference.rows import Reader
+from tensorlift.reference.scan import scan
 from tensorlift.specs import Program, Spec, Symbol, shape_at
 
 
@@ -17,7 +18,8 @@ def apply(spec: Spec, read: Reader, shape: tuple[int, ...]) -> np.ndarray:
     if isinstance(spec, specs.LayoutSpec):
         return rearrange(spec, read, shape)
     with np.errstate(all="ignore"):
-        return _compute(spec, read).reshape(shape)
+        y = scan(spec, read, shape[0], apply) if isinstance(spec, specs.ScanSpec) else _compute(spec, read)
+        return y.reshape(shape)
 
 
 def evaluate(program: Program, given: Mapping[Symbol, np.ndarray], tokens: int = 0) -> list[np.ndarray]:

@@ -18,3 +18,4 @@ from tensorlift.specs.mixers import AttentionSpec, CausalConvSpec, GatedDeltaSpe
 from tensorlift.specs.preview import CoresetSpec, GdnPreviewSpec, GdnPreviewWeights, Preview
 from tensorlift.specs.program import Program, Refusal, RefusedError, Tensor
 from tensorlift.specs.rows import *  # noqa: F403
+from tensorlift.specs.scan import ScanBody, ScanSpec

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.specs import experts, generic, mixers, rows  # noqa: F401
+from tensorlift.specs import experts, generic, mixers, rows, scan  # noqa: F401
 from tensorlift.specs.base import Shape, Spec, Symbol
 from tensorlift.specs.preview import Preview
 

@@ -23,6 +23,7 @@ from tensorlift.backends.cpu.kernels.ring import RememberKernel, Ring
 from tensorlift.backends.cpu.kernels.routing import GatherKernel, TopKKernel
 from tensorlift.backends.cpu.kernels.rows import RowKernel
 from tensorlift.backends.cpu.kernels.runs import Runs
+from tensorlift.backends.cpu.kernels.scan import ScanKernel
 from tensorlift.backends.cpu.kernels.staging import StageKernel
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
@@ -31,7 +32,7 @@ from tensorlift.backends.launcher import Launch, Launcher
 from tensorlift.plan import Plan, steps
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.steps import stride_of
-from tensorlift.plan.views import View
+from tensorlift.plan.views import Operands, View
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.store import Placed, Stack, panels_for
 
@@ -95,6 +96,8 @@ class CpuLauncher(Launcher[Emitter]):
                 self._conv(step, y)
             case steps.DeltaStep():
                 self._delta(step, y)
+            case steps.ScanStep():
+                self._scan(step, y)
             case _:
                 raise TypeError(f"{type(step).__name__} has no CPU kernel")
 
@@ -153,6 +156,17 @@ class CpuLauncher(Launcher[Emitter]):
         matrices = self.reserve_recurrent(kernel.matrix_floats)
         q, weights = self._base(step.q), self.starts(step.preview_weights)
         self.add(kernel, costs.delta(step), y=y, q=q, matrices_offset=matrices, preview_weights=weights, **state)
+        self.add(RememberKernel(ring), **state)
+
+    def _scan(self, step: steps.ScanStep, y: Argument) -> None:
+        vectors = Operands({name: view for name, view in step.operands.items() if view.is_shared})
+        remembered = {name: view for name, view in step.operands.items() if name not in vectors}
+        ring = Ring.of(history=0, **{name: Runs.of(view) for name, view in remembered.items()})
+        shared = tuple((name, Runs.of(View.fresh(*view.shape))) for name, view in vectors.items())
+        kernel = ScanKernel(step.sweeps, ring, shared, tuple(step.groups.items()))
+        state = self._ring_arguments(ring, **remembered)
+        states = self.reserve_recurrent(step.sweeps.items * step.sweeps.state_floats)
+        self.add(kernel, costs.scan(step), y=y, states_offset=states, vectors=self.starts(vectors), **state)
         self.add(RememberKernel(ring), **state)
 
     def _ring_arguments(self, ring: Ring, **sources: View) -> Named[Argument]:

@@ -115,6 +115,8 @@ def _apply(B: tl.constexpr, n: tl.constexpr, inputs: Many, folds: Many, cols: In
         return outputs
     elif op == "pow":
         return _power(values[_term(B, n, 0)], _term(B, _term(B, n, 1), "value"))
+    elif op == "fma":
+        return values[_term(B, n, 0)] * values[_term(B, n, 1)] + values[_term(B, n, 2)]
     elif op == "where":
         return tl.where(values[_term(B, n, 0)] != 0, values[_term(B, n, 1)], values[_term(B, n, 2)])
     elif op == "bfloat16" or op == "float16":

@@ -78,6 +78,8 @@ class GpuLauncher(Launcher[AnyKernel]):
                 self._conv(step, y)
             case steps.DeltaStep():
                 self._delta(step, y)
+            case steps.ScanStep():
+                self._scan(step, y)
             case _:
                 raise TypeError(f"{type(step).__name__} has no GPU kernel")
 
@@ -199,6 +201,22 @@ class GpuLauncher(Launcher[AnyKernel]):
             preview = kernels.PreviewKernel(queries, parts["k"], parts["v"], parts["g"], step.decay_history, exact)
             inputs = {name: sources[name] for name in ("k", "v", "g")} | self.starts(step.preview_weights)
             self.add(preview, segments=_SEGMENTS, tiles=_TILES, y=y, q=q, **inputs)
+
+    def _scan(self, step: steps.ScanStep, y: Argument) -> None:
+        vectors = Operands({name: view for name, view in step.operands.items() if view.is_shared})
+        parts, sources = {}, {}
+        for name in (name for name in step.operands if name not in vectors):
+            parts[name], sources[name] = self._runs(step.operands[name])
+        ring = Ring(tuple(parts), tuple(parts.values()))
+        kernel = kernels.ScanKernel(step.sweeps, ring, tuple(vectors))
+        starts = [np.multiply(step.groups[name], view.shape[-1]) for name, view in vectors.items()]
+        groups = Argument("vectors", self.file.write([np.array([*map(step.groups.get, parts), *starts], np.int32)]))
+        state = dict(offset=self.reserve_recurrent(ring.floats + step.sweeps.items * kernel.item_floats))
+        operands = dict(groups=groups, sources=sources, vectors=self.starts(vectors))
+        self.add(kernel, costs.scan(step), segments=_SEGMENTS, y=y, **state, **operands)
+        if parts:
+            widest = max(runs.groups * runs.size for runs in parts.values())
+            self.add(kernels.RememberKernel(widest, ring), sources=sources, **state, **_SPANS)
 
 
 def _epilogue(step: steps.MatmulStep | steps.ConvStep, *results: str) -> Binding:

@@ -10,6 +10,7 @@ from tensorlift.frontend import canonical, ops
 from tensorlift.frontend.constants import StaticNodes
 from tensorlift.frontend.graph import Graph, Node, Unlowered, apply
 from tensorlift.frontend.lowering import table
+from tensorlift.frontend.lowering.scans import as_shift
 from tensorlift.frontend.lowering.table import LOWERINGS, TAKES_SIZES, Complex, Result, Unlowerable
 from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, name_of
 from tensorlift.frontend.untouched import SYMBOLIC
@@ -167,7 +168,7 @@ class _Driver:
             value = apply(out.dtype, value)
         elif out.dtype.startswith(("float8", "float4", "complex")):
             raise Unlowerable(f"its result is {out.dtype}")
-        return ops.expand(value, out.shape)
+        return ops.expand(as_shift(value), out.shape)
 
     def _unlowered(self, node: fx.Node, reason: str) -> Node:
         # One result of an op that has several takes that op's name and operands.

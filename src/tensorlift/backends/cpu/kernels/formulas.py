@@ -21,6 +21,7 @@ Input = Row | Pointer | Float
 _MAPS: dict[str, Callable[..., Float]] = {
     "add": lambda x, y: x + y,
     "mul": lambda x, y: x * y,
+    "fma": Float.fma,
     "div": lambda x, y: x / y,
     "max": maximum,
     "min": lambda x, y: y.differs(y).select(y, x.min(y)),

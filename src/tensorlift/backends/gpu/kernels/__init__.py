@@ -10,9 +10,10 @@ from tensorlift.backends.gpu.kernels.preview import CoresetKernel, PreviewKernel
 from tensorlift.backends.gpu.kernels.ring import RememberKernel
 from tensorlift.backends.gpu.kernels.routing import GatherKernel, SortKernel, TopKKernel
 from tensorlift.backends.gpu.kernels.rows import RowKernel
+from tensorlift.backends.gpu.kernels.scan import ScanKernel
 
 AnyKernel = (
     AttentionKernel | ConvKernel | CoresetKernel | DeltaKernel | GatherKernel | LookupKernel | MapKernel
-    | MatmulKernel | MergeKernel | PreviewKernel | RememberKernel | RowKernel | SelectKernel | SortKernel | StoreKernel
-    | TopKKernel
+    | MatmulKernel | MergeKernel | PreviewKernel | RememberKernel | RowKernel | ScanKernel | SelectKernel | SortKernel
+    | StoreKernel | TopKKernel
 )  # fmt: skip

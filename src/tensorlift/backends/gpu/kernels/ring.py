@@ -48,7 +48,7 @@ def runs_of(ring: Ring, part: str) -> Runs:
 
 
 @triton.jit
-def _slot(ring: tl.constexpr, part: tl.constexpr, span: Segment, offset: Int, position: Int) -> Pointer:
+def slot_of(ring: tl.constexpr, part: tl.constexpr, span: Segment, offset: Int, position: Int) -> Pointer:
     """Positions before the start hold the ring's first zeros."""
     return span.recurrent + offset + (position + ring.slots) % ring.slots * ring.width + item(ring.starts, part)
 
@@ -62,7 +62,7 @@ def recalled(
     runs: tl.constexpr = runs_of(ring, part)
     fresh, mask = position >= span.position, live & (col < runs.size)
     new = load(at(runs, x, span.first_row + position - span.position, group) + col, mask & fresh)
-    slot = _slot(ring, number_of(ring, part), span, offset, position)
+    slot = slot_of(ring, number_of(ring, part), span, offset, position)
     return tl.where(fresh, new, load(slot + group * runs.size + col, mask & ~fresh))
 
 
@@ -87,4 +87,4 @@ def _remember(K: tl.constexpr, rows: Int, segments: Pointer, owners: Pointer, of
     span, position = span_of_row(segments, owners, row, rows)
     mask &= (position >= span.state_pos_out - K.ring.history) & ~span.previews
     for part in tl.static_range(len(sources)):
-        _keep(item(K.ring.parts, part), _slot(K.ring, part, span, offset, position), sources[part], row, col, mask)
+        _keep(item(K.ring.parts, part), slot_of(K.ring, part, span, offset, position), sources[part], row, col, mask)

@@ -1,0 +1,1 @@
+"""Recovers Python loops over tokens while they are traced."""
