@@ -22,6 +22,7 @@ from torch.overrides import TorchFunctionMode
 from tensorlift.frontend.holding import holding
 from tensorlift.frontend.holding.values import buffers_readable
 from tensorlift.frontend.locations import Args, Kwargs, Op, Origin, RecordLines, current_line, is_library, user_line
+from tensorlift.frontend.loops.recovery import CallLog, Recovery
 from tensorlift.frontend.untouched import SYMBOLIC, untouched
 from tensorlift.specs import Refusal, RefusedError, Size, Tokens
 
@@ -45,6 +46,7 @@ class Trace:
     exported: torch.export.ExportedProgram
     replaced_buffers: dict[str, str]  # the source line, by name
     origins: dict[object, Origin]  # by the condition of each guard that arose while the code ran
+    why_fixed: Refusal | None = None  # if its loops over tokens could not be recovered
 
     @property
     def graph(self) -> fx.Graph:
@@ -79,6 +81,10 @@ class Trace:
     def _symbols(self) -> set[sympy.Symbol]:
         return set() if self._token_count is None else self._token_count.node.expr.free_symbols
 
+    @property
+    def has_token_axis(self) -> bool:
+        return bool(self._symbols)
+
     def is_size(self, value: object) -> bool:
         """Whether the value is a number that the token count decides."""
         return isinstance(value, SYMBOLIC) and value.node.expr.free_symbols <= self._symbols
@@ -101,7 +107,7 @@ class Trace:
     def lengths(self, traced: int, limit: int) -> LengthRange:
         """The lengths around the traced one, looking no further than `limit`."""
         if self._token_count is None or not self._symbols:
-            only = Refusal("the code works for one number of tokens only", self._where_fixed())
+            only = self.why_fixed or Refusal("the code works for one number of tokens only", self._where_fixed())
             return LengthRange(traced, traced, only, only, is_fixed=True)
         (symbol,) = self._symbols
         span = LengthRange(2, max(traced, limit), None, None)
@@ -159,11 +165,28 @@ def _first_failing(holds: Callable[[np.ndarray], np.ndarray], lengths: range) ->
 
 
 def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None = None) -> Trace:
-    """`token_axis` names an axis of the one example, whose size then stays symbolic."""
+    """`token_axis` names an axis of the one example, whose size then stays symbolic.
+
+    A loop over tokens fixes that size. The code is then traced again with its loops recovered, which the first trace
+    confirms.
+    """
+    unrolled = _exported(function, examples, token_axis, log := CallLog())
+    if token_axis is None or unrolled.has_token_axis:
+        return unrolled
+    try:
+        recovered = _exported(function, examples, token_axis, recovery := Recovery(log))
+        if recovery.loops and recovered.has_token_axis:
+            recovery.confirm(examples[0].shape[token_axis])
+        return recovered if recovery.loops else unrolled
+    except RefusedError as error:
+        return replace(unrolled, why_fixed=error.refusals[0])
+
+
+def _exported(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None, calls: CallLog) -> Trace:
     # Export would take one tensor given twice for one input.
     examples = tuple(example.detach() for example in examples)
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
-    located = _Located(function, reads_buffers=token_axis is not None)
+    located = _Located(function, calls, reads_buffers=token_axis is not None)
     replaced, origins = located.replaced_buffers, located.origins
     with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
         # Export swaps a module's lists and dicts for copies.
@@ -181,10 +204,10 @@ def name_of(target: object) -> str:
 
 
 class _Located(torch.nn.Module):
-    def __init__(self, function: Op, reads_buffers: bool) -> None:
+    def __init__(self, function: Op, calls: CallLog, reads_buffers: bool) -> None:
         """Only a model that is loaded `reads_buffers`. Code that goes on running in PyTorch may see them change."""
         super().__init__()
-        self.function = function
+        self.function, self._call_log = function, calls
         real = dict(self.named_buffers(remove_duplicate=False)) if reads_buffers else {}
         self._constants = partial(buffers_readable, self, real) if real else contextlib.nullcontext
         self.replaced_buffers: dict[str, str] = {}
@@ -201,8 +224,9 @@ class _Located(torch.nn.Module):
         noting = {"lines": lambda module, name, tensor: assigned_at.__setitem__(id(tensor), current_line())}
         with untouched(self.function), mock.patch.dict(hooks, noting, clear=True), _Casts() as casts, recorder:
             # Code may change its arguments in place, and a Program never does.
-            with self._constants(), holding(self.function):
-                result = self.function(*(x.clone() for x in inputs))
+            copies = [x.clone() for x in inputs]
+            with self._constants(), holding(self.function), self._call_log:
+                result = self.function(*copies)
             kept = dict(self.named_buffers(remove_duplicate=False))
         for name, x in buffers.items():
             if casts.origin(kept.get(name)) is not x:

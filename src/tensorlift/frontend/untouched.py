@@ -51,6 +51,20 @@ def on_copied_buffers(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
+def holders_from(value: object) -> list[tuple[object, Contents]]:
+    """Each container, class and object that code could change if it had this value, with what it holds."""
+    holders = _reachable(value, in_functions=True).values()
+    return [(x, _named_globals(x) if _is_users(x) else _contents(x)) for x in holders if _is_users(x) or _is_holder(x)]
+
+
+def _named_globals(function: FunctionType) -> Contents:
+    return {name: function.__globals__.get(name) for name in function.__code__.co_names}
+
+
+def _is_holder(item: object) -> bool:
+    return isinstance(item, dict | list | set | tuple | CellType | type)
+
+
 def _new_values(holder: object, contents: Contents) -> list[object] | None:
     """None if nothing has changed."""
     now = _contents(holder)
@@ -84,7 +98,7 @@ def _is_users(item: object) -> TypeGuard[FunctionType]:
 
 def _is_followed(kind: type) -> bool:
     """Loggers, queues and the like are shared with other threads, whose changes are not ours to undo."""
-    if issubclass(kind, torch.Tensor | FunctionType | ModuleType):
+    if issubclass(kind, (torch.Tensor, FunctionType, ModuleType, *SYMBOLIC)):
         return False
     return kind is SimpleNamespace or kind.__module__.partition(".")[0] not in sys.stdlib_module_names
 

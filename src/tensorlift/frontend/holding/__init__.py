@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from tensorlift.frontend.holding import attention, experts, own_ops, recurrences
+from tensorlift.frontend.holding import attention, experts, layers, own_ops, recurrences
 from tensorlift.frontend.locations import Op
 
 # Some of what is swapped is global, so one trace at a time may do that.
@@ -17,6 +17,6 @@ _SWAPPING = threading.RLock()
 @contextmanager
 def holding(function: Op) -> Iterator[None]:
     with _SWAPPING, ExitStack() as stack:
-        for kind in attention, experts, own_ops, recurrences:
+        for kind in attention, experts, layers, own_ops, recurrences:
             stack.enter_context(kind.held(function))
         yield

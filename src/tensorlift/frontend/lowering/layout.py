@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
+import torch
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.constants import counting
+from tensorlift.frontend.constants import Constant, counting
 from tensorlift.frontend.graph import Node, apply
 from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable, fixed_size, lowers
+from tensorlift.frontend.recipes import Recipe
 from tensorlift.specs import Size, Tokens, product
 
 LOWERINGS["permute"] = ops.permute
@@ -158,6 +160,8 @@ def _slice_scatter(
 ) -> Node:
     if part.shape == x.shape:
         return part
+    if start and start > 0 and step == 1 and part.shape[axis] == _less(x.shape[axis], start):
+        return ops.concat([_first_rows(x, axis, start), part], axis)
     size = fixed_size(x.shape[axis])
     if step == 1 and part.shape[axis]:
         first, last, _ = slice(start, end).indices(size)
@@ -165,6 +169,16 @@ def _slice_scatter(
     sources = np.arange(size)
     sources[start:end:step] = size + np.arange(fixed_size(part.shape[axis]))
     return ops.take(ops.concat([x, part], axis), axis, sources.tolist())
+
+
+def _first_rows(x: Node, axis: int, count: int) -> Node:
+    """Those of a table over positions are a constant of their own, which every token can read."""
+    if x.op != "constant":
+        return ops.narrow(x, axis, 0, count)
+    shape = tuple(ops.resized(x, axis, count))
+    return x.graph.node(
+        "constant", (), shape, Constant(Recipe(torch.narrow, (x.attr.recipe, axis, 0, count), {}, shape))
+    )
 
 
 @lowers("select_scatter")
@@ -178,10 +192,19 @@ def _pad_with(x: Node, pads: Sequence[Size], value: float = 0) -> Node:
     for axis, pair in zip(range(-1, -x.rank - 1, -1), zip(pads[::2], pads[1::2], strict=True), strict=False):
         before, after = map(fixed_size, pair)
         if min(before, after) < 0:
-            raise Unlowerable("its padding is negative")
+            cut = -min(before, 0), -min(after, 0)
+            x, before, after = (
+                ops.narrow(x, axis, cut[0], _less(x.shape[axis], sum(cut))),
+                max(before, 0),
+                max(after, 0),
+            )
         edges = [ops.expand(x.graph.lift(value), ops.resized(x, axis, size)) for size in (before, after)]
         x = ops.concat([part for part in (edges[0], x, edges[1]) if part is x or part.shape[axis]], axis)
     return x
+
+
+def _less(size: Size, count: int) -> Size:
+    return Tokens(size.times, size.plus - count) if isinstance(size, Tokens) else size - count
 
 
 @lowers("pad")
