@@ -121,7 +121,8 @@ class _Turn:
 
     def for_all_tokens(self) -> Node:
         if self._output in self._stateful:
-            self._lifted[cut] = self._scan(cut := self._cut())
+            cut = self._cut()
+            self._lifted[cut] = self._scan(cut)
         return self._lift(self._output)
 
     def _cut(self) -> Node:
@@ -178,11 +179,13 @@ class _Turn:
 
     def _scan(self, output: Node) -> Node:
         inside = (self._stateful | self._grown) - self._following.keys()
-        roots, nodes = [output], []
+        edge = ({x for node in inside for x in node.inputs} | {output, *self._following.values()}) - inside
         # Only the states that the output reads, or that those read.
-        while nodes != (nodes := ancestors(roots, stop_at=_Outside(inside))):
-            roots = [output, *(self._following[x] for x in nodes if x in self._following)]
-        states = [x for x in nodes if x in self._following]
+        states: list[Node] = []
+        while True:
+            nodes = ancestors([output, *(self._following[x] for x in states)], stop_at=edge)
+            if states == (states := [x for x in nodes if x in self._following]):
+                break
         if paired := [x for x in nodes if token_axes(x.shape)]:
             raise _Unscannable(paired[-1], "the loop's state meets all the tokens. Index them by the loop's own index")
         body = _Body(states)
@@ -193,15 +196,7 @@ class _Turn:
         operands = [self._lift(x) if x in self._varying else x for x in body.operands]
         graph = output.graph
         graph.location, graph.dtype = output.location, output.dtype
-        scan = graph.node("scan", (*operands, *(x.only_input for x in states)), (self._tokens, *output.shape), made)
-        return scan
-
-
-class _Outside(NamedTuple):
-    inside: set[Node]
-
-    def __contains__(self, node: object) -> bool:
-        return node not in self.inside
+        return graph.node("scan", (*operands, *(x.only_input for x in states)), (self._tokens, *output.shape), made)
 
 
 class _Body:

@@ -75,7 +75,9 @@ class ScanPlan:
         output = self._fresh(body.output)
         self._places[output.buffer] = OUTPUT, 0
         self._write(self._values[body.output], output)
-        targets = self._carry(states, [following.pop(x, None) or self._store(x) for x in body.next_states])
+        targets = self._carry(
+            states, [following.pop(x) if x in following else self._store(x) for x in body.next_states]
+        )
         each_token, self._loops = self._loops, []
         for symbol, view, target in zip(body.states, initial, targets, strict=True):
             if view.shared_values.any():

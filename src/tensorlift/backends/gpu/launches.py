@@ -212,8 +212,8 @@ class GpuLauncher(Launcher[AnyKernel]):
         starts = [np.multiply(step.groups[name], view.shape[-1]) for name, view in vectors.items()]
         groups = Argument("vectors", self.file.write([np.array([*map(step.groups.get, parts), *starts], np.int32)]))
         state = dict(offset=self.reserve_recurrent(ring.floats + step.sweeps.items * kernel.item_floats))
-        operands = dict(groups=groups, sources=sources, vectors=self.starts(vectors))
-        self.add(kernel, costs.scan(step), segments=_SEGMENTS, y=y, **state, **operands)
+        operands = dict(sources=sources, vectors=self.starts(vectors))
+        self.add(kernel, costs.scan(step), segments=_SEGMENTS, y=y, groups=groups, **state, **operands)
         if parts:
             widest = max(runs.groups * runs.size for runs in parts.values())
             self.add(kernels.RememberKernel(widest, ring), sources=sources, **state, **_SPANS)

@@ -44,7 +44,7 @@ class Index:
     __truediv__, __floordiv__, __mod__ = map(_operator, (operator.truediv, operator.floordiv, operator.mod))
     __rtruediv__, __pow__ = _operator(operator.truediv, True), _operator(operator.pow)
     __lt__, __le__, __gt__, __ge__ = map(_operator, (operator.lt, operator.le, operator.gt, operator.ge))
-    __eq__, __ne__, __rpow__ = _operator(operator.eq), _operator(operator.ne), _operator(operator.pow, True)  # type: ignore[assignment]
+    __eq__, __ne__, __rpow__ = _operator(operator.eq), _operator(operator.ne), _operator(operator.pow, True)
 
     def __neg__(self) -> "Index":
         return Index(operator.neg, self)

@@ -37,7 +37,7 @@ class _Call(NamedTuple):
 
 
 class Loop:
-    def __init__(self, tokens: torch.SymInt) -> None:
+    def __init__(self, tokens: Any) -> None:
         self._number, self._positions = markers.new_loop(), torch.arange(tokens)
         self._turns: list[list[_Call]] = []
         self._rows: list[Rows] = []
@@ -75,7 +75,7 @@ class Loop:
             growing = {
                 name for name, size in python_state.list_lengths(frame).items() if size > lengths.get(name, size)
             }
-            states.append(turn and python_state.snapshot(frame, growing, self._described))
+            states.append(python_state.snapshot(frame, growing, self._described) if turn else {})
         if name := next((name for name, state in states[-1].items() if states[-2].get(name) != state), None):
             refuse(
                 f"`{name}` changes in Python from turn to turn. Keep what changes in a tensor, from the turn before."

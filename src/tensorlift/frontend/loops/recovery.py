@@ -89,7 +89,7 @@ class Recovery(CallLog):
             reason = f"on {tokens} tokens, the code does something else than repeat this loop's first turns."
             raise RefusedError([Refusal(reason, self._line, "ScanSpec")])
 
-    def _call(self, func: Op, args: Args, kwargs: dict[str, Any]) -> object:
+    def _call(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         name = getattr(func, "__name__", "")
         if self._is_open:
             return self.loops[-1].call(func, args, kwargs) if self.loops[-1].is_in_turn else func(*args, **kwargs)
@@ -137,7 +137,7 @@ class Recovery(CallLog):
         if not any(isinstance(x, SymInt) and x.node.expr.free_symbols for x in bounds):
             return range(*bounds)
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-        if (repr(start), repr(step)) != ("0", "1") or not stop.node.expr.is_Symbol:
+        if (repr(start), repr(step)) != ("0", "1") or not (isinstance(stop, SymInt) and stop.node.expr.is_Symbol):
             refuse("this loop does not take each token in turn from the first. Write it as `for t in range(T)`.")
         return Tokens(self, stop, lambda t: t)
 

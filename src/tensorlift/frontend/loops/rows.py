@@ -43,16 +43,17 @@ class Rows:
         return any(x is row for row in self.tensors)
 
     def call(self, func: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
-        match func.__name__, *args:
-            case "select", x, int(axis), Index() as index:
+        match func.__name__, args:
+            case "select", (x, int(axis), Index() as index):
                 return self._row(x, axis % x.dim(), index)
-            case "narrow", x, int(axis), Index() as index, 1:
+            case "narrow", (x, int(axis), Index() as index, 1):
                 return self._row(x, axis % x.dim(), index).unsqueeze(axis)
-            case "__getitem__", x, key if _has_index(key):
+            case "__getitem__", (x, key) if _has_index(key):
                 row, rest = self._split(x, key)
                 return refuse(_OTHER_TOKENS) if _has_index(rest) else row[rest]
-            case "__setitem__", x, key, value if _has_index(key):
-                return self._write(*self._split(x, key), self._numbers(value))
+            case "__setitem__", (x, key, value) if _has_index(key):
+                self._write(*self._split(x, key), self._numbers(value))
+                return None
         return func(*self._numbers(args), **self._numbers(kwargs))
 
     def write_back(self, read: list[tuple[Tensor, list[Tensor]]], over_tokens: Callable[[Tensor], Tensor]) -> None:
