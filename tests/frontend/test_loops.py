@@ -230,3 +230,21 @@ def test_a_loop_whose_turns_could_differ_is_refused(function, reason):
     with pytest.raises(RefusedError, match=rf"test_loops\.py:\d+ .*{reason}"):
         tensorlift.load(model_of(function), context=300)
     assert "range" not in globals()
+
+
+def rescaling(times):
+    def function(self, x):
+        if self.steps < times:
+            self.linear.weight.div_(4)
+            self.steps += 1
+        return self.linear(x)
+
+    return function
+
+
+def test_weights_that_the_first_call_rescales_are_read_so_and_left_alone():
+    model = tensorlift.load(module := model_of(rescaling(times=1)))
+    assert torch.equal(module.mixer.linear.weight, model_of(plain).mixer.linear.weight)
+    assert_matches_eager(model, module, random_ids(9))
+    with pytest.raises(RefusedError, match=r"changes \S+weight in place"):
+        tensorlift.load(model_of(rescaling(times=2)))

@@ -46,6 +46,7 @@ class Trace:
     exported: torch.export.ExportedProgram
     replaced_buffers: dict[str, str]  # the source line, by name
     origins: dict[object, Origin]  # by the condition of each guard that arose while the code ran
+    settled: list[str]  # the parameters that only the first call changes
     why_fixed: Refusal | None = None  # if its loops over tokens could not be recovered
 
     @property
@@ -187,12 +188,12 @@ def _exported(function: Op, examples: Sequence[torch.Tensor], token_axis: int | 
     examples = tuple(example.detach() for example in examples)
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
     located = _Located(function, calls, reads_buffers=token_axis is not None)
-    replaced, origins = located.replaced_buffers, located.origins
+    replaced, origins, settled = located.replaced_buffers, located.origins, located.settled
     with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
         # Export swaps a module's lists and dicts for copies.
         with untouched(function):
             exported = torch.export.export(located, examples, dynamic_shapes=dynamic, strict=False)
-        return Trace(exported, replaced, origins)
+        return Trace(exported, replaced, origins, settled)
 
 
 def name_of(target: object) -> str:
@@ -212,6 +213,7 @@ class _Located(torch.nn.Module):
         self._constants = partial(buffers_readable, self, real) if real else contextlib.nullcontext
         self.replaced_buffers: dict[str, str] = {}
         self.origins: dict[object, Origin] = {}
+        self.settled: list[str] = []
 
     def forward(self, *inputs: torch.Tensor) -> object:
         sizes: list[object] = [size for x in inputs for size in x.shape]
@@ -223,15 +225,26 @@ class _Located(torch.nn.Module):
         assigned_at: dict[int, str] = {}
         noting = {"lines": lambda module, name, tensor: assigned_at.__setitem__(id(tensor), current_line())}
         with untouched(self.function), mock.patch.dict(hooks, noting, clear=True), _Casts() as casts, recorder:
-            # Code may change its arguments in place, and a Program never does.
-            copies = [x.clone() for x in inputs]
-            with self._constants(), holding(self.function), self._call_log:
-                result = self.function(*copies)
+            with self._constants(), holding(self.function):
+                result, changed = self._call(inputs)
+                if changed:
+                    # Code may rescale its weights on first use. Every later call must then leave them alone.
+                    result, changed_again = self._call(inputs)
+                    self.settled += changed - changed_again
             kept = dict(self.named_buffers(remove_duplicate=False))
         for name, x in buffers.items():
             if casts.origin(kept.get(name)) is not x:
                 self.replaced_buffers[name] = assigned_at.get(id(kept.get(name)), "")
         return result
+
+    def _call(self, inputs: Sequence[torch.Tensor]) -> tuple[object, set[str]]:
+        """With the parameters that it changes in place."""
+        versions = {name: x._version for name, x in self.named_parameters()}
+        # Code may change its arguments in place, and a Program never does.
+        copies = [x.clone() for x in inputs]
+        with self._call_log:
+            result = self.function(*copies)
+        return result, {name for name, x in self.named_parameters() if x._version != versions.get(name)}
 
 
 class _Casts(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """Puts back what a module's code assigns while it is traced or tried, such as a table that it builds on first use."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,10 @@ from typing import Any, TypeGuard
 
 import torch
 from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+from tensorlift.frontend.locations import Args, Kwargs, Op
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TRACED = (FakeTensor, *SYMBOLIC)
@@ -44,11 +48,30 @@ def untouched(module: object) -> Iterator[None]:
 @contextmanager
 def on_copied_buffers(module: torch.nn.Module) -> Iterator[None]:
     """For running the module on real tensors, which it may write in place."""
-    with untouched(module):
+    with untouched(module), _UndoneWrites():
         copies = {buffer: buffer.clone() for buffer in module.buffers()}
         for part in module.modules():
             part._buffers.update({name: copies[x] for name, x in part._buffers.items() if x is not None})
         yield
+
+
+class _UndoneWrites(TorchFunctionMode):
+    """Parameters are too large to copy in advance, so one is copied when code is about to change it in place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._saved: dict[torch.Tensor, torch.Tensor] = {}
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        for parameter, values in self._saved.items():
+            parameter.data.copy_(values)
+
+    def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
+        writes = re.fullmatch(r"\w*[^_]_|__(i\w+|setitem)__", getattr(func, "__name__", ""))
+        if writes and args and isinstance(args[0], torch.nn.Parameter) and args[0] not in self._saved:
+            self._saved[args[0]] = args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
 
 
 def holders_from(value: object) -> list[tuple[object, Contents]]:

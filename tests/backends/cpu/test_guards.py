@@ -36,6 +36,7 @@ def test_every_kernel_runs_between_guards():
         dense.attention(3, "float32", 1, 1, 1, 1, Mask(True), None, False),
         recurrent.convolution(3, 1, 2),
         recurrent.delta_rule(3, 1, 1, 1, 1, decay=0.9),
+        recurrent.scans.running_softmax(3, 2),
         previews.router(np.zeros((3, 2)), 1, 0.5),
     ]
     with assert_guarded(names):

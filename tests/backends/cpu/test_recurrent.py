@@ -1,9 +1,10 @@
-"""The convolution and the delta rule against their float64 references."""
+"""The convolution, the delta rule and scans against their float64 references."""
 
 import numpy as np
 import pytest
 
 from tensorlift import Epsilon, specs
+from tests import scans
 from tests.sketch import Sketch, T
 
 
@@ -46,3 +47,16 @@ def test_a_steep_decay_stays_finite(target):
     sketch = delta_rule(64, 2, 2, 16, 16, decay=1e-12)
     assert np.isfinite(sketch.expected()).all()
     sketch.check(target)
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes", "kernel"),
+    [
+        (scans.delta_rule, (3, 21, 70), "scan"),
+        (scans.running_softmax, (1,), "serial_scan"),
+        (scans.running_softmax, (2 * 257,), "scan"),
+        (scans.coupled, (37,), "serial_scan"),
+    ],
+)
+def test_scan(target, make, sizes, kernel):
+    assert kernel in make(41, *sizes).check(target)

@@ -7,6 +7,7 @@ import pytest
 
 from tensorlift import Mask, TensorliftError, specs
 from tensorlift.reference.pointwise import MAPS, apply_map
+from tests import scans
 from tests.backends.cpu import test_experts as experts
 from tests.backends.cpu import test_kernels as dense
 from tests.backends.cpu import test_preview as previews
@@ -119,3 +120,10 @@ def test_quantised_weights_are_the_cpus(target, weights, depth):
 def test_a_size_past_the_kernels_limit_is_refused(target):
     with pytest.raises(TensorliftError, match="at most 256 elements in a key, and this model has 257"):
         recurrent.delta_rule(2, 1, 1, 257, 1, decay=0.9).compile(target)
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"), [(scans.delta_rule, (2, 3, 5)), (scans.running_softmax, (3,)), (scans.coupled, (5,))]
+)
+def test_scan(target, make, sizes):
+    assert any("scan" in kernel for kernel in make(6, *sizes).check(target))

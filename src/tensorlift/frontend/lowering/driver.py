@@ -73,7 +73,7 @@ class _Driver:
         results = []
         for spec, node in zip(self._trace.exported.graph_signature.output_specs, *output.args, strict=True):
             if spec.kind.name != "USER_OUTPUT":
-                if not self._static.is_scratch(spec.target):
+                if not (self._static.is_scratch(spec.target) or spec.target in self._trace.settled):
                     raise RefusedError([Refusal(f"the code changes {spec.target} in place", node.stack_trace or "")])
             elif isinstance(node, fx.Node) and isinstance(node.meta["val"], torch.Tensor):
                 results.append(self._as_output(node))

@@ -11,13 +11,15 @@ from tensorlift.frontend.lowering.layout import diagonal_offsets
 from tensorlift.frontend.lowering.reductions import fold_axes, softmax
 from tensorlift.frontend.lowering.table import Result, Unlowerable, fixed_size, lowers
 from tensorlift.frontend.ops import reshape
-from tensorlift.specs import Tokens, product
+from tensorlift.specs import Tokens, product, token_axes
 
 
 @lowers("matmul", "mm.default", "bmm.default", "mv")
 def _matmul(out: Result, x: Node, y: Node) -> Node:
     if x.rank == y.rank == 1:
         return reshape(ops.fold("sum", x * y, 0), out.shape)
+    if x.rank == 2 and not token_axes(x.shape) and token_axes(y.shape) == [y.rank - 1] and y.rank > 1:
+        return ops.transpose(ops.transpose(y) @ ops.transpose(x))  # A linear layer, with a column for each token.
     left = ops.unsqueeze(x, 0) if x.rank == 1 else x
     return reshape(left @ (ops.unsqueeze(y, 1) if y.rank == 1 else y), out.shape)
 
