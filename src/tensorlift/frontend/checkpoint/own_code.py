@@ -50,5 +50,5 @@ def parameters_on_meta() -> Iterator[None]:
         return moved.setdefault(parameter, torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad))
 
     moved: Any = WeakIdKeyDictionary()  # One parameter may be given to several modules.
-    with register_module_parameter_registration_hook(on_meta):
+    with register_module_parameter_registration_hook(on_meta):  # type: ignore[arg-type]
         yield
