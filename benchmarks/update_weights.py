@@ -30,11 +30,13 @@ def main() -> None:
     options = parser.parse_args()
     folder = locate(options.model).folder
 
-    # A trainer has imported these already, so they count towards neither time.
+    # A first load imports these. A trainer has done so already, so the ratio is given both ways.
+    started = time.perf_counter()
     import torch
     from small_models import perturbed
     from transformers import AutoModelForCausalLM
 
+    imports = time.perf_counter() - started
     module = AutoModelForCausalLM.from_pretrained(folder)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TENSORLIFT_CACHE"] = os.path.join(scratch, "cache")
@@ -54,9 +56,10 @@ def main() -> None:
         module.save_pretrained(trained := os.path.join(scratch, "trained"))
         after, fresh = logits(model), logits(tensorlift.load(trained, options.weights))
 
-    print(f"first load, without imports: {first_load:.2f} s")
+    print(f"first load: {imports + first_load:.2f} s, of which imports {imports:.2f} s")
     for name, seconds in ("first update", updates[0]), ("later updates, median", median(updates[1:])):
-        print(f"{name}: {seconds:.2f} s, ratio {seconds / first_load:.3f}")
+        ratios = f"ratio {seconds / (imports + first_load):.3f}, or {seconds / first_load:.3f} without imports"
+        print(f"{name}: {seconds:.2f} s, {ratios}")
     if np.array_equal(after, before) or not np.array_equal(after, fresh):
         sys.exit("the updated model does not have the bits of a fresh load")
     print("the updated model has the bits of a fresh load")

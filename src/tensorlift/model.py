@@ -63,8 +63,7 @@ class Model:
         """
         if self._repacker is None:
             raise BadValueError("update_weights needs a model that tensorlift.load returned")
-        with self._repacker.packed(state_dict) as stored:
-            self.engine.replace_weights(stored)
+        self.engine.replace_weights(self._repacker.packed(state_dict))
 
     def encode(self, prompt_or_messages: Prompt, *, limit: int | None = None) -> list[int]:
         """A string is raw text, messages go through the chat template, and token ids stay as they are.
