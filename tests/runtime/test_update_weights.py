@@ -161,3 +161,19 @@ def test_an_update_on_a_gpu():
     model.sequence().commit(IDS[:2])
     model.update_weights(weights(1))
     np.testing.assert_array_equal(model.sequence().commit(IDS[:2]), fresh.sequence().commit(IDS[:2]))
+
+
+def test_an_update_reaches_what_a_recurrence_reads():
+    class Recurrent(nn.Module):
+        def __init__(self, seed):
+            super().__init__()
+            torch.manual_seed(seed)
+            self.embed, self.cell = nn.Embedding(211, 8), nn.GRU(8, 8, batch_first=True)
+            self.start, self.scale = nn.Parameter(torch.randn(1, 1, 8)), nn.Parameter(torch.randn(()))
+
+        def forward(self, ids):
+            return self.scale * self.cell(self.embed(ids), self.start)[0]
+
+    model = tensorlift.load(Recurrent(0), context=64)
+    model.update_weights(Recurrent(1).state_dict())
+    assert relative_rms_error(logits(model), eager_logits(Recurrent(1), IDS)) <= FLOAT32_LIMIT
