@@ -8,6 +8,7 @@ import dis
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from types import MethodType
 from typing import Any
@@ -18,7 +19,9 @@ from torch import Tensor, nn
 
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.frontend.checkpoint.quiet import quietly
-from tensorlift.frontend.holding import recurrences
+from tensorlift.frontend.holding.recurrences.calls import Call, Unsuitable, eagerly
+from tensorlift.frontend.holding.recurrences.forms import GatedDelta, l2_norm
+from tensorlift.frontend.holding.recurrences.probes import Trial
 from tensorlift.pytorch.findings import Finding, Report
 from tensorlift.pytorch.notices import defined_at, leave_to_pytorch
 from tensorlift.pytorch.ops.checks import unsupported
@@ -26,8 +29,8 @@ from tensorlift.pytorch.ops.conv import ACTIVATIONS, causal_conv
 from tensorlift.pytorch.ops.delta import gated_delta
 from tensorlift.pytorch.optimize import packing
 from tensorlift.pytorch.optimize.probing import Probed, agree
-from tensorlift.specs import RefusedError
 
+_DELTA_OPERANDS = (["query", "key", "value", "g", "beta"], ["q", "k", "v", "g", "beta"])
 _OP_OPTIONS = ("initial_state", "output_final_state", "use_qk_l2norm_in_kernel")
 _CONV_PARAMETERS = ["hidden_states", "weight", "bias", "activation"]
 
@@ -35,7 +38,7 @@ _CONV_PARAMETERS = ["hidden_states", "weight", "bias", "activation"]
 def install(model: nn.Module, found: Report) -> None:
     for path, layer in model.named_modules():
         wrappers = [x for x in getattr(layer, "_kernel_funcs", {}).values() if "forward" not in vars(x)]
-        if not any(recurrences.looks_like_delta_rule(x.forward) for x in wrappers):
+        if not any(_has_delta_signature(x.forward) for x in wrappers):
             _note_a_rule_without_a_seam(layer, found)
             continue
         chosen = {x: ours for x in wrappers if (ours := _replacement(_original(x)))}
@@ -56,11 +59,17 @@ def is_taken_over(layer: nn.Module) -> bool:
     return any(getattr(x.forward, "__func__", None) is delta_rule for x in getattr(layer, "_kernel_funcs", {}).values())
 
 
+def _has_delta_signature(function: Callable[..., Any]) -> bool:
+    """The op takes the function's place for every call, and callers pass its options by these names."""
+    names = list(inspect.signature(function).parameters)
+    return names[:5] in _DELTA_OPERANDS and "output_final_state" in names
+
+
 def _note_a_rule_without_a_seam(layer: nn.Module, found: Report) -> None:
     forward = inspect.unwrap(type(layer).forward)
     if inspect.isfunction(forward) and not hasattr(layer, "_kernel_funcs"):
         for value in map(forward.__globals__.get, forward.__code__.co_names):
-            if inspect.isfunction(value) and recurrences.looks_like_delta_rule(value):
+            if inspect.isfunction(value) and _has_delta_signature(value):
                 reason = "its delta rule cannot be replaced from outside; call tensorlift.ops.gated_delta there."
                 found.refused[Finding(defined_at(forward), reason)] += 1
                 return leave_to_pytorch(type(layer).__name__, reason)
@@ -72,7 +81,7 @@ def _original(wrapper: nn.Module) -> Callable[..., Any]:
 
 
 def _replacement(function: Probed) -> Callable[..., Any] | None:
-    if recurrences.looks_like_delta_rule(function):
+    if _has_delta_signature(function):
         return delta_rule
     return convolution if list(inspect.signature(function).parameters)[:4] == _CONV_PARAMETERS else None
 
@@ -120,20 +129,29 @@ def _refusal(theirs: Probed, ours: Probed) -> str | None:
     reads_extras = spec.varkw and any(x.argval == spec.varkw for x in dis.get_instructions(plain))
     if reads_extras or options - ({*_OP_OPTIONS, "chunk_size"} if ours is delta_rule else {"dilation"}):
         return f"{plain.__name__} takes options that the op does not have."
+    if ours is delta_rule and not all(_is_gated_delta(theirs, normalises) for normalises in (False, True)):
+        return f"{plain.__name__} is not a gated delta rule: it differs from one in a probe."
     try:
         with quietly(f"{plain.__name__} fails on plain inputs"):
             same = (_same_delta_rule if ours is delta_rule else _same_convolution)(partial(ours, None), theirs)
-    except RefusedError as error:
-        return error.refusals[0].reason
     except TensorliftError as error:
         return str(error)
     return None if same else f"{plain.__name__} differs from the op in its results or gradients."
 
 
-def _same_delta_rule(ours: Probed, theirs: Probed) -> bool:
-    for options in ((), (("use_qk_l2norm_in_kernel", True),)):
-        recurrences.confirm(recurrences.DeltaCall(theirs, options, (2, 6), (2, 10), bool(options), 6**-0.5))
+def _is_gated_delta(function: Probed, normalises: bool) -> bool:
+    """On inputs of every size. `_same_delta_rule` checks the operands' order, the states and the gradients."""
+    operands = [torch.empty(1, 2, 2, *width, dtype=torch.float32) for width in ([6], [6], [10], [], [])]
+    call = Call.of(function, operands, {"use_qk_l2norm_in_kernel": True} if normalises else {})
+    form = GatedDelta(6**-0.5, norm=l2_norm, eps=1e-6) if normalises else GatedDelta(6**-0.5)
+    assert call is not None
+    with eagerly(), suppress(Unsuitable):
+        trial = Trial(call)
+        return any(reading.form == form and not trial.disagreement(reading) for reading in trial.readings())
+    return False
 
+
+def _same_delta_rule(ours: Probed, theirs: Probed) -> bool:
     def continued(rule: Probed) -> Probed:
         rule = partial(rule, output_final_state=True, use_qk_l2norm_in_kernel=True)
         return lambda q, k, v, g, beta, state: rule(q, k, v, g, beta, initial_state=state)
