@@ -6,8 +6,7 @@ import pytest
 
 from benchmarks.mutants import campaign
 from benchmarks.mutants.campaign import CRASHED, GENERIC, IDIOM, INVALID, REFUSED, WRONG
-from benchmarks.mutants.idioms import IDIOMS
-from benchmarks.mutants.programs import mutant
+from benchmarks.mutants.programs import IDIOMS, mutant
 from tensorlift import Epsilon
 from tensorlift.frontend.probe import Prober
 from tensorlift.frontend.rule import Match

@@ -24,8 +24,7 @@ from benchmarks.mutants.campaign import (
     eager_case,
     run,
 )
-from benchmarks.mutants.idioms import IDIOMS
-from benchmarks.mutants.programs import mutant
+from benchmarks.mutants.programs import IDIOMS, mutant
 
 OUTCOMES = (IDIOM, GENERIC, REFUSED, WRONG, CRASHED, INVALID)
 # Mutants are sorted within a round, so a longer one bundles more that are alike.

@@ -10,11 +10,12 @@ from random import Random
 import torch
 from torch import nn
 
+from benchmarks.mutants import idioms, scans
 from benchmarks.mutants.draft import DOUBTFUL, MUTATED, TABLE_WIDTH, Draft
-from benchmarks.mutants.idioms import IDIOMS, recurrence
 
 # The size of each token's row. An eps shows only on small rows, and a missing one on zero rows.
 SCALES = (1.0, 1.0, 1.0, 8.0, 1e-2, 1e-3, 1e-4, 1e-6, 0.0) * 3
+IDIOMS = idioms.IDIOMS | {"Scan": (scans.scan, 2)}
 _TURNS = [title for title, (_, share) in IDIOMS.items() for _ in range(share)]
 
 
@@ -62,7 +63,7 @@ class Bundle(nn.Module):
 
     def __init__(self, mutants: Sequence[Mutant]) -> None:
         super().__init__()
-        self.mutants, self.recurrence, self.weights = mutants, recurrence, nn.ParameterDict()
+        self.mutants, self.recurrence, self.weights = mutants, idioms.recurrence, nn.ParameterDict()
         scales = dict.fromkeys("abc", torch.tensor(SCALES)[:, None]) | {"r": 1.0}
         self.tables = nn.ParameterDict({x: _noise(x, (len(SCALES), TABLE_WIDTH)) * scales[x] for x in scales})
         # The first call makes the parameters.

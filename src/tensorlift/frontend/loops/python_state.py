@@ -24,7 +24,7 @@ def snapshot(frame: FrameType, growing: set[str], tensor: Callable[[Tensor], obj
     """All that the frame's code can reach, by variable. `tensor` says what a tensor is to the present turn."""
     variables = {name: frame.f_globals[name] for name in frame.f_code.co_names if name in frame.f_globals}
     # A comprehension's iterator is its variable ".0".
-    variables |= {name: x for name, x in frame.f_locals.items() if name.isidentifier() and name not in growing}
+    variables |= {name: x for name, x in frame.f_locals.items() if name.isidentifier()}
     numbers: dict[int, int] = {}
 
     def described(value: object) -> object:
@@ -36,6 +36,8 @@ def snapshot(frame: FrameType, growing: set[str], tensor: Callable[[Tensor], obj
 
     state: dict[str, object] = {}
     for name, value in variables.items():
+        if name in growing:
+            continue
         if isinstance(value, Iterator) and name in frame.f_locals:
             refuse(f"the iterator `{name}` could give each turn something else. Index a tensor by the loop's index.")
         holders = [(holder, contents) for holder, contents in holders_from(value) if id(holder) not in numbers]
@@ -55,9 +57,9 @@ def check_only_collected(frame: FrameType, name: str) -> None:
     for (_, before), ((opname, word), (_, after)) in zip(
         [("", ""), *names], pairwise([*names, ("", "")]), strict=False
     ):
-        if word == name and opname == "STORE_FAST":
+        if word == name and opname in ("STORE_FAST", "STORE_NAME"):
             break
-        is_read |= word == name and "FAST" in opname and after != "append" and before not in JOINS
+        is_read |= word == name and "ATTR" not in opname and after != "append" and before not in JOINS
     if is_read:
         refuse(
             f"the list `{name}` grows with the tokens, and is read other than by torch.stack or torch.cat. "

@@ -65,11 +65,8 @@ class Recovery(CallLog):
         self._undo = ExitStack()
 
     def __enter__(self) -> None:
-        own = dict(range=self._range, zip=self._zip, enumerate=self._enumerate, len=_length, min=_min, max=_max)
         for namespace in self._unrolled.namespaces.values():
-            for name in own.keys() - namespace.keys():
-                namespace[name] = own[name]
-                self._undo.callback(namespace.pop, name, None)
+            self._stand_in(namespace)
         super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
@@ -90,6 +87,7 @@ class Recovery(CallLog):
             raise RefusedError([Refusal(reason, self._line, "ScanSpec")])
 
     def _call(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        self._stand_in(user_frame().f_globals)  # Code that `exec` runs may have new ones.
         name = getattr(func, "__name__", "")
         if self._is_open:
             return self.loops[-1].call(func, args, kwargs) if self.loops[-1].is_in_turn else func(*args, **kwargs)
@@ -132,6 +130,12 @@ class Recovery(CallLog):
         result = work()
         del self.calls[logged:]
         return result
+
+    def _stand_in(self, namespace: dict[str, object]) -> None:
+        own = dict(range=self._range, zip=self._zip, enumerate=self._enumerate, len=_length, min=_min, max=_max)
+        for name in own.keys() - namespace.keys():
+            namespace[name] = own[name]
+            self._undo.callback(namespace.pop, name, None)
 
     def _range(self, *bounds: Any) -> "range | Tokens":
         if not any(isinstance(x, SymInt) and x.node.expr.free_symbols for x in bounds):

@@ -32,6 +32,12 @@ class ScanKernel(Kernel, frozen=True):
     def item_floats(self) -> int:
         return 2 * self.sweeps.state_floats + self.sweeps.scratch_floats + self.sweeps.output_floats
 
+    def number_of(self, array: str) -> int:
+        return (*OWN_ARRAYS, *self.ring.names, *self.shared).index(array)
+
+    def tile(self, elements: int) -> int:
+        return tile_for(elements, _TILE_ELEMENTS)
+
     def grid(self, sizes: PassSizes) -> tuple[int, ...]:
         return (sizes.segments * self.sweeps.items,)
 
@@ -51,7 +57,7 @@ def _about(K: ScanKernel, n: int, fact: str) -> object:
         sweep._asdict(),
         binding=Binding(sweep.formula, results=(TOTAL, *dict(sweep.reads))),
         elements=math.prod(sweep.shape),
-        tile=tile_for(math.prod(sweep.shape), _TILE_ELEMENTS),
+        tile=K.tile(math.prod(sweep.shape)),
         axes=len(sweep.shape),
         reads=len(sweep.reads),
         stores=bool(sweep.stored),
@@ -66,7 +72,7 @@ def _access(K: ScanKernel, n: int, which: int | str, fact: str, axis: int = 0) -
     access = sweep.reads[which][1] if isinstance(which, int) else getattr(sweep, which)
     return dict(
         access._asdict(),
-        array=(*OWN_ARRAYS, *K.ring.names, *K.shared).index(access.array),
+        array=K.number_of(access.array),
         stride=access.strides[axis],
         size=sweep.shape[axis],
         inner=math.prod(sweep.shape[axis + 1 :]),
