@@ -6,18 +6,25 @@ for them all if they differ only in how they come by the same constants.
 
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Self
 
 import numpy as np
+import sympy
 import torch
+from torch.utils._sympy.functions import Max, Min
 
+from tensorlift.frontend.biases import with_biases
+from tensorlift.frontend.caches import without_caches
 from tensorlift.frontend.constants import agree, checked_lengths, position_blocks
 from tensorlift.frontend.evaluate import evaluate
 from tensorlift.frontend.graph import COMMUTATIVE_OPS, Node, ancestors
 from tensorlift.frontend.lengths import TRACED_TOKENS, WHOLE_MASK_TOKENS, Limit
 from tensorlift.frontend.lowering import Lowered, lower
-from tensorlift.frontend.trace import trace
-from tensorlift.specs import RefusedError, shape_at, token_axes
+from tensorlift.frontend.sparse import dense_length
+from tensorlift.frontend.trace import LengthRange, Trace, trace
+from tensorlift.specs import RefusedError, Size, shape_at, token_axes
 
 # Enough for a table that is kept for one length, or doubles twice before it follows the tokens.
 MAX_TRACES = 4
@@ -30,7 +37,42 @@ class _Branch:
 
     @cached_property
     def lowered(self) -> Lowered:
-        return lower(self._trace)
+        return lower(_Within.of(self._trace, self.lengths))
+
+    def dense_limit(self) -> Limit:
+        return dense_length(ancestors(self.lowered.outputs), self.lengths.first, Limit(self.lengths.last))
+
+    def for_the_rules(self, limit: Limit) -> tuple[Lowered, Limit]:
+        """With attention in the form that its rule reads."""
+        outputs = without_caches(self.lowered.outputs, {x.name for x in self._trace.buffers}, limit.tokens)
+        outputs, limit = with_biases(outputs, limit)
+        return self.lowered._replace(outputs=outputs), limit
+
+
+@dataclass(frozen=True)
+class _Within(Trace):
+    """Knows which side of a `min` or `max` a size takes at all the lengths of its branch."""
+
+    ends: tuple[int, int] = (0, 0)
+
+    @classmethod
+    def of(cls, trace: Trace, lengths: LengthRange) -> Self:
+        return cls(*(getattr(trace, x.name) for x in fields(trace)), (lengths.first, lengths.last))
+
+    def size(self, size: int | torch.SymInt) -> Size:
+        if isinstance(size, int) or not self.is_size(size) or not size.node.expr.has(Min, Max):
+            return super().size(size)
+        (symbol,) = size.node.expr.free_symbols
+
+        def decided(choice: sympy.Expr) -> sympy.Expr:
+            """A line that wins at both ends wins between them."""
+            if not all(side.is_polynomial(symbol) and sympy.degree(side, symbol) <= 1 for side in choice.args):
+                return choice
+            wins = (x for x in choice.args if all(x.subs(symbol, end) == choice.subs(symbol, end) for end in self.ends))
+            return next(wins, choice)
+
+        expression = size.node.expr.replace(lambda x: isinstance(x, Min | Max), decided)
+        return super().size(size.node.shape_env.create_symintnode(expression, hint=None))
 
 
 def lower_longest(module: torch.nn.Module, context: int) -> tuple[Lowered, Limit]:
@@ -47,7 +89,10 @@ def lower_longest(module: torch.nn.Module, context: int) -> tuple[Lowered, Limit
         shorter = [other for other in branches if other.lengths.last < last]
         reaches = last >= min(context, TRACED_TOKENS) and _first_uncovered(shorter) >= first
         if reaches and not is_fixed and all(_stands_for(branch, other) for other in shorter):
-            return branch.lowered, Limit(context).at_most(last, after)
+            limit = Limit(context).at_most(last, after)
+            for dense in (x.dense_limit() for x in (branch, *shorter)):
+                limit = limit.at_most(*dense) if dense.cause else limit
+            return branch.for_the_rules(limit)
     assert branches[0].lengths.before is not None
     raise RefusedError([branches[0].lengths.before])
 

@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_map_only
 
+from tensorlift.frontend.rankings import Rankings, equal_scores, has_tokens
 from tensorlift.frontend.recipes import Blank, Count, Evaluation, Recipe, split
 from tensorlift.frontend.trace import UNKNOWN_SIZE, Trace, name_of
 from tensorlift.specs import Shape, Size, shape_at, size_at, token_axes
@@ -25,6 +26,7 @@ _SHAPE_ONLY = {
     **dict.fromkeys(("new_ones", "new_zeros", "new_full", "ones_like", "zeros_like", "full_like", "copy"), 0),
     **dict.fromkeys(("type_as", "expand_as", "view_as", "reshape_as"), 1),
 }
+_WRITES = ("slice_scatter", "index_put", "index_copy")
 _UNDEFINED = frozenset({"empty", "empty_like", "new_empty", "empty_strided", "empty_permuted"})
 
 
@@ -51,9 +53,25 @@ class Constant:
     def ignores_length(self, context: int) -> bool:
         """Whether a position's value stays the same however many tokens follow it."""
         if context not in self._ignores_length:
-            lengths = [] if self._never_reads_length else checked_lengths(1, context - 1)
+            is_proven = self._never_reads_length or self.is_pairwise(context)
+            lengths = [] if is_proven else checked_lengths(1, context - 1)
             self._ignores_length[context] = all(self._is_prefix(x, context) for x in lengths)
         return self._ignores_length[context]
+
+    def is_pairwise(self, context: int) -> bool:
+        """Whether it is computed for each pair of tokens on its own, from tables that ignore the length."""
+        positionwise, starts = split(self.recipe)
+        if not self.recipe.has_pairs or any(x.reads_length for x in positionwise):
+            return False
+        return all(x.has_rows and Constant(x).ignores_length(context) for x in starts if x.varies)
+
+    @cached_property
+    def tables(self) -> list["Constant"]:
+        """Itself if it has one token axis, and if it is computed for each pair of tokens, the tables that it reads."""
+        if len(token_axes(self.shape)) == 1:
+            return [self]
+        read = (x for recipe in split(self.recipe)[0] if recipe.has_pairs for x in recipe.operands)
+        return [Constant(x) for x in dict.fromkeys(read) if x.has_rows]
 
     @cached_property
     def _never_reads_length(self) -> bool:
@@ -82,6 +100,10 @@ def counting(size: Size) -> Constant:
 
 def number(value: float) -> Constant:
     return Constant(Recipe(torch.tensor, (value,), {"dtype": torch.float64}, ()))
+
+
+def stored(values: np.ndarray) -> Constant:
+    return Constant(Recipe(partial(torch.from_numpy, np.ascontiguousarray(values)), (), {}, values.shape))
 
 
 def position_blocks(shape: Shape, tokens: int) -> Iterator[np.ndarray]:
@@ -118,7 +140,7 @@ class StaticNodes:
     """Finds the traced nodes that are constants, and their recipes."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+        self._trace, self._rankings = trace, Rankings()
         self._recipes: dict[fx.Node, Recipe] = {}
         self._forms: dict[Hashable, Recipe] = {}
         self._constants: dict[Hashable, Constant] = {}
@@ -135,15 +157,28 @@ class StaticNodes:
     def is_scratch(self, name: str) -> bool:
         """Whether this names a buffer that the code overwrites unread, so that no call depends on the one before."""
         buffer = self._trace.buffer_named(name)
-        return buffer is not None and not any(buffer in _read_by_value(user) for user in buffer.users)
+        if buffer is None:
+            return False
+        return buffer in self._caches or not any(buffer in _read_by_value(user) for user in buffer.users)
+
+    @cached_property
+    def _caches(self) -> set[fx.Node]:
+        """The buffers that tokens are written into. They are no constants, so to read what they held is refused."""
+        written = self._trace.exported.graph_signature.buffers_to_mutate.values()
+        return {x for x in map(self._trace.buffer_named, written) if x is not None and _takes_tokens(x)}
 
     @cached_property
     def _static(self) -> set[fx.Node]:
         static: set[fx.Node] = set()
         for node in self._trace.graph.nodes:
-            is_leaf = node in self._trace.buffers or self._trace.is_size(node.meta.get("val"))
+            is_buffer = node in self._trace.buffers and node not in self._caches
+            is_leaf = is_buffer or self._trace.is_size(node.meta.get("val"))
             is_computed = node.op == "call_function" and _is_deterministic(node)
-            if is_leaf or (is_computed and static.issuperset(_read_by_value(node))):
+            if (
+                is_leaf
+                or (is_computed and static.issuperset(_read_by_value(node)))
+                or (is_computed and self._rankings.follows_from_order(node, static))
+            ):
                 static.add(node)
         return static
 
@@ -152,6 +187,11 @@ class StaticNodes:
             shape, dtype = self._shape(node), getattr(node.meta.get("val"), "dtype", None)
             if node in self._trace.buffers:
                 self._recipes[node] = Recipe(partial(torch.detach, self._trace.buffers[node]), (), {}, shape)
+            elif self._rankings.is_scores(node):
+                blank = self._blank(node)
+                self._recipes[node] = self._forms.setdefault(
+                    repr(blank), Recipe(equal_scores, (blank,), {}, shape, dtype)
+                )
             else:
                 args, kwargs = tree_map_only(fx.Node, partial(self._argument, node), (node.args, node.kwargs))
                 assert callable(node.target)
@@ -164,6 +204,9 @@ class StaticNodes:
             return self._count(node.meta["val"])
         if node in _read_by_value(reader) or (node in self and UNKNOWN_SIZE in self._shape(node)):
             return self._recipe(node)
+        return self._blank(node)
+
+    def _blank(self, node: fx.Node) -> Blank:
         sizes = (self._count(size) if self._trace.is_size(size) else size for size in node.meta["val"].shape)
         return Blank(tuple(sizes), node.meta["val"].dtype)
 
@@ -182,6 +225,16 @@ class StaticNodes:
 def _is_deterministic(node: fx.Node) -> bool:
     tags = getattr(node.target, "tags", ())
     return torch.Tag.nondeterministic_seeded not in tags and name_of(node.target) not in _UNDEFINED
+
+
+def _takes_tokens(node: fx.Node) -> bool:
+    """Whether a value for each token is written into this tensor, or into a part of it."""
+    for user in (x for x in node.users if x.args[0] is node):
+        if name_of(user.target) in _WRITES and any(map(has_tokens, user.all_input_nodes[1:])):
+            return True
+        if name_of(user.target) in ("slice", "select", "alias", "to", "_to_copy") and _takes_tokens(user):
+            return True
+    return False
 
 
 def _read_by_value(node: fx.Node) -> list[fx.Node]:

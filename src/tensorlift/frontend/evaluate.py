@@ -9,6 +9,7 @@ from tensorlift import reference
 from tensorlift.frontend.constants import position_blocks
 from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, ancestors
 from tensorlift.frontend.rule import generic_spec, symbol_of
+from tensorlift.reference.mixers import score_bias
 from tensorlift.reference.pointwise import apply_fold, apply_map
 from tensorlift.specs import Shape, shape_at
 
@@ -54,6 +55,8 @@ def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np
         case "conv", [x, weight], padding:
             windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (padding, weight.shape[1])]), weight.shape[1], -1)
             return np.einsum("bctk,ck->bct", windows[:, :, : shape[2]], weight)
+        case "score_bias", _, (mask, names):
+            return np.broadcast_to(score_bias(mask, *shape[-2:], **dict(zip(names, inputs, strict=True))), shape)
         case "embedding", [table, ids], _:
             return table[ids.astype(np.int64)]
     raise ValueError(f"{node} has no value")

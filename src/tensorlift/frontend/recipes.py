@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from typing import cast
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from tensorlift.frontend.causality import size_before_tokens
 from tensorlift.frontend.trace import UNKNOWN_SIZE, name_of
-from tensorlift.specs import Shape, Size, Tokens, shape_at, token_axes
+from tensorlift.specs import Shape, Size, Tokens, product, shape_at, token_axes
 
 # What makes these positionwise is that the token axis is still there in their result. Where two operands have that
 # axis, a product could sum over one of them, or an index pick from the other.
@@ -89,6 +90,11 @@ class Recipe:
         return [size for size in self.shape if not _is_fixed(size)] == [Tokens()]
 
     @cached_property
+    def has_pairs(self) -> bool:
+        """Whether two axes count the tokens, as in a mask, and the others have fixed sizes."""
+        return [size for size in self.shape if not _is_fixed(size)] == [Tokens(), Tokens()]
+
+    @cached_property
     def counts_positions(self) -> bool:
         """Whether it is 0, 1, 2 … from some whole number on."""
         if name_of(self.op) != "arange" or not self.has_rows or self.dtype not in _EXACT_COUNTERS:
@@ -99,6 +105,8 @@ class Recipe:
     @cached_property
     def is_positionwise(self) -> bool:
         name = name_of(self.op)
+        if self.has_pairs:
+            return self._is_pairwise
         with_rows = [x for x in self.operands if x.has_rows]
         fixed = [x for x in self.operands if all(map(_is_fixed, x.shape))]
         if not self.has_rows or len(with_rows) + len(fixed) < len(self.operands):
@@ -112,8 +120,24 @@ class Recipe:
         return self.counts_positions or name in _BROADCASTS or torch.Tag.pointwise in getattr(self.op, "tags", ())
 
     @property
+    def _is_pairwise(self) -> bool:
+        """Both token axes are then cut to the same positions."""
+        name, varying = name_of(self.op), [x for x in self.operands if not all(map(_is_fixed, x.shape))]
+        if name in _BROADCASTS or torch.Tag.pointwise in getattr(self.op, "tags", ()):
+            return all(x.has_rows or x.has_pairs for x in varying)
+        if len(varying) != 1 or not varying[0].has_pairs:
+            return False
+        if name in _RESHAPES:
+            return _around_tokens(varying[0].shape) == _around_tokens(self.shape)
+        if name in ("pad", "constant_pad_nd"):
+            return token_axes(self.shape[-2:]) == [0, 1] and not any(cast(list[object], self.args[1])[:4])
+        return name in _OF_ONE_OPERAND - {"getitem"}
+
+    @property
     def reads_length(self) -> bool:
         """Whether a positionwise op takes the token count as a number, and not only as a size."""
+        if name_of(self.op) == "slice" and self.has_pairs and self.operands[0].shape == self.shape:
+            return False
         return not self.counts_positions and any(isinstance(x, Count) for x in (*self.args, *self.kwargs.values()))
 
     def compute(self, values: Mapping[Recipe, object], tokens: int, positions: torch.Tensor | None = None) -> object:
@@ -138,7 +162,7 @@ class Evaluation:
         self.tokens = tokens
         self._root = root
         self._positionwise, starts = split(root)
-        self._starts = _run(_in_order(starts), {}, starts, tokens)
+        self._starts = _run(in_order(starts), {}, starts, tokens)
 
     def whole(self) -> torch.Tensor:
         return self.at(torch.arange(self.tokens)) if self._positionwise else _tensor(self._starts[self._root])
@@ -157,16 +181,22 @@ class Evaluation:
 
 def split(root: Recipe) -> tuple[list[Recipe], list[Recipe]]:
     """The positionwise ops that end in the root, operands first, and the values that they start from."""
-    reached = _in_order([root], lambda recipe: recipe.is_positionwise)
+    reached = in_order([root], lambda recipe: recipe.is_positionwise)
     return [x for x in reached if x.is_positionwise], [x for x in reached if not x.is_positionwise]
 
 
 def computed_whole(root: Recipe) -> list[Recipe]:
     """The ops that take memory for all tokens at once."""
-    return [x for x in _in_order(split(root)[1]) if token_axes(x.shape) and not getattr(x.op, "is_view", False)]
+    return [x for x in in_order(split(root)[1]) if token_axes(x.shape) and not getattr(x.op, "is_view", False)]
 
 
-def _in_order(roots: Iterable[Recipe], enters: Callable[[Recipe], bool] = lambda recipe: True) -> list[Recipe]:
+def computed_from(root: Recipe, tokens: int, given: Mapping[Recipe, torch.Tensor]) -> torch.Tensor:
+    """The whole value, if some of the recipes behind it had these values."""
+    steps = [x for x in in_order([root]) if x not in given]
+    return _tensor(_run(steps, dict(given), [root], tokens)[root])
+
+
+def in_order(roots: Iterable[Recipe], enters: Callable[[Recipe], bool] = lambda recipe: True) -> list[Recipe]:
     """The roots and all that they read, operands first."""
     ordered: dict[Recipe, None] = {}
     pending = list(roots)
@@ -215,6 +245,12 @@ def _argument(x: object, values: Mapping[Recipe, object], count: int, rows: int)
 def _tensor(value: object) -> torch.Tensor:
     assert isinstance(value, torch.Tensor)
     return value
+
+
+def _around_tokens(shape: Shape) -> list[Size]:
+    """The number of values before, between and after its two token axes."""
+    first, second = token_axes(shape)
+    return [product(part) for part in (shape[:first], shape[first + 1 : second], shape[second + 1 :])]
 
 
 def _is_fixed(size: Size) -> bool:

@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tensorlift.frontend import ops
 from tensorlift.frontend.constants import Constant, counting
-from tensorlift.frontend.graph import Node, apply
+from tensorlift.frontend.graph import Node, Unlowered, ancestors, apply
 from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable, fixed_size, lowers
 from tensorlift.frontend.recipes import Recipe
-from tensorlift.specs import Size, Tokens, product
+from tensorlift.frontend.rewriting import NotResizable, resized
+from tensorlift.specs import Size, Tokens, product, token_axes
 
 LOWERINGS["permute"] = ops.permute
 LOWERINGS |= dict.fromkeys(("transpose", "swapaxes", "t", "mT"), ops.transpose)
@@ -39,20 +41,76 @@ def positions(like: Node, size: Size) -> Node:
 
 @lowers("slice", "narrow")  # Where they differ, in an end or a length, the result's shape tells.
 def _slice(out: Result, x: Node, axis: int = 0, start: Size | None = None, end: object = None, step: int = 1) -> Node:
-    start, size, count = fixed_size(start or 0), x.shape[axis], out.shape[axis]
+    size, count = x.shape[axis], out.shape[axis]
+    if size == Tokens() and count == 1 and start in (-1, Tokens(plus=-1)):
+        return _last_token(x, axis)
+    if x.op == "constant" and len(token_axes(x.shape)) > 1 and isinstance(size, Tokens) and size != count:
+        raise Unlowerable("it cuts a mask")  # The part is then the constant, and the rest may depend on the length.
+    start = fixed_size(start or 0)
     if start < 0:
         start = max(0, start + fixed_size(size))
     if isinstance(count, Tokens) and isinstance(size, int):
-        # A table cut to the number of tokens is read by position.
-        table = ops.transpose(x, 0, axis)
-        rows = ops.reshape(table, (size, product(table.shape[1:])))
-        read = ops.embedding(rows, positions(x, count) * step + start)
-        return ops.transpose(ops.reshape(read, (count, *table.shape[1:])), 0, axis)
+        if (count, start, step) == (Tokens(), 0, 1):
+            return cut_to_tokens(x, axis)
+        return _rows_at(x, axis, positions(x, count) * step + start)
     return ops.narrow(x, axis, start, count, step)
+
+
+def _last_token(x: Node, axis: int) -> Node:
+    return ops.take(x, axis, [-1])
+
+
+def _rows_at(x: Node, axis: int, index: Node) -> Node:
+    """A lookup along any axis, whose place the index's axes take."""
+    axis %= x.rank
+    table = ops.permute(x, (axis, *range(axis), *range(axis + 1, x.rank)))
+    read = ops.embedding(ops.reshape(table, (x.shape[axis], product(table.shape[1:]))), index)
+    read, own = ops.reshape(read, (*index.shape, *table.shape[1:])), index.rank
+    return ops.permute(read, (*range(own, own + axis), *range(own), *range(own + axis, read.rank)))
+
+
+def cut_to_tokens(x: Node, axis: int) -> Node:
+    """Cuts an axis of a fixed size to the number of tokens. That gives back what was written into a cache there."""
+    from_caches = reading_caches([x])
+
+    def leaf(node: Node, axis: int) -> Node | None:
+        if node not in from_caches:
+            return _rows_at(node, axis, positions(node, Tokens()))
+        return node.only_input if _written_axis(node) == axis else None
+
+    try:
+        return resized(x, axis, Tokens(), leaf)
+    except NotResizable:
+        return _rows_at(x, axis, positions(x, Tokens()))
+
+
+class _Write(NamedTuple):
+    axis: int
+
+
+def _written(cache: Node, axis: int, part: Node) -> Node:
+    """The cache with the tokens in its first rows. Only those may be read, so this stays unlowered until they are."""
+    reason = "the code reads a cache beyond the rows that it has just written"
+    return cache.graph.node("unlowered", (part,), cache.shape, Unlowered("cache", reason, _Write(axis % cache.rank)))
+
+
+def _written_axis(node: Node) -> int | None:
+    return node.attr.identity.axis if node.op == "unlowered" and isinstance(node.attr.identity, _Write) else None
+
+
+def reading_caches(roots: Sequence[Node]) -> set[Node]:
+    """The nodes behind the roots that depend on a whole cache."""
+    found: set[Node] = set()
+    for node in ancestors(roots):
+        if _written_axis(node) is not None or found.intersection(node.inputs):
+            found.add(node)
+    return found
 
 
 @lowers("select")
 def _select(out: Result, x: Node, axis: int, index: int) -> Node:
+    if x.shape[axis] == Tokens() and index == -1:
+        return ops.reshape(_last_token(x, axis), out.shape)
     return ops.reshape(ops.narrow(x, axis, index % fixed_size(x.shape[axis]), 1), out.shape)
 
 
@@ -121,14 +179,19 @@ def _flip(x: Node, axes: Sequence[int]) -> Node:
 
 @lowers("index_select")
 def _index_select(out: Result, x: Node, axis: int, index: Node) -> Node:
+    is_known = index.op == "constant" and not index.attr.varies
+    if x.shape[axis] == Tokens() and is_known and index.attr.at(0).ravel().tolist() == [-1]:
+        return ops.reshape(_last_token(x, axis), out.shape)
     size = fixed_size(x.shape[axis])
-    if index.op == "constant" and not index.attr.varies:
+    if is_known:
         indices = index.attr.at(0).ravel()
         if ((indices < -size) | (indices >= size)).any():
             raise Unlowerable("an index is out of range")
         return ops.reshape(ops.take(x, axis, (indices % size).tolist()), out.shape)
     if axis % x.rank == 0:
         return ops.reshape(ops.embedding(x, index), out.shape)
+    if index.fixed and not token_axes(x.shape):
+        return ops.reshape(_rows_at(x, axis, index), out.shape)
     raise Unlowerable("its indices are computed")
 
 
@@ -143,10 +206,24 @@ def _index(out: Result, x: Node, indices: Sequence[Node | None]) -> Node:
 @lowers("index_put")
 def _put_where(x: Node, indices: Sequence[Node | None], value: Node, accumulate: bool = False) -> Node:
     match indices:
+        case [*whole, Node() as index] if not any(whole) and _counts_tokens(index) and not accumulate:
+            return _copy_to_rows(x, len(whole), index, value)
         case [Node(dtype="bool") as mask] if mask.shape == x.shape and not value.shape and not accumulate:
             is_number = value.op == "constant" and not value.attr.varies
             return ops.where(mask, value.attr.at(0).item() if is_number else value, x)
     raise Unlowerable("it is not one value written under a mask")
+
+
+@lowers("index_copy")
+def _copy_to_rows(x: Node, axis: int, index: Node, part: Node) -> Node:
+    if not _counts_tokens(index):
+        raise Unlowerable("its indices are not the tokens' positions")
+    fixed_size(x.shape[axis])
+    return _written(x, axis, ops.expand(part, ops.resized(x, axis, Tokens())))
+
+
+def _counts_tokens(index: Node) -> bool:
+    return index.op == "constant" and index.attr.recipe.counts_positions and index.attr.at(1).tolist() == [0]
 
 
 @lowers("embedding")
@@ -163,6 +240,8 @@ def _slice_scatter(
     if start and start > 0 and step == 1 and part.shape[axis] == _less(x.shape[axis], start):
         return ops.concat([_first_rows(x, axis, start), part], axis)
     size = fixed_size(x.shape[axis])
+    if part.shape[axis] == Tokens() and not start and step == 1 and not (x.fixed and part.fixed):
+        return _written(x, axis, part)
     if step == 1 and part.shape[axis]:
         first, last, _ = slice(start, end).indices(size)
         return _concat(out, [ops.narrow(x, axis, 0, first), part, ops.narrow(x, axis, last, size - last)], axis)

@@ -1,35 +1,43 @@
-"""Attention: a softmax between two matrix products, and whatever scales, caps and masks the scores."""
+"""Attention: a softmax between two matrix products, and whatever scales, caps, biases and masks the scores."""
 
 import math
-from dataclasses import dataclass
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.graph import FOLD_OPS, Node, apply, broadcast
+from tensorlift.frontend.graph import Node, broadcast
 from tensorlift.frontend.matcher import matches, row_max, variables
 from tensorlift.frontend.rule import Match, NearMiss, NoMatch, rule
 from tensorlift.frontend.rules import masks, softmax
-from tensorlift.specs import AttentionSpec, Shape, token_axes
+from tensorlift.frontend.scores import Scores, before_softmax, head_count, regrouped, split_scores
+from tensorlift.specs import AttentionSpec, Mask, Shape, token_axes
 
-weights, values, logits = variables("weights values logits")
-
-
-@dataclass
-class Scores:
-    """scores = softcap·tanh(scale·product/softcap) + bias."""
-
-    product: Node
-    scale: float
-    softcap: float | None
-    bias: Node
+weights, values, gate, log_total, sink = variables("weights values gate log_total sink")
 
 
 @rule("AttentionSpec", "attention", weights @ values)
 def attention(match: Match) -> AttentionSpec:
-    scores, sinks = _before_softmax(match[weights])
-    parts = _split_scores(scores)
+    return _attention(match, *before_softmax(match[weights]))
+
+
+@rule("AttentionSpec", "attention", (weights @ values) * gate)
+def gated_by_sinks(match: Match) -> AttentionSpec:
+    """The keys' share of a softmax that has a sink is σ(log Σ exp(scores) − sink)."""
+    share = match[gate].only_input if match[gate].op == "reshape" else match[gate]
+    for bound in matches(ops.sigmoid(log_total - sink), share):
+        total = bound[log_total].only_input if bound[log_total].op == "reshape" else bound[log_total]
+        for form in ops.unless_infinite(row_max(softmax.x), softmax.log_sum_exp), softmax.log_sum_exp:
+            for summed in matches(form, total):
+                if before_softmax(match[weights]) == (summed[softmax.x], None):
+                    sinks = bound[sink]
+                    column = sinks if share is match[gate] else ops.unsqueeze(sinks, -1)
+                    return _attention(match, summed[softmax.x], column, sinks)
+    raise NoMatch
+
+
+def _attention(match: Match, scores: Node, sinks: Node | None, sinks_source: Node | None = None) -> AttentionSpec:
+    parts = split_scores(scores)
     q, keys = parts.product.inputs
     batch, out_batch = parts.product.shape[:-2], match.node.shape[:-2]
-    if token_axes(batch + out_batch) or not _heads(batch) == _heads(out_batch) == _heads(scores.shape[:-2]):
+    if token_axes(batch + out_batch) or not head_count(batch) == head_count(out_batch) == head_count(scores.shape[:-2]):
         raise NearMiss("its scores are broadcast over further axes")
 
     (q, q_scale), (keys, k_scale) = _unscaled(q), _unscaled(keys)
@@ -37,6 +45,7 @@ def attention(match: Match) -> AttentionSpec:
     (shared_k, k_group), (shared_v, v_group) = _shared(k, batch), _shared(match[values], out_batch)
     if k_group != v_group:
         shared_k, shared_v, k_group = _per_head(k, batch), _per_head(match[values], out_batch), 1
+    mask, biases = _mask_and_biases(parts, match.context)
     return AttentionSpec(
         q=match.operand(_per_head(q, batch), q),
         k=match.operand(shared_k, keys),
@@ -44,87 +53,28 @@ def attention(match: Match) -> AttentionSpec:
         y=match.output(),
         scale=parts.scale * q_scale * k_scale,
         group=k_group,
-        mask=masks.classify(parts.bias, parts.product.shape[-2], parts.product.shape[-1], match.context),
+        mask=mask,
         softcap=parts.softcap,
-        sinks=None if sinks is None else match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks),
+        sinks=sinks and match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks_source or sinks),
+        **{name: match.operand(x) for name, x in biases.items()},
     )
 
 
-def _heads(batch: Shape) -> int:
-    return math.prod(size for size in batch if isinstance(size, int))
-
-
-def _regrouped(node: Node) -> Node:
-    """Looks through a reshape that only regroups the heads."""
-    return node.only_input if node.op == "reshape" and node.only_input.shape[-2:] == node.shape[-2:] else node
-
-
-def _before_softmax(node: Node) -> tuple[Node, Node | None]:
-    """The softmax's input, and the sinks if a column of them was joined to it and dropped again."""
-    node = _regrouped(node)
-    keys = node.shape[-1]
-    has_sinks = node.op == "slice" and node.attr == (node.rank - 1, 0, 1)
-    node = node.only_input if has_sinks else node
-    found = next((bound for form in softmax.softmax.patterns for bound in matches(form, node)), None)
-    if found is None:
-        raise NoMatch
-    scores = found[softmax.x]
-    if any(fold.attr != fold.rank - 1 for pattern, fold in found.items() if pattern.op in FOLD_OPS):
-        _split_scores(scores)
-        raise NearMiss("its softmax does not run over the keys")
-    for bound in matches(logits - row_max(logits), scores):
-        if bound[row_max(logits)].attr == scores.rank - 1:
-            scores = bound[logits]
-    if not has_sinks:
-        return scores, None
-    match scores:
-        case Node("concat", (real, sinks), axis) if axis == scores.rank - 1:
-            if real.shape[-1] == keys and sinks.shape[-1] == 1:
-                return real, sinks.only_input if sinks.op == "expand" else sinks
-    raise NoMatch
+def _mask_and_biases(parts: Scores, context: int) -> tuple[Mask, dict[str, Node]]:
+    """`frontend/biases.py` has made one node of whatever was more than a mask."""
+    match [regrouped(addend.node) for addend in parts.addends]:
+        case [Node("score_bias", operands, (mask, names))]:
+            return mask, dict(zip(names, operands, strict=True))
+        case addends if not all(x.fixed for x in addends):
+            raise NearMiss("what it adds to its scores is no scale, soft cap or fixed mask")
+    queries, keys = parts.product.shape[-2:]
+    return masks.classify(parts.fixed_sum, queries, keys, context), {}
 
 
 def _one_per_head(sinks: Node, batch: Shape) -> Node:
-    if sinks.shape[-2:-1] not in ((), (1,)):
-        raise NearMiss("its sinks differ between queries")
-    return ops.reshape(ops.expand(sinks, (*batch, 1, 1)), (_heads(batch),))
-
-
-def _split_scores(node: Node) -> Scores:
-    """Walks from the softmax's input back to q·kᵀ."""
-    scale, softcap, bias = 1.0, None, node.graph.lift(0)
-    while (node := _regrouped(node)).op != "matmul":
-        match node:
-            case Node("mul", (inner, Node("scalar", (), factor))) if math.isfinite(factor):
-                scale *= factor
-            case Node("tanh", (inner,)) if softcap is None and scale > 0:
-                softcap = scale
-            case Node("add", (inner, Node(fixed=True) as mask) | (Node(fixed=True) as mask, inner)) if softcap is None:
-                bias = bias + mask * scale
-            case Node("where", (shown, inner, filler)) if shown.fixed and filler.fixed and softcap is None:
-                bias = bias + ops.where(shown, 0, _hiding(filler * scale))
-            case Node("where", (hidden, filler, inner)) if hidden.fixed and filler.fixed and softcap is None:
-                bias = bias + ops.where(hidden, _hiding(filler * scale), 0)
-            case Node("max", (inner, Node("scalar", (), floor))) if floor * scale <= masks.HIDING and scale > 0:
-                pass
-            case _ if _holds_product(node):
-                raise NearMiss(f"its scores pass through `{node.op}` in a way that is no scale, soft cap or fixed mask")
-            case _:
-                raise NoMatch
-        node = inner
-    return Scores(node, scale, softcap, bias)
-
-
-def _hiding(filler: Node) -> Node:
-    """A filler replaces a score, so even a zero changes it. NaN makes the mask's reader say so."""
-    return ops.where(apply("le", filler, masks.HIDING), filler, math.nan)
-
-
-def _holds_product(node: Node, depth: int = 6) -> bool:
-    if node.op == "matmul":
-        _, right = node.inputs
-        return right.rank > 2 or bool(token_axes(right.shape))
-    return depth > 0 and any(_holds_product(x, depth - 1) for x in node.inputs)
+    """Or one for each of its queries."""
+    queries = [size for size in sinks.shape[-2:-1] if size != 1]
+    return ops.reshape(ops.expand(sinks, (*batch, *(queries or [1]), 1)), (head_count(batch), *queries))
 
 
 def _unscaled(node: Node) -> tuple[Node, float]:
@@ -140,7 +90,7 @@ def _per_head(x: Node, batch: Shape) -> Node:
 
 def _shared(x: Node, batch: Shape) -> tuple[Node, int]:
     """Keys or values before they were repeated for a group of query heads, and the size of that group."""
-    full = _regrouped(_per_head(x, batch))
+    full = regrouped(_per_head(x, batch))
     if full.op != "expand":
         return _per_head(x, batch), 1
     source = full.only_input
@@ -148,7 +98,7 @@ def _shared(x: Node, batch: Shape) -> tuple[Node, int]:
     kept = next((axis for axis in range(full.rank - 2, 0, -1) if own[axis - 1] != 1), 0)
     if own[:kept] != full.shape[:kept] or own[-2:] != full.shape[-2:]:
         return _per_head(x, batch), 1
-    return source, _heads(full.shape[kept:-2])
+    return source, head_count(full.shape[kept:-2])
 
 
-RULES = (attention,)
+RULES = (attention, gated_by_sinks)

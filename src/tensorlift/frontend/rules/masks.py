@@ -11,10 +11,10 @@ from tensorlift.frontend.evaluate import evaluate
 from tensorlift.frontend.graph import Node, ancestors
 from tensorlift.frontend.rule import NearMiss
 from tensorlift.reference.mixers import visible
-from tensorlift.specs import Mask, Size, Tokens, token_axes
+from tensorlift.specs import Mask, Shape, Size, Tokens, shape_at, token_axes
 
-# float16's lowest number. A score this far down has no weight, unless the other scores are as wild.
-HIDING = -65504.0
+# A score this far down has no weight, unless the other scores are as wild. The mildest filler in use is −10,000.
+HIDING = -9000.0
 MAX_TURNING_POINTS = 64
 
 
@@ -36,29 +36,40 @@ def _classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
     def seen(*positions: int) -> np.ndarray:
         return _seen(evaluate(bias, {}, np.array(positions), context), len(positions), len(positions))
 
-    # A whole mask is too large to compute. It is checked at every distance between a query and a key, around the
-    # place where the first key drops out of sight, and wherever a value that it reads changes its course.
     reach = bisect_left(range(context), True, key=lambda position: not seen(0, position)[1, 0])
-    landmarks = [0, 2 * reach, context - 1, *_turning_points(bias, context)]
+    return _fitting(((seen(*block), block, block) for block in sampled_blocks(bias, reach, context)), reach)
+
+
+def sampled_blocks(node: Node, reach: int, context: int) -> Iterator[np.ndarray]:
+    """Sets of positions at which to check a value over pairs of tokens, since all pairs are too many.
+
+    They meet at every distance, around the place where the first key drops out of sight, and wherever a value that the
+    node reads changes its course.
+    """
+    landmarks = [0, 2 * reach, context - 1, *_turning_points(node, context)]
     near = np.add.outer(landmarks, np.add.outer([-reach, 0, reach], np.arange(-2, 3))).ravel()
     spacing = math.isqrt(context) + 1
-    positions = np.unique(np.concatenate([np.arange(max(spacing, 64)), np.arange(context - 1, 0, -spacing), near]))
+    strides = (np.arange(end - 1, 0, -spacing) for end in (context, reach))
+    positions = np.unique(np.concatenate([np.arange(max(spacing, 64)), *strides, near]))
     positions = positions[(positions >= 0) & (positions < context)]
-    blocks = (positions[block] for block in position_blocks((Tokens(), Tokens()), len(positions)))
-    return _fitting(((seen(*block), block, block) for block in blocks), reach)
+    widest = max(
+        (x.shape for x in ancestors([node]) if len(token_axes(x.shape)) == 2), key=_values_per_pair, default=()
+    )
+    return (positions[block] for block in position_blocks(widest or (Tokens(), Tokens()), len(positions)))
+
+
+def _values_per_pair(shape: Shape) -> int:
+    return math.prod(shape_at(shape, 1))
 
 
 def _turning_points(bias: Node, context: int) -> Iterator[int]:
     """Where a constant along the tokens stops being a straight line. Of evenly spaced ones, the first stand for all."""
-    for node in ancestors([bias]):
-        if node.op == "constant" and len(token_axes(node.shape)) == 1:
-            points = np.concatenate(
-                [_bends(node.attr, block, context) for block in position_blocks(node.shape, context)]
-            )
-            uneven = points[4:][np.diff(points[2:] - points[:-2])[1:] != 0]
-            if len(uneven) > MAX_TURNING_POINTS:
-                raise NearMiss("its mask is none of causal, windowed and chunked")
-            yield from [*points[:8], *uneven, *points[-2:]]
+    for table in (x for node in ancestors([bias]) if node.op == "constant" for x in node.attr.tables):
+        points = np.concatenate([_bends(table, block, context) for block in position_blocks(table.shape, context)])
+        uneven = points[4:][np.diff(points[2:] - points[:-2])[1:] != 0]
+        if len(uneven) > MAX_TURNING_POINTS:
+            raise NearMiss("its mask is none of causal, windowed and chunked")
+        yield from [*points[:8], *uneven, *points[-2:]]
 
 
 def _bends(constant: Constant, block: np.ndarray, context: int) -> np.ndarray:
@@ -75,6 +86,8 @@ def _classify_whole(bias: Node, queries: int, keys: int) -> Mask:
 
 
 def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
+    if np.isnan(bias).any():
+        raise NearMiss(f"it adds a bias or puts a number in a score's place, and only {HIDING:g} or less hides a key")
     if not ((bias == 0) | (bias <= HIDING)).all():
         raise NearMiss(f"it adds a bias to the scores, and a mask may hold only 0 and values of {HIDING:g} or less")
     heads = np.broadcast_to(bias == 0, (*bias.shape[:-2], queries, keys)).reshape(-1, queries, keys)

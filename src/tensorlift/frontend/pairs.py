@@ -1,0 +1,100 @@
+"""Reads a fixed value for each pair of tokens as a function of their distance."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from tensorlift.frontend.constants import checked_lengths
+from tensorlift.frontend.evaluate import evaluate, evaluate_in_blocks
+from tensorlift.frontend.graph import Node, ancestors
+from tensorlift.frontend.rule import NearMiss
+from tensorlift.frontend.rules.masks import sampled_blocks
+from tensorlift.reference.mixers import visible
+from tensorlift.specs import Mask, token_axes
+
+# A few roundings in float32.
+_ROUNDING = 2.0**-21
+
+
+class Profile(NamedTuple):
+    """[heads, distances], with the last value standing for all further ones. `slopes` is given if it is a line."""
+
+    values: np.ndarray
+    slopes: np.ndarray | None
+    # The range of what was subtracted from whole rows.
+    shifts: tuple[float, float] = (0, 0)
+
+
+def is_pair(node: Node) -> bool:
+    return len(token_axes(node.shape)) > 1
+
+
+def check_steady(node: Node, context: int) -> None:
+    if not all(x.attr.ignores_length(context) for x in ancestors([node]) if x.op == "constant" and x.attr.varies):
+        raise NearMiss("its bias depends on the total number of tokens")
+
+
+def profile(node: Node, mask: Mask, context: int, shifts_rows: bool = False) -> Profile:
+    """Of [..., queries, keys], where the mask shows it. With `shifts_rows`, less each row's value at distance 0."""
+    known, key = node.graph.facts, (profile, node, mask, context, shifts_rows)
+    if key not in known:
+        check_steady(node, context)
+        with np.errstate(invalid="ignore"):
+            known[key] = _profile(node, mask, context, shifts_rows)
+    return known[key]
+
+
+def _profile(node: Node, mask: Mask, context: int, shifts_rows: bool) -> Profile:
+    reach = min(mask.window or mask.chunk or context, context)
+    table = slack = np.empty(0)
+    is_known, shifts = np.zeros(reach, bool), [0.0]
+    for positions in sampled_blocks(node, reach, context):
+        block = evaluate(node, {}, positions, context).reshape(-1, len(positions), len(positions))
+        i, j = np.nonzero(visible(mask, positions, positions))
+        shift = block[:, i, i] if shifts_rows else np.zeros(1)
+        distances, values = positions[i] - positions[j], block[:, i, j] - shift
+        errors = _rounding(block[:, i, j]) + _rounding(shift)
+        if not table.size:
+            table, slack = np.zeros((2, len(block), reach))
+        met, first = np.unique(distances, return_index=True)
+        new, first = met[~is_known[met]], first[~is_known[met]]
+        table[:, new], slack[:, new], is_known[new] = values[:, first], errors[:, first], True
+        expected = table[:, distances]
+        if not ((values == expected) | (abs(values - expected) <= errors + slack[:, distances])).all():
+            raise NearMiss("its bias goes neither by the distance from query to key nor by the key alone")
+        shifts += [shift.min(), shift.max()]
+    assert is_known.all()
+    changes = np.flatnonzero((table[:, 1:] != table[:, :-1]).any(axis=0))
+    slopes = _slopes(-table, slack + _rounding(table))
+    return Profile(table[:, : changes.max(initial=-1) + 2], slopes, (min(shifts), max(shifts)))
+
+
+def key_profile(node: Node, context: int) -> Profile | None:
+    """Of [heads, 1, keys], if it is the same line in a pass of any length, apart from where that starts."""
+    known, key = node.graph.facts, (key_profile, node, context)
+    if key not in known:
+        with np.errstate(invalid="ignore"):
+            known[key] = _key_profile(node, context)
+    return known[key]
+
+
+def _key_profile(node: Node, context: int) -> Profile | None:
+    slopes, shifts = None, [0.0]
+    for length in reversed(checked_lengths(2, context)):
+        values = np.concatenate(list(evaluate_in_blocks(node, length)), axis=-1)[:, 0]
+        slopes = _slopes(values - values[:, :1], _rounding(values) + _rounding(values[:, :1]), slopes)
+        if slopes is None:
+            return None
+        shifts += [values.min(), values.max()]
+    return Profile(np.empty(0), slopes, (min(shifts), max(shifts)))
+
+
+def _slopes(rises: np.ndarray, slack: np.ndarray, slopes: np.ndarray | None = None) -> np.ndarray | None:
+    """If each row is a line through zero, and has the given slope if there is one."""
+    steps = np.arange(rises.shape[1])
+    slopes = rises[:, -1] / max(steps[-1], 1) if slopes is None else slopes
+    return slopes if (abs(rises - slopes[:, None] * steps) <= slack + _rounding(rises)).all() else None
+
+
+def _rounding(values: np.ndarray) -> np.ndarray:
+    return _ROUNDING * np.where(np.isfinite(values), abs(values), 0)
