@@ -15,6 +15,7 @@ import tensorlift
 from tensorlift import RefusedError
 from tensorlift.frontend.holding.recurrences.interception import intercepting
 from tensorlift.frontend.lift import lift_model
+from tensorlift.frontend.trace import trace
 from tests.frontend import chunked_code
 from tests.frontend.chunked_code import CHUNK, HEADS, WIDTH, Mixed, chunk_of, in_chunks
 from tests.support import assert_matches_eager, checked_lift, randn, random_ids, titled
@@ -33,6 +34,12 @@ def lightning(q, k, v, slopes):
     return in_chunks(q, k, v, -slopes[:, None].expand(*v.shape[:3], 1))[0]
 
 
+def all_pairs(q, k, v, forget):
+    total = F.logsigmoid(forget).cumsum(1).mT[..., None]
+    weights = torch.einsum("bthk,bshk->bhts", q, k) * (total - total.mT).tril().exp().tril()
+    return torch.einsum("bhts,bshv->bthv", weights, v), weights
+
+
 def heads_first_delta(model, q, k, v, gate, g, beta):
     return chunked_code.shuffled_delta(beta.mT, v.transpose(1, 2), -g.mT, k.transpose(1, 2), question=q.transpose(1, 2))
 
@@ -45,6 +52,7 @@ MIXES = {
     "kda": lambda m, q, k, v, gate, g, beta: in_chunks(q, k, v, gate, beta)[0],
     "gated_linear": lambda m, q, k, v, gate, g, beta: in_chunks(q, k, v, gate, state=m.state)[0],
     "lightning": lambda m, q, k, v, gate, g, beta: lightning(q, k, v, m.per_head[0]),
+    "all_pairs": lambda m, q, k, v, gate, g, beta: all_pairs(q, k, v, 3 + g)[0],
 }
 
 
@@ -53,6 +61,18 @@ def test_a_chunked_recurrence_runs(kind):
     model = tensorlift.load(module := Mixed(MIXES[kind]), context=4096)
     assert mixers(model.program) == ["GatedDelta" if kind == "delta" else "Scan"] and model.context == 4096
     assert_matches_eager(model, module, random_ids(70))
+
+
+def test_a_method_is_held_and_keeps_the_type_of_its_result():
+    class Layer(Mixed):
+        def rule(self, q, k, v, gate):
+            return self.scale * in_chunks(q.float(), k.float(), v.float(), gate.float())[0]
+
+    module = Layer(lambda m, q, k, v, gate, g, beta: m.rule(q, k, v, gate))
+    module.scale = 0.7
+    traced = trace(module.bfloat16(), [torch.zeros(1, 7, dtype=torch.int64)], token_axis=1)
+    ((output,),) = traced.graph.output_node().args
+    assert traced.has_token_axis and output.meta["val"].dtype == torch.float32
 
 
 def test_lift_holds_a_delta_rule_for_a_whole_batch():
@@ -137,9 +157,9 @@ def test_a_function_that_keeps_a_result_elsewhere_is_not_held():
 class Blockwise(nn.Module):
     """A decaying sum of squares, which is none of the known recurrences."""
 
-    def __init__(self, block, carries=True):
+    def __init__(self, block, forgets_at=None):
         super().__init__()
-        self.block, self.carries, self.project = block, carries, nn.Linear(8, 8)
+        self.block, self.forgets_at, self.project = block, forgets_at, nn.Linear(8, 8)
         distances = torch.arange(block)[:, None] - torch.arange(block)
         self.weights = nn.Buffer((0.9**distances).tril())
 
@@ -150,7 +170,8 @@ class Blockwise(nn.Module):
             start = number * size
             end = min(start + size, tokens)
             weights = self.weights[: end - start, : end - start]
-            y = weights @ x[:, start:end].square() + self.carries * 0.9 * weights[:, :1] * last
+            last = last if self.forgets_at is None else last * (number != self.forgets_at)
+            y = weights @ x[:, start:end].square() + 0.9 * weights[:, :1] * last
             outputs.append(y)
             last = y[:, -1:]
         return torch.cat(outputs, 1)
@@ -169,7 +190,11 @@ def test_a_loop_over_blocks_is_read_with_blocks_of_one():
 
 def test_a_block_size_that_matters_is_not_changed():
     with pytest.raises(RefusedError, match=r"test_chunked\.py"):
-        lift_model(blockwise(carries=False), 128)
+        lift_model(blockwise(forgets_at=500), 4096)
+
+
+def test_blocks_that_may_change_past_the_probes_run_only_as_far_as_they_went():
+    assert lift_model(blockwise(forgets_at=3000), 4096).program.context == 2100
 
 
 def target(a, /, b, *more, c=3, **rest):
@@ -190,6 +215,12 @@ def by_import(*args):
     return imported(*args)
 
 
+def by_import_of_a_loaded_module(*args):
+    import tests.frontend.test_chunked
+
+    return tests.frontend.test_chunked.target(*args)
+
+
 def by_attribute(*args):
     return NAMESPACE.target(*args)
 
@@ -205,6 +236,7 @@ ROUTES = {
     "attribute": by_attribute,
     "getattr": by_name,
     "import": by_import,
+    "loaded_import": by_import_of_a_loaded_module,
     "partial": functools.partial(target, c=3),
     "wrapper": functools.lru_cache(0)(target),
     "table": lambda *args, table={"f": [target]}: table["f"][0](*args),

@@ -49,7 +49,6 @@ def held(function: Op) -> Iterator[None]:
 class _Match(NamedTuple):
     reading: Reading
     result: Result
-    names_a_longer_length: bool
 
 
 class _Miss(NamedTuple):
@@ -71,33 +70,31 @@ class _Holder:
             return function(*args, **kwargs)
         verdict = self._verdict(call) if not _names_weights(function, call) and any(proposals(call)) else None
         if isinstance(verdict, _Match):
-            # Comparing a symbolic count adds a guard, which is where the context ends.
-            if verdict.names_a_longer_length and varies(call.tokens) and call.tokens > LONGEST_PROBE:
-                _refuse(function, f"this recurrence is checked on {LONGEST_PROBE:,} tokens only.")
+            _limit_to_the_probes(function, call)
             proposal, form = verdict.reading
             return verdict.result.around(form(markers.scan, proposal.standard(call.layouts, call.operands)))
         if not call.is_of_any_length:
             return function(*args, **kwargs)
         if path := _free_block_size(call, block_sizes):
+            _limit_to_the_probes(function, call)
             with blocks.blocks_of_one(call, path) as single:
-                args, kwargs = single.arguments
-                return function(*args, **kwargs)
+                return function(*single.args, **single.kwargs)
         with _explaining(verdict, function, call.tokens) if verdict and varies(call.tokens) else nullcontext():
             return function(*args, **kwargs)
 
     def _verdict(self, call: Call) -> _Match | _Miss | None:
         reached = Reach().extend(call.function, *call.options)
         # Layers share the long probes if their code and settings are equal. Each object gets a short one of its own.
-        setup = fingerprint(reached), call.structure, tuple(call.layouts)
+        setup = fingerprint(reached), tuple(call.kwargs), tuple(call.layouts)
         key = setup, *(id(x) for x in call.options if hasattr(x, "__dict__")), *(x.dtype for x in call.operands)
         if key not in self._verdicts:
             verdict = None
             with eagerly(), suppress(Unsuitable):
-                verdict = self._judge(Trial(call), setup, any(map(_is_a_longer_length, reached)))
+                verdict = self._judge(Trial(call), setup)
             self._verdicts[key] = verdict, reached
         return self._verdicts[key][0]
 
-    def _judge(self, trial: Trial, setup: Hashable, names_a_longer_length: bool) -> _Match | _Miss | None:
+    def _judge(self, trial: Trial, setup: Hashable) -> _Match | _Miss | None:
         misses = []
         for reading in trial.readings():
             if (setup, reading) not in self._confirmed:
@@ -105,12 +102,14 @@ class _Holder:
                 if not isinstance(reading.form, GatedDelta) and trial.loops_over_tokens(reading):
                     return None
                 if inputs := trial.disagreement(reading):
-                    misses.append(_Miss(f"not {reading.form.TITLE}: it differs from one on {inputs} inputs.", True))
+                    reason = f"not {reading.form.TITLE}: it differs from one on {inputs} inputs."
+                    misses.append(_Miss(reason, is_near=True))
                     continue
                 self._confirmed.add((setup, reading))
-            return _Match(reading, Result(trial.example(), trial.place, trial.layout), names_a_longer_length)
+            return _Match(reading, trial.result())
         # Without a gate it may as well be attention in blocks, which runs for as long as it needs only one.
-        return misses[0] if misses else _Miss(_UNKNOWN) if len(trial.call.layouts) > _FEWEST_PARAMETERS else None
+        has_gate = len(trial.call.layouts) > _FEWEST_PARAMETERS
+        return next(iter(misses), _Miss(_UNKNOWN) if has_gate else None)
 
 
 def _names_weights(function: FunctionType, call: Call) -> bool:
@@ -120,9 +119,12 @@ def _names_weights(function: FunctionType, call: Call) -> bool:
     return any(name.partition(".")[0] in names for module in modules for name, _ in module.named_parameters())
 
 
-def _is_a_longer_length(value: object) -> bool:
-    """The code may compare a position with it, and do something else from there on."""
-    return isinstance(value, int | float) and LONGEST_PROBE - 1 <= value <= _MOST_TOKENS
+def _limit_to_the_probes(function: FunctionType, call: Call) -> None:
+    """Code that can read a number past the longest probe may compare a position with it, and change from there on."""
+    numbers = [x for x in Reach().extend(function, *call.options) if isinstance(x, int | float)]
+    # Comparing a symbolic count adds a guard, which is where the context ends.
+    if any(LONGEST_PROBE - 1 <= x <= _MOST_TOKENS for x in numbers) and call.tokens > LONGEST_PROBE:
+        _refuse(function, f"this recurrence is checked on {LONGEST_PROBE:,} tokens only.")
 
 
 def _free_block_size(call: Call, candidates: list[blocks.Path]) -> blocks.Path | None:

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_leaves
 
 from tensorlift.frontend.holding.recurrences.calls import Call, Unsuitable, Watch
 from tensorlift.frontend.holding.recurrences.probes import LONGEST_PROBE, agree
@@ -27,7 +27,6 @@ from tensorlift.frontend.untouched import untouched
 # A parameter's name, and then those of attributes: ("self", "block_size").
 Path = tuple[str, ...]
 
-_INPUT_SIZES = (1.0, 1e-3, 30.0)
 _STAND_IN_RANK = 16
 
 
@@ -73,8 +72,7 @@ def blocks_of_one(call: Call, path: Path) -> Iterator[Call]:
             yield call
     else:
         arguments.arguments[name] = 1
-        leaves, structure = tree_flatten((arguments.args, arguments.kwargs))
-        yield replace(call, leaves=leaves, structure=structure)
+        yield replace(call, args=arguments.args, kwargs=arguments.kwargs)
 
 
 def is_free_block_size(call: Call, path: Path) -> bool:
@@ -88,14 +86,14 @@ def is_free_block_size(call: Call, path: Path) -> bool:
             if _ops_for(single, tokens=3) <= _ops_for(single, tokens=2):
                 return False
         _ops_for(call, tokens=2)
-        # Two whole blocks, and a part of a third.
-        return all(_is_unchanged(call, path, 2 * block + block // 2, size) for size in _INPUT_SIZES)
+        short = 2 * block + block // 2
+        probes = (short, 1e-3), (short, 30.0), (LONGEST_PROBE, 1.0)
+        return all(_is_unchanged(call, path, tokens, size) for tokens, size in probes)
     return False
 
 
 def _bound(call: Call) -> inspect.BoundArguments:
-    args, kwargs = call.arguments
-    return inspect.signature(call.function).bind(*args, **kwargs)
+    return inspect.signature(call.function).bind(*call.args, **call.kwargs)
 
 
 def _ops_for(call: Call, tokens: int) -> int:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, Self
 from unittest import mock
@@ -16,7 +17,7 @@ from torch._subclasses import FakeTensor
 from torch.fx._symbolic_trace import _orig_module_call, _orig_module_getattr
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint.quiet import quietly
@@ -54,16 +55,21 @@ class Layout(NamedTuple):
     def to_standard(self, x: Tensor, row: Sequence[int]) -> Tensor:
         if self.axis is None:
             return x.reshape(1, *row)
-        return _moved(x, self.axis, self._standard_axis).reshape(self.batch, x.shape[self.axis], *row)
+        return _reshaped(_moved(x, self.axis, self._standard_axis), [self.batch, x.shape[self.axis], *row])
 
     def from_standard(self, x: Tensor) -> Tensor:
         if self.axis is None:
             return x.reshape(self.others)
-        return _moved(x.reshape(self.shape(x.shape[1], self._standard_axis)), self._standard_axis, self.axis)
+        return _moved(_reshaped(x, self.shape(x.shape[1], self._standard_axis)), self._standard_axis, self.axis)
 
 
 def without_ones(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for size in sizes if size != 1)
+
+
+def _reshaped(x: Tensor, shape: list[int]) -> Tensor:
+    """Even an op that changes nothing takes time to trace. Comparing the sizes as numbers could add a guard."""
+    return x if str(list(x.shape)) == str(shape) else x.reshape(shape)
 
 
 def _moved(x: Tensor, source: int, target: int) -> Tensor:
@@ -122,8 +128,8 @@ def _storages(values: object) -> set[StorageWeakRef]:
 @dataclass(frozen=True)
 class Call:
     function: Callable[..., object]
-    leaves: list[Any]  # of its arguments
-    structure: TreeSpec
+    args: Sequence[object]
+    kwargs: dict[str, object]
     layouts: list[Layout]  # of its operands
     tokens: int
     is_of_any_length: bool  # as in a model that is loaded, and not in `lift`
@@ -134,7 +140,7 @@ class Call:
 
         Where nothing varies, they must all be [batch, tokens, ...].
         """
-        leaves, structure = tree_flatten((args, kwargs))
+        leaves = tree_leaves((args, kwargs))
         with torch._C.DisableTorchFunction():
             operands = list(filter(_is_operand, leaves))
             shapes: list[Any] = [x.shape for x in operands]
@@ -148,11 +154,15 @@ class Call:
             return None
         if any(axes):
             layouts = [Layout.of(shape, min(found, default=None)) for shape, found in zip(shapes, axes, strict=True)]
-            return cls(function, leaves, structure, layouts, tokens, True)
+            return cls(function, args, kwargs, layouts, tokens, True)
         if varying or not shapes or any(len(shape) < 3 or shape[:2] != shapes[0][:2] for shape in shapes):
             return None
         batch, tokens = map(int, shapes[0][:2])
-        return cls(function, leaves, structure, [Layout.of(shape, 1, batch) for shape in shapes], tokens, False)
+        return cls(function, args, kwargs, [Layout.of(shape, 1, batch) for shape in shapes], tokens, False)
+
+    @cached_property
+    def leaves(self) -> list[Any]:
+        return tree_leaves((self.args, self.kwargs))
 
     @property
     def operands(self) -> list[Tensor]:
@@ -161,10 +171,6 @@ class Call:
     @property
     def options(self) -> list[object]:
         return [x for x in self.leaves if not isinstance(x, (Tensor, *SYMBOLIC))]
-
-    @property
-    def arguments(self) -> Any:
-        return self.structure.unflatten(self.leaves)
 
     def repeat(self, operands: Sequence[Tensor], tokens: int, watch: Watch | None = None) -> object:
         """The function's result for other operands. This must be called `eagerly`."""
@@ -188,8 +194,8 @@ class Call:
 
     def _arguments_with(self, operands: Sequence[Tensor], tokens: int) -> Any:
         remaining = iter(operands)
-        leaves = [next(remaining) if _is_operand(x) else x for x in self.leaves]
-        return self.structure.unflatten(tree_map_only(SymInt, lambda x: tokens if varies(x) else int(x), leaves))
+        arguments = tree_map_only(_is_operand, lambda _: next(remaining), (self.args, self.kwargs))
+        return tree_map_only(SymInt, lambda size: tokens if varies(size) else int(size), arguments)
 
 
 def _is_token_count(size: SymInt) -> bool:

@@ -160,14 +160,14 @@ class GatedDelta(LinearAttention):
     """The case that has a spec of its own, and so the spec's reference in place of a step."""
 
     TITLE = "a gated delta rule"
-    ROLES = _VECTORS | {"gate": _required("TH1"), "beta": _required("TH1")}
+    ROLES = _VECTORS | {"gate": _required("TH"), "beta": _required("TH")}
     _CORRECTS = (True,)
     _GATES = (LOG, RATE, LOGIT)
 
     def __call__(self, scan: Scan, operands: dict[str, Tensor]) -> Tensor:
         q, k, v, gate, beta = (operands[role] for role in self.ROLES)
-        g = self.gate.to_log(gate).squeeze(-1)
-        y: Tensor = held_gated_delta(self._normalised(q), self._normalised(k), v, g, beta.squeeze(-1), self.scale)
+        g = self.gate.to_log(gate)
+        y: Tensor = held_gated_delta(self._normalised(q), self._normalised(k), v, g, beta, self.scale)
         return y
 
 

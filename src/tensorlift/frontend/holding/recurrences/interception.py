@@ -5,7 +5,6 @@ attribute, an import or a wrapper's closure.
 """
 
 import builtins
-import dis
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
-from tensorlift.frontend.holding.recurrences.reach import Reach, is_model_function, nested_code
+from tensorlift.frontend.holding.recurrences.reach import Reach, imports_something_new, is_model_function, nested_code
 
 # It is given the original function, and the arguments with their defaults filled in.
 Handler = Callable[[FunctionType, tuple[Any, ...], dict[str, Any]], object]
@@ -35,8 +34,8 @@ def intercepting(root: object, handler_for: Callable[[FunctionType], Handler | N
                 continue
             covered.add(function)
             code = function.__code__
-            if any(dis.opmap["IMPORT_NAME"] in x.co_code[::2] for x in nested_code(code)):
-                if not importers:
+            if imports_something_new(function):
+                if not importers:  # Not before it is needed, since PyTorch imports thousands of times in a trace.
                     undo.enter_context(mock.patch.object(builtins, "__import__", covering_import))
                 importers.add(id(function.__globals__))
             if not code.co_flags & _SUSPENDS and (handler := handler_for(function)):

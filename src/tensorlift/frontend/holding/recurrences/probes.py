@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from tensorlift.frontend.holding.recurrences.calls import Call, Layout, Unsuitable, Watch
 from tensorlift.frontend.holding.recurrences.forms import Draw, Form
+from tensorlift.frontend.holding.recurrences.results import Result
 from tensorlift.frontend.holding.recurrences.roles import Proposal, Sizes, proposals
 from tensorlift.frontend.loops.markers import Step
 
@@ -58,28 +59,29 @@ class Trial:
         self._tokens = next(tokens for tokens in count(5, 2) if tokens not in taken)
         random = torch.Generator().manual_seed(0)
         self._operands = [0.2 + 0.7 * _uniform(x.shape(self._tokens), random).float() for x in call.layouts]
-        self._result = call.repeat(self._operands, self._tokens, self._seen)
-        leaves = tree_leaves(self._result)
-        places = [place for place, x in enumerate(leaves) if isinstance(x, Tensor) and self._tokens in x.shape]
+        self._example = call.repeat(self._operands, self._tokens, self._seen)
+        leaves = tree_leaves(self._example)
+        places = [n for n, x in enumerate(leaves) if isinstance(x, Tensor) and x.shape.count(self._tokens) == 1]
         if len(places) != 1 or not all(isinstance(x, Tensor | None) for x in leaves):
             raise Unsuitable
-        (self.place,) = places  # of the output, among the leaves of the result
-        self._output = leaves[self.place]
-        self.layout = Layout.of(self._output.shape, self._output.shape.index(self._tokens), call.layouts[0].batch)
+        (self._place,) = places  # of the output, among the leaves of the result
+        self._output = leaves[self._place]
+        self._layout = Layout.of(self._output.shape, self._output.shape.index(self._tokens), call.layouts[0].batch)
 
-    def example(self) -> object:
-        """A result with the structure and the types that the traced call's would have."""
+    def result(self) -> Result:
+        """The structure and the types that the traced call's result would have."""
         operands = [x.to(traced.dtype) for x, traced in zip(self._operands, self.call.operands, strict=True)]
         is_float32 = all(x.dtype == torch.float32 for x in operands)
-        return self._result if is_float32 else self.call.repeat(operands, self._tokens)
+        example = self._example if is_float32 else self.call.repeat(operands, self._tokens)
+        return Result(example, self._tokens, self._place, self._layout)
 
     def readings(self) -> Iterator[Reading]:
         """Those that explain the first run."""
         for proposal in proposals(self.call):
             sizes = proposal.sizes
-            if math.prod(self.layout.row) != sizes.heads * sizes.value_width:
+            if math.prod(self._layout.row) != sizes.heads * sizes.value_width:
                 continue
-            expected = self.layout.to_standard(self._output.double(), sizes.row("HV"))
+            expected = self._layout.to_standard(self._output.double(), sizes.row("HV"))
             operands = proposal.standard(self.call.layouts, [x.double() for x in self._operands])
             # One head is enough to rule out most.
             head = {role: operands[role].narrow(1 + shape.startswith("T"), 0, 1) for role, shape in proposal.cast}
@@ -134,7 +136,7 @@ class Trial:
     def _sample(self, reading: Reading, probe: _Probe) -> dict[str, Tensor]:
         random, operands = torch.Generator().manual_seed(0), {}
         for role, shape in reading.proposal.cast:
-            leading = (self.layout.batch, probe.tokens) if shape.startswith("T") else (1,)
+            leading = (self._layout.batch, probe.tokens) if shape.startswith("T") else (1,)
             sizes = *leading, *reading.proposal.sizes.row(shape)
             normal = torch.randn(sizes, generator=random, dtype=torch.float32, device="cpu").double()
             x = reading.form.sample(role, Draw(normal, _uniform(sizes, random), probe.size, probe.rate, probe.step))
@@ -148,8 +150,8 @@ class Trial:
         parts = zip(cast, self.call.layouts, strict=True)
         given = [layout.resized(sizes.row(row)).from_standard(operands[role].float()) for (role, row), layout in parts]
         try:
-            output = tree_leaves(self.call.repeat(given, shape[1], watch))[self.place]
-            return self.layout.to_standard(output.double(), shape[2:]).view(shape)
+            output = tree_leaves(self.call.repeat(given, shape[1], watch))[self._place]
+            return self._layout.to_standard(output.double(), shape[2:]).view(shape)
         except (AttributeError, IndexError, RuntimeError) as error:  # It returns something else than at first.
             raise Unsuitable from error
 

@@ -1,9 +1,12 @@
 """Finds the functions and values that code can get at, without running it."""
 
+import dis
 import sys
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
+from importlib.util import resolve_name
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
 
@@ -96,7 +99,29 @@ def _read_by(function: FunctionType) -> list[object]:
     if not is_model_function(function):
         return []
     named = [function.__globals__.get(name) for code in nested_code(function.__code__) for name in code.co_names]
-    return [function.__code__, function.__defaults__, function.__kwdefaults__, *named]
+    # `import a.b` binds the package, and `from a.b import c` reads the module.
+    modules = [sys.modules.get(part) for name, _ in _imports(function) for part in (name, name.partition(".")[0])]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, *named, *modules]
+
+
+def imports_something_new(function: FunctionType) -> bool:
+    """Whether running it may load model code, which cannot be reached until then."""
+    loaded = ((sys.modules.get(name), members) for name, members in _imports(function))
+    return any(module is None or not vars(module).keys() >= set(members) for module, members in loaded)
+
+
+def _imports(function: FunctionType) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The modules of model code that it imports as it runs, and the names that it takes from each."""
+    for code in nested_code(function.__code__):
+        if dis.opmap["IMPORT_NAME"] not in code.co_code[::2]:
+            continue
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                with suppress(ImportError):  # A relative import may lead out of its package.
+                    name = resolve_name("." * level.argval + step.argval, function.__globals__.get("__package__"))
+                    if _is_model_code(name):
+                        yield name, members.argval or ()
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
