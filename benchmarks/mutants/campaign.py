@@ -93,7 +93,9 @@ def run(numbers: Iterable[int], seen: set[str] | None = None) -> Iterator[Verdic
 def _kind(case: Case) -> tuple[object, ...]:
     """One refusal costs the rest of its bundle another trace, and so does one op that must be decomposed."""
     x = case.mutant
-    return x.idiom, case.doubtful, is_decomposed(x), x.number if x.number % ALONE_EVERY == 0 else -1
+    # A trace ends at the first loop that is refused.
+    is_alone = x.number % ALONE_EVERY == 0 or (case.doubtful and "for " in x.body)
+    return x.idiom, case.doubtful, is_decomposed(x), x.number if is_alone else -1
 
 
 def is_decomposed(x: Mutant) -> bool:

@@ -15,7 +15,7 @@ from benchmarks.mutants.draft import DOUBTFUL, MUTATED, TABLE_WIDTH, Draft
 
 # The size of each token's row. An eps shows only on small rows, and a missing one on zero rows.
 SCALES = (1.0, 1.0, 1.0, 8.0, 1e-2, 1e-3, 1e-4, 1e-6, 0.0) * 3
-IDIOMS = idioms.IDIOMS | {"Scan": (scans.scan, 2)}
+IDIOMS = idioms.IDIOMS | {"Scan": (scans.scan, 1)}
 _TURNS = [title for title, (_, share) in IDIOMS.items() for _ in range(share)]
 
 
