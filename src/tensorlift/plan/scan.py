@@ -12,6 +12,7 @@ from tensorlift import specs
 from tensorlift.arithmetic import round_up
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.scan_items import Items
+from tensorlift.plan.steps import ScanStep
 from tensorlift.plan.sweeps import AFTER, BEFORE, OUTPUT, SCRATCH, TOTAL, Access, Sweep, Sweeps
 from tensorlift.plan.views import Buffer, Operands, View
 from tensorlift.reference.layout import rearrange
@@ -51,20 +52,37 @@ class _Loop:
     fold: str = "sum"
 
 
-class ScanPlan:
+def scan_step(
+    body: ScanBody, operands: Sequence[View], initial: Sequence[View], y: View, vectors_along: int | None = None
+) -> tuple[ScanStep, np.ndarray]:
+    """With the column of y that holds each element of a token's output. Vectors may be given an axis of that."""
+    items = Items(body, vectors_along)
+    plan = _Planner(body, items, operands, initial)
+    step = ScanStep(plan.sweeps, Operands(), {}, plan.replayed, output=y)
+    for name, by_item in plan.operands.items():
+        # Items may share their rows, as the heads of a group share a key.
+        rows = {row.tobytes(): row for row in by_item.columns}
+        numbers = {key: number for number, key in enumerate(rows)}
+        step.groups[name] = tuple(numbers[row.tobytes()] for row in by_item.columns)
+        step.operands[name] = View(by_item.buffer, np.stack(list(rows.values())))
+    return step, np.argsort(items.split(body.output, np.arange(y.size)).ravel())
+
+
+class _Planner:
     """`operands` are what the sweeps read from outside, each as [items, floats] in the order in which they read it."""
 
-    def __init__(self, body: ScanBody, operands: Sequence[View], initial: Sequence[View]) -> None:
-        self._items = items = Items(body)
+    def __init__(self, body: ScanBody, items: Items, operands: Sequence[View], initial: Sequence[View]) -> None:
+        self._items = items
         self._loops: list[_Loop] = []
         self._values: dict[Symbol, _Value] = {}
         self._outside: dict[Buffer, View] = {}
         self._places: dict[Buffer, tuple[str, int]] = {}
         self._floats = dict.fromkeys((BEFORE, SCRATCH), 0)
-        self.operands = Operands()
+        self.operands, self.replayed = Operands(), set[str]()
 
         for symbol, view in zip(body.operands, operands, strict=True):
             self._values[symbol] = self._from_outside(symbol, view)
+        self._into_state = {self._values[x].reads["x"].buffer for x in _behind_states(body) if x in body.operands}
         states = [self._fresh(symbol) for symbol in body.states]
         self._values |= zip(body.states, map(_Value.of, states), strict=True)
         following: dict[Symbol, View] = {}
@@ -85,8 +103,6 @@ class ScanPlan:
 
         first, later = (tuple(map(self._sweep, loops)) for loops in (self._loops, each_token))
         self.sweeps = Sweeps(items.count, self._floats[BEFORE], self._floats[SCRATCH], output.size, first, later)
-        # Where each element of a token's output lies, when the items write theirs one after another.
-        self.columns = np.argsort(items.split(body.output, np.arange(items.count * output.size)).ravel())
 
     def _fresh(self, symbol: Symbol) -> View:
         return View.fresh(*self._items.shape(symbol))
@@ -185,7 +201,7 @@ class ScanPlan:
 
         def access(view: View) -> Access:
             if view.buffer in self._outside:
-                return self._operand(self._outside[view.buffer], arranged(view))
+                return self._operand(view.buffer, arranged(view))
             return _access(*self._place(view.buffer), arranged(view))
 
         *outer, depth, lanes = arranged(loop.reads["x"]).shape
@@ -202,14 +218,23 @@ class ScanPlan:
             start=0.0 if loop.fold == "sum" else -math.inf,
         )
 
-    def _operand(self, by_item: View, columns: np.ndarray) -> Access:
+    def _operand(self, own: Buffer, columns: np.ndarray) -> Access:
         """Each way to read an outside value is an operand of its own, so that vectors are contiguous."""
-        distinct = columns
+        by_item, distinct = self._outside[own], columns
         for axis in range(columns.ndim):
             if (distinct == (first := distinct.take([0], axis))).all():
                 distinct = first
         (name,) = self.operands.read(View(by_item.buffer, by_item.columns[:, distinct.ravel()])).inputs
+        if own in self._into_state and not by_item.is_shared:
+            self.replayed.add(name)
         return _access(name, 0, np.broadcast_to(np.arange(distinct.size).reshape(distinct.shape), columns.shape))
+
+
+def _behind_states(body: ScanBody) -> set[Symbol]:
+    read = set(body.next_states)
+    for spec in reversed(body.specs):
+        read.update(spec.inputs if spec.output in read else ())
+    return read
 
 
 def _moved(spec: specs.LayoutSpec, value: _Value, shape: tuple[int, ...]) -> _Value:

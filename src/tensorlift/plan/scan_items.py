@@ -27,17 +27,19 @@ class Items:
     lacks an independent axis is kept, and computed, by each item for itself.
     """
 
-    def __init__(self, body: ScanBody) -> None:
+    def __init__(self, body: ScanBody, vectors_along: int | None = None) -> None:
+        """Vectors run along that axis of the output, or else its last long one, which is likely to be contiguous."""
         self._shapes = dict(body.shapes)
         largest = max(body.states, key=lambda state: math.prod(self._shapes[state]))
         axes = [x for x in _independent_axes(body, self._shapes) if largest in x and body.output in x]
-        # Vectors run along the output's last long axis, which operands are likely to have contiguous too.
-        axes.sort(key=lambda x: (min(self._size(x), _FEWEST_LANES), x[body.output]))
-        self._axes, self._width = axes, 1
-        if axes:
-            rows, size = math.prod(self._shapes[largest]) // math.prod(map(self._size, axes)), self._size(axes[-1])
-            self._width = _divisor_near(size, min(max(_WIDTH, _STATE_FLOATS // rows), _MOST_WIDTH))
-        self.count = math.prod(map(self._size, axes)) // self._width
+        self._axes = sorted(axes, key=lambda x: x[body.output])
+        allowed = (x for x in reversed(self._axes) if vectors_along in (None, x[body.output]))
+        self._lanes = max(allowed, key=lambda x: min(self._size(x), _FEWEST_LANES), default={})
+        count, self._width = math.prod(map(self._size, axes)), 1
+        if self._lanes:
+            rows = math.prod(self._shapes[largest]) // count
+            self._width = _divisor_near(self._size(self._lanes), min(max(_WIDTH, _STATE_FLOATS // rows), _MOST_WIDTH))
+        self.count = count // self._width
 
     def _size(self, axis: dict[Symbol, int]) -> int:
         symbol, position = next(iter(axis.items()))
@@ -46,17 +48,18 @@ class Items:
     def shape(self, symbol: Symbol) -> tuple[int, ...]:
         split = {axis.get(symbol) for axis in self._axes}
         sizes = (1 if position in split else size for position, size in enumerate(self._shapes[symbol]))
-        return *sizes, self._width if self._axes and symbol in self._axes[-1] else 1
+        return *sizes, self._width if symbol in self._lanes else 1
 
     def split(self, symbol: Symbol, whole: np.ndarray) -> np.ndarray:
         """[items, the elements that each has] of an array like this value."""
         parts = whole.reshape(1, *self._shapes[symbol], 1)
         for axis in self._axes:
-            width = self._width if axis is self._axes[-1] else 1
+            width = self._width if axis is self._lanes else 1
             count = self._size(axis) // width
             if symbol in axis:
                 pieces = np.stack(np.split(parts, count, 1 + axis[symbol]), 1)
-                parts = pieces.reshape(-1, *pieces.shape[2:]).swapaxes(1 + axis[symbol], -1)
+                parts = pieces.reshape(-1, *pieces.shape[2:])
+                parts = parts.swapaxes(1 + axis[symbol], -1) if width > 1 else parts
             else:
                 parts = parts.repeat(count, 0)
         return parts.reshape(self.count, -1)

@@ -175,8 +175,12 @@ class DeltaStep(MixerStep):
 
 @dataclass(eq=False)
 class ScanStep(MixerStep):
-    """Each operand is [groups, floats], and `groups` says which of those each item reads."""
+    """Each operand is [groups, floats], and `groups` says which of those each item reads.
+
+    Those that are `replayed` vary by token and change the state, so a rewind needs them again.
+    """
 
     sweeps: Sweeps
     operands: Operands
     groups: dict[str, tuple[int, ...]]
+    replayed: set[str]

@@ -8,7 +8,7 @@ import numpy as np
 from tensorlift import specs
 from tensorlift.plan import rows, steps
 from tensorlift.plan.formula import Formula, X
-from tensorlift.plan.scan import ScanPlan
+from tensorlift.plan.scan import scan_step
 from tensorlift.plan.statics import FloatType, Statics, float_type
 from tensorlift.plan.steps import Step
 from tensorlift.plan.views import Buffer, ElementType, Operands, View
@@ -120,16 +120,10 @@ class Translator:
         )
 
     def _scan(self, spec: specs.ScanSpec, y: View) -> View:
-        scan = ScanPlan(spec.body, list(map(self._view, spec.operands)), list(map(self._view, spec.initial)))
-        step = steps.ScanStep(scan.sweeps, Operands(), {}, output=y)
-        for name, by_item in scan.operands.items():
-            # Items may share their rows, as the heads of a group share a key.
-            rows = {row.tobytes(): row for row in by_item.columns}
-            numbers = {key: number for number, key in enumerate(rows)}
-            step.groups[name] = tuple(numbers[row.tobytes()] for row in by_item.columns)
-            distinct = View(by_item.buffer, np.stack(list(rows.values())))
-            step.operands[name] = distinct if distinct.is_shared else self._in_runs(distinct, distinct.shape[-1])
-        return View(self._add(step).buffer, scan.columns.reshape(y.shape))
+        operands, initial = (list(map(self._view, symbols)) for symbols in (spec.operands, spec.initial))
+        step, columns = scan_step(spec.body, operands, initial, y)
+        step.replace_inputs(lambda x: x if x.is_shared else self._in_runs(x, x.shape[-1]))
+        return View(self._add(step).buffer, columns.reshape(y.shape))
 
     def _row_spec(self, spec: Spec, formula: Formula, y: View) -> View:
         views = {name: self._view(getattr(spec, name)) for name in formula.inputs}

@@ -7,7 +7,7 @@ import pytest
 
 from tensorlift import Mask, specs
 from tensorlift.backends.cpu import kernels
-from tensorlift.backends.cpu.kernels import delta, pages, ring
+from tensorlift.backends.cpu.kernels import pages, ring, scan
 from tensorlift.backends.cpu.kernels.blocks import most_block_rows
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.rows import Access
@@ -87,9 +87,9 @@ def test_a_missing_mask_is_a_fault_in_a_models_buffer(monkeypatch):
     [
         (ring.Ring, "floats", lambda: recurrent.convolution(40, 1, 2), "ConvKernel .* of a ring"),
         (
-            delta.DeltaKernel,
-            "matrix_floats",
-            lambda: recurrent.delta_rule(2, 1, 1, 1, 1, 0.9),
+            scan.ScanKernel,
+            "state_floats",
+            lambda: recurrent.delta_rule(2, 1, 1, 16, 1, 0.9),
             "DeltaKernel .*matrices",
         ),
         (

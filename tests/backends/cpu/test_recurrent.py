@@ -38,7 +38,7 @@ def delta_rule(tokens, key_heads, heads, key_size, value_size, decay):
     return sketch
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (2, 6, 21, 70), (1, 2, 128, 128)])
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (17, 17, 2, 3), (2, 6, 21, 70), (1, 2, 128, 128)])
 def test_gated_delta(target, sizes):
     assert "gated_delta" in delta_rule(130, *sizes, decay=0.95).check(target)
 

@@ -73,6 +73,11 @@ class Builder(Function, ABC):
         elif count > whole:
             yield self.first_lanes(whole, count - whole)
 
+    def unrolled_vectors(self, start: int, stop: int) -> list[Lanes]:
+        """Covers the range without a loop."""
+        starts = range(start, stop, self.lanes)
+        return [Lanes(x) if x + self.lanes <= stop else self.first_lanes(x, stop - x) for x in starts]
+
     def first_lanes(self, start: Index, count: Index) -> Lanes:
         return Lanes(start, self.lane_numbers() < self.index(count).resized(I32))
 

@@ -30,9 +30,10 @@ from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.backends.image import MAX_ROWS, PAGE_TOKENS, Argument, Stream
 from tensorlift.backends.launcher import Launch, Launcher
 from tensorlift.plan import Plan, steps
+from tensorlift.plan.delta import as_scan
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.steps import stride_of
-from tensorlift.plan.views import Operands, View
+from tensorlift.plan.views import View
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.store import Placed, Stack, panels_for
 
@@ -149,25 +150,30 @@ class CpuLauncher(Launcher[Emitter]):
         self.add(RememberKernel(ring), **state)
 
     def _delta(self, step: steps.DeltaStep, y: Argument) -> None:
-        remembered = dict(k=step.k, v=step.v, g=step.g, beta=step.beta)
-        ring = Ring.of(history=0, **{name: Runs.of(view) for name, view in remembered.items()})
-        kernel = DeltaKernel(ring, Runs.of(step.q), step.scale, self._target.lanes, step.decay_history)
-        state = self._ring_arguments(ring, **remembered)
-        matrices = self.reserve_recurrent(kernel.matrix_floats)
-        q, weights = self._base(step.q), self.starts(step.preview_weights)
-        self.add(kernel, costs.delta(step), y=y, q=q, matrices_offset=matrices, preview_weights=weights, **state)
-        self.add(RememberKernel(ring), **state)
+        scan, state, own = self._scan_of(as_scan(step))
+        heads = dict(q=step.q, k=step.k, v=step.v, g=step.g)
+        kernel = DeltaKernel(
+            scan, tuple((name, Runs.of(x)) for name, x in heads.items()), step.scale, step.decay_history
+        )
+        block, weights = {name: self._base(x) for name, x in heads.items()}, self.starts(step.preview_weights)
+        self.add(kernel, costs.delta(step), y=y, block=block, preview_weights=weights, **state, **own)
+        self.add(RememberKernel(scan.ring), **state)
 
     def _scan(self, step: steps.ScanStep, y: Argument) -> None:
-        vectors = Operands({name: view for name, view in step.operands.items() if view.is_shared})
-        remembered = {name: view for name, view in step.operands.items() if name not in vectors}
+        kernel, state, own = self._scan_of(step)
+        self.add(kernel, costs.scan(step), y=y, **state, **own)
+        self.add(RememberKernel(kernel.ring), **state)
+
+    def _scan_of(self, step: steps.ScanStep) -> tuple[ScanKernel, Named[Argument], Named[Argument]]:
+        """With the arguments of its ring, and its others."""
+        remembered = {name: view for name, view in step.operands.items() if name in step.replayed}
+        direct = {name: view for name, view in step.operands.items() if name not in step.replayed}
         ring = Ring.of(history=0, **{name: Runs.of(view) for name, view in remembered.items()})
-        shared = tuple((name, Runs.of(View.fresh(*view.shape))) for name, view in vectors.items())
-        kernel = ScanKernel(step.sweeps, ring, shared, tuple(step.groups.items()))
+        runs = tuple((name, Runs.of(View.shared(x.columns) if x.is_shared else x)) for name, x in direct.items())
         state = self._ring_arguments(ring, **remembered)
-        states = self.reserve_recurrent(step.sweeps.items * step.sweeps.state_floats)
-        self.add(kernel, costs.scan(step), y=y, states_offset=states, vectors=self.starts(vectors), **state)
-        self.add(RememberKernel(ring), **state)
+        bases = {name: self.start(view) if view.is_shared else self._base(view) for name, view in direct.items()}
+        kernel = ScanKernel(step.sweeps, ring, runs, tuple(step.groups.items()))
+        return kernel, state, dict(states_offset=self.reserve_recurrent(kernel.state_floats), direct=bases)
 
     def _ring_arguments(self, ring: Ring, **sources: View) -> Named[Argument]:
         bases = {name: self._base(view) for name, view in sources.items()}

@@ -28,7 +28,6 @@ class Token(NamedTuple):
     k: Pointer
     v: Pointer
     g: Pointer
-    beta: Pointer
 
 
 class BlockMixer:
@@ -63,17 +62,18 @@ class BlockMixer:
             for lanes in k.vectors(self._key_size):
                 self._queries.row(row)[lanes] = own.q[lanes] * factor
 
-    def mix(
-        self, rows: Int, token: Callable[[Int], Token], slab: Pointer, columns: list[Lanes], y: Callable[[Int], Pointer]
-    ) -> None:
-        k = self._k
+    def mix(self, rows: Int, token: Callable[[Int], Token], slab: Pointer, y: Matrix) -> None:
+        """A token's values start at the slab's first column."""
+        k, width = self._k, self._width
+        columns = k.unrolled_vectors(0, width)
+        history = Decoded(1, lambda key: [[(slab + key * width)[lanes] for lanes in columns]])
         values = Decoded(1, lambda other: [[token(k.index(other)).v[lanes] for lanes in columns]])
         for top in k.range(0, rows, self._height):
-            sums = self._unit.sums(k, self._height, self._width)
-            sums.add(self._queries.starting_at(top), Matrix(slab, self._width), self._key_size)
+            sums = self._unit.sums(k, self._height, round_up(width, k.lanes))
+            sums.add(self._queries.starting_at(top), history, self._key_size)
             sums.add(self._shares.starting_at(top), values, rows)
             for row, lanes, total in sums.results():
-                y((top + row).min(rows - 1))[columns[lanes.start // k.lanes]] = total
+                y.row((top + row).min(rows - 1))[columns[lanes.start // k.lanes]] = total
 
     def _dot(self, x: Pointer, y: Pointer) -> Float:
         return row_sum(self._k, self._key_size, lambda lanes: x[lanes] * y[lanes])

@@ -3,34 +3,44 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import reduce
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.formulas import RowEmitter
+from tensorlift.backends.cpu.kernels.maths import maximum
 from tensorlift.backends.cpu.kernels.ring import Ring
 from tensorlift.backends.cpu.kernels.runs import Runs
-from tensorlift.backends.cpu.kernels.spans import span_items
+from tensorlift.backends.cpu.kernels.spans import Span, span_items
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.plan.sweeps import AFTER, BEFORE, OUTPUT, SCRATCH, TOTAL, Access, Sweep, Sweeps
 
 # So many vectors share each scalar that a step loads, and give the FMA units independent sums.
 _STRIP_VECTORS = 4
+# A sum waits for its last addition, so a fold that does little else keeps this many: two units for four cycles.
+_INDEPENDENT_SUMS = 8
 # Of each operand, at most this many floats are asked for ahead. The CPU follows a longer run by itself.
 _MOST_PREFETCHED = 256
 
 
 @dataclass(frozen=True)
 class ScanKernel:
-    """The ring holds the operands that vary by token. `groups` says which run of each operand an item reads."""
+    """The ring holds the operands that a replay needs, and the others are `direct`.
+
+    `groups` says which run of each operand an item reads.
+    """
 
     sweeps: Sweeps
     ring: Ring
-    shared: tuple[tuple[str, Runs], ...]
+    direct: tuple[tuple[str, Runs], ...]
     groups: tuple[tuple[str, tuple[int, ...]], ...]
 
     @property
     def name(self) -> str:
         return "scan" if self.sweeps.items > 1 else "serial_scan"
+
+    @property
+    def state_floats(self) -> int:
+        return self.sweeps.items * self.sweeps.state_floats
 
     def emit(
         self,
@@ -40,29 +50,59 @@ class ScanKernel:
         states_offset: Int,
         y: Pointer,
         sources: Mapping[str, Pointer],
-        vectors: Mapping[str, Pointer],
+        direct: Mapping[str, Pointer],
     ) -> None:
-        sweeps = self.sweeps
+        for _ in self.items(k, segments, ring_offset, states_offset, y, sources, direct):
+            pass
+
+    def items(
+        self,
+        k: Kernel,
+        segments: Pointer,
+        ring_offset: Int,
+        states_offset: Int,
+        y: Pointer,
+        sources: Mapping[str, Pointer],
+        direct: Mapping[str, Pointer],
+    ) -> Iterator[tuple[Span, Int, Pointer]]:
+        """Takes each through the tokens that it lags behind, and through the pass's unless they are a preview.
+
+        It is then yielded with its state.
+        """
+        sweeps, bases = self.sweeps, {**sources, **direct}
         sizes = sweeps.state_floats, sweeps.scratch_floats, sweeps.output_floats
         unsettled, scratch, dropped = (k.scratch("float32", size) for size in sizes)
         for span, item in span_items(k, segments, lambda _: k.index(sweeps.items), k.balance):
-            kept, end = span.recurrent + (states_offset + item * sweeps.state_floats), span.position + span.rows
-            group = {name: k.pick(groups, item) for name, groups in self.groups}
-            arrays = {name: runs.at(vectors[name], k.index(0), group[name]) for name, runs in self.shared}
-            read = partial(self.ring.read, span.recurrent + ring_offset, span)
+            kept = span.recurrent + (states_offset + item * sweeps.state_floats)
+            end, group = (
+                span.position + span.previews.select(0, span.rows),
+                {x: k.pick(of, item) for x, of in self.groups},
+            )
             with k.when(span.state_pos_in.equals(0)):
                 for sweep in sweeps.first:
-                    _emit_sweep(k, sweep, arrays | {AFTER: kept})
+                    _emit_sweep(k, sweep, self._direct(direct, group, span.first_row) | {AFTER: kept})
             for position in k.range(span.state_pos_in, end):
-                row = span.first_row + position - span.position
-                for name, runs in self.ring.parts:
-                    arrays[name] = read(sources[name], name, position, group[name])
-                    runs.at(sources[name], row + 2, group[name]).prefetch_all(min(runs.size, _MOST_PREFETCHED))
+                # A replayed token has lost what only its output reads, and that output is dropped.
+                row = span.first_row + (position - span.position).max(0)
+                arrays = self._direct(direct, group, row)
+                for name, _ in self.ring.parts:
+                    arrays[name] = self.ring.read(
+                        span.recurrent + ring_offset, span, bases[name], name, position, group[name]
+                    )
+                for name, runs in (*self.ring.parts, *self.direct):
+                    runs.at(bases[name], row + 2, group[name]).prefetch_all(
+                        min(runs.size, runs.stride, _MOST_PREFETCHED)
+                    )
                 before, after = ((position + step <= span.state_pos_out).select(kept, unsettled) for step in (0, 1))
-                own = y + (row * sweeps.items + item) * sweeps.output_floats
-                output = (position >= span.position).select(own, dropped)
+                output = (position >= span.position).select(
+                    y + (row * sweeps.items + item) * sweeps.output_floats, dropped
+                )
                 for sweep in sweeps.each_token:
                     _emit_sweep(k, sweep, arrays | {BEFORE: before, AFTER: after, SCRATCH: scratch, OUTPUT: output})
+            yield span, item, (end <= span.state_pos_out).select(kept, unsettled)
+
+    def _direct(self, bases: Mapping[str, Pointer], group: Mapping[str, Int], row: Int) -> dict[str, Pointer]:
+        return {name: runs.at(bases[name], row, group[name]) for name, runs in self.direct}
 
 
 def _emit_sweep(k: Kernel, sweep: Sweep, arrays: Mapping[str, Pointer]) -> None:
@@ -78,8 +118,8 @@ def _strips(k: Kernel, width: int) -> Iterator[list[Lanes]]:
     whole = width // span * span
     for left in k.range(0, whole, span) if whole > span else range(0, whole, span):
         yield [Lanes(left + start) for start in range(0, span, k.lanes)]
-    if rest := range(whole, width, k.lanes):
-        yield [Lanes(start) if start + k.lanes <= width else k.first_lanes(start, width - start) for start in rest]
+    if whole < width:
+        yield k.unrolled_vectors(whole, width)
 
 
 @dataclass
@@ -93,19 +133,28 @@ class _Strip:
 
     def emit(self, sweep: Sweep) -> None:
         k = self.k
-        totals = [Variable(k.vector(sweep.start)) for _ in self.columns]
+        sums = (_INDEPENDENT_SUMS // 2 if sweep.stored else _INDEPENDENT_SUMS) if sweep.folded else 0
+        ways = math.gcd(max(1, sums // len(self.columns)), sweep.depth)
+        totals = [[Variable(k.vector(sweep.start)) for _ in self.columns] for _ in range(ways)]
         # Any store might change these, for all that LLVM knows.
         steady = {name: self._load(access, 0) for name, access in sweep.reads if not access.step}
-        for step in k.range(sweep.depth) if sweep.depth > 1 else [k.index(0)]:
-            loaded = steady | {name: self._load(access, step) for name, access in sweep.reads if access.step}
-            for number, (lanes, total) in enumerate(zip(self.columns, totals, strict=True)):
-                inputs = {name: vectors[number] for name, vectors in loaded.items()} | {TOTAL: total.value}
-                *stored, total.value = RowEmitter(k, sweep.formula, inputs).outputs(lanes)
-                if sweep.stored:
-                    self._start(sweep.stored, step)[lanes] = stored[0] if stored else total.value
-        for lanes, total in zip(self.columns, totals, strict=True):
+        for first in k.range(0, sweep.depth, ways) if sweep.depth > ways else [k.index(0)]:
+            for way, own in enumerate(totals):
+                self._step(sweep, first + way, steady, own)
+        for lanes, *parts in zip(self.columns, *totals, strict=True):
             if sweep.folded:
-                self._start(sweep.folded, 0)[lanes] = total.value
+                combine = Float.__add__ if sweep.start == 0 else maximum
+                self._start(sweep.folded, 0)[lanes] = reduce(combine, (part.value for part in parts))
+
+    def _step(self, sweep: Sweep, step: Int, steady: dict[str, list[Float]], totals: list[Variable[Float]]) -> None:
+        loaded = steady | {name: self._load(access, step) for name, access in sweep.reads if access.step}
+        for number, (lanes, total) in enumerate(zip(self.columns, totals, strict=True)):
+            inputs = {name: vectors[number] for name, vectors in loaded.items()} | {TOTAL: total.value}
+            outputs = RowEmitter(self.k, sweep.formula, inputs).outputs(lanes)
+            if sweep.stored:
+                self._start(sweep.stored, step)[lanes] = outputs[0]
+            if sweep.folded:
+                total.value = outputs[-1]
 
     def _start(self, access: Access, step: Index) -> Pointer:
         outer = sum(index * stride for index, stride in zip(self.indices, access.strides, strict=False))
