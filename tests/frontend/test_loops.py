@@ -198,6 +198,32 @@ def reading_what_it_fills(self, x):
     return y
 
 
+def counting_in_an_iterator(self, x):
+    self.counter = itertools.count()
+    return looping(lambda self, x, h, t: h * (next(self.counter) < 100) + x[:, t])(self, x)
+
+
+def reading_the_last_turn_but_one(self, x):
+    power = self.rate
+    for _ in range(x.shape[1]):
+        earlier, power = power, power * 0.9
+    return x * earlier
+
+
+def stacking_what_never_changes(self, x):
+    rates = [self.rate for _ in range(x.shape[1])]
+    return x * torch.stack(rates).sum(0)
+
+
+def changing_a_view_of_its_state(self, x):
+    h, y = x.new_ones(1, WIDTH), torch.zeros_like(x)
+    half = h[:, :11]
+    for t in range(x.shape[1]):
+        half *= 0.5
+        y[:, t] = h + x[:, t]
+    return y
+
+
 def leaving_early(self, x):
     y = torch.zeros_like(x)
     for t in range(x.shape[1]):
@@ -223,6 +249,10 @@ def leaving_early(self, x):
         (measuring_a_comprehension, "something else than repeat"),
         (changing_what_it_kept, "changed in place after it is appended"),
         (reading_what_it_fills, "a tensor that it fills"),
+        (counting_in_an_iterator, "could give each turn something else"),
+        (reading_the_last_turn_but_one, "what its last token left"),
+        (stacking_what_never_changes, "something else than repeat"),
+        (changing_a_view_of_its_state, "shares its memory"),
         (leaving_early, "left early"),
     ],
 )

@@ -120,6 +120,9 @@ class Translator:
         )
 
     def _scan(self, spec: specs.ScanSpec, y: View) -> View:
+        if self._program.preview:
+            reason = "a block's preview is not defined for this recurrence."
+            raise specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
         operands, initial = (list(map(self._view, symbols)) for symbols in (spec.operands, spec.initial))
         step, columns = scan_step(spec.body, operands, initial, y)
         step.replace_inputs(lambda x: x if x.is_shared else self._in_runs(x, x.shape[-1]))

@@ -121,7 +121,8 @@ class Loop:
         if len(origins) != TURNS or not origins[-1]:
             return None
         _, place = origins[-1]
-        if any(x._version != self._versions.get(id(x)) for x in collected):
+        is_stale = self._rows[-1].is_stale(collected[-1])
+        if is_stale or any(x._version != self._versions.get(id(x)) for x in collected):
             refuse("a value in this list is changed in place after it is appended. Append a clone of it.")
         if origins == [(turn, place) for turn in range(TURNS)]:
             return self._over_tokens(collected[-1])
@@ -129,6 +130,11 @@ class Loop:
             place
         )
         return self._over_tokens(self._markers[place]) if is_earlier else None
+
+    def seen_afterwards(self, x: Tensor) -> Tensor:
+        """A value of an earlier turn stands for one near the last token, so a model that reads it must be refused."""
+        turn, _ = self._made.get(id(x), (_LAST, None))
+        return x if turn == _LAST else markers.carried(x, markers.new_loop(), 0)
 
     def _over_tokens(self, y: Tensor) -> Tensor:
         return markers.over_tokens(y, self._states, self._following, self._positions, self._number)
@@ -176,6 +182,7 @@ class Loop:
             self._markers[place] = self._new_state(first.to(latest.dtype))
             self._stand_ins[id(latest)] = self._markers[place].clone()
         changed = [x for x in outside if isinstance(x, Tensor) and x._version != self._versions[id(x)]]
+        self._check_unshared(changed, [])
         for x in changed:
             x.copy_(self._new_state(self._copies[id(x)]))
         return changed

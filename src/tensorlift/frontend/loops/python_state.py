@@ -4,10 +4,13 @@ A turn that starts from the same state as the one before it runs the same code, 
 """
 
 import dis
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from itertools import pairwise
+from random import Random
 from types import FrameType
 
+import numpy as np
 from torch import Tensor
 
 from tensorlift.frontend.loops.index import Index, refuse
@@ -32,14 +35,16 @@ def snapshot(frame: FrameType, growing: set[str], tensor: Callable[[Tensor], obj
             return tensor(value)
         if isinstance(value, (Index, slice, *SYMBOLIC)):
             return repr(value)
+        if isinstance(value, Iterator | Random):
+            refuse(f"`{name}` could give each turn something else. Index a tensor by the loop's index.")
+        if isinstance(value, np.ndarray | bytearray | deque):
+            return list(map(described, value)) if isinstance(value, deque) else bytes(value.copy())
         return numbers.get(id(value), (type(value), value if isinstance(value, Hashable) else id(value)))
 
     state: dict[str, object] = {}
     for name, value in variables.items():
         if name in growing:
             continue
-        if isinstance(value, Iterator) and name in frame.f_locals:
-            refuse(f"the iterator `{name}` could give each turn something else. Index a tensor by the loop's index.")
         holders = [(holder, contents) for holder, contents in holders_from(value) if id(holder) not in numbers]
         numbers |= {id(holder): len(numbers) + number for number, (holder, _) in enumerate(holders)}
         inner = [[(described(key), described(x)) for key, x in contents.items()] for _, contents in holders]

@@ -4,11 +4,13 @@ import builtins
 import dis
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import SymInt, Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from tensorlift.frontend.locations import Args, Kwargs, Op, source_line
 from tensorlift.frontend.loops.index import Index, refuse, user_frame
@@ -37,13 +39,15 @@ class CallLog(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[_Called] = []
+        self._stacked: Tensor | None = None  # the latest one that joins a loop's results
         self.namespaces: dict[int, dict[str, object]] = {}
 
     def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         result, name = self._call(func, args, kwargs or {}), getattr(func, "__name__", "")
         if isinstance(result, Tensor) and name not in _INDEXING:
             numbers = (x if type(x) in (int, float, bool) else None for x in (*args, *(kwargs or {}).values()))
-            self.calls.append(_Called(name, tuple(numbers)))
+            joined = len(args[0]) if name in JOINS and args and result is not self._stacked else None
+            self.calls.append(_Called(name, (joined, *numbers)))
         return result
 
     def _call(self, func: Op, args: Args, kwargs: dict[str, object]) -> object:
@@ -89,13 +93,20 @@ class Recovery(CallLog):
     def _call(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         self._stand_in(user_frame().f_globals)  # Code that `exec` runs may have new ones.
         name = getattr(func, "__name__", "")
+        if self._is_open and not self.loops[-1].is_in_turn:
+            return func(*args, **kwargs)
         if self._is_open:
-            return self.loops[-1].call(func, args, kwargs) if self.loops[-1].is_in_turn else func(*args, **kwargs)
+            return self.loops[-1].call(func, *self._afterwards((args, kwargs), self.loops[:-1]))
         if name in ("unbind", "split", "chunk") and (pieces := self._pieces(name, *args, **kwargs)) is not None:
             return pieces
         if name in JOINS and (joined := self._joined(name, *args, **kwargs)) is not None:
+            self._stacked = joined
             return joined
+        args, kwargs = self._afterwards((args, kwargs), self.loops)
         return func(*args, **kwargs)
+
+    def _afterwards(self, arguments: Any, ended: list[Loop]) -> Any:
+        return tree_map_only(Tensor, lambda x: reduce(lambda y, loop: loop.seen_afterwards(y), ended, x), arguments)
 
     def _pieces(self, name: str, x: Tensor, *options: Any, **named: Any) -> "Tokens | None":
         count = None if name == "unbind" else [*options, *named.values()][0]

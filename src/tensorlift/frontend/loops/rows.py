@@ -25,6 +25,7 @@ class _Row(NamedTuple):
     axis: int
     copy: Tensor
     version: int
+    whole_version: int
 
 
 class Rows:
@@ -42,6 +43,11 @@ class Rows:
     def holds(self, x: Tensor) -> bool:
         return any(x is row for row in self.tensors)
 
+    def is_stale(self, x: Tensor) -> bool:
+        """Whether it is a row of a tensor that has changed since. In eager PyTorch it would be a view of that."""
+        rows = (row for row in self._rows.values() if storage_of(row.copy) == storage_of(x))
+        return any(row.whole._version != row.whole_version for row in rows)
+
     def call(self, func: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> object:
         match func.__name__, args:
             case "select", (x, int(axis), Index() as index):
@@ -58,7 +64,9 @@ class Rows:
 
     def write_back(self, read: list[tuple[Tensor, list[Tensor]]], over_tokens: Callable[[Tensor], Tensor]) -> None:
         """`read` has each tensor that the turn gave to a call, with that call's results."""
-        for whole, axis, copy, version in self._rows.values():
+        if any(map(self.is_stale, self.tensors)):
+            refuse("this loop changes a whole tensor in place while it holds a row of it. Change a clone.")
+        for whole, axis, copy, version, _ in self._rows.values():
             if copy._version == version:
                 continue
             storage = storage_of(whole)
@@ -86,7 +94,7 @@ class Rows:
         if (id(x), axis) not in self._rows:
             # A table may be longer than the tokens.
             copy = markers.at_token(x.narrow(axis, 0, self._positions.shape[0]), axis, self._loop)
-            self._rows[id(x), axis] = _Row(x, axis, copy, copy._version)
+            self._rows[id(x), axis] = _Row(x, axis, copy, copy._version, x._version)
         return self._rows[id(x), axis].copy
 
     def _split(self, x: Tensor, key: object) -> tuple[Tensor, tuple[Any, ...]]:
