@@ -85,6 +85,11 @@ def _without(x: Node, axis: int) -> Node:
     return x if x.op == "scalar" else ops.reshape(x, (*x.shape[:axis], *x.shape[axis + 1 :]))
 
 
+def _sum_of_products(left: Node, right: Node, shape: Sequence[Size]) -> Node:
+    terms = ops.unsqueeze(left, -2) * ops.unsqueeze(ops.transpose(right), -3)
+    return ops.reshape(ops.fold("sum", terms, -1), shape)
+
+
 class _Turn:
     def __init__(self, output: Node, following: dict[Node, Node], tokens: Size, loop: Hashable) -> None:
         self._output, self._following, self._tokens, self._loop = output, following, tokens, loop
@@ -159,6 +164,8 @@ class _Turn:
                 return apply(op, *map(aligned, inputs))
             case Node("matmul", (matrix, x)) if matrix not in self._varying and matrix.rank == 2:
                 return ops.transpose(ops.transpose(aligned(x)) @ ops.transpose(matrix))
+            case Node("matmul", (left, right)) if right in self._varying:
+                return _sum_of_products(aligned(left), aligned(right), shape)
             case Node("matmul", (left, right)):
                 return aligned(left) @ aligned(right)
             case Node("expand", (x,)):
@@ -223,8 +230,7 @@ class _Body:
             case Node(op, (x,), axis) if op in FOLD_OPS:
                 own = ops.transpose(ops.fold(op, ops.transpose(self._own(x), axis, -1), -1), axis, -1)
             case Node("matmul", (left, right)):
-                terms = ops.unsqueeze(self._own(left), -2) * ops.unsqueeze(ops.transpose(self._own(right)), -3)
-                own = ops.reshape(ops.fold("sum", terms, -1), node.shape)
+                own = _sum_of_products(self._own(left), self._own(right), node.shape)
             case Node("take", (x,), (axis, indices)):
                 own = ops.concat([ops.narrow(self._own(x), axis, index, 1) for index in indices], axis)
             case Node(op, inputs, attr) if op in LAYOUT_OPS:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from tensorlift.frontend.locations import Args, Op
 from tensorlift.frontend.loops import markers, python_state
 from tensorlift.frontend.loops.index import refuse, user_frame
-from tensorlift.frontend.loops.rows import Rows, storage_of
+from tensorlift.frontend.loops.rows import Rows, storage_of, tensors_in
 
 TURNS = 3
 _LAST = TURNS - 1
@@ -83,8 +83,7 @@ class Loop:
         for name in growing:
             python_state.check_only_collected(frame, name)
         self._following = [x.clone() for x in (*(self._at(_LAST, place) for place in self._markers), *changed)]
-        read = [(x, call.results) for call in self._turns[-1] for x in call.leaves if isinstance(x, Tensor)]
-        self._rows[-1].write_back(read, self._over_tokens)
+        self._rows[-1].write_back(self._over_tokens)
 
     def call(self, func: Op, args: Args, kwargs: dict[str, object]) -> object:
         leaves, form = tree_flatten((args, kwargs))
@@ -105,8 +104,8 @@ class Loop:
             return result.view_as(result) if id(result) in versions or self._rows[-1].holds(result) else result
 
         result = self._rows[-1].call(func, *tree_unflatten(given, form))
-        result = tree_map_only(Tensor, own, result) if _has_tensors(result) else result
-        results = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+        result = tree_map_only(Tensor, own, result) if tensors_in(result) else result
+        results = tensors_in(result)
         if before and [str(x.shape) for x in results] != [str(x.shape) for x in before[0].results]:
             refuse(_TURNS_DIFFER)
         for number, x in enumerate(results):
@@ -198,7 +197,3 @@ class Loop:
             refuse(
                 "this loop changes a state in place, and another tensor shares its memory. Write h = h + x for h += x."
             )
-
-
-def _has_tensors(result: object) -> bool:
-    return any(isinstance(x, Tensor) for x in tree_leaves(result))

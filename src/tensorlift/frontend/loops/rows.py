@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorlift.frontend.locations import Op
 from tensorlift.frontend.loops import markers
@@ -34,7 +34,7 @@ class Rows:
     def __init__(self, positions: Tensor, loop: int) -> None:
         self._positions, self._loop = positions, loop
         self._rows: dict[tuple[int, int], _Row] = {}
-        self._indexed: list[Tensor] = []
+        self._read: list[Tensor] = []  # other than by the index
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -58,23 +58,23 @@ class Rows:
                 row, rest = self._split(x, key)
                 return refuse(_OTHER_TOKENS) if _has_index(rest) else row[rest]
             case "__setitem__", (x, key, value) if _has_index(key):
+                self._read += tensors_in(value)
                 self._write(*self._split(x, key), self._numbers(value))
                 return None
-        return func(*self._numbers(args), **self._numbers(kwargs))
+        result = func(*self._numbers(args), **self._numbers(kwargs))
+        # A shape reads no values, and a view is harmless until it is used.
+        made = set(map(storage_of, tensors_in(args[0] if func.__name__ == "__setitem__" else result)))
+        self._read += [x for x in tensors_in((args, kwargs)) if made - {storage_of(x)}]
+        return result
 
-    def write_back(self, read: list[tuple[Tensor, list[Tensor]]], over_tokens: Callable[[Tensor], Tensor]) -> None:
-        """`read` has each tensor that the turn gave to a call, with that call's results."""
+    def write_back(self, over_tokens: Callable[[Tensor], Tensor]) -> None:
         if any(map(self.is_stale, self.tensors)):
             refuse("this loop changes a whole tensor in place while it holds a row of it. Change a clone.")
         for whole, axis, copy, version, _ in self._rows.values():
             if copy._version == version:
                 continue
-            storage = storage_of(whole)
-            uses = [results for x, results in read if storage_of(x) == storage]
-            # A view of it is harmless until it is used.
-            others = sum(any(storage_of(y) != storage for y in results) for results in uses)
-            rows = sum(storage_of(row.whole) == storage for row in self._rows.values())
-            if rows > 1 or others > sum(x is whole for x in self._indexed):
+            used = [*self._read, *(row.whole for row in self._rows.values())]
+            if sum(storage_of(x) == storage_of(whole) for x in used) > 1:
                 refuse(
                     "this loop reads more than its own token of a tensor that it fills. Keep the state in a variable."
                 )
@@ -90,7 +90,6 @@ class Rows:
     def _row(self, x: Tensor, axis: int, index: Index) -> Tensor:
         if index.shift != 0:
             refuse(_OTHER_TOKENS)
-        self._indexed.append(x)
         if (id(x), axis) not in self._rows:
             # A table may be longer than the tokens.
             copy = markers.at_token(x.narrow(axis, 0, self._positions.shape[0]), axis, self._loop)
@@ -143,6 +142,10 @@ class Rows:
             refuse("a part of a row that moves with the loop's index cannot have a step.")
         chosen = columns >= bound(0 if part.start is None else part.start)
         return chosen if part.stop is None else chosen & (columns < bound(part.stop))
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def _has_index(key: object) -> bool:

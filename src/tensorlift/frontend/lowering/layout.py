@@ -30,6 +30,13 @@ def _expand(out: Result, x: Node, sizes: object, implicit: bool = False) -> Node
     return ops.expand(x, out.shape)
 
 
+@lowers("movedim")
+def move_axis(x: Node, source: int | Sequence[int], target: int | Sequence[int]) -> Node:
+    moved = dict(zip(*((np.ravel(axes) % max(x.rank, 1)).tolist() for axes in (target, source)), strict=True))
+    others = (axis for axis in range(x.rank) if axis not in moved.values())
+    return ops.permute(x, [moved[axis] if axis in moved else next(others) for axis in range(x.rank)])
+
+
 @lowers("numpy_T")
 def _reverse_axes(x: Node) -> Node:
     return ops.permute(x, reversed(range(x.rank)))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tensorlift.frontend import ops, scans
 from tensorlift.frontend.graph import Node
+from tensorlift.frontend.lowering.layout import move_axis
 from tensorlift.frontend.lowering.table import Result, Unlowerable, lowers
 from tensorlift.specs import Tokens, token_axes
 
@@ -45,7 +46,7 @@ def _running(x: Node, dim: int, start: int) -> Node:
     row = scans.row_of(x, axis, loop := (x, axis, start))
     before = scans.carried(ops.expand(x.graph.lift(start), row.shape), loop, 0)
     total = before * row if start else before + row
-    return _moved_to(scans.over_tokens(total, {before: total}, Tokens(), loop), axis)
+    return move_axis(scans.over_tokens(total, {before: total}, Tokens(), loop), 0, axis)
 
 
 def as_shift(node: Node) -> Node:
@@ -65,9 +66,4 @@ def as_shift(node: Node) -> Node:
     present = scans.row_of(x, axis, node)
     waiting = [scans.carried(ops.reshape(row, present.shape), node, n) for n, row in enumerate(rows)]
     following = dict(zip(waiting, [*waiting[1:], present], strict=True))
-    return _moved_to(scans.over_tokens(waiting[0], following, Tokens(), node), axis)
-
-
-def _moved_to(x: Node, axis: int) -> Node:
-    """With its first axis moved there."""
-    return ops.permute(x, (*range(1, axis + 1), 0, *range(axis + 1, x.rank)))
+    return move_axis(scans.over_tokens(waiting[0], following, Tokens(), node), 0, axis)
