@@ -96,11 +96,11 @@ def _check_single_token(model: torch.nn.Module) -> None:
         with on_copied_buffers(model):
             return Logits(model)(torch.zeros(1, tokens, dtype=torch.int64)).reshape(tokens, -1)[0]
 
-    first = first_logits(2)
     try:
         alone = first_logits(1)
     except RuntimeError:  # As a shift by two tokens may. There is then no other result to differ from.
         return
+    first = first_logits(2)
     if (alone - first).double().norm() > max(1e-3, 16 * torch.finfo(first.dtype).eps) * first.double().norm():
         reason = "the code gives a single token other logits than the first of two."
         raise RefusedError([Refusal(reason, forward_line(model))])
