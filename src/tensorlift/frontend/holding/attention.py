@@ -1,4 +1,7 @@
-"""FlexAttention is traced as the plain attention that it stands for, with its mods applied to all pairs of tokens."""
+"""Attention that export cannot follow: a cache in an attribute, distances from einx, and FlexAttention.
+
+The last is traced as the plain attention that it stands for, with its mods applied to all pairs of tokens.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,6 +12,7 @@ from torch import Tensor
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention import flex_attention as flex
 
+from tensorlift.frontend.holding import einx
 from tensorlift.frontend.holding.caches import PlainCaches
 from tensorlift.frontend.locations import Op, current_line
 from tensorlift.specs import Refusal, RefusedError
@@ -22,7 +26,12 @@ class _BlockMask(NamedTuple):
 
 @contextmanager
 def held(function: Op) -> Iterator[None]:
-    with _redirected(flex.flex_attention, _attention), _redirected(flex.create_block_mask, _block_mask), PlainCaches():
+    with (
+        _redirected(flex.flex_attention, _attention),
+        _redirected(flex.create_block_mask, _block_mask),
+        PlainCaches(),
+        einx.broadcasting(),
+    ):
         yield
 
 
