@@ -101,6 +101,15 @@ def test_what_an_earlier_call_left_in_a_cache_is_refused(attend):
         lift_model(caching(attend), 300)
 
 
+def test_windows_over_padded_tokens():
+    def attend(m, q, k, v, ids):
+        padded = F.pad(v.mT, (3, 0))[..., -(ids.shape[1] + 3) :]
+        return (padded.unfold(-1, 4, 1).transpose(2, 3) * k[..., None, :]).sum(-1)
+
+    module = Attending(attend)
+    assert_matches_eager(tensorlift.load(module, context=50), module, random_ids(50))
+
+
 def test_flex_attention():
     compiled = torch.compile(flex_attention, backend="eager")
 

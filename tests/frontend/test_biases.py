@@ -54,9 +54,11 @@ def alibi(m, q, ids):
 
 
 def t5(m, q, ids):
-    distance = ago(ids).clamp(min=0)
+    distance = torch.max(ago(ids), torch.zeros_like(ago(ids)))
     coarse = 8 + (torch.log(distance.float() / 8) / math.log(100 / 8) * 8).long()
-    return m.buckets(torch.where(distance < 8, distance, coarse.clamp(max=15))).permute(2, 0, 1)[None]
+    return m.buckets(torch.where(distance < 8, distance, torch.min(coarse, torch.full_like(coarse, 15)))).permute(
+        2, 0, 1
+    )[None]
 
 
 def per_query(m, q, ids):

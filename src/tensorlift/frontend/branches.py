@@ -23,8 +23,8 @@ from tensorlift.frontend.graph import COMMUTATIVE_OPS, Node, ancestors
 from tensorlift.frontend.lengths import TRACED_TOKENS, WHOLE_MASK_TOKENS, Limit
 from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.sparse import dense_length
-from tensorlift.frontend.trace import LengthRange, Trace, trace
-from tensorlift.specs import RefusedError, Size, shape_at, token_axes
+from tensorlift.frontend.trace import UNKNOWN_SIZE, LengthRange, Trace, trace
+from tensorlift.specs import RefusedError, Size, Tokens, shape_at, token_axes
 
 # Enough for a table that is kept for one length, or doubles twice before it follows the tokens.
 MAX_TRACES = 4
@@ -51,7 +51,7 @@ class _Branch:
 
 @dataclass(frozen=True)
 class _Within(Trace):
-    """Knows which side of a `min` or `max` a size takes at all the lengths of its branch."""
+    """Knows which side a `min` or `max` takes at all the lengths of its branch, and indices that count from the end."""
 
     ends: tuple[int, int] = (0, 0)
 
@@ -60,8 +60,8 @@ class _Within(Trace):
         return cls(*(getattr(trace, x.name) for x in fields(trace)), (lengths.first, lengths.last))
 
     def size(self, size: int | torch.SymInt) -> Size:
-        if isinstance(size, int) or not self.is_size(size) or not size.node.expr.has(Min, Max):
-            return super().size(size)
+        if (plain := super().size(size)) != UNKNOWN_SIZE or isinstance(size, int) or not self.is_size(size):
+            return plain
         (symbol,) = size.node.expr.free_symbols
 
         def decided(choice: sympy.Expr) -> sympy.Expr:
@@ -72,7 +72,11 @@ class _Within(Trace):
             return next(wins, choice)
 
         expression = size.node.expr.replace(lambda x: isinstance(x, Min | Max), decided)
-        return super().size(size.node.shape_env.create_symintnode(expression, hint=None))
+        sign = -1 if (-expression).is_positive else 1
+        found = super().size(size.node.shape_env.create_symintnode(sign * expression, hint=None))
+        if sign > 0:
+            return found
+        return Tokens(-found.times, -found.plus) if isinstance(found, Tokens) else UNKNOWN_SIZE
 
 
 def lower_longest(module: torch.nn.Module, context: int) -> tuple[Lowered, Limit]:

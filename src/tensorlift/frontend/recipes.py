@@ -117,13 +117,22 @@ class Recipe:
             return len(with_rows) == 1 and (name != "getitem" or with_rows[0].is_positionwise)
         if name in _OF_ALL_OPERANDS:
             return not fixed
-        return self.counts_positions or name in _BROADCASTS or torch.Tag.pointwise in getattr(self.op, "tags", ())
+        return self.counts_positions or self._broadcasts
+
+    @property
+    def _broadcasts(self) -> bool:
+        is_tagged = torch.Tag.pointwise in getattr(self.op, "tags", ())
+        return (
+            is_tagged
+            or name_of(self.op) in _BROADCASTS
+            or self.op in (torch.ops.aten.max.other, torch.ops.aten.min.other)
+        )
 
     @property
     def _is_pairwise(self) -> bool:
         """Both token axes are then cut to the same positions."""
         name, varying = name_of(self.op), [x for x in self.operands if not all(map(_is_fixed, x.shape))]
-        if name in _BROADCASTS or torch.Tag.pointwise in getattr(self.op, "tags", ()):
+        if self._broadcasts:
             return all(x.has_rows or x.has_pairs for x in varying)
         if len(varying) != 1 or not varying[0].has_pairs:
             return False

@@ -49,6 +49,8 @@ def positions(like: Node, size: Size) -> Node:
 @lowers("slice", "narrow")  # Where they differ, in an end or a length, the result's shape tells.
 def _slice(out: Result, x: Node, axis: int = 0, start: Size | None = None, end: object = None, step: int = 1) -> Node:
     size, count = x.shape[axis], out.shape[axis]
+    if count == size and step == 1:
+        return x
     if size == Tokens() and count == 1 and start in (-1, Tokens(plus=-1)):
         return _last_token(x, axis)
     if x.op == "constant" and len(token_axes(x.shape)) > 1 and isinstance(size, Tokens) and size != count:

@@ -1,4 +1,4 @@
-"""Lowerings of matrix products, and of attention, which the rules recognise again."""
+"""Lowerings of matrix products, of sliding windows, and of attention, which the rules recognise again."""
 
 import math
 import string
@@ -9,6 +9,7 @@ from tensorlift.frontend import ops
 from tensorlift.frontend.graph import Node, apply, lookups
 from tensorlift.frontend.lowering.layout import diagonal_offsets
 from tensorlift.frontend.lowering.reductions import fold_axes, softmax
+from tensorlift.frontend.lowering.scans import as_shift
 from tensorlift.frontend.lowering.table import Result, Unlowerable, fixed_size, lowers
 from tensorlift.frontend.ops import reshape
 from tensorlift.specs import Tokens, product, token_axes
@@ -79,6 +80,19 @@ def _einsum(out: Result, equation: str, operands: Sequence[Node], path: object =
             return reshape(ops.permute(left @ ops.transpose(right), axes), out.shape)
     y = reduce(Node.__mul__, (arranged(side, result + summed) for side in range(len(operands))))
     return reshape(fold_axes("sum", y, range(-len(summed), 0)), out.shape) if summed else y
+
+
+@lowers("unfold")
+def _windows(out: Result, x: Node, axis: int, size: int, step: int) -> Node:
+    """Along tokens that were padded in front, each place in a window is a shift."""
+    axis, count = axis % x.rank, out.shape[axis % x.rank]
+    if isinstance(count, int):
+        places = [ops.narrow(x, axis, place, count, step) for place in range(size)]
+    elif x.op == "concat" and x.attr == axis and x.inputs[-1].shape[axis] == count and step == 1:
+        places = [*(as_shift(ops.narrow(x, axis, place, count)) for place in range(size - 1)), x.inputs[-1]]
+    else:
+        raise Unlowerable("it mixes tokens, and its input is not padded in front by a window less one")
+    return ops.concat([ops.unsqueeze(place, -1) for place in places], -1)
 
 
 @lowers("scaled_dot_product_attention")
