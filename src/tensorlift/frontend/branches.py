@@ -57,12 +57,12 @@ class _Within(Trace):
 
     @classmethod
     def of(cls, trace: Trace, lengths: LengthRange) -> Self:
-        return cls(*(getattr(trace, x.name) for x in fields(trace)), (lengths.first, lengths.last))
+        return cls(**{x.name: getattr(trace, x.name) for x in fields(trace)}, ends=(lengths.first, lengths.last))
 
     def size(self, size: int | torch.SymInt) -> Size:
         if (plain := super().size(size)) != UNKNOWN_SIZE or isinstance(size, int) or not self.is_size(size):
             return plain
-        (symbol,) = size.node.expr.free_symbols
+        symbol = next(iter(size.node.expr.free_symbols), None)
 
         def decided(choice: sympy.Expr) -> sympy.Expr:
             """A line that wins at both ends wins between them."""

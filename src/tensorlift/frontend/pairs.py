@@ -1,5 +1,6 @@
 """Reads a fixed value for each pair of tokens as a function of their distance."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from tensorlift.frontend.constants import checked_lengths
 from tensorlift.frontend.evaluate import evaluate, evaluate_in_blocks
 from tensorlift.frontend.graph import Node, ancestors
+from tensorlift.frontend.lengths import Limit, exact_length
 from tensorlift.frontend.rule import NearMiss
 from tensorlift.frontend.rules.masks import sampled_blocks
 from tensorlift.reference.mixers import visible
-from tensorlift.specs import Mask, token_axes
+from tensorlift.specs import Mask, Refusal, RefusedError, token_axes
 
 # A few roundings in float32.
 _ROUNDING = 2.0**-21
@@ -27,6 +29,34 @@ class Profile(NamedTuple):
 
 def is_pair(node: Node) -> bool:
     return len(token_axes(node.shape)) > 1
+
+
+def defined_length(nodes: list[Node], limit: Limit) -> Limit:
+    """As `exact_length`, but what goes by the distance is only tried for the nearest and the furthest pairs."""
+    lookups = {x: x.inputs[1] for x in nodes if x.op in ("embedding", "gather")}
+    lookups = {x: ids for x, ids in lookups.items() if ids.fixed and is_pair(ids)}
+    masks = [x for x in nodes if x.op == "constant" and is_pair(x)]
+    limit, _ = exact_length([x for x in nodes if x not in lookups and x not in masks], limit, long_rope=True)
+    pairwise = [x for x in masks if x.attr.is_pairwise(limit.tokens)]
+    limit, _ = exact_length([x for x in masks if x not in pairwise], limit)
+
+    def fault(length: int) -> Refusal | None:
+        for node in [*pairwise, *lookups]:
+            try:
+                read = evaluate(lookups.get(node, node), {}, np.array([0, length - 1]), length)
+            except (IndexError, RuntimeError):
+                return Refusal("a table of distances is read outside its rows.", node.location)
+            size = node.inputs[0].shape[0 if node.op == "embedding" else -1] if node in lookups else None
+            if isinstance(size, int) and not -size <= read.min() <= read.max() < size:
+                return Refusal(f"a table of distances is read outside its {size:,} rows.", node.location)
+        return None
+
+    if not fault(limit.tokens):
+        return limit
+    length = bisect_left(range(1, limit.tokens), True, key=lambda length: bool(fault(length)))
+    if (cause := fault(length + 1)) and not length:
+        raise RefusedError([cause])
+    return Limit(length, cause)
 
 
 def check_steady(node: Node, context: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from functools import partial, reduce
 
 import numpy as np
+from msgspec import UnsetType
 
 from tensorlift import specs
 from tensorlift.plan import rows, steps
@@ -15,7 +16,6 @@ from tensorlift.plan.views import Buffer, ElementType, Operands, View
 from tensorlift.reference.layout import rearrange
 from tensorlift.reference.rows import rotation_partners
 from tensorlift.specs import Program, Spec, Symbol, shape_at, token_axes
-from tensorlift.specs.mixers import BIASES
 
 MAX_UNROLLED_FOLD = 16
 
@@ -105,18 +105,20 @@ class Translator:
         return self._add(steps.MatmulStep(x, {"x": matrix}, len(x.columns), ids, output=y))
 
     def _attention(self, spec: specs.AttentionSpec, y: View) -> View:
-        def per_head(symbol: Symbol) -> View:
+        def per_head(symbol: Symbol | UnsetType | None) -> View | None:
+            if not symbol:
+                return None
             view = self._view(symbol)
             return view if view.is_shared else self._in_runs(view)
 
         q, k, v = self._groups(spec.q), self._groups(spec.k), self._groups(spec.v)
-        sinks, cache_type = per_head(spec.sinks) if spec.sinks else None, self._projected_type(spec.k, spec.v)
-        biases = {name: per_head(symbol) for name in BIASES if (symbol := getattr(spec, name))}
-        if biases and self._program.preview:
+        sinks, cache_type = per_head(spec.sinks), self._projected_type(spec.k, spec.v)
+        biases = per_head(spec.slopes), per_head(spec.distance_bias), per_head(spec.key_bias)
+        if any(biases) and self._program.preview:
             reason = "a block's preview is not defined for attention with a bias."
             raise specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
         return self._add(
-            steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, **biases, output=y)
+            steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, *biases, output=y)
         )
 
     def _scan(self, spec: specs.ScanSpec, y: View) -> View:

@@ -4,7 +4,6 @@ import numpy as np
 
 from tensorlift.reference.rows import Reader, softmax
 from tensorlift.specs import AttentionSpec, Mask
-from tensorlift.specs.mixers import BIASES
 
 
 def visible(mask: Mask, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -44,8 +43,8 @@ def attention(spec: AttentionSpec, read: Reader) -> np.ndarray:
     scores = spec.scale * (q @ k.mT)
     if spec.softcap is not None:
         scores = spec.softcap * np.tanh(scores / spec.softcap)
-    biases = {name: read(symbol) for name in BIASES if (symbol := getattr(spec, name))}
-    bias = score_bias(spec.mask, q.shape[1], k.shape[1], **biases)
+    biases = (read(x) if x else None for x in (spec.slopes, spec.distance_bias, spec.key_bias))
+    bias = score_bias(spec.mask, q.shape[1], k.shape[1], *biases)
     scores = np.where(bias == -np.inf, -np.inf, scores + bias)
     if spec.sinks is None:
         return np.where((bias == -np.inf).all(-1, keepdims=True), 0, softmax(scores)) @ v

@@ -5,8 +5,6 @@ from msgspec import UNSET, UnsetType
 
 from tensorlift.specs.base import Spec, Symbol
 
-BIASES = ("slopes", "distance_bias", "key_bias")
-
 
 class Mask(msgspec.Struct, frozen=True, omit_defaults=True):
     """Query i sees key j unless j > i (causal), j ≤ i − window, or they lie in different chunks."""

@@ -27,6 +27,7 @@ from tensorlift.frontend.checkpoint import clover
 from tensorlift.pytorch.ops.loss import cross_entropy
 from tensorlift.pytorch.ops.routing import combine_rows
 from tests import scans
+from tests.backends.cpu.test_biases import CASES, biased
 from tests.backends.cpu.test_kernels import attention
 from tests.backends.cpu.test_preview import router
 from tests.sketch import Sketch, T
@@ -45,6 +46,7 @@ def engines():
         sketch.linear(sketch.linear(sketch.rows(1024, dtype="bfloat16"), 1024, "bfloat16"), 1024, "bfloat16")
         yield sketch.on_gpu().engine
     yield router(np.zeros((1, 256)), 8, 0.9).on_gpu().engine
+    yield biased(1, *CASES[0]).on_gpu().engine
     yield scans.delta_rule(1, 2, 64, 64).on_gpu().engine
     yield scans.running_softmax(1, 512).on_gpu().engine
 

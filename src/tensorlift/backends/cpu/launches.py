@@ -126,7 +126,7 @@ class CpuLauncher(Launcher[Emitter]):
         keys, values = (self._target.panels(step.cache_type, depth) for depth in (q.size, PAGE_TOKENS))
         cost = costs.attention(step)
         sinks, slopes, by_distance, by_key = (
-            x and self.start(x) for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
+            self.start(x) if x else None for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
         )
         layout = PageLayout(self.pool(cost.reach), keys, values, len(v), v.size, len(q) // len(v) if by_key else 0)
         pages = dict(segments=_SEGMENTS, page_offset=self.reserve_in_pages(cost.reach, layout.bytes))

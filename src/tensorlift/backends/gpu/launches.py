@@ -163,7 +163,7 @@ class GpuLauncher(Launcher[AnyKernel]):
         _check_size("attention", "elements in a head", max(q.size, v.size), MOST_HEAD_SIZE)
         cost = costs.attention(step)
         sinks, slopes, by_distance, by_key = (
-            x and self.start(x) for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
+            self.start(x) if x else None for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
         )
         pages = Pages(step.cache_type, self.pool(cost.reach), k.groups, k.size, v.size, q.groups if by_key else 0)
         state = dict(_SPANS, offset=self.reserve_in_pages(cost.reach, pages.bytes))

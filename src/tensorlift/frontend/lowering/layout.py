@@ -246,7 +246,7 @@ def _slice_scatter(
 ) -> Node:
     if part.shape == x.shape:
         return part
-    if start and start > 0 and step == 1 and part.shape[axis] == _less(x.shape[axis], start):
+    if isinstance(start, int) and start > 0 and step == 1 and part.shape[axis] == _less(x.shape[axis], start):
         return ops.concat([_first_rows(x, axis, start), part], axis)
     size = fixed_size(x.shape[axis])
     if part.shape[axis] == Tokens() and not start and step == 1 and not (x.fixed and part.fixed):

@@ -15,6 +15,8 @@ weights, values, gate, log_total, sink = variables("weights values gate log_tota
 
 @rule("AttentionSpec", "attention", weights @ values)
 def attention(match: Match) -> AttentionSpec:
+    if token_axes(match.node.shape[:-2]):
+        raise NoMatch  # It stays within each token, as attention over a token's earlier layers does.
     return _attention(match, *before_softmax(match[weights]))
 
 
@@ -55,7 +57,7 @@ def _attention(match: Match, scores: Node, sinks: Node | None, sinks_source: Nod
         group=k_group,
         mask=mask,
         softcap=parts.softcap,
-        sinks=sinks and match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks_source or sinks),
+        sinks=match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks_source or sinks) if sinks else None,
         **{name: match.operand(x) for name, x in biases.items()},
     )
 
