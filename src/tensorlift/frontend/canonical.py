@@ -5,9 +5,17 @@ they were written, and the matcher looks through their association.
 """
 
 from tensorlift.frontend import ops
+from tensorlift.frontend.causality import size_before_tokens
 from tensorlift.frontend.graph import COMMUTATIVE_OPS, FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, apply
+from tensorlift.frontend.recipes import Recipe
+from tensorlift.frontend.reshapes import regrouped
+from tensorlift.frontend.trace import name_of
 from tensorlift.reference.pointwise import apply_map
-from tensorlift.specs import Shape
+from tensorlift.specs import Shape, token_axes
+
+_ZEROS = ("zeros", "new_zeros", "zeros_like")
+_FILLS = ("full", "new_full", "full_like")
+_KEEP_VALUES = ("clone", "alias", "view", "reshape", "flatten", "squeeze", "unsqueeze", "expand", "to", "_to_copy")
 
 
 def simplify(node: Node) -> Node | None:
@@ -16,11 +24,24 @@ def simplify(node: Node) -> Node | None:
     if node.op in LAYOUT_OPS:
         return _simplify_layout(node)
     match node:
+        case Node("constant") if "float" in node.dtype and token_axes(node.shape) and is_zeros(node):
+            # As a table over positions, what a loop adds its results to would be stored for the whole context.
+            return ops.expand(node.graph.lift(0), node.shape)
         case Node("sum" | "matmul", (x, *_)) if 0 in x.shape and 0 not in node.shape:
             return ops.expand(node.graph.lift(0), node.shape)
         case Node("sum", (Node("mul", (Node("pow") as power, Node("scalar") as factor)),), axis):
             return ops.fold("sum", power, axis) * factor
     return None
+
+
+def is_zeros(node: Node) -> bool:
+    if node.op != "constant":
+        return is_zeros(node.only_input) if node.op == "expand" else node.op == "scalar" and node.attr == 0
+    recipe = node.attr.recipe
+    while name_of(recipe.op) in _KEEP_VALUES and isinstance(recipe.args[0], Recipe):
+        recipe = recipe.args[0]
+    name = name_of(recipe.op)
+    return name in _ZEROS or (name in _FILLS and type(recipe.args[-1]) in (int, float, bool) and recipe.args[-1] == 0)
 
 
 def _simplify_operands(node: Node) -> Node | None:
@@ -81,6 +102,8 @@ def _simplify_layout(node: Node) -> Node | None:
             return ops.expand(x, node.shape)
         case Node("permute", (Node("permute", (x,), inner),), outer):
             return ops.permute(x, (inner[axis] for axis in outer))
+        case Node("reshape", (x,)) if x.op in MAP_OPS and (parted := _with_tokens_apart(x, node.shape)):
+            return parted
         case Node("reshape", (x,)):
             return _with_kept_axis(x, node.shape)
         case Node("slice", (Node("conv", inputs, padding),), (2, 0, 1)):
@@ -120,6 +143,19 @@ def _within_parts(joined: Node, start: int, count: int) -> Node | None:
             pieces.append(ops.narrow(part, axis, max(start, 0), overlap))
         start, end = start - size, end - size
     return ops.concat(pieces, axis) if pieces else None
+
+
+def _with_tokens_apart(node: Node, shape: Shape) -> Node | None:
+    """A map on [experts · tokens, width] that is then viewed as [experts, tokens, width] is a map on such views."""
+    if len(token_axes(shape)) != 1 or len(token_axes(node.shape)) != 1:
+        return None
+    if size_before_tokens(node.shape) == size_before_tokens(shape):
+        return None
+    operands = []
+    for x in node.inputs:
+        expanded, reshaped = regrouped((1,) * (node.rank - x.rank) + x.shape, node.shape, shape)
+        operands.append(x if x.op == "scalar" else ops.reshape(ops.expand(x, expanded), reshaped))
+    return apply(node.op, *operands)
 
 
 def _with_kept_axis(node: Node, shape: Shape) -> Node | None:

@@ -18,7 +18,7 @@ def token_mixing(program: Program) -> Iterator[Refusal]:
 
 
 def unchecked_lookups(program: Program) -> Iterator[Refusal]:
-    """Token ids are checked before each pass, constants when compiling, and a top k stays below its row's length."""
+    """Token ids are checked before each pass and constants when compiling. A top k or a clamp stays within bounds."""
     constant = {tensor.symbol for tensor in program.tensors if tensor.role == "constant"}
     known = Indices(program)
     for spec, location in zip(program.specs, program.locations, strict=True):
@@ -27,7 +27,7 @@ def unchecked_lookups(program: Program) -> Iterator[Refusal]:
         match spec:
             case specs.EmbeddingSpec() if spec.ids not in constant:
                 indices, size = spec.ids, program.shape(spec.table)[0]
-            case specs.ExpertLinearSpec():
+            case specs.ExpertLinearSpec() if spec.ids not in constant:
                 indices, size = spec.ids, program.shape(spec.weight)[0]
             case specs.GatherSpec():
                 indices, size = spec.indices, program.shape(spec.x)[-1]

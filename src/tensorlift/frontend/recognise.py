@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tensorlift.frontend import ops
 from tensorlift.frontend.constants import Constant, number
+from tensorlift.frontend.experts.facts import candidates
+from tensorlift.frontend.experts.sparsity import Sparsifier
 from tensorlift.frontend.graph import FOLD_OPS, Node
+from tensorlift.frontend.integers import Ranges
 from tensorlift.frontend.lowering import Lowered
 from tensorlift.frontend.matcher import matches
 from tensorlift.frontend.probe import Prober
+from tensorlift.frontend.products import within_tokens
 from tensorlift.frontend.rule import Match, NearMiss, NoMatch, Rule, generic_spec, symbol_of
 from tensorlift.frontend.rules import RULES
-from tensorlift.specs import Program, Refusal, Spec, Symbol, Tensor, product
+from tensorlift.specs import EmbeddingSpec, ExpertLinearSpec, Program, Refusal, Spec, Symbol, Tensor, product
 from tensorlift.specs.program import Role
 
 _LEAVES: dict[str, Role] = {"input": "input", "parameter": "parameter", "constant": "constant", "scalar": "constant"}
@@ -55,7 +61,8 @@ def find_idiom(rules: Sequence[Rule], node: Node, prober: Prober, context: int =
 class _Recogniser:
     def __init__(self, context: int) -> None:
         self._context = context
-        self._prober = Prober()
+        self._prober, self._sparsifier = Prober(), Sparsifier()
+        self._ranges = Ranges(context)
         self._nodes: dict[Symbol, Node] = {}
         self._specs: dict[Node, Spec] = {}
         self._replacements: dict[Node, Node] = {}
@@ -103,14 +110,36 @@ class _Recogniser:
         return node
 
     def _define(self, node: Node) -> None:
+        if sparse := self._sparsifier.rewritten(node):
+            self._replacements[node] = sparse
+            return None
+        node.graph.location, node.graph.dtype = node.location, node.dtype
+        if dense := self._sparsifier.notice(node):
+            self._refusals.append(dense)
         found = find_idiom(RULES, node, self._prober, self._context)
         if not isinstance(found, Idiom):
+            if node.op == "matmul" and not found and (respelled := within_tokens(node)):
+                self._replacements[node] = respelled
+                return None
             return self._define_generically(node, found)
         spec, match = found
         assert match.result is not None and match.replacement is not None
         self._nodes |= match.operands
-        self._specs[match.result] = spec
+        self._specs[match.result] = self._with_safe_indices(spec)
         self._replacements[match.node] = match.replacement
+
+    def _with_safe_indices(self, spec: Spec) -> Spec:
+        """Clamps computed indices that are known to fit. That changes none, and shows in the Program that they do."""
+        if not isinstance(spec, EmbeddingSpec | ExpertLinearSpec):
+            return spec
+        ids = self._nodes[spec.ids]
+        size = self._nodes[spec.table if isinstance(spec, EmbeddingSpec) else spec.weight].shape[0]
+        if ids.fixed or candidates(ids) or not (isinstance(size, int) and self._ranges.fit(ids, size)):
+            return spec
+        ids.graph.dtype = ids.dtype
+        clamped = ops.minimum(ops.maximum(ids, 0), size - 1)
+        self._nodes[symbol_of(clamped)] = clamped
+        return replace(spec, ids=symbol_of(clamped))
 
     def _define_generically(self, node: Node, near_miss: Refusal | None) -> None:
         if node.op in ("matmul", "conv", "unlowered"):

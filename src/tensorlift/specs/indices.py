@@ -28,6 +28,8 @@ class Indices:
         self._bounds = {program.inputs[0]: Bound(has_ids=True)}
         rows: dict[bool, list[int]] = {False: [], True: []}
         self.embeddings: set[Symbol] = set()
+        # A clamp bounds any integer: first from below, and then from above.
+        never_negative: set[object] = set()
         for spec in program.specs:
             match spec:
                 case TopKSpec():
@@ -36,6 +38,10 @@ class Indices:
                     self._merge(spec.output, spec.inputs, guarded=False)
                 case MapSpec("where", (_, *choices)):
                     self._merge(spec.output, choices, guarded=True)
+                case MapSpec("max", (_, 0)):
+                    never_negative.add(spec.output)
+                case MapSpec("min", (x, float() as highest)) if x in never_negative and _of_number(highest):
+                    self._bounds[spec.output] = Bound(int(highest) + 1)
                 case EmbeddingSpec() if (bound := self._bounds.get(spec.ids, Bound())).has_ids:
                     self.embeddings.add(spec.table)
                     rows[bound.guarded].append(size_at(program.shape(spec.table)[0], 0))

@@ -4,6 +4,7 @@ import math
 from functools import partial
 
 from tensorlift.frontend import ops
+from tensorlift.frontend.experts.facts import is_truth, is_whole
 from tensorlift.frontend.graph import Node, Operand, apply
 from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable, lowers
 from tensorlift.frontend.ops import exp, maximum, minimum, sigmoid, tanh, where
@@ -20,7 +21,7 @@ LOWERINGS |= {
     "special_expit": sigmoid,
     "relu": lambda x: maximum(x, 0),
     "logical_not": lambda x: apply("eq", x, 0),
-    "gt": lambda x, y: apply("lt", y, x),
+    **dict.fromkeys(("gt", "greater"), lambda x, y: apply("lt", y, x)),
     "ge": lambda x, y: apply("le", y, x),
     "ne": lambda x, y: 1 - apply("eq", x, y),
     "masked_fill": lambda x, mask, value: where(mask, value, x),
@@ -103,7 +104,7 @@ def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> N
 def _truths(out: Result, *operands: Node) -> list[Node]:
     if out.dtype != "bool":
         raise Unlowerable("it works on the bits of integers")
-    return [1 - apply("eq", x, 0) for x in operands]
+    return [x if is_truth(x) else 1 - apply("eq", x, 0) for x in operands]
 
 
 @lowers("__and__", "bitwise_and", "logical_and")
@@ -128,7 +129,7 @@ def _cast(out: Result, x: Node, *target: object) -> Node:
         return x
     if out.dtype == "bool":
         return _truths(out, x)[0]
-    if out.dtype == "int64" and "float" not in x.dtype:
+    if out.dtype in ("int64", "int32") and ("float" not in x.dtype or is_whole(x)):
         return x
     raise Unlowerable(f"it converts {x.dtype} to {out.dtype}")
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from tensorlift.frontend import ops
+from tensorlift.frontend.experts.facts import is_truth
 from tensorlift.frontend.graph import Node, apply
 from tensorlift.frontend.lowering.table import Result, Unlowerable, fixed_size, lowers
 from tensorlift.frontend.ops import exp, log, reshape, rsqrt
@@ -52,19 +53,28 @@ def _average(out: Result, x: Node, dim: Axes = None, keepdim: bool = False) -> N
 
 
 @lowers("amax", "max.default")
-def _largest(out: Result, x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
+def largest(out: Result, x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
     return reshape(fold_axes("amax", x, dim), out.shape)
 
 
 @lowers("amin", "min.default")
 def _smallest(out: Result, x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
-    return -_largest(out, -x, dim)
+    return -largest(out, -x, dim)
 
 
-@lowers("max.dim")
-def _largest_and_index(out: Result, x: Node, dim: int, keepdim: bool = False) -> list[Node]:
-    """A result left off the list is unlowerable."""
-    return [_largest(out, x, dim)]
+@lowers("any")
+def _any(out: Result, x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
+    return largest(out, x if is_truth(x) else 1 - apply("eq", x, 0), dim)
+
+
+@lowers("all")
+def _all(out: Result, x: Node, dim: Axes = None, keepdim: bool = False) -> Node:
+    return 1 - largest(out, apply("eq", x, 0), dim)
+
+
+@lowers("count_nonzero")
+def _count_nonzero(out: Result, x: Node, dim: Axes = None) -> Node:
+    return _sum(out, 1 - apply("eq", x, 0), dim)
 
 
 @lowers("var.correction")
@@ -82,7 +92,7 @@ def _sample_variance(out: Result, x: Node, dim: Axes, unbiased: bool = True, kee
 def _norm(out: Result, x: Node, order: float | None = 2, dim: Axes = None, keepdim: bool = False) -> Node:
     order = 2 if order is None else order
     if order == math.inf:
-        return _largest(out, apply("abs", x), dim)
+        return largest(out, apply("abs", x), dim)
     if order <= 0:
         raise Unlowerable(f"its order is {order}")
     return reshape(fold_axes("sum", apply("abs", x) ** order, dim) ** (1 / order), out.shape)
