@@ -239,6 +239,75 @@ def causal_conv(d: Draft) -> list[str]:
 
 
 def experts(d: Draft) -> list[str]:
+    return d.any(batched_experts, expert_loop, expert_loop, expert_loop)(d)
+
+
+def expert_loop(d: Draft) -> list[str]:
+    """Expert 1 seldom has tokens, so a skip that changes something shows in PyTorch's result."""
+    count, cols = 3, 4
+    d.rows("logits", "r", count, then=f"[0] - {d.any(9, 9, 0)} * (torch.arange({count}) == 1)")
+    d.rows("x", "a", cols, then="[0]")
+    d.weight("cube", count, cols, cols)
+    d.weight("bias", count, cols)
+    k, form = d.site(2, 1, count), d.any("where", "where", "mask", "sorted", "weighted", "bmm")
+    label, own = d.site("e", "2 - e", "e + 1", "e // 2"), d.site("e", "e - 1", "0", "2 * e % 3")
+    numbers = d.site(f"range({count})", f"range(1, {count})", "(2, 0, 1)", "(0, 2)", "(0, 1, 1, 2)")
+    after = d.site(d.any("", ".tanh()", f" + bias[{own}]"), ".sigmoid()", ".softmax(-1)", " + e", " * e", ".flip(-1)")
+    after += d.site("", doubtful=(".softmax(0)", ".cumsum(0)", "[:1]"))
+    skip = d.site("continue", "pass", doubtful=("break", "y = y * 2; continue"))
+    extra = d.site("", doubtful=("y = y + 1", "y = y * 0.5", "x = x * 2", "scale += 1"))
+
+    def expert(rows: str) -> str:
+        return f"({rows} @ cube[{own}]{d.site('.T', '')}){after}"
+
+    def skipping(*tests: str) -> list[str]:
+        return d.any([], [f"if {d.any(*tests)}:", f"    {skip}", extra])
+
+    start, end = [f"y, scale = {d.site('torch.zeros_like(x)', 'x.clone()')}, 1"], "y * scale"
+    gates = f"gates = torch.full_like(logits, {d.site(0.0, 0.1)}).scatter(1, ids, p)"
+    if form == "where":
+        rows = f"{expert(d.site('x[token]', '(x * 2)[token]'))} * p[token, {d.site('slot', 0, -1)}, None]"
+        others = (f"not (ids[:, 0] == {label}).any()", "not (ids == 1).any()", "len(token) < 200")
+        body = [
+            f"token, slot = torch.where(ids {d.site('==', '!=', '<=')} {label})",
+            *skipping(*(d.site(x, doubtful=others) for x in ("len(token) == 0", "not slot.numel()"))),
+            d.site(f"y = y.index_add(0, token, {rows})", doubtful=(f"y[token] += {rows}", f"y[token] = {rows}")),
+        ]
+    elif form == "mask":
+        rows = f"{expert('x[mask]')} * p[mask, :1]"
+        body = [
+            "mask = " + d.any(f"ids[:, {d.site(0, -1)}] == {label}", f"(ids == {label}).{d.site('any', 'all')}(-1)"),
+            *skipping("not mask.any()", d.site("mask.sum() == 0", doubtful=("mask.sum() < 200", "not mask.all()"))),
+            f"y = y.index_put((torch.where(mask)[0],), {rows}, {d.site(True, False)})",
+        ]
+    elif form == "sorted":
+        counted = d.site("ids.flatten()", doubtful=("ids[:, 0]", "(2 - ids).flatten()"))
+        order = d.site("ids.flatten()", doubtful=("ids.T.flatten()", "ids.flip(-1).flatten()"))
+        start += [f"order, counts = {order}.argsort(), {counted}.bincount(minlength={count}).tolist()", "first = 0"]
+        weights = d.site("p.flatten()", "p.flip(-1).flatten()")
+        body = [
+            *skipping(f"counts[{d.site('e', doubtful=('e - 1',))}] == 0"),
+            f"part = order[first : first + counts[{d.site('e', doubtful=('0',))}]]",
+            f"y = y.index_add(0, part // {k}, {expert(f'x[part // {k}]')} * {weights}[part, None])",
+            f"first = first + counts[e]{d.site('', doubtful=(' + 1',))}",
+        ]
+    elif form == "weighted":
+        start.append(gates)
+        body = [
+            *skipping(f"not (ids == {d.site('e', doubtful=('1',))}).any()"),
+            f"y = y {d.site('+', '-')} {d.site('gates[:, e, None]', 'gates[:, e - 1, None]')} * ({expert('x')})",
+        ]
+    else:
+        rows = f"(x.repeat({count}, 1) * gates.{d.site('T', 'flip(-1).T')}.reshape(-1, 1)).view({count}, -1, {cols})"
+        middle = d.site(".tanh()", ".sigmoid()", ".relu()", " + bias[:, None]", ".flip(0)", ".softmax(0)")
+        start.append(gates)
+        body, end = [], f"torch.bmm(torch.bmm({rows}, cube){middle}, cube.mT).{d.site('sum', 'mean', 'amax')}(0)"
+    loop = [f"for e in {numbers}:", *(f"    {line}" for line in body if line)] if body else []
+    lines = [f"p, ids = logits.softmax(-1).topk({k})", *start, *loop, f"return {end}"]
+    return ["def layer(x):", *(f"    {line}" for line in lines), "y = layer(x)[None]"]
+
+
+def batched_experts(d: Draft) -> list[str]:
     count, cols, outputs = d.any((4, 4, 4), (6, 10, 7))
     # Equal scores have no defined order in PyTorch, so the router reads the table without tiny or zero rows.
     d.rows("logits", "r", count, then="[0]")
@@ -298,6 +367,6 @@ IDIOMS = {
     "Rope": (rope, 4),
     "Attention": (attention, 4),
     "CausalConv": (causal_conv, 2),
-    "ExpertLinear": (experts, 2),
+    "ExpertLinear": (experts, 4),
     "GatedDelta": (gated_delta, 1),
 }

@@ -8,6 +8,9 @@ from torch import nn
 
 import tensorlift
 from tensorlift import RefusedError, reference
+from tensorlift.frontend.branches import lower_longest
+from tensorlift.frontend.graph import ancestors
+from tensorlift.frontend.integers import counted_length
 from tensorlift.frontend.lift import lift_model
 from tensorlift.specs import Symbol
 from tests.support import assert_matches_eager, checked_lift, eager_logits, randn, random_ids, titled
@@ -149,6 +152,13 @@ def sorted_and_filled(m, x, ids, weights):
     return (out[order.argsort()].view(-1, K, H) * weights[..., None]).sum(1)
 
 
+def sorted_and_split(m, x, ids, weights):
+    order, counts = ids.flatten().argsort(), F.one_hot(ids, E).sum((0, 1)).tolist()
+    tokens = order.div(K, rounding_mode="trunc")
+    results = torch.cat([m.cube(rows, e) for e, rows in enumerate(x[tokens].split(counts))])
+    return x.index_add(0, tokens, results * weights.flatten()[order][:, None])
+
+
 def weighted_densely(m, x, ids, weights):
     gates = x.new_zeros(x.shape[0], E).scatter(1, ids, weights)
     return sum(gates[:, e, None] * expert(x) for e, expert in enumerate(m.experts))
@@ -165,7 +175,7 @@ def stacked_and_gathered(m, x, ids, weights):
 
 
 def scaled_before_a_bmm(m, x, ids, weights):
-    gates = x.new_zeros(x.shape[0], E).scatter(1, ids, weights)
+    gates = torch.full_like(m.router(x), -torch.inf).scatter(1, ids, weights).sigmoid()
     rows = (x.repeat(E, 1) * gates.T.reshape(-1, 1)).view(E, -1, H)
     gate, up = torch.bmm(rows, m.up.mT).chunk(2, -1)
     return torch.bmm(F.silu(gate) * up, m.down).sum(0)
@@ -178,7 +188,7 @@ def repeating_ids_and_some_experts(m, x, ids, weights):
 
 SPELLINGS = [
     *(where_and_index_add, masks_and_add_at, hits_of_one_hot, mask_over_tokens, mask_for_each_slot, repeated_rows),
-    *(argmax_and_unique, counts_as_a_test, sorted_and_cut, sorted_and_collected, sorted_and_filled),
+    *(argmax_and_unique, counts_as_a_test, sorted_and_cut, sorted_and_collected, sorted_and_filled, sorted_and_split),
     *(
         weighted_densely,
         stacked_and_weighted,
@@ -240,7 +250,8 @@ def over_a_threshold(m, x, ids, weights):
     [(unlike_experts, "not all alike"), (bias_after_the_scale, "not provably"), (over_a_threshold, "not provably")],
 )
 def test_experts_that_run_on_every_token_say_so(spelling, reason):
-    refusals = checked_program(Mixture(spelling)).refusals
+    with pytest.warns(UserWarning, match="run on every token"):
+        refusals = checked_program(Mixture(spelling)).refusals
     assert refusals and all("run on every token" in x.reason and reason in x.reason for x in refusals)
     assert all(x.location.startswith("test_expert_loops.py:") for x in refusals)
 
@@ -307,3 +318,20 @@ def test_products_within_a_token():
     model = tensorlift.load(module)
     assert len(titled(model.program, "ExpertLinear")) == 1
     assert_matches_eager(model, module, random_ids(40))
+
+
+def test_positions_that_skip_padding_must_fit_their_table():
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.embed, self.places = nn.Embedding(211, H), nn.Embedding(30, H)
+
+        def forward(self, ids):
+            mask = ids.ne(1).int()
+            return self.embed(ids) + self.places((mask.cumsum(1).type_as(mask) * mask).long() + 1)
+
+    module = Padded()
+    lowered, limit = lower_longest(module, 64)
+    assert counted_length(ancestors(lowered.outputs), limit).tokens == 28
+    assert_matches_eager(tensorlift.load(module, context=28), module, random_ids(28, vocabulary=4))

@@ -4,6 +4,8 @@ Subtraction, division, negation and roots are already sums, products and powers.
 they were written, and the matcher looks through their association.
 """
 
+import math
+
 from tensorlift.frontend import ops
 from tensorlift.frontend.causality import size_before_tokens
 from tensorlift.frontend.graph import COMMUTATIVE_OPS, FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, apply
@@ -24,7 +26,7 @@ def simplify(node: Node) -> Node | None:
     if node.op in LAYOUT_OPS:
         return _simplify_layout(node)
     match node:
-        case Node("constant") if "float" in node.dtype and token_axes(node.shape) and is_zeros(node):
+        case Node("constant") if "float" in node.dtype and token_axes(node.shape) and fill_value(node) == 0:
             # As a table over positions, what a loop adds its results to would be stored for the whole context.
             return ops.expand(node.graph.lift(0), node.shape)
         case Node("sum" | "matmul", (x, *_)) if 0 in x.shape and 0 not in node.shape:
@@ -34,14 +36,19 @@ def simplify(node: Node) -> Node | None:
     return None
 
 
-def is_zeros(node: Node) -> bool:
+def fill_value(node: Node) -> float | None:
+    """The number that the code filled this tensor with, if that is a scalar, zero or minus infinity."""
     if node.op != "constant":
-        return is_zeros(node.only_input) if node.op == "expand" else node.op == "scalar" and node.attr == 0
+        return fill_value(node.only_input) if node.op == "expand" else node.attr if node.op == "scalar" else None
     recipe = node.attr.recipe
     while name_of(recipe.op) in _KEEP_VALUES and isinstance(recipe.args[0], Recipe):
         recipe = recipe.args[0]
     name = name_of(recipe.op)
-    return name in _ZEROS or (name in _FILLS and type(recipe.args[-1]) in (int, float, bool) and recipe.args[-1] == 0)
+    if name in _ZEROS:
+        return 0.0
+    # Any type holds these exactly.
+    value = recipe.args[-1] if name in _FILLS and isinstance(recipe.args[-1], int | float) else None
+    return value if value == 0 or (value == -math.inf and "float" in node.dtype) else None
 
 
 def _simplify_operands(node: Node) -> Node | None:

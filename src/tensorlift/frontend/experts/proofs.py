@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorlift.frontend.canonical import is_zeros
+from tensorlift.frontend.canonical import fill_value
 from tensorlift.frontend.experts import facts
 from tensorlift.frontend.experts.facts import is_never_negative, known_values, origins, sample_shape
 from tensorlift.frontend.experts.guards import Guards
@@ -105,7 +105,7 @@ class _Assumptions:
                 return True
             case Node("reshape", (x,)) if old.op == "reshape" and old.only_input.shape == x.shape:
                 return self.are_equal(x, old.only_input)
-        return is_zeros(old) and self.is_zero(new)
+        return fill_value(old) == 0 and self.is_zero(new)
 
 
 def _compared_ids(node: Node) -> tuple[Node, np.ndarray] | None:

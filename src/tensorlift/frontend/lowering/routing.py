@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.canonical import is_zeros
+from tensorlift.frontend.canonical import fill_value
 from tensorlift.frontend.experts.facts import are_distinct, candidates
 from tensorlift.frontend.experts.proofs import PROOFS
 from tensorlift.frontend.experts.sparsity import SELECTS
@@ -86,7 +86,8 @@ def _scatter(x: Node, dim: int, indices: Node, source: Operand) -> Node:
         if not are_distinct(indices, -1):
             raise Unlowerable("its indices are not one top k, so they might repeat")
         source = _scattered(x, hits, indices, source)
-    return ops.where(ops.reshape(ops.fold("amax", hits, -1), x.shape), source, 0 if is_zeros(x) else x)
+    filler = fill_value(x)
+    return ops.where(ops.reshape(ops.fold("amax", hits, -1), x.shape), source, x if filler is None else filler)
 
 
 @lowers("scatter_add")

@@ -3,14 +3,14 @@
 import string
 from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tensorlift.frontend.holding.routing.counts import Count
+from tensorlift.frontend.holding.routing.counts import Count, Counts
 from tensorlift.frontend.holding.routing.rows import Position, Rows, Selection, joined
 from tensorlift.frontend.holding.routing.standins import (
     StandIn,
@@ -223,10 +223,11 @@ def _special(name: str, rows: Rows, args: tuple[Any, ...], kwargs: dict[str, Any
         case "unbind", _ if len(positions) > 1 and _argument(args, kwargs, 0, 0) in (1, -1):
             return tuple(Rows.indices(selection, position.axis) for position in positions)
         case "split" | "split_with_sizes", _ if is_sorted and _argument(args, kwargs, 1, 0) == 0:
-            sizes, ends = args[0] if args else next(iter(kwargs.values())), [Count({})]
-            for place in range(len(sizes)):
-                ends.append(ends[-1] + sizes[place])
-            return tuple(_indexed(rows, slice(*bounds)) for bounds in pairwise(ends))
+            sizes = args[0] if args else next(iter(kwargs.values()))
+            counts = sizes.items[: len(sizes)] if isinstance(sizes, Counts) else list(leaves(sizes))
+            if all(isinstance(x, Count) for x in counts):
+                ends = accumulate(counts, Count.plus, initial=Count({}))
+                return tuple(_indexed(rows, slice(*bounds)) for bounds in pairwise(ends))
         case "getitem", [index]:
             return _indexed(rows, index)
         case "flatten", [] if not kwargs:
