@@ -148,6 +148,8 @@ class Counts(StandIn):
                 return self.items[place if place >= 0 else place + len(self)]
             case "getitem", [Counts(), slice() as part] if len(self):
                 return like(self.items[part])
+            case "unbind", _ if len(self):
+                return tuple(self.items)
             case "iter", _:
                 return iter(self.items)
             case "sub", [Counts() as x, Counts() as y] if x.counts is y.counts and len(x.items) == len(y.items):

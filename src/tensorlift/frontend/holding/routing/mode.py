@@ -18,11 +18,22 @@ from tensorlift.frontend.holding.routing.counts import NEGATIONS, Count, Counts,
 from tensorlift.frontend.holding.routing.rows import Position, Rows, Selection, joined
 from tensorlift.frontend.holding.routing.rowwise import on_rows
 from tensorlift.frontend.holding.routing.skips import Skips, user_frame
-from tensorlift.frontend.holding.routing.standins import PLAIN_LOOP, StandIn, is_writing, leaves, replaced, same_sizes
+from tensorlift.frontend.holding.routing.standins import (
+    PLAIN_LOOP,
+    StandIn,
+    is_writing,
+    leaves,
+    method,
+    replaced,
+    same_sizes,
+)
 from tensorlift.frontend.locations import Args, Kwargs, Op
 
 _CHOOSING = ("topk", "argmax", "argmin", "max", "min")
 _INTEGERS = (torch.int64, torch.int32)
+# A traced tensor's `tolist` is `unbind` and `item`.
+_ON_COUNTS = ("numpy", "cumsum", "unbind", "__getitem__")
+_ON_INTEGERS = ("item", "unique", "bincount", "sort", "argsort", *_ON_COUNTS)
 
 
 class _Choice(NamedTuple):
@@ -39,6 +50,8 @@ class Routing(TorchFunctionMode):
         self._choices: Any = WeakIdKeyDictionary()
         self._latest: _Choice | None = None
         self._negated: Any = WeakIdKeyDictionary()
+        # Bounds are compared by which counts they are made of, so a vector keeps its stand-in until it is written.
+        self._counts: Any = WeakIdKeyDictionary()
         # Tensors that are filled with sorted rows piece by piece.
         self._filled: Any = WeakIdKeyDictionary()
         self._skips, self._undo = Skips(), ExitStack()
@@ -150,7 +163,7 @@ class Routing(TorchFunctionMode):
                 return Rows(selection, dense, tuple(map(Position, range(x.dim()))))
             case "item" if x.dtype == torch.bool and same_sizes([x.numel()], [1]):
                 return Test(x.clone(), self._negated[x])
-            case _ if name.startswith("__") or x.dtype not in _INTEGERS:
+            case _ if name not in _ON_INTEGERS or x.dtype not in _INTEGERS:
                 pass
             case "item" if same_sizes([x.numel()], [1]):
                 return Count({(Source(x.clone()), None): 1})
@@ -165,9 +178,13 @@ class Routing(TorchFunctionMode):
                 selection = Selection(None, keys=x.clone())
                 order = Rows.indices(selection, 0)
                 return order if name == "argsort" else torch.return_types.sort((Rows(selection, x.clone()), order))
-            case "tolist" | "numpy" | "cumsum" if isinstance(x.shape[0], int):
-                counts = Counts.of(x)
-                return counts.answer(getattr(Tensor, name), (counts, *args), kwargs)
+            case "__getitem__" if not isinstance(args[0], int):
+                pass
+            case _ if name in _ON_COUNTS and isinstance(x.shape[0], int):
+                version, counts = self._counts.get(x, (None, None))
+                if version != x._version:
+                    self._counts[x] = x._version, (counts := Counts.of(x))
+                return counts.answer(method(name), (counts, *args), kwargs)
         return None
 
     def _bincount(self, ids: Tensor, weights: object = None, minlength: int = 0) -> Counts | None:

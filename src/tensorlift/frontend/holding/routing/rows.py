@@ -34,11 +34,10 @@ class Selection:
 
     def piece(self, start: object, stop: object) -> "Selection":
         """Sorted rows from `start` up to `stop`, which must be those of one expert."""
-        first, last = Count.of(start or 0 if isinstance(start, int | None) else start), Count.of(stop)
-        match list(last.plus(first, -1).terms.items()) if first is not None and last is not None else []:
-            case [((counts, int() as expert), 1)] if self.keys is not None and first is not None and last is not None:
-                earlier = {(counts, other): 1 for other in range(expert)}
-                if first.terms == earlier and first.constant == last.constant == 0:
+        first, last = Count.of(0 if start is None else start), Count.of(stop)
+        if self.keys is not None and first is not None and last is not None and first.constant == last.constant == 0:
+            match list(last.plus(first, -1).terms.items()):
+                case [((counts, int() as expert), 1)] if first.terms == {(counts, e): 1 for e in range(expert)}:
                     return self._piece(self.keys, counts, expert)
         advice = "Cut the sorted rows at the running sums of bincount(ids, minlength=experts), or split them by it."
         refuse("these bounds are not provably those of one expert's sorted rows.", advice)
