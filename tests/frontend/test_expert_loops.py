@@ -225,6 +225,15 @@ def test_a_loop_runs_natively():
     assert_matches_eager(tensorlift.load(module), module, random_ids(70))
 
 
+def test_all_that_is_added_to_rows_is_written_back():
+    def spelling(m, x, ids, weights):
+        y, mask = x.clone(), ids[:, 0] == 1
+        y[mask] = y[mask] + 1 + x[mask]
+        return y
+
+    checked_program(Mixture(spelling))
+
+
 def test_a_loop_is_lifted_with_a_fixed_number_of_rows():
     module = Mixture(where_and_index_add)
     module.forward = module.mix

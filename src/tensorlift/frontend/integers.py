@@ -17,7 +17,7 @@ from tensorlift.frontend.lengths import Limit
 from tensorlift.specs import MapSpec, Refusal, ScanBody, size_at
 from tensorlift.specs.indices import MAX_INDEX
 
-_ARITHMETIC = ("add", "mul", "pow", "sum", "scan")
+_ARITHMETIC = ("add", "mul", "pow", "sum")
 
 
 class Range(NamedTuple):
@@ -107,7 +107,8 @@ def inexact_integers(nodes: list[Node], id_limit: int, context: int) -> Iterator
     """`nodes` come after their inputs."""
     ranges = Ranges(context, id_limit)
     for node in nodes:
-        if node.fixed or "int" not in node.dtype or node.op not in _ARITHMETIC:
+        is_arithmetic = node.op in _ARITHMETIC or (node.op == "scan" and _is_running_sum(node.attr))
+        if node.fixed or "int" not in node.dtype or not is_arithmetic:
             continue
         if ranges.of(node).magnitude > min(MAX_INDEX, np.iinfo(node.dtype).max):
             yield Refusal("this integer may grow too large to be exact in float32.", node.location)

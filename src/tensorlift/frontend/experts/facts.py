@@ -32,8 +32,13 @@ def moved(node: Node, values: np.ndarray) -> np.ndarray:
     return reference.apply(generic_spec(node), lambda _: values, sample_shape(node))
 
 
+def source(node: Node) -> Node:
+    """The node that layout ops made this one from."""
+    return source(node.only_input) if only_moves(node) else node
+
+
 def origins(node: Node) -> tuple[Node, np.ndarray]:
-    """The node that layout ops made this one from, and for each element its flat index there."""
+    """The node's source, and for each element its flat index there."""
     chain = []
     while only_moves(node):
         chain.append(node)
@@ -59,8 +64,9 @@ def known_values(node: Node) -> np.ndarray | None:
 def candidates(ids: Node) -> int | None:
     """If every element is an index that a top k gave, how many there were to choose from."""
     if ids.op == "top_k":
-        count = ids.only_input.shape[-1]
-        return count if isinstance(count, int) else None
+        *rows, count = ids.only_input.shape
+        has_every_token = all(size > 0 if isinstance(size, int) else not size.plus for size in rows)
+        return count if isinstance(count, int) and has_every_token else None
     sources = ids.inputs if ids.op in LAYOUT_OPS else ids.inputs[:1] if ids.op == "gather" else ()
     counts = [candidates(x) for x in sources]
     return max(filter(None, counts)) if counts and all(counts) else None
@@ -70,9 +76,9 @@ def are_distinct(ids: Node, axis: int) -> bool:
     """Whether the values along this axis are different places of one top k."""
     if ids.shape[axis] == 1:
         return True
-    root, indices = origins(ids)
-    if root.op != "top_k":
+    if source(ids).op != "top_k":
         return False
+    root, indices = origins(ids)
     indices = np.sort(indices, axis)
     return bool(np.diff(indices, axis=axis).all() and not np.diff(indices // root.attr, axis=axis).any())
 
@@ -101,8 +107,8 @@ def is_never_negative(node: Node, depth: int = _DEPTH) -> bool:
             return True
         case Node("where", (_, *sources)):
             pass
-        case Node("pow" | "gather", (source, _)):
-            sources = [source]
+        case Node("pow" | "gather", (base, _)):
+            sources = [base]
         case Node(op) if op in LAYOUT_OPS | FOLD_OPS or op in ("add", "mul", "min", "max"):
             sources = list(node.inputs)
         case _:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.experts.facts import known_values, origins, same_elements
+from tensorlift.frontend.experts import facts
+from tensorlift.frontend.experts.facts import known_values, same_elements
 from tensorlift.frontend.experts.guards import Guards
 from tensorlift.frontend.experts.stacking import Stacker
 from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node, ancestors, apply, broadcast
@@ -98,7 +99,7 @@ class Picker:
         if len(node.inputs) != node.shape[axis] or len(set(map(self._stacker.form, node.inputs))) > 1:
             return None
         stack = self._stacker.stack(node.inputs)
-        behind, _ = origins(stack)
+        behind = facts.source(stack)
         # Stacking gives a concatenation back if it can do no better.
         if behind.op == "concat" and len(behind.inputs) == len(node.inputs) and behind.attr == 0:
             return None

@@ -8,7 +8,7 @@ from functools import reduce
 import numpy as np
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.experts.facts import are_distinct, candidates, origins
+from tensorlift.frontend.experts.facts import are_distinct, candidates, source
 from tensorlift.frontend.experts.guards import Guard, Guards
 from tensorlift.frontend.experts.picking import Dense, Picker
 from tensorlift.frontend.experts.stacking import Stacker
@@ -52,7 +52,7 @@ class Sparsifier:
         """For a node that goes into the Program as it is: whether it masks what an expert computes for all tokens."""
         match node:
             case Node("matmul", (rows, weight)) if not token_axes(weight.shape):
-                gated = (ids for ids, _ in self._gated(origins(rows)[0]) if candidates(ids))
+                gated = (ids for ids, _ in self._gated(source(rows)) if candidates(ids))
                 picker = next(map(self._picker, gated), None)
             case Node("gather", (results, Node("expand") as ids)) if candidates(ids):
                 picker = self._picker(ids) if self._picker(ids).runs_experts(results) else None
@@ -73,7 +73,7 @@ class Sparsifier:
                 yield ids, value
 
     def _picker(self, ids: Node) -> Picker:
-        choice, _ = origins(ids)
+        choice = source(ids)
         if choice not in self._pickers:
             self._pickers[choice] = Picker(self._guards, self._stacker, set(ancestors([choice])))
         return self._pickers[choice]

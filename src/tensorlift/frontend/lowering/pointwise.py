@@ -104,7 +104,7 @@ def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> N
 def _truths(out: Result, *operands: Node) -> list[Node]:
     if out.dtype != "bool":
         raise Unlowerable("it works on the bits of integers")
-    return [x if is_truth(x) else 1 - apply("eq", x, 0) for x in operands]
+    return [x if x.dtype == "bool" and is_truth(x) else 1 - apply("eq", x, 0) for x in operands]
 
 
 @lowers("__and__", "bitwise_and", "logical_and")

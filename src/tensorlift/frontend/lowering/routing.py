@@ -68,7 +68,7 @@ def _one_hot(out: Result, ids: Node, classes: int) -> Node:
 @lowers("gather")
 def _gather(x: Node, dim: int, indices: Node, sparse_grad: bool = False) -> Node:
     size = fixed_size(x.shape[dim])
-    if not token_axes(x.shape) and all(other == 1 for other in ops.resized(x, dim, 1)):
+    if token_axes(indices.shape) and all(other == 1 for other in ops.resized(x, dim, 1)):
         return ops.embedding(ops.reshape(x, (size,)), indices)
     if ops.resized(x, dim, 1) != ops.resized(indices, dim, 1):
         raise Unlowerable("its indices cover only some of the rows")

@@ -33,7 +33,7 @@ def write(x: Tensor, index: object, value: object, is_mask: Callable[[object], b
 
 def _parts(x: Tensor, index: object, is_mask: Callable[[object], bool]) -> tuple[Tensor, Index, list[Any]]:
     """The tensor without the axes that leading numbers choose from, what picks its rows, and the index of the rest."""
-    entries = list(index) if isinstance(index, tuple) else [index]
+    entries: list[Any] = list(index) if isinstance(index, tuple) else [index]
     while isinstance(entries[0], int):
         x = x[entries.pop(0)]
     indices = []

@@ -31,6 +31,7 @@ from tensorlift.frontend.locations import Args, Kwargs, Op
 
 _CHOOSING = ("topk", "argmax", "argmin", "max", "min")
 _INTEGERS = (torch.int64, torch.int32)
+_DESCRIBING = ("__get__", "size", "dim")
 # A traced tensor's `tolist` is `unbind` and `item`.
 _ON_COUNTS = ("numpy", "cumsum", "unbind", "__getitem__")
 _ON_INTEGERS = ("item", "unique", "bincount", "sort", "argsort", *_ON_COUNTS)
@@ -41,6 +42,11 @@ class _Choice(NamedTuple):
 
     number: int
     candidates: int
+
+
+class _Sorted(NamedTuple):
+    values: Rows
+    indices: Rows
 
 
 class Routing(TorchFunctionMode):
@@ -71,8 +77,9 @@ class Routing(TorchFunctionMode):
             return answer
         match name, args:
             case "__setitem__", [Tensor() as x, slice() as part, Rows() as rows]:
-                return self._fill(x, part, rows)
-        if self._filled:
+                self._fill(x, part, rows)
+                return None
+        if self._filled and name not in _DESCRIBING:
             args, kwargs = replaced((args, kwargs), self._as_sorted_rows)
         given = list(leaves((args, kwargs)))
         target = kwargs.get("out", args[0] if args and is_writing(func, kwargs) else None)
@@ -134,13 +141,14 @@ class Routing(TorchFunctionMode):
     def _answer(self, name: str, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any], given: list[Any]) -> object:
         x = args[0] if args else None
         if name in ("__getitem__", "__setitem__") and isinstance(x, Tensor):
-            index = indexing.with_hits(args[1])
+            index: Any = indexing.with_hits(args[1])
             args = x, index, *args[2:]
             if any(isinstance(entry, Rows) or self._is_mask(entry) for entry in leaves(index)):
                 if name == "__getitem__":
                     return indexing.read(x, index, self._is_mask)
                 if isinstance(args[2], Rows) or not (self._is_mask(index) and same_sizes(index.shape, x.shape)):
-                    return indexing.write(x, index, args[2], self._is_mask)
+                    indexing.write(x, index, args[2], self._is_mask)
+                    return None
         if any(isinstance(value, Rows) for value in given):
             if name == "bincount" and isinstance(x, Rows) and x.selection.keys is not None and not x.positions:
                 return self._bincount(x.dense_for(x.selection), *args[1:], **kwargs)
@@ -177,7 +185,7 @@ class Routing(TorchFunctionMode):
             case "sort" | "argsort" if not any(args[1:]) and not kwargs.get("descending"):
                 selection = Selection(None, keys=x.clone())
                 order = Rows.indices(selection, 0)
-                return order if name == "argsort" else torch.return_types.sort((Rows(selection, x.clone()), order))
+                return order if name == "argsort" else _Sorted(Rows(selection, x.clone()), order)
             case "__getitem__" if not isinstance(args[0], int):
                 pass
             case _ if name in _ON_COUNTS and isinstance(x.shape[0], int):

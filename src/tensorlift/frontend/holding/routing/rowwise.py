@@ -172,9 +172,9 @@ def _derived(source: Rows, selection: Selection, dense: Tensor) -> Rows:
 def _note_addition(total: Rows, operands: Sequence[object]) -> None:
     """`y[indices] += rows` reads, adds and writes, and is better traced as one addition."""
     for x, other in operands, operands[::-1]:
-        if isinstance(x, Rows) and x.read and x.read.added is None and x.features == total.features:
+        if isinstance(x, Rows) and isinstance(other, Rows) and x.read and x.read.added is None:
             # A copy of the other rows, which may yet be changed in place.
-            total.read = x.read._replace(added=Rows(other.selection, other.dense) if isinstance(other, Rows) else None)
+            total.read = x.read._replace(added=Rows(other.selection, other.dense))
             return
 
 
@@ -186,9 +186,9 @@ def _written(target: object, selection: Selection, func: Op, args: list[Any], kw
     dense = args[0].expand(shape).clone()
     func(dense, *args[1:], **kwargs)
     total = Rows(selection, dense)
-    if func.__name__ in ("add_", "__iadd__") and len(args) == 2 and not kwargs and isinstance(args[1], Tensor):
-        is_rows = args[1].dim() == dense.dim()
-        _note_addition(total, (target, Rows(selection, args[1]) if is_rows else None))
+    is_addition = func.__name__ in ("add_", "__iadd__") and len(args) == 2 and not kwargs
+    if is_addition and isinstance(args[1], Tensor) and args[1].dim() == dense.dim():
+        _note_addition(total, (target, Rows(selection, args[1])))
     target.writes.append(func.__name__)
     target.selection, target.dense, target.positions, target.read = selection, dense, (), total.read
     target.seen_writes = len(target.writes)
@@ -225,8 +225,8 @@ def _special(name: str, rows: Rows, args: tuple[Any, ...], kwargs: dict[str, Any
         case "split" | "split_with_sizes", _ if is_sorted and _argument(args, kwargs, 1, 0) == 0:
             sizes = args[0] if args else next(iter(kwargs.values()))
             counts = sizes.items[: len(sizes)] if isinstance(sizes, Counts) else list(leaves(sizes))
-            if all(isinstance(x, Count) for x in counts):
-                ends = accumulate(counts, Count.plus, initial=Count({}))
+            if len(own := [x for x in counts if isinstance(x, Count)]) == len(counts):
+                ends = accumulate(own, Count.plus, initial=Count({}))
                 return tuple(_indexed(rows, slice(*bounds)) for bounds in pairwise(ends))
         case "getitem", [index]:
             return _indexed(rows, index)
