@@ -85,12 +85,12 @@ ADVICE = (
     ),
     Advice(
         "other-masks",
-        r"its mask is none of|its mask differs|no scale, soft cap or fixed mask",
-        "Use a causal, windowed or chunked mask that depends only on the positions. Sequences are never padded.",
+        r"its mask is none of|its mask differs|its bias goes neither|no scale, soft cap or fixed mask",
+        "Use a causal, windowed or chunked mask, and a bias that goes by the distance or by the key.",
     ),
     Advice(
         "convolutions",
-        r"rows of padding before the first token|not cut to the length of its input|not a convolution of each channel",
+        r"rows of padding before|not padded in front|not cut to the length of its input|not a convolution of each",
         "Pad by taps − 1 on the left only, and convolve each channel on its own. Mix channels with a linear layer.",
     ),
     Advice(
@@ -111,7 +111,7 @@ ADVICE = (
     Advice(
         "products-of-activations",
         r"neither a linear layer nor part of attention",
-        "Within a token, write it as a product and a sum. Across tokens, write softmax attention or a loop.",
+        "Across tokens, write softmax attention, a running sum or a loop over the tokens.",
     ),
     Advice(
         "other-ops",
@@ -133,5 +133,7 @@ def _completed(refusal: Refusal, model: torch.nn.Module) -> Refusal:
     refusal = replace(refusal, reason=refusal.reason.replace(_WRAPPERS, ""))
     if refusal.location in ("", IN_TORCH):
         refusal = replace(refusal, location=forward_line(model))
+    if refusal.advice or refusal.nearest == "ScanSpec":  # It has a change of its own, which knows more of the case.
+        return refusal
     advice = next((x for x in ADVICE if re.search(x.reasons, refusal.reason)), None)
     return replace(refusal, advice=f"{advice.change} ({PAGE}#{advice.section})") if advice else refusal
