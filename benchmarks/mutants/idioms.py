@@ -253,12 +253,12 @@ def expert_loop(d: Draft) -> list[str]:
     label, own = d.site("e", "2 - e", "e + 1", "e // 2"), d.site("e", "e - 1", "0", "2 * e % 3")
     numbers = d.site(f"range({count})", f"range(1, {count})", "(2, 0, 1)", "(0, 2)", "(0, 1, 1, 2)")
     after = d.site(d.any("", ".tanh()", f" + bias[{own}]"), ".sigmoid()", ".softmax(-1)", " + e", " * e", ".flip(-1)")
-    after += d.site("", doubtful=(".softmax(0)", ".cumsum(0)", "[:1]"))
+    across = d.site("", doubtful=(".softmax(0)", ".cumsum(0)", "[:1]"))
     skip = d.site("continue", "pass", doubtful=("break", "y = y * 2; continue"))
     extra = d.site("", doubtful=("y = y + 1", "y = y * 0.5", "x = x * 2", "scale += 1"))
 
     def expert(rows: str) -> str:
-        return f"({rows} @ cube[{own}]{d.site('.T', '')}){after}"
+        return f"(({rows} @ cube[{own}]{d.site('.T', '')}){after}){across}"
 
     def skipping(*tests: str) -> list[str]:
         return d.any([], [f"if {d.any(*tests)}:", f"    {skip}", extra])
