@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +11,8 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import tensorlift
 from tensorlift import Mask, RefusedError
 from tensorlift.frontend.lift import lift_model
-from tests.frontend.test_biases import HEADS, SIZE, SLOPES, Attending, ago, biases_of
-from tests.support import assert_matches_eager, random_ids, titled
+from tests.frontend.test_biases import HEADS, SIZE, SLOPES, Attending, ago, biases_of, fused
+from tests.support import assert_matches_eager, eager_logits, random_ids, titled
 
 pytestmark = pytest.mark.filterwarnings("ignore:The context is", "ignore:flex_attention called without")
 
@@ -108,6 +109,25 @@ def test_windows_over_padded_tokens():
 
     module = Attending(attend)
     assert_matches_eager(tensorlift.load(module, context=50), module, random_ids(50))
+
+
+@pytest.mark.parametrize(
+    "last", [lambda x: x[:, [-1]], lambda x: x[:, -1:], lambda x: x[:, -1]], ids=["list", "slice", "index"]
+)
+def test_each_token_gets_the_last_logits_of_its_prefix(last):
+    module, ids = Attending(fused(lambda m, ids: ago(ids) >= 0)), random_ids(20)
+    module.head = torch.nn.Sequential(torch.nn.LayerNorm(HEADS * SIZE), module.head)
+    expected = eager_logits(module, ids)
+    module.head.register_forward_pre_hook(lambda _, inputs: last(*inputs))
+    model = tensorlift.load(module, context=50)
+    assert titled(model.program, "LayerNorm")
+    np.testing.assert_allclose(model.sequence().commit(ids, all_logits=True), expected, atol=1e-5)
+
+
+def test_no_token_may_read_the_last():
+    module = Attending(lambda m, q, k, v, ids: (q + k[:, :, -1:])[:, :, -1:] + v)
+    with pytest.raises(RefusedError, match="moves values between tokens"):
+        lift_model(module, 50)
 
 
 def test_flex_attention():

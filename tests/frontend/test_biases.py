@@ -124,6 +124,15 @@ def test_the_context_ends_with_a_table_of_distances():
     assert_matches_eager(model, module, random_ids(100))
 
 
+def test_padding_that_a_finite_number_hides_may_come_anywhere_but_first():
+    module, ids = Attending(adding(lambda m, q, ids: 0, -1e9, lambda ids: padded(None, ids))), random_ids(30)
+    ids[[1, 2, 29]] = PAD
+    model = tensorlift.load(module, context=50)
+    assert_matches_eager(model, module, ids)
+    with pytest.raises(tensorlift.TensorliftError, match=f"cannot begin with the id {PAD}"):
+        model.sequence().commit(ids[1:])
+
+
 def with_sink(attend):
     def sunk(m, q, k, v, ids):
         scores = (q @ k.mT + attend(m, q, ids)).masked_fill(ago(ids) < 0, -math.inf)

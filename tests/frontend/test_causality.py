@@ -46,7 +46,6 @@ def ago(x):
         (lambda m, x, ids: x + x[:, :1], "moves values between tokens"),
         (lambda m, x, ids: torch.cat([x[:, 1:], x[:, :1]], 1), "tokens"),
         (lambda m, x, ids: x.flip(1), "mixes tokens"),
-        (lambda m, x, ids: x.cumsum(1), "cumsum"),
         (lambda m, x, ids: x.mT.reshape(1, -1, 8), "interleaves the tokens"),
         (lambda m, x, ids: x / x.shape[1], "number of tokens"),
         (lambda m, x, ids: x * (torch.arange(x.shape[1]) / x.shape[1])[:, None], "total number of tokens"),
@@ -55,7 +54,7 @@ def ago(x):
         (lambda m, x, ids: attend(x, None), "see later ones"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ago(x) != 1000)), "none of causal"),
         (lambda m, x, ids: attend(x, (ago(x) >= 0) | (ago(x) < -3000)), "none of causal"),
-        (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ids != 0)), "fixed mask"),
+        (lambda m, x, ids: attend(x, (ago(x) >= 0) & (ids == ids.T)), "neither by the distance"),
         (
             lambda m, x, ids: attend(x, (ago(x) >= 0) | (within(x, 1080, 1083) & within(x, 1080, 1083)[:, None])),
             "none of",

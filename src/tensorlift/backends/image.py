@@ -84,6 +84,7 @@ class Image(msgspec.Struct, frozen=True):
     max_rows: int
     arena_bytes: int
     previews: bool
+    padding: tuple[int, ...] = ()  # the ids that no sequence may begin with
     stages: dict[str, str] = {}  # the folders of the Program, the weights and the code, from the image's own
     # What every load warns of: a context shorter than the config's or the one asked for, and unused tensors.
     context_note: str | None = None

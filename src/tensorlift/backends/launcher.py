@@ -80,6 +80,7 @@ class Launcher(ABC, Generic[K]):
             max_rows=self.max_rows,
             arena_bytes=self._arena_bytes,
             previews=plan.previews,
+            padding=plan.padding,
         )
 
     def _entry(self, entry: EntryPoint, launches: dict[Step, list[Launch[K]]]) -> Entry:

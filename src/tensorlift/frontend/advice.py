@@ -44,7 +44,7 @@ ADVICE = (
     ),
     Advice("several-results", r"the result is of type", 'Return the logits alone, or in a dict under "logits".'),
     Advice(
-        "the-last-token-only",
+        "one-result-for-all-tokens",
         r"a model maps token ids|`(select|index)` is not supported: it mixes tokens",
         "Keep every token up to the logits. The head runs only on the rows that are asked for.",
     ),

@@ -13,7 +13,7 @@ import numpy as np
 from tensorlift.frontend import ops
 from tensorlift.frontend.constants import stored
 from tensorlift.frontend.evaluate import evaluate, evaluate_in_blocks
-from tensorlift.frontend.graph import Node, ancestors, apply
+from tensorlift.frontend.graph import MAP_OPS, Node, ancestors, apply, lookups
 from tensorlift.frontend.lengths import TRACED_TOKENS, Limit
 from tensorlift.frontend.lowering.layout import diagonal_offsets
 from tensorlift.frontend.pairs import Profile, check_steady, defined_length, is_pair, key_profile, profile
@@ -43,6 +43,7 @@ _PLAIN_FILLER = -65504.0
 _MOST_SHIFT = 2.0**20
 # Each token of a pass holds this many numbers for each head.
 MOST_OWN_DISTANCES = 4096
+_OF_ONE_ID = MAP_OPS | {"input", "constant", "scalar", "reshape", "expand", "permute"}
 
 
 def with_biases(outputs: list[Node], limit: Limit) -> tuple[list[Node], Limit]:
@@ -105,6 +106,7 @@ class _Reader:
 
     def __init__(self, parts: Scores, has_sinks: bool, context: int) -> None:
         self._graph, self._heads, self._context = parts.product.graph, head_count(parts.product.shape[:-2]), context
+        self._product = parts.product
         # Without sinks, a softmax is blind to what is added to a whole row.
         self._shifts_rows = not has_sinks
         self._shifts = [0.0]
@@ -127,8 +129,8 @@ class _Reader:
             if by_head(term) not in keyed:
                 self._add_relative(term, mask)
         self._by_key += [self._for_visible_pairs(x, mask) for x in keyed]
-        self._check_hiding(highest, mask)
-        return self._node(mask)
+        self._check_shifts()
+        return self._node(mask, self._padding(highest, mask))
 
     def _takes_fixed(self, term: Node) -> bool:
         """Whether a term that is not for pairs could be dealt with on its own."""
@@ -228,20 +230,34 @@ class _Reader:
         except NotResizable:
             raise NearMiss("its bias goes neither by the distance from query to key nor by the key alone") from None
 
-    def _check_hiding(self, highest: Node, mask: Mask) -> None:
+    def _check_shifts(self) -> None:
         """A finite filler hides a key only beside a score that is far above it."""
         fillers = [x for term in self._terms for x in fillers_of(term)]
         if not np.abs(self._shifts).max() <= _MOST_SHIFT or min(self._shifts) + HIDING < max(
             fillers, default=-math.inf
         ):
             raise NearMiss("it lowers whole rows of scores about as far as its mask does")
-        hiding = [value for x in self._by_key for value in possible_values(x) if value <= HIDING]
-        # A sink takes all the weight from a query that sees no key.
-        if hiding and self._shifts_rows and not (max(hiding) == -math.inf and self._hides_wholly(highest, mask)):
+
+    def _padding(self, highest: Node, mask: Mask) -> tuple[int, ...]:
+        """The ids that must not come first. With finite fillers, a query that sees no key would see the later ones."""
+        lowest = {x: [value for value in possible_values(x) if value <= HIDING] for x in self._by_key}
+        hiding = [x for x in self._by_key if lowest[x]]
+        # A sink takes all the weight from such a query.
+        if not hiding or not self._shifts_rows:
+            return ()
+        if max(max(lowest[x]) for x in hiding) == -math.inf and self._hides_wholly(highest, mask):
+            return ()
+        sees_first = mask == Mask(True) and all(evaluate(x, {}).min() > HIDING for x in self._by_distance if x.fixed)
+        if not sees_first or not all(x.op in _OF_ONE_ID for x in ancestors(hiding)):
             raise NearMiss(
                 "it hides keys by their values with a finite number, so a query that sees no other key would see the "
                 "later ones. Fill its masks with -inf, and use scaled_dot_product_attention"
             )
+        tables = (table.shape[0] for _, table, ids in lookups(ancestors([self._product])) if not ids.fixed)
+        ids = np.arange(max((rows for rows in tables if isinstance(rows, int)), default=0))
+        given = {x: ids[None] for x in ancestors(hiding) if x.op == "input"}
+        at_first = evaluate(reduce(Node.__add__, hiding), given, np.zeros_like(ids), self._context)
+        return tuple(ids[(at_first <= HIDING).any(axis=(0, 1))].tolist())
 
     def _hides_wholly(self, highest: Node, mask: Mask) -> bool:
         try:
@@ -249,7 +265,7 @@ class _Reader:
         except NearMiss:
             return False
 
-    def _node(self, mask: Mask) -> Node:
+    def _node(self, mask: Mask, padding: tuple[int, ...]) -> Node:
         self._graph.dtype, operands = "float32", {}
         if self._slopes:
             operands["slopes"] = ops.expand(reduce(Node.__add__, self._slopes), (self._heads,))
@@ -259,7 +275,7 @@ class _Reader:
             operands["distance_bias"] = ops.expand(total, (self._heads, *total.shape[1:]))
         if self._by_key:
             operands["key_bias"] = ops.expand(reduce(Node.__add__, self._by_key), (self._heads, 1, T))
-        return self._graph.node("score_bias", operands.values(), (self._heads, T, T), (mask, tuple(operands)))
+        return self._graph.node("score_bias", operands.values(), (self._heads, T, T), (mask, tuple(operands), padding))
 
     def _constant(self, values: np.ndarray, dtype: str = "float32") -> Node:
         """Layers with equal tables share one."""

@@ -20,6 +20,7 @@ from tensorlift.frontend.caches import without_caches
 from tensorlift.frontend.constants import agree, checked_lengths, position_blocks
 from tensorlift.frontend.evaluate import evaluate
 from tensorlift.frontend.graph import COMMUTATIVE_OPS, Node, ancestors
+from tensorlift.frontend.last_token import for_every_token
 from tensorlift.frontend.lengths import TRACED_TOKENS, WHOLE_MASK_TOKENS, Limit
 from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.sparse import dense_length
@@ -43,10 +44,10 @@ class _Branch:
         return dense_length(ancestors(self.lowered.outputs), self.lengths.first, Limit(self.lengths.last))
 
     def for_the_rules(self, limit: Limit) -> tuple[Lowered, Limit]:
-        """With attention in the form that its rule reads."""
+        """With logits for every token, and attention in the form that its rule reads."""
         outputs = without_caches(self.lowered.outputs, {x.name for x in self._trace.buffers}, limit.tokens)
         outputs, limit = with_biases(outputs, limit)
-        return self.lowered._replace(outputs=outputs), limit
+        return self.lowered._replace(outputs=for_every_token(outputs)), limit
 
 
 @dataclass(frozen=True)

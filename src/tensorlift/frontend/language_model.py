@@ -92,15 +92,18 @@ def _context_note(context: int, asked: int | None, trained: int | None, cause: R
 def _check_single_token(model: torch.nn.Module) -> None:
     """Export assumes two tokens or more, and so never sees a branch for one. The limit allows for 16-bit rounding."""
 
-    def first_logits(tokens: int) -> torch.Tensor:
+    def logits(tokens: int) -> torch.Tensor:
         with on_copied_buffers(model):
-            return Logits(model)(torch.zeros(1, tokens, dtype=torch.int64)).reshape(tokens, -1)[0]
+            result = Logits(model)(torch.zeros(1, tokens, dtype=torch.int64))
+        return result.reshape(-1, result.shape[-1])
 
     try:
-        alone = first_logits(1)
+        alone = logits(1)[0]
     except RuntimeError:  # As a shift by two tokens may. There is then no other result to differ from.
         return
-    first = first_logits(2)
+    first, *later = logits(2)
+    if not later:  # It gives only the last token's, so there is nothing to compare.
+        return
     if (alone - first).double().norm() > max(1e-3, 16 * torch.finfo(first.dtype).eps) * first.double().norm():
         reason = "the code gives a single token other logits than the first of two."
         raise RefusedError([Refusal(reason, forward_line(model))])

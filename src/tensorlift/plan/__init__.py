@@ -9,7 +9,7 @@ from tensorlift.plan.schedule import Schedule, narrow_to_wanted_rows, schedule
 from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import Step
 from tensorlift.plan.translate import Translator
-from tensorlift.specs import Program, Symbol
+from tensorlift.specs import AttentionSpec, Program, Symbol
 from tensorlift.specs.indices import MAX_INDEX, Indices
 
 
@@ -24,6 +24,7 @@ class Plan:
     embeddings: set[Symbol]  # the tables that token ids index
     id_limit: int  # token ids from here on have no embedding
     previews: bool
+    padding: tuple[int, ...]  # the ids that no sequence may begin with
 
 
 def make_plan(program: Program, statics: Statics) -> Plan:
@@ -47,4 +48,7 @@ def make_plan(program: Program, statics: Statics) -> Plan:
         embeddings=indices.embeddings,
         id_limit=min(MAX_INDEX, indices.id_limit or MAX_INDEX),
         previews=program.preview is not None,
+        padding=tuple(
+            sorted({x for spec in program.specs if isinstance(spec, AttentionSpec) for x in spec.padding or ()})
+        ),
     )

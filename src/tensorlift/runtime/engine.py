@@ -112,6 +112,13 @@ class Engine:
             raise BadValueError(f"the token id {outside[0]} is outside the vocabulary, 0 to {last}")
         return given.tolist()
 
+    def check_start(self, ids: Sequence[int]) -> None:
+        if ids[0] in self.image.padding:
+            raise BadValueError(
+                f"a sequence cannot begin with the id {ids[0]}: the model hides it as padding, and a token that sees "
+                "no key would see the later ones. Leave the padding out"
+            )
+
     def check_block(self, rows: int) -> None:
         if not self.image.previews:
             raise BadValueError("this model cannot preview a block: it has no preview weights, as Clover's have")
@@ -152,6 +159,8 @@ class Engine:
             states.add(state)
             if state.image is not self.image or state.memory is not self.memory:
                 raise BadValueError("this state belongs to another model")
+            if not state.length:
+                self.check_start(ids)
             if previews:
                 self.check_block(len(ids))
             if rewindable is not None and not (type(rewindable) is int and rewindable >= 0):

@@ -35,7 +35,8 @@ def _encode(prompt: Prompt, model: Model, field: str) -> list[int]:
     try:
         if len(ids := model.prompt_ids(prompt)) == model.context:
             raise PromptTooLongError(f"the prompt has {len(ids)} tokens")
-        return model.engine.checked_ids(ids)
+        model.engine.check_start(ids := model.engine.checked_ids(ids))
+        return ids
     except PromptTooLongError as error:
         message = f"this model's maximum context length is {model.context} tokens, reply included: {error}"
         raise ApiError(400, message, field, "context_length_exceeded") from error

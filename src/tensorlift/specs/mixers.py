@@ -25,6 +25,8 @@ class AttentionSpec(Spec, frozen=True):
         slopes [H]                       −slopes[h]·(i − j), which is ALiBi
         distance_bias [H, 1 or Tq, R]    its entry at min(i − j, R − 1)
         key_bias [H, 1, Tk]              its entry at j. A query for which these hide every key gives zeros
+
+    No sequence may begin with an id in `padding`. Such a token sees no key, and the code lets it see later ones.
     """
 
     q: Symbol
@@ -40,6 +42,7 @@ class AttentionSpec(Spec, frozen=True):
     slopes: Symbol | UnsetType = UNSET
     distance_bias: Symbol | UnsetType = UNSET
     key_bias: Symbol | UnsetType = UNSET
+    padding: tuple[int, ...] | UnsetType = UNSET
 
 
 class CausalConvSpec(Spec, frozen=True):

@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec import UNSET
+
 from tensorlift.frontend import ops
 from tensorlift.frontend.graph import Node, broadcast
 from tensorlift.frontend.matcher import matches, row_max, variables
@@ -47,7 +49,7 @@ def _attention(match: Match, scores: Node, sinks: Node | None, sinks_source: Nod
     (shared_k, k_group), (shared_v, v_group) = _shared(k, batch), _shared(match[values], out_batch)
     if k_group != v_group:
         shared_k, shared_v, k_group = _per_head(k, batch), _per_head(match[values], out_batch), 1
-    mask, biases = _mask_and_biases(parts, match.context)
+    mask, biases, padding = _mask_and_biases(parts, match.context)
     return AttentionSpec(
         q=match.operand(_per_head(q, batch), q),
         k=match.operand(shared_k, keys),
@@ -58,19 +60,20 @@ def _attention(match: Match, scores: Node, sinks: Node | None, sinks_source: Nod
         mask=mask,
         softcap=parts.softcap,
         sinks=match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks_source or sinks) if sinks else None,
+        padding=padding or UNSET,
         **{name: match.operand(x) for name, x in biases.items()},
     )
 
 
-def _mask_and_biases(parts: Scores, context: int) -> tuple[Mask, dict[str, Node]]:
+def _mask_and_biases(parts: Scores, context: int) -> tuple[Mask, dict[str, Node], tuple[int, ...]]:
     """`frontend/biases.py` has made one node of whatever was more than a mask."""
     match [regrouped(addend.node) for addend in parts.addends]:
-        case [Node("score_bias", operands, (mask, names))]:
-            return mask, dict(zip(names, operands, strict=True))
+        case [Node("score_bias", operands, (mask, names, padding))]:
+            return mask, dict(zip(names, operands, strict=True)), padding
         case addends if not all(x.fixed for x in addends):
             raise NearMiss("what it adds to its scores is no scale, soft cap or fixed mask")
     queries, keys = parts.product.shape[-2:]
-    return masks.classify(parts.fixed_sum, queries, keys, context), {}
+    return masks.classify(parts.fixed_sum, queries, keys, context), {}, ()
 
 
 def _one_per_head(sinks: Node, batch: Shape) -> Node:

@@ -108,7 +108,8 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         given = dict(zip((x.name for x in func._schema.arguments), args, strict=False)) | (kwargs or {})
         # A weight's value may change after the trace, so no probe may rely on it.
-        if any(isinstance(x, FakeTensor | torch.nn.Parameter) for x in tree_leaves(given)):
+        tensors = [x for x in tree_leaves(given) if isinstance(x, Tensor)]
+        if any(isinstance(x, FakeTensor | torch.nn.Parameter) or x.is_meta for x in tensors):
             raise Unsuitable
         self.ops += 1
         for name, value in given.items():
@@ -195,7 +196,15 @@ class Call:
     def _arguments_with(self, operands: Sequence[Tensor], tokens: int) -> Any:
         remaining = iter(operands)
         arguments = tree_map_only(_is_operand, lambda _: next(remaining), (self.args, self.kwargs))
-        return tree_map_only(SymInt, lambda size: tokens if varies(size) else int(size), arguments)
+
+        def counted(size: int | SymInt) -> int:
+            return tokens if varies(size) else int(size)
+
+        def shape_only(x: FakeTensor) -> Tensor:
+            """To use its symbolic size would fix the token count of the trace."""
+            return torch.empty(list(map(counted, x.shape)), dtype=x.dtype, device="meta")
+
+        return tree_map_only(SymInt, counted, tree_map_only(FakeTensor, shape_only, arguments))
 
 
 def _is_token_count(size: SymInt) -> bool:

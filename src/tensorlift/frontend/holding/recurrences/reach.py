@@ -63,7 +63,8 @@ class Reach:
                 return [*self._named(vars(item)), *item.__bases__] if _is_model_code(item.__module__) else []
         if isinstance(item, _CONTAINERS):
             return item
-        return [*self._named(getattr(item, "__dict__", {})), type(item)]
+        attributes = getattr(item, "__dict__", None)  # An object with a `__getattr__` may answer with anything.
+        return [*self._named(attributes if isinstance(attributes, dict) else {}), type(item)]
 
     def _named(self, attributes: Mapping[str, object]) -> Iterator[object]:
         for name, value in list(attributes.items()):
