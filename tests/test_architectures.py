@@ -21,6 +21,7 @@ def two_layers(*kinds):
 
 
 PLAIN = two_layers()
+ONE = {"num_hidden_layers": 1}
 FULL = two_layers("full_attention", "full_attention")
 MIXED = two_layers("sliding_attention", "full_attention")
 LINEAR = two_layers("linear_attention", "full_attention")
@@ -56,6 +57,15 @@ TYPES = {
     "cohere": (ATTENTION | {"Rope"}, PLAIN),
     # A ReLU² MLP.
     "nemotron": (ATTENTION, PLAIN),
+    "bloom": (ATTENTION, {"n_layer": 1}),
+    "llama4_text": (EXPERTS, PLAIN),
+    # Loops over tokens.
+    "mamba": ({"CausalConv", "Scan"}, ONE),
+    "rwkv": ({"Scan"}, PLAIN),
+    # Chunked recurrences.
+    "mamba2": ({"CausalConv", "Scan"}, ONE),
+    "kimi_linear": ({"Attention", "Scan"}, LINEAR),
+    "minimax": ({"Attention", "Scan"}, LINEAR | {"block_size": 32}),
 }
 
 
@@ -103,9 +113,11 @@ def test_a_routers_bias_counts():
     assert_matches_eager(tensorlift.load(module), module, ids)
 
 
-def test_a_model_that_unrolls_over_its_tokens_is_refused():
-    with pytest.raises(RefusedError, match=r"modeling_mamba\.py:\d+ .*one number of tokens"):
-        tensorlift.load(small_model("mamba", num_hidden_layers=1))
+def test_sparse_attention_runs_as_far_as_it_is_plain():
+    module = small_model("deepseek_v32", num_hidden_layers=1, index_topk=40)
+    with pytest.warns(UserWarning, match="The context is 40 tokens"):
+        model = tensorlift.load(module)
+    assert_matches_eager(model, module, random_ids(40))
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "qwen3_5"])

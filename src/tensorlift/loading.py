@@ -25,6 +25,8 @@ from tensorlift.runtime.engine import Engine
 from tensorlift.weights.precision import WEIGHT_TYPES
 
 MAX_THREADS = 1024
+# A recurrence of fewer operations for each token would gain nothing from more threads.
+_SMALL_SCAN = 1 << 15
 
 
 def load(
@@ -87,6 +89,9 @@ def _open(directory: Path, settings: Settings, name: str = "") -> Model:
         warnings.warn(f"{name} {engine.image.checkpoint_note}", stacklevel=3)
     if engine.image.context_note:
         warnings.warn(engine.image.context_note, stacklevel=3)
+    serial = (x for x in engine.image.calls if x.kernel.startswith("serial_scan") and x.cost.operations > _SMALL_SCAN)
+    for line in dict.fromkeys(engine.program.locations[call.specs[-1]] for call in serial):
+        warnings.warn(f"{line}  each part of this state reads all the others, so it runs on one thread.", stacklevel=3)
     return Model(
         engine,
         Tokenizer.load(directory) if text.has_tokenizer else None,

@@ -46,6 +46,11 @@ def test_the_examples_load(mixer):
     assert titled(checked(mixer, 74).program, "Scan")
 
 
+def test_a_recurrence_that_threads_cannot_share_says_so():
+    with pytest.warns(UserWarning, match=r"recurrent_mixers\.py:\d+ .*one thread"):
+        tensorlift.load(model_of(MIXERS[-1], 128))
+
+
 def test_a_scan_rewinds_and_forks():
     model, ids = tensorlift.load(module := model_of(MIXERS[0])), random_ids(280)
     whole, sequence = model.sequence().commit(ids, all_logits=True), model.sequence()

@@ -18,7 +18,7 @@ from tensorlift.compiler.traced import Traced, map_trace, read_trace
 from tensorlift.errors import TensorliftError
 from tensorlift.forks import freed_in_children
 from tensorlift.plan.statics import Statics, float_type
-from tensorlift.weights.store import MATRICES, Packer, Placed, Stack, _read_cubes, read_places
+from tensorlift.weights.store import MATRICES, Packer, Placed, Stack, read_cubes, read_places
 
 # Packing only moves memory, which a few threads keep busy. Each of them holds a copy of one stack.
 _MOST_THREADS = 4
@@ -65,7 +65,7 @@ class Repacker:
 
 
 def _pack(packer: Packer, statics: Statics, target: np.ndarray, stack: Stack, place: Placed) -> None:
-    cubes = _read_cubes(statics, stack.matrices)
+    cubes = read_cubes(statics, stack.matrices)
     if (float_type(cubes[0]), *cubes[0].shape) != (place.dtype, place.experts, place.outputs, place.depth):
         raise TensorliftError("the new weights do not fit the model's machine code. Load the model again")
     offset = place.offset

@@ -126,7 +126,7 @@ def advising(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     except RefusedError as error:
-        raise RefusedError(_completed(refusal, model) for refusal in error.refusals) from error.__cause__
+        raise type(error)(_completed(refusal, model) for refusal in error.refusals) from error.__cause__
 
 
 def _completed(refusal: Refusal, model: torch.nn.Module) -> Refusal:

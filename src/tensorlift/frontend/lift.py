@@ -26,6 +26,10 @@ class LiftedModel(NamedTuple):
     shortened_by: Refusal | None  # why the Program's context is less than the one given
 
 
+class _NoLogitsError(RefusedError, BadValueError):
+    """Such a module is also a bad argument of `load`."""
+
+
 def lift_function(function: Callable[..., object], *examples: torch.Tensor) -> Recognised:
     if not callable(function):
         raise BadValueError(f"lift takes a function or a module, not {type(function).__name__}")
@@ -60,4 +64,4 @@ def _check_logits(lowered: Lowered) -> None:
     if not any(node.op == "unlowered" for node in ancestors(lowered.outputs)):
         shapes = ", ".join(f"[{', '.join(map(str, node.shape))}]" for node in lowered.outputs) or "no tensor"
         reason = f"a model maps token ids [1, T] to logits [1, T, vocab], and this one returns {shapes}."
-        raise RefusedError([Refusal(reason, next((node.location for node in lowered.outputs), ""))])
+        raise _NoLogitsError([Refusal(reason, next((node.location for node in lowered.outputs), ""))])

@@ -97,7 +97,7 @@ def pack_stacks(
     with (directory / MATRICES).open("wb") as opened:
         file = WeightFile(opened)
         for matrices, bits in stacks:
-            cubes = _read_cubes(statics, matrices)
+            cubes = read_cubes(statics, matrices)
             places.append(Placed("matrices", file.write(packer(cubes, bits)), float_type(cubes[0]), *cubes[0].shape))
             del cubes  # Or two would be in memory while the next is read.
             progress(len(places), len(stacks))
@@ -121,7 +121,7 @@ def panels_for(forms: Forms, dtype: FloatType, depth: int, bits: int | None) -> 
     return forms.quantised_panels(bits, depth) if bits else forms.panels(dtype, depth)
 
 
-def _read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> list[np.ndarray]:
+def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> list[np.ndarray]:
     """Each as [experts, outputs, depth], all in one type."""
     read = cache(statics.stored)  # Gate and up may be rows of one tensor.
     arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])

@@ -42,7 +42,7 @@ class CallLog(TorchFunctionMode):
         self._stacked: Tensor | None = None  # the latest one that joins a loop's results
         self.namespaces: dict[int, dict[str, object]] = {}
 
-    def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
+    def __torch_function__(self, func: Op, types: object, args: tuple[Any, ...] = (), kwargs: Kwargs = None) -> object:
         result, name = self._call(func, args, kwargs or {}), getattr(func, "__name__", "")
         if isinstance(result, Tensor) and name not in _INDEXING:
             numbers = (x if type(x) in (int, float, bool) else None for x in (*args, *(kwargs or {}).values()))
