@@ -75,6 +75,17 @@ def mask_over_tokens(m, x, ids, weights):
     return y
 
 
+def mask_over_a_batch(m, x, ids, weights):
+    y, gates = torch.zeros_like(x[None]), x.new_zeros(x.shape[0], E).scatter(1, ids, weights)
+    for e in range(E):
+        mask = (ids[None] == e).any(-1)
+        flat = mask.view(-1)
+        if flat.any():
+            normed = F.layer_norm(x[flat], (H,), m.up[e, 0], m.up[e, 1])
+            y[mask] += torch.einsum("td,hd->th", normed, m.up[e, :5]).matmul(m.down[e]) * gates[flat, e].unsqueeze(1)
+    return y[0]
+
+
 def mask_for_each_slot(m, x, ids, weights):
     y = torch.zeros_like(x)
     for slot in range(K):
@@ -187,15 +198,24 @@ def repeating_ids_and_some_experts(m, x, ids, weights):
 
 
 SPELLINGS = [
-    *(where_and_index_add, masks_and_add_at, hits_of_one_hot, mask_over_tokens, mask_for_each_slot, repeated_rows),
-    *(argmax_and_unique, counts_as_a_test, sorted_and_cut, sorted_and_collected, sorted_and_filled, sorted_and_split),
-    *(
-        weighted_densely,
-        stacked_and_weighted,
-        stacked_and_gathered,
-        scaled_before_a_bmm,
-        repeating_ids_and_some_experts,
-    ),
+    where_and_index_add,
+    masks_and_add_at,
+    hits_of_one_hot,
+    mask_over_tokens,
+    mask_over_a_batch,
+    mask_for_each_slot,
+    repeated_rows,
+    argmax_and_unique,
+    counts_as_a_test,
+    sorted_and_cut,
+    sorted_and_collected,
+    sorted_and_filled,
+    sorted_and_split,
+    weighted_densely,
+    stacked_and_weighted,
+    stacked_and_gathered,
+    scaled_before_a_bmm,
+    repeating_ids_and_some_experts,
 ]
 
 

@@ -135,7 +135,7 @@ def _count_from_the_end(name: str, args: list[Any], kwargs: dict[str, Any], rank
     """All rows have more leading axes than the selected ones."""
     place, default = _ALONG[name]
     given, rank = _argument(args, kwargs, place, default), rank + (name in ("unsqueeze", "stack"))
-    axes = [x % rank - rank if isinstance(x, int) else -rank for x in leaves(given)]
+    axes = [x % rank - rank if type(x) is int else -rank for x in leaves(given)]
     if not axes or -rank in axes:
         unsupported(name)
     kwargs.pop("axis", None)
