@@ -7,7 +7,7 @@ PYTEST = .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loa
 # These train, start several ranks, compile for a GPU, load whole checkpoints or trace many models.
 LONG = tests/test_tiny_diffusion.py tests/test_guides.py tests/test_mutants.py tests/compiler/test_stages.py \
 	tests/training/test_ranks.py tests/backends/gpu/test_compilation.py \
-	$(addprefix tests/frontend/test_,loops.py chunked.py biases.py attention_spellings.py advice.py)
+	$(addprefix tests/frontend/test_,loops.py chunked.py biases.py attention_spellings.py advice.py expert_loops.py)
 export MODEL PROMPT
 # Bytecode is written for what is imported, which is a small part of what pip would compile.
 unexport PYTHONDONTWRITEBYTECODE

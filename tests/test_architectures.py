@@ -59,6 +59,10 @@ TYPES = {
     "nemotron": (ATTENTION, PLAIN),
     "bloom": (ATTENTION, {"n_layer": 1}),
     "llama4_text": (EXPERTS, PLAIN),
+    # Experts sorted by their rows.
+    "jetmoe": (EXPERTS, ONE),
+    # Positions that are a running sum.
+    "roberta": (ATTENTION | {"Scan"}, ONE),
     # Loops over tokens.
     "mamba": ({"CausalConv", "Scan"}, ONE),
     "rwkv": ({"Scan"}, PLAIN),

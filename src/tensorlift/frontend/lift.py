@@ -11,7 +11,7 @@ from tensorlift.frontend.branches import lower_longest
 from tensorlift.frontend.causality import token_mixing, unchecked_lookups
 from tensorlift.frontend.constants import Constant
 from tensorlift.frontend.graph import ancestors
-from tensorlift.frontend.integers import inexact_integers
+from tensorlift.frontend.integers import counted_length, inexact_integers
 from tensorlift.frontend.lengths import exact_length
 from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.recognise import Recognised, recognise
@@ -44,7 +44,7 @@ def lift_model(module: torch.nn.Module, context: int, long_rope: bool = False) -
     lowered, limit = lower_longest(module, context)
     _check_logits(lowered)
     nodes = ancestors(lowered.outputs)
-    (context, shortened_by), length_dependent = exact_length(nodes, limit, long_rope)
+    (context, shortened_by), length_dependent = exact_length(nodes, counted_length(nodes, limit), long_rope)
     program, constants, fatal = recognise(lowered, context)
     # Each stage relies on what the ones before it found.
     for stage in (
