@@ -15,6 +15,7 @@ from tensorlift.backends.protocol import Progress
 from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.checkpoint.source import locate
 from tensorlift.compiler import driver
+from tensorlift.compiler.generate import read_notices
 from tensorlift.compiler.repacking import Repacker
 from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
@@ -89,6 +90,8 @@ def _open(directory: Path, settings: Settings, name: str = "") -> Model:
         warnings.warn(f"{name} {engine.image.checkpoint_note}", stacklevel=3)
     if engine.image.context_note:
         warnings.warn(engine.image.context_note, stacklevel=3)
+    for notice in read_notices(directory):
+        warnings.warn(notice, stacklevel=3)
     serial = (x for x in engine.image.calls if x.kernel.startswith("serial_scan") and x.cost.operations > _SMALL_SCAN)
     for line in dict.fromkeys(engine.program.locations[call.specs[-1]] for call in serial):
         warnings.warn(f"{line}  each part of this state reads all the others, so it runs on one thread.", stacklevel=3)

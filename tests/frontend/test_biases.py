@@ -77,7 +77,7 @@ def biases_of(program):
 
 SLOPES, KEYS = {"slopes": (HEADS,)}, {"key_bias": (HEADS, 1, T)}
 SPELLINGS = {
-    "alibi": (adding(alibi, -1e4), SLOPES),
+    "alibi": (adding(alibi, -1e9), SLOPES),
     "t5": (adding(t5), {"distance_bias": (HEADS, 1, 74)}),
     "padding and alibi": (
         fused(lambda m, ids: torch.where(padded(m, ids), alibi(m, None, ids), -math.inf)),
@@ -106,7 +106,7 @@ def test_a_bias_is_exact(spelling):
     module, ids = Attending(attend), random_ids(200)
     ids[[0, 1, 9, 130]] = PAD
     model = tensorlift.load(module, context=300)
-    assert model.context == 300 and biases_of(model.program) == expected
+    assert model.context == 300 and biases_of(model.program) == expected and not model.program.refusals
     assert Program.from_json(model.program.to_json()) == model.program
     assert_matches_eager(model, module, ids)
 
@@ -131,6 +131,19 @@ def test_padding_that_a_finite_number_hides_may_come_anywhere_but_first():
     assert_matches_eager(model, module, ids)
     with pytest.raises(tensorlift.TensorliftError, match=f"cannot begin with the id {PAD}"):
         model.sequence().commit(ids[1:])
+
+
+def mildly_padded(m, q, k, v, ids):
+    return (q @ k.mT).masked_fill(ids == PAD, -1e4).masked_fill(ago(ids) < 0, -math.inf).softmax(-1) @ v
+
+
+def test_a_mask_that_large_scores_would_outweigh_says_so():
+    module = Attending(adding(alibi, -1e4))
+    with pytest.warns(UserWarning, match=r"test_biases.py:\d+  this attention hides keys with a number above -65504"):
+        assert_matches_eager(tensorlift.load(module, context=50), module, random_ids(50))
+    for attend in mildly_padded, lambda m, q, k, v, ids: (q @ k.mT + (ago(ids) < 0) * -1e4).softmax(-1) @ v:
+        (notice,) = lift_model(Attending(attend), 50).program.refusals
+        assert "above -65504" in notice.reason
 
 
 def with_sink(attend):
@@ -160,6 +173,15 @@ REFUSED = {
     "scaled by the length": (adding(lambda m, q, ids: position(ids) / ids.shape[1]), "total number of tokens"),
     "not causal": (adding(alibi, shown=lambda ids: ago(ids) > -2), "none of causal"),
     "a mild filler": (adding(alibi, -100), "hides a key"),
+    "outweighed by its bias": (
+        lambda m, q, k, v, ids: (q @ k.mT + 40 * position(ids) + (ago(ids) < 0) * -1e4).softmax(-1) @ v,
+        "raises some keys",
+    ),
+    "a mild window": (adding(lambda m, q, ids: (ago(ids) > 20) * -1e4), "-65504 or less"),
+    "a mild floor": (
+        lambda m, q, k, v, ids: (q @ k.mT).clamp(min=-1e4).masked_fill(ago(ids) < 0, -math.inf).softmax(-1) @ v,
+        "no scale, soft cap",
+    ),
     "documents": (fused(lambda m, ids: (ago(ids) >= 0) & (ids == ids.T)), "neither by the distance"),
     "seen from before": (fused(lambda m, ids: (ago(ids) >= 0) | (ids == PAD)), "later ones"),
     "hidden queries": (adding(lambda m, q, ids: (ids.T == PAD) * -1e9), "whole queries"),

@@ -89,6 +89,16 @@ def test_code_runs_only_when_trusted_and_is_part_of_the_key(folder):
     assert_computes(torch.relu, tensorlift.load(folder, trust_remote_code=True))
 
 
+def test_a_cached_load_warns_again_of_experts_that_run_on_every_token(folder):
+    experts = "(x.argmax(-1, keepdim=True) == 0) * (x @ torch.eye(8).flip(0))"
+    (folder / "activation.py").write_text(f"import torch\n\ndef activate(x):\n    return {experts}\n")
+    for _ in range(2):
+        (folder.parent / "ran").unlink(missing_ok=True)
+        with pytest.warns(UserWarning, match="activation.py:4  these experts run on every token"):
+            tensorlift.load(folder, trust_remote_code=True)
+    assert not (folder.parent / "ran").exists()
+
+
 @pytest.mark.parametrize(
     ("reference", "message"),
     [

@@ -19,6 +19,9 @@ from tensorlift.plan.steps import Rows
 from tensorlift.specs import Symbol
 from tensorlift.weights.store import Placed, Stack, pack_stacks, read_places, stacks_of
 
+# What every load warns of. They are kept apart from the Program, which a load need not parse.
+_NOTICES = "notices.json"
+
 
 class PlannedWeights(NamedTuple):
     plan: Plan
@@ -64,3 +67,9 @@ def build_image(
     notes = dict(context_note=trace.context_note, checkpoint_note=checkpoint_note)
     image = msgspec.structs.replace(image, stages=relative, **notes)
     (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))
+    # Among the refusals of a model that compiles, only those with advice cost its user speed or exactness.
+    (directory / _NOTICES).write_bytes(msgspec.json.encode([str(x) for x in trace.program.refusals if x.advice]))
+
+
+def read_notices(directory: Path) -> list[str]:
+    return msgspec.json.decode((directory / _NOTICES).read_bytes(), type=list[str])

@@ -13,13 +13,13 @@ import numpy as np
 from tensorlift.frontend import ops
 from tensorlift.frontend.constants import stored
 from tensorlift.frontend.evaluate import evaluate, evaluate_in_blocks
-from tensorlift.frontend.graph import MAP_OPS, Node, ancestors, apply, lookups
+from tensorlift.frontend.graph import MAP_OPS, Graph, Node, ancestors, apply, lookups
 from tensorlift.frontend.lengths import TRACED_TOKENS, Limit
 from tensorlift.frontend.lowering.layout import diagonal_offsets
 from tensorlift.frontend.pairs import Profile, check_steady, defined_length, is_pair, key_profile, profile
 from tensorlift.frontend.rewriting import NotResizable, resized, rewritten
 from tensorlift.frontend.rule import NearMiss, NoMatch
-from tensorlift.frontend.rules.masks import HIDING, classify
+from tensorlift.frontend.rules.masks import HIDING, SURELY_HIDING, classify
 from tensorlift.frontend.scores import Addend, Scores, before_softmax, head_count, split_scores
 from tensorlift.frontend.terms import (
     by_head,
@@ -37,13 +37,15 @@ from tensorlift.frontend.terms import (
 from tensorlift.specs import Mask, Refusal, RefusedError, Tokens, shape_at, size_at, token_axes
 
 T = Tokens()
-# The large inputs of the rule's probe would outweigh a milder filler.
-_PLAIN_FILLER = -65504.0
 # Beside a larger number, float32 no longer tells scores apart.
 _MOST_SHIFT = 2.0**20
 # Each token of a pass holds this many numbers for each head.
 MOST_OWN_DISTANCES = 4096
 _OF_ONE_ID = MAP_OPS | {"input", "constant", "scalar", "reshape", "expand", "permute"}
+_MILD = (
+    f"this attention hides keys with a number above {SURELY_HIDING:g}. Here they never count, and in PyTorch they do "
+    "where scores differ by about that number."
+)
 
 
 def with_biases(outputs: list[Node], limit: Limit) -> tuple[list[Node], Limit]:
@@ -52,6 +54,11 @@ def with_biases(outputs: list[Node], limit: Limit) -> tuple[list[Node], Limit]:
         return outputs, limit
     limit = defined_length(nodes, limit)
     return rewritten(outputs, partial(_with_one_bias, limit.tokens)), limit
+
+
+def mild_masks(graph: Graph) -> list[Refusal]:
+    """The notices of the masks that `with_biases` read, and that large scores would get past."""
+    return graph.facts.setdefault(mild_masks, [])
 
 
 def _biased(node: Node) -> tuple[Node, Scores, bool] | None:
@@ -80,7 +87,7 @@ def _is_plain_mask(addend: Addend) -> bool:
             values = evaluate(addend.node, {}, np.arange(TRACED_TOKENS), TRACED_TOKENS) * addend.factor
         except (IndexError, RuntimeError):  # Its tables are shorter still.
             values = np.zeros(1)
-        known[key] = ((values == 0) | (values <= _PLAIN_FILLER)).all()
+        known[key] = ((values == 0) | (values <= SURELY_HIDING)).all()
     return bool(known[key])
 
 
@@ -89,9 +96,11 @@ def _with_one_bias(context: int, node: Node) -> Node | None:
         return None
     (scores, parts, has_sinks), (weights, values) = found, node.inputs
     try:
-        bias = _Reader(parts, has_sinks, context).score_bias()
+        bias = (reader := _Reader(parts, has_sinks, context)).score_bias()
     except NearMiss as reason:
         raise RefusedError([Refusal(f"not attention: {reason}.", node.location, "AttentionSpec")]) from None
+    if reader.is_mild:
+        mild_masks(node.graph).append(Refusal(_MILD, node.location, "AttentionSpec", "Fill its masks with -inf."))
     capped = parts.product * parts.scale
     if parts.softcap:
         capped = ops.tanh(capped * (1 / parts.softcap)) * parts.softcap
@@ -110,6 +119,8 @@ class _Reader:
         # Without sinks, a softmax is blind to what is added to a whole row.
         self._shifts_rows = not has_sinks
         self._shifts = [0.0]
+        self._rise = 0.0  # the most by which fixed biases of the keys favour one over another
+        self.is_mild = False
         self._slopes: list[Node] = []
         self._by_distance: list[Node] = []
         self._by_key: list[Node] = []
@@ -122,7 +133,8 @@ class _Reader:
         others = [term for term in self._terms if not term.node.fixed]
         keyed = [by_head(term) for term in others if reads_keys(by_head(term))]
         highest = sum(map(own_mask, keyed), pairs)
-        mask = self._mask(highest - _diagonal(pairs) if self._shifts_rows else highest, HIDING)
+        relative = highest - _diagonal(pairs) if self._shifts_rows else highest
+        mask = self._mask(relative, HIDING)
 
         self._add_profile(profile(pairs, mask, self._context, self._shifts_rows))
         for term in others:
@@ -130,6 +142,7 @@ class _Reader:
                 self._add_relative(term, mask)
         self._by_key += [self._for_visible_pairs(x, mask) for x in keyed]
         self._check_shifts()
+        self._check_depth(relative, mask)
         return self._node(mask, self._padding(highest, mask))
 
     def _takes_fixed(self, term: Node) -> bool:
@@ -138,11 +151,13 @@ class _Reader:
             return False
         if term.shape[-1] == T and self._shifts_rows and (line := key_profile(term, self._context)):
             self._add_profile(line)
+            self._rise += line.shifts[1] - line.shifts[0]
             return True
         check_steady(term, self._context)
         extremes = [f(block) for block in evaluate_in_blocks(term, self._context) for f in (np.min, np.max)]
         if term.shape[-1] == T and min(extremes) > HIDING:
             self._by_key.append(term)
+            self._rise += max(extremes) - min(extremes)
         elif term.shape[-1] == 1 and self._shifts_rows and np.abs(extremes).max() <= _MOST_SHIFT:
             self._shifts += extremes
         else:
@@ -238,6 +253,14 @@ class _Reader:
         ):
             raise NearMiss("it lowers whole rows of scores about as far as its mask does")
 
+    def _check_depth(self, bias: Node, mask: Mask) -> None:
+        """The mask was read without the keys' own biases, which may lift a hidden key back into sight."""
+        needed = HIDING - self._rise
+        is_deep = self._hides_with(min(needed, SURELY_HIDING), bias, mask)
+        if not is_deep and not self._hides_with(needed, bias, mask):
+            raise NearMiss("its bias raises some keys about as far as its mask lowers them. Fill its masks with -inf")
+        self.is_mild = not is_deep or any(x > SURELY_HIDING for term in self._terms for x in fillers_of(term))
+
     def _padding(self, highest: Node, mask: Mask) -> tuple[int, ...]:
         """The ids that must not come first. With finite fillers, a query that sees no key would see the later ones."""
         lowest = {x: [value for value in possible_values(x) if value <= HIDING] for x in self._by_key}
@@ -245,7 +268,7 @@ class _Reader:
         # A sink takes all the weight from such a query.
         if not hiding or not self._shifts_rows:
             return ()
-        if max(max(lowest[x]) for x in hiding) == -math.inf and self._hides_wholly(highest, mask):
+        if max(max(lowest[x]) for x in hiding) == -math.inf and self._hides_with(-math.inf, highest, mask):
             return ()
         sees_first = mask == Mask(True) and all(evaluate(x, {}).min() > HIDING for x in self._by_distance if x.fixed)
         if not sees_first or not all(x.op in _OF_ONE_ID for x in ancestors(hiding)):
@@ -259,9 +282,10 @@ class _Reader:
         at_first = evaluate(reduce(Node.__add__, hiding), given, np.zeros_like(ids), self._context)
         return tuple(ids[(at_first <= HIDING).any(axis=(0, 1))].tolist())
 
-    def _hides_wholly(self, highest: Node, mask: Mask) -> bool:
+    def _hides_with(self, hiding: float, bias: Node, mask: Mask) -> bool:
+        """Whether the bias is at most that number for all that the mask hides. Any mask here hides the later keys."""
         try:
-            return self._mask(highest, -math.inf) == mask
+            return mask in (self._mask(bias, hiding), Mask(True))
         except NearMiss:
             return False
 

@@ -5,8 +5,10 @@ from itertools import chain
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from tensorlift.errors import BadValueError
+from tensorlift.frontend.biases import mild_masks
 from tensorlift.frontend.branches import lower_longest
 from tensorlift.frontend.causality import token_mixing, unchecked_lookups
 from tensorlift.frontend.constants import Constant
@@ -54,7 +56,8 @@ def lift_model(module: torch.nn.Module, context: int, long_rope: bool = False) -
     ):
         if refusals := list(stage):
             raise RefusedError(refusals)
-    return LiftedModel(program, constants, shortened_by)
+    notices = dict.fromkeys(mild_masks(nodes[0].graph))
+    return LiftedModel(replace(program, refusals=(*program.refusals, *notices)), constants, shortened_by)
 
 
 def _check_logits(lowered: Lowered) -> None:

@@ -1,6 +1,5 @@
 """Turns a canonical graph into a Program: idioms where a rule and its probe agree, generic specs elsewhere."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,11 +31,7 @@ class Recognised(NamedTuple):
 
 def recognise(lowered: Lowered, context: int = 0) -> Recognised:
     """`context` is the greatest token count, for a graph that has one."""
-    recognised = _Recogniser(context).run(lowered)
-    for refusal in recognised.program.refusals if context and not recognised.fatal else ():
-        if refusal.nearest == "ExpertLinearSpec":
-            warnings.warn(str(refusal), stacklevel=1)
-    return recognised
+    return _Recogniser(context).run(lowered)
 
 
 class Idiom(NamedTuple):

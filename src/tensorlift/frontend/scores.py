@@ -9,7 +9,7 @@ from tensorlift.frontend.graph import FOLD_OPS, MAP_OPS, Node, apply
 from tensorlift.frontend.matcher import matches, row_max, variables
 from tensorlift.frontend.rule import NearMiss, NoMatch
 from tensorlift.frontend.rules import softmax
-from tensorlift.frontend.rules.masks import HIDING
+from tensorlift.frontend.rules.masks import HIDING, SURELY_HIDING
 from tensorlift.specs import Shape, token_axes
 
 (_logits,) = variables("logits")
@@ -99,7 +99,7 @@ def split_scores(node: Node) -> Scores:
                     apply("eq", kept, 1), 0, ops.where(apply("le", parts.fixed_sum, HIDING), 0, math.nan)
                 )
                 parts.addends.append(Addend(spoilt, 1, node.shape[:-2]))
-            case Node("max", (inner, Node("scalar", (), floor))) if floor * scale <= HIDING and scale > 0:
+            case Node("max", (inner, Node("scalar", (), floor))) if floor * scale <= SURELY_HIDING and scale > 0:
                 pass
             case _ if _holds_product(node):
                 raise NearMiss(f"its scores pass through `{node.op}` in a way that is no scale, soft cap or fixed mask")

@@ -10,7 +10,7 @@ from tensorlift.frontend.graph import Node
 from tensorlift.frontend.lengths import WHOLE_MASK_TOKENS, Limit
 from tensorlift.frontend.rankings import equal_scores
 from tensorlift.frontend.recipes import Count, Recipe, computed_from, in_order
-from tensorlift.frontend.rules.masks import HIDING
+from tensorlift.frontend.rules.masks import SURELY_HIDING
 from tensorlift.frontend.trace import name_of
 from tensorlift.specs import Refusal, RefusedError
 
@@ -44,7 +44,7 @@ def _longest_with_room(top_k: Recipe, first: int, last: int) -> int:
     ranked, k = cast(tuple[Recipe, int | Count], top_k.args[:2])
 
     def overflows(tokens: int) -> bool:
-        candidates = (computed_from(ranked, tokens, {}) > HIDING).sum(-1)
+        candidates = (computed_from(ranked, tokens, {}) > SURELY_HIDING).sum(-1)
         return int(candidates.max()) > (k.at(tokens) if isinstance(k, Count) else k)
 
     # A mask of the whole context would be too large to try first.

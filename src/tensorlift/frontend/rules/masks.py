@@ -13,7 +13,9 @@ from tensorlift.frontend.rule import NearMiss
 from tensorlift.reference.mixers import visible
 from tensorlift.specs import Mask, Shape, Size, Tokens, shape_at, token_axes
 
-# A score this far down has no weight, unless the other scores are as wild. The mildest filler in use is −10,000.
+# float16's lowest number. A score this far down has no weight, unless the other scores are as wild.
+SURELY_HIDING = -65504.0
+# The mildest filler in use is −10,000, which real scores can outweigh. Only `frontend/biases.py` takes it, and warns.
 HIDING = -9000.0
 MAX_TURNING_POINTS = 64
 
@@ -88,8 +90,10 @@ def _classify_whole(bias: Node, queries: int, keys: int) -> Mask:
 def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
     if np.isnan(bias).any():
         raise NearMiss(f"it adds a bias or puts a number in a score's place, and only {HIDING:g} or less hides a key")
-    if not ((bias == 0) | (bias <= HIDING)).all():
-        raise NearMiss(f"it adds a bias to the scores, and a mask may hold only 0 and values of {HIDING:g} or less")
+    if not ((bias == 0) | (bias <= SURELY_HIDING)).all():
+        raise NearMiss(
+            f"it adds a bias to the scores, and a mask may hold only 0 and values of {SURELY_HIDING:g} or less"
+        )
     heads = np.broadcast_to(bias == 0, (*bias.shape[:-2], queries, keys)).reshape(-1, queries, keys)
     if (heads != heads[0]).any():
         raise NearMiss("its mask differs between heads")
