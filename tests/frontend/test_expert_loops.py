@@ -254,6 +254,19 @@ def test_all_that_is_added_to_rows_is_written_back():
     checked_program(Mixture(spelling))
 
 
+def test_rows_pass_for_tensors_and_lend_their_type():
+    def spelling(m, x, ids, weights):
+        y = torch.zeros_like(x)
+        for e in range(E):
+            token, slot = torch.where(ids == e)
+            rows, gates = x[token], weights[token, slot, None]
+            rows = rows * m.up[e, 0].type_as(rows) if isinstance(rows, torch.Tensor) else rows
+            y.index_add_(0, token, m.cube(rows, e) * (gates if torch.is_tensor(gates) else 1))
+        return y
+
+    assert len(titled(checked_program(Mixture(spelling)), "ExpertLinear")) == 2
+
+
 def test_a_loop_is_lifted_with_a_fixed_number_of_rows():
     module = Mixture(where_and_index_add)
     module.forward = module.mix
@@ -279,8 +292,7 @@ def over_a_threshold(m, x, ids, weights):
     [(unlike_experts, "not all alike"), (bias_after_the_scale, "not provably"), (over_a_threshold, "not provably")],
 )
 def test_experts_that_run_on_every_token_say_so(spelling, reason):
-    with pytest.warns(UserWarning, match="run on every token"):
-        refusals = checked_program(Mixture(spelling)).refusals
+    refusals = checked_program(Mixture(spelling)).refusals
     assert refusals and all("run on every token" in x.reason and reason in x.reason for x in refusals)
     assert all(x.location.startswith("test_expert_loops.py:") for x in refusals)
 

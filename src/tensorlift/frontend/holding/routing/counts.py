@@ -45,6 +45,9 @@ class Test(StandIn):
     def __init__(self, tensor: Tensor, is_negated: bool) -> None:
         self.tensor, self.is_negated = tensor, is_negated
 
+    def real_type(self) -> type:
+        refuse("the type of this test is not known while it is traced.", "Use it only in an `if`.")
+
     def answer(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         return self if func.__name__ == "item" else _on_tensors(func, args, kwargs)
 
@@ -57,6 +60,9 @@ class Count(StandIn):
     def __init__(self, terms: dict[Term, int], constant: int = 0, is_tensor: bool = False) -> None:
         self.terms = {term: factor for term, factor in terms.items() if factor}
         self.constant, self.is_tensor = constant, is_tensor
+
+    def real_type(self) -> type:
+        return Tensor if self.is_tensor else int
 
     @staticmethod
     def of(value: object) -> "Count | None":
@@ -117,6 +123,11 @@ class Counts(StandIn):
     @property
     def tensor(self) -> Tensor:
         return self.real()
+
+    def real_type(self) -> type:
+        if not all(x.is_tensor for x in self.items):
+            refuse("the type of these counts is not known while they are traced.", "Remove the test of their type.")
+        return Tensor
 
     @property
     def shape(self) -> tuple[int]:

@@ -89,6 +89,8 @@ def on_rows(func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     selection, rank = _coarsest([x.selection for x in rows]), rows[0].ndim
     dense: Any = replaced((args, kwargs), lambda x: x.dense_for(selection) if isinstance(x, Rows) else x)
     dense_args, dense_kwargs = list(dense[0]), dense[1]
+    if name in ("to", "type_as") and isinstance(first, Tensor):
+        return func(*dense_args, **dense_kwargs)  # It takes only the rows' type.
     if _is_pointwise(name):
         # A plain tensor may broadcast over the rows, but cannot have a row for each.
         fit = all(x.dim() < rank or (x.dim() == rank and same_sizes(x.shape[:1], [1])) for x in others)

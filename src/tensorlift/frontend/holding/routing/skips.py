@@ -19,8 +19,8 @@ from tensorlift.frontend.holding.routing.bytecode import Bytecode
 from tensorlift.frontend.holding.routing.claims import claim, refuse
 from tensorlift.frontend.holding.routing.counts import Count
 from tensorlift.frontend.holding.routing.rows import Rows, Selection
-from tensorlift.frontend.holding.routing.standins import same_sizes, storage_of
-from tensorlift.frontend.locations import is_library, source_line
+from tensorlift.frontend.holding.routing.standins import is_users, same_sizes, storage_of
+from tensorlift.frontend.locations import source_line
 from tensorlift.frontend.untouched import Contents, holders_from
 
 _ADVICE = "Remove the test, and loop over all experts: one without tokens is never read anyway."
@@ -34,14 +34,9 @@ _UNBOUND = object()
 
 def user_frame() -> FrameType:
     frame = sys._getframe()
-    while frame.f_back and not _is_users(frame):
+    while frame.f_back and not is_users(frame):
         frame = frame.f_back
     return frame
-
-
-def _is_users(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return not is_library(frame.f_code.co_filename) and package not in sys.stdlib_module_names and package != "sympy"
 
 
 def _holders(value: object) -> list[tuple[object, Contents]]:
@@ -180,7 +175,7 @@ class Skips:
 
     def _on_call(self, frame: FrameType, event: str, argument: object) -> None:
         # An object that is being made has no state from before.
-        if _is_users(frame) and frame.f_code.co_name not in ("__init__", "<genexpr>"):
+        if is_users(frame) and frame.f_code.co_name not in ("__init__", "<genexpr>"):
             for region in self._open:
                 region.watch(frame)
 

@@ -1,7 +1,9 @@
 """What all stand-ins share: they pass for tensors, and send every call to the mode that made them."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -10,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import handle_torch_function
 
 from tensorlift.frontend.holding.routing.claims import refuse
-from tensorlift.frontend.locations import Op
+from tensorlift.frontend.locations import Op, is_library
 
 PLAIN_LOOP = "Pick an expert's rows with torch.where(ids == expert), and add its results up with index_add_."
 _BINARY = "add sub mul truediv floordiv mod pow matmul and or"
@@ -33,10 +35,24 @@ def _sender(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: handle_torch_function(method(name), (self,), self, *args, **kwargs)
 
 
+def is_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return not is_library(frame.f_code.co_filename) and package not in sys.stdlib_module_names and package != "sympy"
+
+
 class StandIn:
     # Without a dict, a stand-in is no part of the Python state that loops and skips are checked for.
     __slots__ = ()
     __hash__ = object.__hash__
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` reads this, so the user's code takes the branch that it takes in PyTorch."""
+        caller = sys._getframe(1)
+        return self.real_type() if is_users(caller) or caller.f_code is torch.is_tensor.__code__ else type(self)
+
+    def real_type(self) -> type:
+        return Tensor
 
     def answer(self, func: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         """The result of a call of which this is an argument."""
