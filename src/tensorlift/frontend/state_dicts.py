@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tensorlift.errors import BadTypeError, BadValueError
+from tensorlift.frontend.untouched import memory_of
 
 _HASHED_VALUES = 1 << 20
 
@@ -25,6 +26,8 @@ class StateLayout(msgspec.Struct, frozen=True):
     parameters: dict[str, Parameter]
     # The digest of each buffer's values, which the Program may hold as constants. None for state that is no tensor.
     others: dict[str, str | None]
+    # Tensors that share a parameter's memory. They change with it in PyTorch, and are constants here.
+    views: list[str]
 
 
 def layout_of(model: torch.nn.Module, dtype_of: Callable[[str], torch.dtype]) -> StateLayout:
@@ -35,13 +38,29 @@ def layout_of(model: torch.nn.Module, dtype_of: Callable[[str], torch.dtype]) ->
     }
     buffers = dict(model.named_buffers(remove_duplicate=False))
     others = (name for name in model.state_dict() if name not in parameters)
-    return StateLayout(parameters, {name: _digest(buffers[name]) if name in buffers else None for name in others})
+    digests = {name: _digest(buffers[name]) if name in buffers else None for name in others}
+    return StateLayout(parameters, digests, _views_of_parameters(model))
+
+
+def _views_of_parameters(model: torch.nn.Module) -> list[str]:
+    memory = set(map(memory_of, model.parameters())) - {0}
+    return [
+        f"{path}.{name}".removeprefix(".")
+        for path, part in model.named_modules()
+        for name, x in (vars(part) | part._buffers).items()
+        if isinstance(x, Tensor) and not isinstance(x, torch.nn.Parameter) and memory_of(x) in memory
+    ]
 
 
 def tensor_reader(layout: StateLayout, state_dict: object, needed: Iterable[str]) -> Callable[[str], Tensor]:
     """Checks the whole state dict first. The reader gives a parameter on the CPU, in the type that was compiled."""
     if not isinstance(state_dict, Mapping):
         raise BadTypeError(f"update_weights takes a state dict, not {type(state_dict).__name__}")
+    if layout.views:
+        raise BadValueError(
+            f"{layout.views[0]} is a view of a parameter, and its old values are compiled into the model. "
+            "Load the model again, or take that view in forward"
+        )
     names_given: dict[str, list[str]] = defaultdict(list)
     for name, value in state_dict.items():
         if parameter := layout.parameters.get(name):

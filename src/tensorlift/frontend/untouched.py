@@ -48,7 +48,7 @@ def untouched(module: object) -> Iterator[None]:
 @contextmanager
 def on_copied_buffers(module: torch.nn.Module) -> Iterator[None]:
     """For running the module on real tensors, which it may write in place."""
-    with untouched(module), _UndoneWrites():
+    with untouched(module), _UndoneWrites(module):
         copies = {buffer: buffer.clone() for buffer in module.buffers()}
         for part in module.modules():
             part._buffers.update({name: copies[x] for name, x in part._buffers.items() if x is not None})
@@ -56,10 +56,13 @@ def on_copied_buffers(module: torch.nn.Module) -> Iterator[None]:
 
 
 class _UndoneWrites(TorchFunctionMode):
-    """Parameters are too large to copy in advance, so one is copied when code is about to change it in place."""
+    """Parameters are too large to copy in advance, so one is copied when code is about to change it or a view."""
 
-    def __init__(self) -> None:
+    def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
+        self._unsaved: dict[int, list[torch.Tensor]] = {}
+        for parameter in module.parameters():
+            self._unsaved.setdefault(memory_of(parameter), []).append(parameter)
         self._saved: dict[torch.Tensor, torch.Tensor] = {}
 
     def __exit__(self, *exception: object) -> None:
@@ -68,10 +71,18 @@ class _UndoneWrites(TorchFunctionMode):
             parameter.data.copy_(values)
 
     def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
-        writes = re.fullmatch(r"\w*[^_]_|__(i\w+|setitem)__", getattr(func, "__name__", ""))
-        if writes and args and isinstance(args[0], torch.nn.Parameter) and args[0] not in self._saved:
-            self._saved[args[0]] = args[0].detach().clone()
+        writes = re.fullmatch(r"\w*[^_]_|__(i(?!ter|nt|ndex|nvert)\w+|setitem)__", getattr(func, "__name__", ""))
+        if writes and args and isinstance(args[0], torch.Tensor):
+            self._saved |= {x: x.detach().clone() for x in self._unsaved.pop(memory_of(args[0]), ())}
         return func(*args, **(kwargs or {}))
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    """Equal for views of one tensor. Zero for one without plain memory, such as a sparse one or one under `vmap`."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
 
 
 def holders_from(value: object) -> list[tuple[object, Contents]]:
