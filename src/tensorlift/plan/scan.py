@@ -1,7 +1,7 @@
 """Turns a scan's body into sweeps. Maps and layouts stay formulas over views until a fold or a state needs them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,11 +53,19 @@ class _Loop:
 
 
 def scan_step(
-    body: ScanBody, operands: Sequence[View], initial: Sequence[View], y: View, vectors_along: int | None = None
+    body: ScanBody,
+    operands: Sequence[View],
+    initial: Sequence[View],
+    y: View,
+    vectors_along: int | None = None,
+    learned: Container[Symbol] = (),
 ) -> tuple[ScanStep, np.ndarray]:
-    """With the column of y that holds each element of a token's output. Vectors may be given an axis of that."""
-    items = Items(body, vectors_along)
-    plan = _Planner(body, items, operands, initial)
+    """With the column of y that holds each element of a token's output. Vectors may be given an axis of that.
+
+    A state that starts as zeros needs no sweep for that, unless it is `learned`, since new weights keep the kernels.
+    """
+    items, firsts = Items(body, vectors_along), zip(body.states, initial, strict=True)
+    plan = _Planner(body, items, operands, {x: view for x, view in firsts if x in learned or view.shared_values.any()})
     step = ScanStep(plan.sweeps, Operands(), {}, plan.replayed, output=y)
     for name, by_item in plan.operands.items():
         # Items may share their rows, as the heads of a group share a key.
@@ -71,7 +79,7 @@ def scan_step(
 class _Planner:
     """`operands` are what the sweeps read from outside, each as [items, floats] in the order in which they read it."""
 
-    def __init__(self, body: ScanBody, items: Items, operands: Sequence[View], initial: Sequence[View]) -> None:
+    def __init__(self, body: ScanBody, items: Items, operands: Sequence[View], initial: dict[Symbol, View]) -> None:
         self._items = items
         self._loops: list[_Loop] = []
         self._values: dict[Symbol, _Value] = {}
@@ -97,9 +105,9 @@ class _Planner:
             states, [following.pop(x) if x in following else self._store(x) for x in body.next_states]
         )
         each_token, self._loops = self._loops, []
-        for symbol, view, target in zip(body.states, initial, targets, strict=True):
-            if view.shared_values.any():
-                self._write(self._from_outside(symbol, view), target)
+        for symbol, target in zip(body.states, targets, strict=True):
+            if symbol in initial:
+                self._write(self._from_outside(symbol, initial[symbol]), target)
 
         first, later = (tuple(map(self._sweep, loops)) for loops in (self._loops, each_token))
         self.sweeps = Sweeps(items.count, self._floats[BEFORE], self._floats[SCRATCH], output.size, first, later)
