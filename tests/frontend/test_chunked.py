@@ -128,6 +128,14 @@ def test_code_that_names_a_length_past_the_probes_runs_only_as_far_as_they_went(
     assert program.context == 2100 and "test_chunked.py" in shortened_by.location
 
 
+def test_a_limit_that_only_long_keys_reach_is_kept():
+    def rule(q, k, v, g, beta):
+        return in_chunks(q, k.clamp(-0.95, 0.95), v, g[..., None], beta)[0]
+
+    module = Mixed(lambda m, q, k, v, gate, g, beta: rule(q, 3 * k, v, g, beta / 9))
+    assert_matches_eager(tensorlift.load(module, context=128), module, random_ids(12))
+
+
 def test_what_surrounds_a_recurrence_is_traced_as_it_stands():
     module = delta_but(lambda q, k, v, g, beta: (q, k, v.tanh(), g.clamp(min=-0.5), beta))
     assert_matches_eager(tensorlift.load(module, context=128), module, random_ids(40))

@@ -142,7 +142,8 @@ class LinearAttention(Form):
                 return self.gate.from_rate(draw.rate * draw.uniform)
             case "beta":
                 return 2 * draw.uniform
-            case "k" if self.corrects and not self.norm:  # A delta rule diverges on long keys.
+            # A delta rule diverges on long keys, unless it has only two.
+            case "k" if self.corrects and not self.norm and draw.normal.shape[1] > 2:
                 return draw.normal * min(draw.size, 0.5 * draw.normal.shape[-1] ** -0.5)
         return super().sample(role, draw)
 

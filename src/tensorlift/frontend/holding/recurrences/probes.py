@@ -37,6 +37,7 @@ _PROBES = {
     "zero": _Probe(tokens=6, size=0.0, rate=0.0),
     "negative": _Probe(tokens=6, flips_signs=True),
     "large": _Probe(size=50.0, rate=3.0, step=100.0),
+    "two large": _Probe(tokens=2, size=50.0),
     "steeply decaying": _Probe(rate=16.0),
     "long": _Probe(tokens=LONGEST_PROBE, rate=1e-3),
 }
