@@ -1,5 +1,7 @@
 """Loops over tokens become scans, or are refused with the line and a change that works."""
 
+import dataclasses
+import functools
 import itertools
 import math
 
@@ -13,6 +15,7 @@ from torch.nn import functional as F
 import tensorlift
 from examples.recurrent_mixers import MIXERS, LanguageModel
 from tensorlift import Program, RefusedError
+from tensorlift.frontend.trace import trace
 from tests.support import assert_matches_eager, eager_logits, random_ids, titled
 
 WIDTH = 22
@@ -110,6 +113,15 @@ def scan_op(self, x):
     return scan(step, x.new_zeros(1, WIDTH), x.transpose(0, 1))[1].transpose(0, 1)
 
 
+def counts_and_truths(self, x):
+    run, square, outputs = torch.zeros(1, WIDTH, dtype=torch.long), x.new_ones(4, 4), []
+    for t in range(x.shape[1]):
+        run = torch.where(x[:, t] > 1, 0, run + 1)
+        square = (square.T * 0.5 + x[0, t, :16].view(4, 4) @ square * 0.1).tanh()
+        outputs.append(run / 9 * ((t > 5) + (t > 10)) + square.amax())
+    return torch.stack(outputs, 1)
+
+
 def shifts_and_running_sums(self, x):
     written = torch.zeros_like(x)
     written[:, 1:] = x[:, :-1]
@@ -128,6 +140,7 @@ def shifts_and_running_sums(self, x):
         (without_state, 0),
         (mask_from_a_loop, 0),
         (scan_op, 1),
+        (counts_and_truths, 1),
         (shifts_and_running_sums, 6),
     ],
 )
@@ -229,6 +242,14 @@ def changing_a_view_of_its_state(self, x):
     return y
 
 
+def tripling_an_integer(self, x):
+    h, outputs = torch.ones(1, WIDTH, dtype=torch.long), []
+    for t in range(x.shape[1]):
+        h = 3 * h + (x[:, t] > 0)
+        outputs.append(x[:, t] * (h > 0))
+    return torch.stack(outputs, 1)
+
+
 def leaving_early(self, x):
     y = torch.zeros_like(x)
     for t in range(x.shape[1]):
@@ -251,7 +272,8 @@ def leaving_early(self, x):
         (looping(plain, after=lambda y, h: y + h), "what its last token left"),
         (looping(counting), "`self` changes in Python"),
         (measuring_its_list, "the list `outputs` grows"),
-        (measuring_a_comprehension, "something else than repeat"),
+        (measuring_a_comprehension, "depends on the number of tokens"),
+        (tripling_an_integer, "too large to be exact"),
         (changing_what_it_kept, "changed in place after it is appended"),
         (reading_what_it_fills, "a tensor that it fills"),
         (counting_in_an_iterator, "could give each turn something else"),
@@ -265,6 +287,72 @@ def test_a_loop_whose_turns_could_differ_is_refused(function, reason):
     with pytest.raises(RefusedError, match=rf"test_loops\.py:\d+ .*{reason}"):
         tensorlift.load(model_of(function), context=300)
     assert "range" not in globals()
+
+
+def keeping_an_index(self, x):
+    first, y = None, torch.zeros_like(x)
+    for t in range(x.shape[1]):
+        first = t if first is None else first
+        y[:, t] = x[:, t] * first
+    return y
+
+
+def joining_old_outputs(self, x):
+    outputs = []
+    for t in range(x.shape[1]):
+        outputs.append(torch.stack(outputs[-9:-8] + [x[:, t]]).sum(0))  # noqa: RUF005
+    return torch.stack(outputs, 1)
+
+
+@dataclasses.dataclass(slots=True)
+class Clock:
+    ticks: int = 0
+
+    def tick(self):
+        self.ticks += 1
+        return self.ticks
+
+
+def tick_in_a_default(ticks=[]):  # noqa: B006
+    ticks.append(None)
+    return len(ticks)
+
+
+TICKS = []
+
+
+def tick_in_a_global(room=0, for_three=0, operands=0):
+    TICKS.append(None)
+    return len(TICKS)
+
+
+def ticking(tick):
+    return looping(lambda self, x, h, t: h * (tick() < 1000) + x[:, t])
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (keeping_an_index, "index of an earlier turn"),
+        (joining_old_outputs, "the list `outputs` grows"),
+        (looping(lambda self, x, h, t: h * (str(t) != "50") + x[:, t]), "reads the loop's index"),
+        (ticking(Clock().tick), "changes in Python"),
+        (ticking(functools.partial(Clock.tick, Clock())), "changes in Python"),
+        (ticking(tick_in_a_default), "changes in Python"),
+        (ticking(tick_in_a_global), "changes in Python"),
+    ],
+)
+def test_what_python_keeps_between_turns_is_noticed(function, reason):
+    traced = trace(Mixer(function), [torch.zeros(1, 3, WIDTH)], token_axis=1)
+    assert not traced.has_token_axis and reason in traced.why_fixed.reason
+
+
+def test_the_scan_op_is_found_under_any_name():
+    def function(self, x, alias=scan):
+        return alias(lambda h, row: (h + row, h * row), x.new_zeros(1, WIDTH), x, dim=1)[1]
+
+    code = scan.__code__
+    assert trace(Mixer(function), [torch.zeros(1, 3, WIDTH)], token_axis=1).has_token_axis and scan.__code__ is code
 
 
 def rescaling(times):

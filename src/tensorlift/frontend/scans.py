@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple, cast
 
 from tensorlift.frontend import ops
+from tensorlift.frontend.experts.facts import is_truth
 from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, MAP_OPS, Graph, Node, Unlowered, ancestors, apply
 from tensorlift.frontend.rule import generic_spec, symbol_of
 from tensorlift.specs import ScanBody, Size, shape_at, token_axes
@@ -74,6 +75,20 @@ def _grows(x: Node, depth: int = 6) -> bool:
     varying = [y for y in x.inputs if token_axes(y.shape)]
     is_map = x.op in MAP_OPS and depth > 0
     return is_map and bool(varying) and all(_size(y) < _size(x) or _grows(y, depth - 1) for y in varying)
+
+
+def _may_overflow(node: Node) -> bool:
+    """Kernels hold integers as float32. That is exact for a count, which moves by at most one at a time."""
+    if "int" not in node.dtype or node.op not in ("add", "mul", "pow", "sum", "matmul"):
+        return False
+    is_count = node.op in ("add", "mul") and any(map(_is_at_most_one, node.inputs))
+    return not (is_count and node.dtype in ("int32", "int64"))
+
+
+def _is_at_most_one(x: Node) -> bool:
+    if x.op in LAYOUT_OPS:
+        return all(map(_is_at_most_one, x.inputs))
+    return abs(x.attr) <= 1 if x.op == "scalar" else x.dtype == "bool" or is_truth(x)
 
 
 def _with_rank(x: Node, rank: int, kept: int = 0) -> Node:
@@ -195,6 +210,7 @@ class _Turn:
                 break
         if paired := [x for x in nodes if token_axes(x.shape)]:
             raise _Unscannable(paired[-1], "the loop's state meets all the tokens. Index them by the loop's own index")
+        self._check_integers([x for x in nodes if x in inside], states, output)
         body = _Body(states)
         for node in nodes:
             if node in inside:
@@ -204,6 +220,16 @@ class _Turn:
         graph = output.graph
         graph.location, graph.dtype = output.location, output.dtype
         return graph.node("scan", (*operands, *(x.only_input for x in states)), (self._tokens, *output.shape), made)
+
+    def _check_integers(self, computed: list[Node], states: list[Node], output: Node) -> None:
+        """A plain running sum is left to `integers.py`, which knows the range of its terms."""
+        is_one_op = computed == [self._following[x] for x in states] == [output]
+        terms = [x for x in output.inputs if x.op != "scalar" and x not in states]
+        if is_one_op and output.op == "add" and terms:
+            return
+        if overflowing := next(filter(_may_overflow, computed), None):
+            reason = "this integer may grow too large to be exact in float32. Count in steps of one, or use floats"
+            raise _Unscannable(overflowing, reason)
 
 
 class _Body:

@@ -1,11 +1,10 @@
 """PyTorch's own recurrences become scans: `nn.LSTM`, `nn.GRU`, `nn.RNN` and its scan op. Export would unroll them."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
-from unittest import mock
+from types import FunctionType
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from tensorlift.frontend.holding.recurrences.interception import detoured
 from tensorlift.frontend.locations import Args, Kwargs, Op
 from tensorlift.frontend.loops import markers
 from tensorlift.frontend.loops.index import refuse
@@ -23,12 +23,7 @@ _BACKWARDS = "a recurrence that runs backwards lets tokens see later ones. Use o
 
 @contextmanager
 def held(function: Op) -> Iterator[None]:
-    modules = function.modules() if isinstance(function, torch.nn.Module) else []
-    names = {"torch._higher_order_ops", torch_scan.__module__, *(type(x).__module__ for x in modules)}
-    with ExitStack() as undo, _Layers():
-        for module in filter(None, map(sys.modules.get, names)):
-            for name in [name for name, value in vars(module).items() if value is torch_scan]:
-                undo.enter_context(mock.patch.object(module, name, _scan_op))
+    with detoured(cast(FunctionType, torch_scan), lambda _, args, kwargs: _scan_op(*args, **kwargs)), _Layers():
         yield
 
 

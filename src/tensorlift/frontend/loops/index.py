@@ -38,6 +38,7 @@ class Index:
 
     def __init__(self, op: Callable[..., Any] | None = None, *operands: Any) -> None:
         self._op, self._operands = op, operands
+        self.is_past = False  # Its turn is over, so it is no longer the present token's position.
 
     __add__, __sub__, __mul__ = map(_operator, (operator.add, operator.sub, operator.mul))
     __radd__, __rsub__, __rmul__ = (_operator(op, True) for op in (operator.add, operator.sub, operator.mul))
@@ -55,7 +56,7 @@ class Index:
             "and give the state a value before the loop in place of a first turn of its own."
         )
 
-    __bool__ = __index__ = __int__ = __float__ = __hash__ = __format__ = _has_no_value
+    __bool__ = __index__ = __int__ = __float__ = __hash__ = __format__ = __str__ = _has_no_value
 
     @classmethod
     def __torch_function__(cls, *_: object, **__: object) -> NoReturn:
@@ -70,6 +71,7 @@ class Index:
         """The n for which it is the position plus n, if there is one."""
         match self._op, self._operands:
             case None, _:
+                self._check_present()
                 return 0
             case (operator.add, (Index() as x, int(n)) | (int(n), Index() as x)) if x.shift is not None:
                 return x.shift + n
@@ -82,10 +84,17 @@ class Index:
     def at(self, positions: Tensor) -> Tensor:
         """Its value for each token, in Python's own precision."""
         if self._op is None:
+            self._check_present()
             return positions
         operands = [x.at(positions) if isinstance(x, Index) else x for x in self._operands]
         is_real = self._op in (operator.truediv, operator.pow) or any(isinstance(x, float) for x in operands)
-        return self._op(*(x.double() if is_real and isinstance(x, Tensor) else x for x in operands))
+        # Python counts with truth values, where PyTorch would take their "or".
+        least = torch.double if is_real else torch.long
+        return self._op(*(x.to(torch.promote_types(x.dtype, least)) if isinstance(x, Tensor) else x for x in operands))
+
+    def _check_present(self) -> None:
+        if self.is_past:
+            refuse("this reads the index of an earlier turn, or of an earlier loop. Keep that number in a tensor.")
 
 
 def _simplified(index: Index) -> Index | int:

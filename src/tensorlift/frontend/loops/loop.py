@@ -38,7 +38,7 @@ class _Call(NamedTuple):
 
 class Loop:
     def __init__(self, tokens: Any) -> None:
-        self._number, self._positions = markers.new_loop(), torch.arange(tokens)
+        self.tokens, self._number, self._positions = tokens, markers.new_loop(), torch.arange(tokens)
         self._turns: list[list[_Call]] = []
         self._rows: list[Rows] = []
         # By a tensor's identity. The calls keep each alive.
@@ -113,6 +113,9 @@ class Loop:
                 self._made.setdefault(id(x), (self._turn, (len(calls), number)))
         calls.append(_Call(func, leaves, results))
         return result
+
+    def has_each_turn(self, items: Sequence[object]) -> bool:
+        return len(items) == TURNS and [self._made.get(id(x), (None,))[0] for x in items] == list(range(TURNS))
 
     def stacked(self, collected: Sequence[Tensor]) -> Tensor | None:
         """[tokens, ...], if these are the same value of each turn."""

@@ -132,7 +132,8 @@ class Recovery(CallLog):
         turns = loop.turns()
         while self._unlogged(lambda: next(turns, False)) is None:
             marks.append(len(self.calls))
-            yield tokens.item(Index())
+            yield tokens.item(index := Index())
+            index.is_past = True
         self._spans.append((marks[0], len(self.calls)))
         self._is_open = False
 
@@ -143,10 +144,15 @@ class Recovery(CallLog):
         return result
 
     def _stand_in(self, namespace: dict[str, object]) -> None:
-        own = dict(range=self._range, zip=self._zip, enumerate=self._enumerate, len=_length, min=_min, max=_max)
+        own = dict(range=self._range, zip=self._zip, enumerate=self._enumerate, len=self._len, min=_min, max=_max)
         for name in own.keys() - namespace.keys():
             namespace[name] = own[name]
             self._undo.callback(namespace.pop, name, None)
+
+    def _len(self, sized: Any) -> object:
+        """A list with an item from each turn stands for one with an item for each token."""
+        counts = (loop.tokens for loop in self.loops if type(sized) in (list, tuple) and loop.has_each_turn(sized))
+        return next(counts, _length(sized))
 
     def _range(self, *bounds: Any) -> "range | Tokens":
         if not any(isinstance(x, SymInt) and x.node.expr.free_symbols for x in bounds):

@@ -39,10 +39,7 @@ def intercepting(root: object, handler_for: Callable[[FunctionType], Handler | N
                     undo.enter_context(mock.patch.object(builtins, "__import__", covering_import))
                 importers.add(id(function.__globals__))
             if not code.co_flags & _SUSPENDS and (handler := handler_for(function)):
-                detour = _Detour(function, handler)
-                covered.add(detour.__wrapped__)
-                undo.callback(setattr, function, "__code__", code)
-                function.__code__ = detour.code()
+                covered.add(undo.enter_context(detoured(function, handler)))
 
     def covering_import(name: str, globals: Any = None, *args: Any, **kwargs: Any) -> object:
         module = plain_import(name, globals, *args, **kwargs)
@@ -53,6 +50,17 @@ def intercepting(root: object, handler_for: Callable[[FunctionType], Handler | N
     with ExitStack() as undo:
         cover(root)
         yield
+
+
+@contextmanager
+def detoured(function: FunctionType, handler: Handler) -> Iterator[FunctionType]:
+    """Gives the function as it was."""
+    detour, code = _Detour(function, handler), function.__code__
+    function.__code__ = detour.code()
+    try:
+        yield detour.__wrapped__
+    finally:
+        function.__code__ = code
 
 
 class _Detour:
@@ -72,6 +80,7 @@ class _Detour:
         code = _forwarding(original)
         return code.replace(
             co_consts=tuple(self if constant == _PLACEHOLDER else constant for constant in code.co_consts),
+            co_names=code.co_names + original.co_names,  # These tell a loop which globals its turns could change.
             co_name=original.co_name,
             co_filename=original.co_filename,
             co_firstlineno=original.co_firstlineno,
