@@ -7,14 +7,15 @@ import string
 import subprocess
 import sys
 
+import msgspec
 import numpy as np
 import pytest
 
 import tensorlift
 from examples import tiny_diffusion
 from tensorlift import Model, TensorliftError
+from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.frontend.blocks import export_blocks
-from tensorlift.loading import _block_settings
 
 WORDS = ["".join(word) for word in np.random.default_rng(0).choice(list(string.ascii_lowercase), (20, 12))]
 
@@ -55,7 +56,8 @@ def configured(folder, tmp_path, **generation):
     model = tensorlift.load(folder)
     (tmp_path / "generation_config.json").write_text(json.dumps(generation))
     export_blocks(tiny_diffusion.new_model(), tmp_path, tmp_path)
-    return Model(model.engine, model.tokenizer, model.stop_ids, _block_settings(tmp_path))
+    settings = msgspec.json.decode((tmp_path / BLOCKS_FILE).read_bytes(), type=BlockSettings)
+    return Model(model.engine, model.tokenizer, model.stop_ids, settings)
 
 
 def test_the_generation_config_steers_denoising_alone(folder, tmp_path):

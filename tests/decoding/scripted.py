@@ -18,7 +18,7 @@ class ScriptedEngine(Engine):
         self.script, self.passes = script, []
         self.memory, self.to_host, self.draw_rows = None, np.asarray, None
         sizes = {"context": context, "vocabulary": vocabulary, "id_limit": vocabulary, "max_rows": 512}
-        self.image = SimpleNamespace(**sizes, pools=(), recurrent_bytes=0, previews=False)
+        self.image = SimpleNamespace(**sizes, pools=(), recurrent_bytes=0, previews=False, padding=())
 
     def pass_rows(self, position, share=1.0):
         return 512

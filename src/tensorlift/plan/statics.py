@@ -61,6 +61,10 @@ class Statics:
         """Layers that each compute the same table get one name for it."""
         return next(name for name, place in self._tables.items() if place == self._tables[symbol])
 
+    def reads_parameter(self, symbol: Symbol) -> bool:
+        spec = self._definitions.get(symbol)
+        return any(map(self.reads_parameter, spec.inputs)) if spec else self._program[symbol].role == "parameter"
+
     def origin(self, symbol: Symbol) -> Symbol:
         """A name for how a value is made. Unlike its own, it means the same in any trace, and it reads no parameter."""
         if self._program[symbol].role == "parameter":

@@ -126,7 +126,9 @@ class Translator:
             reason = "a block's preview is not defined for this recurrence."
             raise specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
         operands, initial = (list(map(self._view, symbols)) for symbols in (spec.operands, spec.initial))
-        step, columns = scan_step(spec.body, operands, initial, y)
+        firsts = zip(spec.body.states, spec.initial, strict=True)
+        learned = [state for state, x in firsts if self._statics.reads_parameter(x)]
+        step, columns = scan_step(spec.body, operands, initial, y, learned=learned)
         step.replace_inputs(lambda x: x if x.is_shared else self._in_runs(x, x.shape[-1]))
         return View(self._add(step).buffer, columns.reshape(y.shape))
 
