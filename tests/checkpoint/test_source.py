@@ -301,7 +301,7 @@ def test_a_wrong_revision_never_gives_another(hub, tmp_path):
             tensorlift.load(model, revision=revision)
 
 
-DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+DYNAMIC_ROPE = {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}
 
 
 @pytest.mark.parametrize(
@@ -310,7 +310,10 @@ DYNAMIC_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
         ({"model_type": "unheard_of"}, "does not know"),
         ({"model_type": "bert"}, "not a causal language model"),
         ({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
-        ({"model_type": "llama", "num_hidden_layers": 1, "rope_parameters": DYNAMIC_ROPE}, "modeling_rope_utils.py"),
+        (
+            {"model_type": "llama", "num_hidden_layers": 1, "vocab_size": 99_000} | DYNAMIC_ROPE,
+            "modeling_rope_utils.py",
+        ),
     ],
 )
 def test_an_unsupported_model_is_refused_before_its_weights_download(hub, config, message):
