@@ -270,6 +270,7 @@ def leaving_early(self, x):
         (looping(plain, steps=lambda tokens: itertools.islice(range(tokens), 100)), "only by `for`"),
         (looping(plain, steps=lambda tokens: range(tokens - 1, -1, -1)), "each token in turn"),
         (looping(plain, after=lambda y, h: y + h), "what its last token left"),
+        (looping(lambda self, x, h, t: h + x[:, t] * (3**t % 7)), "divides exactly"),
         (looping(counting), "`self` changes in Python"),
         (measuring_its_list, "the list `outputs` grows"),
         (measuring_a_comprehension, "depends on the number of tokens"),

@@ -87,6 +87,8 @@ class Index:
             self._check_present()
             return positions
         operands = [x.at(positions) if isinstance(x, Index) else x for x in self._operands]
+        if self._op in (operator.mod, operator.floordiv) and "pow(" in repr(self):
+            refuse("a power of the loop's index outgrows what divides exactly. Keep the remainder in a tensor.")
         is_real = self._op in (operator.truediv, operator.pow) or any(isinstance(x, float) for x in operands)
         # Python counts with truth values, where PyTorch would take their "or".
         least = torch.double if is_real else torch.long
