@@ -5,6 +5,8 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from tensorlift.decoding.completion import Completion, Timings
+from tensorlift.decoding.logprobs import Logprob
+from tensorlift.decoding.parts import ToolCall
 from tensorlift.errors import TensorliftError
 from tensorlift.loading import load
 from tensorlift.model import Model

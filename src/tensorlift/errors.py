@@ -12,6 +12,17 @@ class BadValueError(TensorliftError, ValueError):
     """An argument outside what its function accepts."""
 
 
+class BadOptionError(BadValueError):
+    """A bad value of one option. The server gives the option the name that it has in the request."""
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(option, problem)
+        self.option, self.problem = option, problem
+
+    def __str__(self) -> str:
+        return f"{self.option} {self.problem}"
+
+
 class PromptTooLongError(BadValueError):
     """A prompt of more tokens than there is room for."""
 

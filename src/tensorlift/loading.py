@@ -102,6 +102,7 @@ def _open(directory: Path, settings: Settings, name: str = "") -> Model:
         msgspec.json.decode(blocks.read_bytes(), type=BlockSettings) if blocks.is_file() else None,
         stop_strings=text.stop_strings,
         suppress_tokens=text.suppress_tokens,
+        checkpoint_sampling=text.sampling,
         repacker=Repacker(directory, engine.image, settings),
     )
 

@@ -1,29 +1,40 @@
 """The Model that `load` returns."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
-from typing import Any, SupportsIndex, TypeGuard
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 
 from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.compiler.repacking import Repacker
+from tensorlift.decoding.batch import as_finished, batch_scheduler
+from tensorlift.decoding.chat import Turn, next_turn
 from tensorlift.decoding.completion import Completion
-from tensorlift.decoding.decoder import Reply
-from tensorlift.decoding.diffusion import Block
+from tensorlift.decoding.drafting.source import id_count
 from tensorlift.decoding.generation import Generation
-from tensorlift.decoding.modes import Modes, check_options
-from tensorlift.decoding.sampling import Sampler, Sampling
+from tensorlift.decoding.modes import Modes
+from tensorlift.decoding.options import Options
+from tensorlift.decoding.request import Request
 from tensorlift.decoding.scheduler import Scheduler
+from tensorlift.decoding.scoring import Scorer
+from tensorlift.decoding.steering import Steering, checked_bias
 from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Message, Tokenizer
-from tensorlift.decoding.transcript import Transcript
-from tensorlift.errors import BadValueError, PromptTooLongError
+from tensorlift.errors import BadOptionError, BadTypeError, BadValueError, PromptTooLongError, TensorliftError
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Progress, Sequence
 from tensorlift.specs import Program
 
+if TYPE_CHECKING:
+    from tensorlift.decoding.constraints.matching import Vocabulary
+
 Prompt = str | Items[Message] | Items[int]
+
+# Each has a fork of the prompt's state.
+_SCORED_AT_ONCE = 16
 
 
 class Model:
@@ -38,6 +49,7 @@ class Model:
         *,
         stop_strings: Iterable[str] = (),
         suppress_tokens: Iterable[int] = (),
+        checkpoint_sampling: Mapping[str, float] | None = None,
         repacker: Repacker | None = None,
     ) -> None:
         self.engine = engine
@@ -46,6 +58,7 @@ class Model:
         self.stop_ids = frozenset(stop_ids)
         self.stop_strings = tuple(stop_strings)
         self.suppress_tokens = tuple(x for x in suppress_tokens if x < engine.image.vocabulary)
+        self.checkpoint_sampling = dict(checkpoint_sampling or {})
         self.modes = Modes(blocks or BlockSettings())
         self._repacker = repacker
 
@@ -91,41 +104,20 @@ class Model:
         seed: int | None = None,
         decode: str = "auto",
         *,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        min_p: float = 0.0,
-        repetition_penalty: float | None = None,
-        presence_penalty: float | None = None,
-        frequency_penalty: float | None = None,
-        stop: Items[str] = (),
         sequence: Sequence | None = None,
         progress: Progress | None = None,
-        draft: "Model | None" = None,
-        draft_width: int | None = None,
-        lossy: bool = False,
-        on_block: Callable[[Block], None] | None = None,
+        **options: Any,
     ) -> Generation:
-        """Yields the reply's text. Given the `sequence` of an earlier call, only the new tokens are computed."""
-        check_options(decode, draft is not None, draft_width, lossy)
+        """Yields the reply's text. Given the `sequence` of an earlier call, only the new tokens are computed.
+
+        The other options are the fields of `tensorlift.decoding.options.Options`.
+        """
+        asked = Options.of(max_tokens=max_tokens, temperature=temperature, seed=seed, decode=decode, **options)
         if sequence is not None and not (isinstance(sequence, Sequence) and sequence.engine is self.engine):
             raise BadValueError("sequence must come from this model's own sequence(), and not from another model's")
         if sequence is not None:
             self.engine.check_current(sequence.state)
-        if isinstance(max_tokens, bool) or not isinstance(max_tokens, SupportsIndex) or max_tokens < 0:
-            raise BadValueError(f"max_tokens must be an integer, 0 or more, not {max_tokens!r}")
-        prompt = self.prompt_ids(prompt_or_messages)
-        defaults = self.modes.blocks if decode == "denoise" else Sampling()
-        penalties = (
-            defaults.repetition_penalty if repetition_penalty is None else repetition_penalty,
-            defaults.presence_penalty if presence_penalty is None else presence_penalty,
-            defaults.frequency_penalty if frequency_penalty is None else frequency_penalty,
-        )
-        sampling = Sampling(temperature, top_k, top_p, min_p, *penalties, seed)
-        sampler = Sampler(sampling, self.engine.draw_rows, self.suppress_tokens)
-        budget, stop = min(max_tokens, self.context - len(prompt)), (*StopStrings(stop).strings, *self.stop_strings)
-        transcript = Transcript(self.tokenizer, prompt[-1], budget, stop, self.stop_ids)
-        reply = Reply(self.sequence() if sequence is None else sequence, prompt, sampler, transcript)
-        decoder = self.modes.decoder(reply, decode, self._drafting_engine(draft), draft_width, lossy, on_block)
+        decoder = self.request(prompt_or_messages, asked).decoder(sequence)
         return Generation(Scheduler(self.engine, self.modes.pacers), decoder, progress)
 
     def generate(
@@ -140,15 +132,104 @@ class Model:
         """The whole reply. Takes the options of `stream`."""
         return self.stream(prompt_or_messages, max_tokens, temperature, seed, decode, **options).result()
 
+    def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
+        """The replies that `generate` gives, in order, from shared passes. All prompts are checked before any runs."""
+        asked, requests = Options.of(**options), []
+        for index, prompt in enumerate(_listed(prompts, "prompts")):
+            with _naming(f"prompts[{index}]"):
+                requests.append(self.request(prompt, asked))
+        replies = {}
+        decoders = enumerate(request.decoder() for request in requests)
+        for index, reply in as_finished(batch_scheduler(self.engine, self.modes.pacers), decoders):
+            with _naming(f"prompts[{index}]"):
+                if isinstance(reply, Exception):
+                    raise reply
+            replies[index] = reply
+        return [replies[index] for index in range(len(requests))]
+
+    def score(self, prompt: Prompt, continuations: Iterable[str | Items[int]]) -> list[np.ndarray]:
+        """For each continuation, the log probability of each of its tokens. The prompt is read once."""
+        ids, wholes = self.prompt_ids(prompt), []
+        for index, continuation in enumerate(_listed(continuations, "continuations")):
+            with _naming(f"continuations[{index}]"):
+                wholes.append(self.request(ids + self._continuing(ids, continuation), Options(max_tokens=0)))
+        shared, scorers = self.sequence(), [Scorer(None, first=len(ids)) for _ in wholes]
+        if wholes and ids[:-1]:
+            shared.advance(ids[:-1], rewindable=0)
+        decoders = (x.decoder(shared.fork(), scorer=scorer) for x, scorer in zip(wholes, scorers, strict=True))
+        scheduler = Scheduler(self.engine, self.modes.pacers, _SCORED_AT_ONCE, has_streams=False)
+        for _, result in as_finished(scheduler, enumerate(decoders)):
+            if isinstance(result, Exception):
+                raise result
+        return [np.array([x.logprob for x in scorer.scores]) for scorer in scorers]
+
     def prompt_ids(self, prompt: Prompt) -> list[int]:
         """`encode`, for a prompt that is to be run."""
-        if not (ids := self.encode(prompt, limit=self.context)):
+        return self._runnable(self.encode(prompt, limit=self.context))
+
+    def request(self, prompt: Prompt, options: Options) -> Request:
+        """Makes every check that needs the model, and runs nothing. The commands and the server come this way too."""
+        sampling, draft = options.sampling(self.modes.blocks), self._drafting_engine(options.draft)
+        turn = self._turn(prompt, options)
+        self.engine.check_start(self.engine.checked_ids(self._runnable(turn.ids)))
+        constraint = self._vocabulary.constraint(turn.grammars) if turn.grammars else None
+        bias = checked_bias(options.logit_bias, self.engine.image.vocabulary)
+        # The checkpoint's stop strings would cut a reply short of its grammar.
+        own_stops = () if options.ignore_eos or constraint else self.stop_strings
+        return Request(
+            engine=self.engine,
+            tokenizer=self.tokenizer,
+            modes=self.modes,
+            options=options,
+            turn=turn,
+            sampling=sampling,
+            steering=Steering(bias, options.logits_processor, constraint),
+            suppressed=self.suppress_tokens,
+            stop=(*StopStrings(options.stop).strings, *own_stops),
+            stop_ids=frozenset() if options.ignore_eos else self.stop_ids,
+            draft=draft,
+        )
+
+    def _turn(self, prompt: Prompt, options: Options) -> Turn:
+        answer = None
+        if options.has_shape:
+            from tensorlift.decoding.constraints.grammars import answer_grammar
+
+            answer = answer_grammar(options, self._vocabulary.tokens)
+        if _is_chat(prompt) and self.tokenizer:
+            return next_turn(self.tokenizer, prompt, options, answer, lambda: self._vocabulary, self.context)
+        ids = self.encode(prompt, limit=self.context)
+        for name in "tools", "template_args", "continue_final_message":
+            if getattr(options, name):
+                raise BadOptionError(name, "goes with chat messages, and the prompt is raw text or token ids")
+        return Turn(ids, grammars={"answer": answer} if answer else None)
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary":
+        # Imported here, so that a reply without a grammar does not wait for llguidance.
+        from tensorlift.decoding.constraints.matching import Vocabulary
+
+        if self.tokenizer is None:
+            raise BadValueError("a schema, a regex or a grammar needs a tokenizer, and this model has none")
+        return Vocabulary(self.tokenizer, id_count(self.engine), self.stop_ids)
+
+    def _runnable(self, ids: list[int]) -> list[int]:
+        if not ids:
             raise BadValueError(f"the prompt is empty: it has 0 tokens, and the model takes 1 to {self.context}")
         if len(ids) > self.context:
             raise PromptTooLongError(f"the prompt has {len(ids)} tokens, but the model's context is {self.context}")
         return ids
 
-    def _drafting_engine(self, draft: "Model | None") -> Engine | None:
+    def _continuing(self, ids: list[int], continuation: str | Items[int]) -> list[int]:
+        if not isinstance(continuation, str):
+            return self.engine.checked_ids(continuation)
+        if self.tokenizer is None:
+            raise BadValueError("this model has no tokenizer, so it takes token ids but not text")
+        if not (more := self.tokenizer.encode_after(ids, continuation, limit=self.context)):
+            raise BadValueError("it has no tokens")
+        return more
+
+    def _drafting_engine(self, draft: object) -> Engine | None:
         if draft is None:
             return None
         if not isinstance(draft, Model):
@@ -160,3 +241,21 @@ class Model:
 
 def _is_chat(prompt: object) -> TypeGuard[Items[Message]]:
     return isinstance(prompt, Items) and any(hasattr(x, "keys") for x in prompt[:1])
+
+
+def _listed(items: Iterable[Any], name: str) -> list[Any]:
+    """A string would be taken for its characters."""
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise BadTypeError(f"{name} must be a list, not {type(items).__name__}")
+    return list(items)
+
+
+@contextmanager
+def _naming(item: str) -> Iterator[None]:
+    """Says which of many an error is about, unless its cause is an option that they share."""
+    try:
+        yield
+    except BadOptionError:
+        raise
+    except TensorliftError as error:
+        raise type(error)(f"{item}: {error}") from error

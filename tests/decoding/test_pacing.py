@@ -48,7 +48,7 @@ def widths(monkeypatch):
 
         monkeypatch.setattr(pacer, "perf_counter", clock)
         for source in sources:
-            transcript = Transcript(None, prompt[-1], len(reply), (), ())
+            transcript = Transcript(None, prompt, len(reply), (), ())
             asked = Reply(Sequence(engine), prompt, Sampler(Sampling()), transcript)
             decoders.append(Speculator(asked, lambda ids, source=source: [source(ids)]))
         scheduler = Scheduler(engine, cache(pacer.Pacer), len(decoders))

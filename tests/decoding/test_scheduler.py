@@ -49,7 +49,7 @@ def batch_of(model, slots, prefix_bytes, memory_bytes=sys.maxsize):
 
 def job_of(model, prompt, tokens=4, seed=0, leader=None, decode="causal"):
     sampler = Sampler(Sampling(temperature=1.0, frequency_penalty=0.5, seed=seed))
-    transcript = Transcript(None, prompt[-1], tokens, (), ())
+    transcript = Transcript(None, prompt, tokens, (), ())
     return model.modes.decoder(Reply(model.sequence(), prompt, sampler, transcript, leader), decode)
 
 
@@ -290,7 +290,7 @@ def test_the_default_budget_follows_the_free_memory_of_the_host_or_the_device(mo
 def copying(model, seed, tokens, decode="draft"):
     """Greedy, so the reply soon repeats itself and drafts stand."""
     prompt = ids(9, seed) * 2
-    reply = Reply(model.sequence(), prompt, Sampler(Sampling()), Transcript(None, prompt[-1], tokens, (), ()))
+    reply = Reply(model.sequence(), prompt, Sampler(Sampling()), Transcript(None, prompt, tokens, (), ()))
     return model.modes.decoder(reply, decode)
 
 

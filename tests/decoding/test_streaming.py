@@ -50,7 +50,7 @@ def test_text_is_cut_at_the_first_completed_stop_string(pieces, stops):
     ]
     matcher = StopStrings(stops)
     shown = "".join(matcher.push(piece) for piece in pieces if not matcher.found)
-    assert matcher.found == bool(cuts)
+    assert bool(matcher.found) == bool(cuts)
     assert shown + matcher.held == (text[: cuts[0]] if cuts else text)
 
 

@@ -17,3 +17,4 @@ class TextSettings(msgspec.Struct, frozen=True):
     control_tokens: tuple[str, ...] | None = None  # the checkpoint's `chat_control_tokens`, if it names them
     stop_strings: tuple[str, ...] = ()
     suppress_tokens: tuple[int, ...] = ()
+    sampling: dict[str, int | float] = {}  # what generation_config.json suggests, by our options' names

@@ -1,10 +1,14 @@
 """What a finished generation returns."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
 
 import msgspec
 
-FinishReason = Literal["stop", "length"]
+from tensorlift.decoding.logprobs import Logprob
+from tensorlift.decoding.parts import ToolCall
+
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Timings(msgspec.Struct, frozen=True):
@@ -30,7 +34,25 @@ class Timings(msgspec.Struct, frozen=True):
 
 
 class Completion(msgspec.Struct, frozen=True):
-    text: str
+    text: str  # all that was generated, with the marks around reasoning and calls
     token_ids: list[int]  # generated tokens, without a stop token
     finish_reason: FinishReason
     timings: Timings
+    content: str = ""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []  # without one that was cut off
+    logprobs: list[Logprob] | None = None  # of each of `token_ids`
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply in OpenAI's form, to append to the chat."""
+        calls = [
+            {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": _json(x.arguments)}}
+            for x in self.tool_calls
+        ]
+        optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.content} | {name: x for name, x in optional.items() if x}
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,13 +1,16 @@
 """Plain decoding, one token per pass, and what the other ways of decoding share with it."""
 
 from collections.abc import Iterator
+from itertools import chain, repeat, takewhile
 from typing import NamedTuple
 
 from tensorlift.backends.image import FREE_REWIND
 from tensorlift.backends.protocol import DeviceArray
+from tensorlift.decoding.drafting.pacer import MAX_WIDTH
 from tensorlift.decoding.drafting.source import DraftSource
 from tensorlift.decoding.feed import Feed, Round
 from tensorlift.decoding.sampling import Sampler
+from tensorlift.decoding.scoring import Scorer
 from tensorlift.decoding.transcript import Piece, Transcript
 from tensorlift.runtime.engine import Work
 from tensorlift.runtime.sequence import Sequence
@@ -19,6 +22,7 @@ class Reply(NamedTuple):
     sampler: Sampler
     transcript: Transcript
     leader: "Decoder | None" = None  # another choice for this prompt, which reads it first
+    scorer: Scorer | None = None
 
 
 class Decoder:
@@ -30,11 +34,16 @@ class Decoder:
     always_drafts = False  # even where a plain step promises more
 
     def __init__(self, reply: Reply) -> None:
-        self.sequence, self.prompt, self._sampler, self.transcript, self.leader = reply
+        self.sequence, self.prompt, self._sampler, self.transcript, self.leader, self.scorer = reply
         self.ids = list(reply.prompt)  # and every token chosen since
         self.feed = Feed(reply.sequence, [])  # what the round is waiting for
         self.is_reading, self.is_in_round, self.is_cancelled = True, False, False
         self.reused = self.passes = self.drafted = self.accepted = 0
+
+    @property
+    def needs_pass(self) -> bool:
+        """Whether there is anything to compute. Only such a decoder may be given to a scheduler."""
+        return bool(self.transcript.budget or (self.scorer and len(self.prompt) > 1))
 
     def offers(self, most: int) -> dict[DraftSource, int]:
         """The sources that could draft for the next round, and how much of `most` each may."""
@@ -42,7 +51,10 @@ class Decoder:
 
     def begin(self, allotted: list[DraftSource]) -> None:
         """Starts a round. A source is in `allotted` once for each draft that it is to make."""
-        self._round, self.is_in_round = self._next_round(allotted), True
+        self._round = (
+            self._scoring_round(self.scorer) if self.scorer and self.is_reading else self._next_round(allotted)
+        )
+        self.is_in_round = True
         self._resume(None)
 
     def accept(self, work: Work, logits: DeviceArray) -> list[Piece]:
@@ -53,7 +65,10 @@ class Decoder:
             if self.feed.block or work.state.length < len(sequence):
                 return []
         tokens = self._resume(logits)
-        rows = [None] * len(tokens) if transcript.alternatives is None else sequence.engine.to_host(logits)
+        if not (transcript.budget or self.is_in_round):
+            return [transcript.empty_piece()]
+        # A forced stop token has no row, and needs none.
+        rows = chain(() if transcript.alternatives is None else sequence.engine.to_host(logits), repeat(None))
         return [transcript.push(x, row) for x, row in zip(tokens, rows, strict=False) if not transcript.finish_reason]
 
     def report(self) -> None:
@@ -73,11 +88,17 @@ class Decoder:
         self.passes += feed.sequence is self.sequence and not self.is_reading
         return []
 
+    def _scoring_round(self, scorer: Scorer) -> Round:
+        yield from scorer.read(self.sequence, self.prompt)
+        return (yield from self._next_round([])) if self.transcript.budget else []
+
     def _next_round(self, allotted: list[DraftSource]) -> Round:
         return self._verify([])
 
     def _verify(self, drafts: list[int]) -> Round:
-        """The drafts that are the tokens drawn, and one token more."""
+        """The drafts that are the tokens drawn, one token more, and any that a grammar then forces."""
+        if not self.is_reading and (forced := self._sampler.forced()):
+            drafts = self._before_stop(forced[: min(self._room, MAX_WIDTH) - 1])
         # A retry drops the prompt's last token, and the next turn may drop how the template opened the reply.
         rewindable = FREE_REWIND if self.is_reading else len(drafts)
         logits = yield Feed(self.sequence, self.ids[len(self.sequence) :] + drafts, 1 + len(drafts), rewindable)
@@ -88,7 +109,19 @@ class Decoder:
                 break
         if len(tokens) <= len(drafts):
             self.sequence.rewind(len(self.ids) - 1)
+        return self._with_forced(tokens)
+
+    def _with_forced(self, tokens: list[int]) -> list[int]:
+        """Forced tokens need no logits, so the next pass reads them all. For their logprobs, it verifies them."""
+        stop_ids = self.transcript.stop_ids
+        while len(tokens) < self._room and tokens[-1] not in stop_ids and (forced := self._sampler.forced()):
+            if self.transcript.alternatives is not None and forced[0] not in stop_ids:
+                break
+            tokens.append(self._append(forced[0]))
         return tokens
+
+    def _before_stop(self, tokens: list[int]) -> list[int]:
+        return list(takewhile(lambda x: x not in self.transcript.stop_ids, tokens))
 
     def _picks(self, logits: DeviceArray, drafts: list[int]) -> Iterator[int]:
         return self._sampler.picks(logits, len(self.ids), drafts)

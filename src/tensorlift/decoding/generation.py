@@ -5,6 +5,7 @@ from time import perf_counter
 
 from tensorlift.decoding.completion import Completion, Timings
 from tensorlift.decoding.decoder import Decoder
+from tensorlift.decoding.parts import Parsed, Part
 from tensorlift.decoding.scheduler import Scheduler
 from tensorlift.decoding.transcript import Piece
 from tensorlift.errors import TensorliftError
@@ -22,10 +23,17 @@ class Generation(Iterator[str]):
         self._scheduler, self._decoder, self._progress = scheduler, decoder, progress
         self._completion: Completion | None = None
         self._round_seconds: list[float] = []
-        self._texts = self._run()
+        self._pieces = self._run()
 
     def __next__(self) -> str:
-        return next(self._texts)
+        while not (text := next(self._pieces).text):
+            pass
+        return text
+
+    def parts(self) -> Iterator[Part]:
+        """The rest of the reply, told apart into reasoning, content and tool calls."""
+        for piece in self._pieces:
+            yield from piece.parts
 
     def result(self) -> Completion:
         for _ in self:
@@ -34,27 +42,17 @@ class Generation(Iterator[str]):
             raise TensorliftError("this generation was interrupted or failed, so it has no result")
         return self._completion
 
-    def _run(self) -> Iterator[str]:
-        decoder, transcript = self._decoder, self._decoder.transcript
-        texts: list[str] = []
-        if transcript.budget:
+    def _run(self) -> Iterator[Piece]:
+        decoder = self._decoder
+        given: list[Piece] = []
+        if decoder.needs_pass:
             self._scheduler.add(decoder)
-            yield from self._one_by_one(self._round(self._progress), texts)
-        from_prefill = len(texts)
-        while transcript.finish_reason is None:
-            yield from self._one_by_one(self._round(), texts)
-        timings = Timings(
-            prompt_tokens=len(decoder.prompt),
-            reused_tokens=decoder.reused,
-            generated_tokens=len(transcript.token_ids),
-            decode_steps=decoder.passes,
-            prefill_seconds=sum(self._round_seconds[:1], 0.0),
-            decode_seconds=sum(self._round_seconds[1:], 0.0),
-            tokens_per_pass=(len(texts) - from_prefill) / decoder.passes if decoder.passes else 1.0,
-            drafted_tokens=decoder.drafted,
-            accepted_tokens=decoder.accepted,
-        )
-        self._completion = Completion("".join(texts), transcript.token_ids, transcript.finish_reason, timings)
+            yield from self._one_by_one(self._round(self._progress), given)
+        from_prefill = len(given)
+        while decoder.transcript.finish_reason is None:
+            yield from self._one_by_one(self._round(), given)
+        prefill, decode = sum(self._round_seconds[:1], 0.0), sum(self._round_seconds[1:], 0.0)
+        self._completion = completion_of(decoder, given, from_prefill, prefill, decode)
 
     def _round(self, progress: Progress | None = None) -> list[Piece]:
         """If it fails or is interrupted, the sequence keeps the tokens that it had before."""
@@ -79,19 +77,47 @@ class Generation(Iterator[str]):
         decoder.report()
         return pieces
 
-    def _one_by_one(self, pieces: list[Piece], texts: list[str]) -> Iterator[str]:
+    def _one_by_one(self, pieces: list[Piece], given: list[Piece]) -> Iterator[Piece]:
         """The caller may stop after any token, and must then find no later one in the sequence."""
-        sequence, first = self._decoder.sequence, len(self._decoder.prompt) + len(texts)
+        sequence, first = self._decoder.sequence, len(self._decoder.prompt) + len(given)
         if (held := len(sequence)) > first:
             sequence.withhold(first)
         for position, piece in enumerate(pieces, first):
             length = len(sequence)
-            texts.append(piece.text)
-            if piece.text:
-                yield piece.text
+            given.append(piece)
+            yield piece
             if piece.finish_reason:
                 return
             if len(sequence) != length:
                 raise TensorliftError("the sequence was changed in the middle of a generation; give each its own")
             if position < held:
                 sequence.release(self._decoder.ids[position])
+
+
+def completion_of(
+    decoder: Decoder, pieces: list[Piece], from_prefill: int, prefill_seconds: float, decode_seconds: float
+) -> Completion:
+    transcript = decoder.transcript
+    assert transcript.finish_reason
+    timings = Timings(
+        prompt_tokens=len(decoder.prompt),
+        reused_tokens=decoder.reused,
+        generated_tokens=len(transcript.token_ids),
+        decode_steps=decoder.passes,
+        prefill_seconds=prefill_seconds,
+        decode_seconds=decode_seconds,
+        tokens_per_pass=(len(pieces) - from_prefill) / decoder.passes if decoder.passes else 1.0,
+        drafted_tokens=decoder.drafted,
+        accepted_tokens=decoder.accepted,
+    )
+    parsed = Parsed.of(part for piece in pieces for part in piece.parts)
+    return Completion(
+        text="".join(piece.text for piece in pieces),
+        token_ids=transcript.token_ids,
+        finish_reason=transcript.finish_reason,
+        timings=timings,
+        content=parsed.content,
+        reasoning=parsed.reasoning,
+        tool_calls=parsed.whole_calls(),
+        logprobs=None if transcript.alternatives is None else [x for piece in pieces for x in piece.logprobs],
+    )

@@ -12,8 +12,10 @@ _LOWEST = -9999.0
 
 
 class Logprob(NamedTuple):
-    data: bytes
+    token_id: int
+    data: bytes  # what the token adds to the text
     logprob: float
+    alternatives: tuple["Logprob", ...] = ()  # the likeliest tokens at its position, best first
 
     @property
     def text(self) -> str:
@@ -21,17 +23,16 @@ class Logprob(NamedTuple):
         return self.data.decode(errors="backslashreplace")
 
 
-class Logprobs(NamedTuple):
-    chosen: Logprob
-    likeliest: list[Logprob]
-
-
-def logprobs_of(logits: np.ndarray, chosen: int, count: int, bytes_of: Callable[[int], bytes]) -> Logprobs:
+def logprob_of(logits: np.ndarray, chosen: int, alternatives: int, bytes_of: Callable[[int], bytes]) -> Logprob:
     shifted = logits - logits.max()
     log_total = float(np.log(np.exp(shifted).sum(dtype=np.float64)))
 
     def of(token_id: int) -> Logprob:
-        return Logprob(bytes_of(token_id), max(float(shifted[token_id]) - log_total, _LOWEST))
+        # A model may read ids that it cannot write.
+        value = float(shifted[token_id]) - log_total if token_id < len(logits) else _LOWEST
+        return Logprob(token_id, bytes_of(token_id), max(value, _LOWEST))
 
-    ids = top_k_indices(logits, min(max(count, 1), len(logits)))
-    return Logprobs(of(chosen), [of(x) for x in ids[np.argsort(-logits[ids], kind="stable")[:count]].tolist()])
+    if not alternatives:
+        return of(chosen)
+    ids = top_k_indices(logits, min(alternatives, len(logits)))
+    return of(chosen)._replace(alternatives=tuple(map(of, ids[np.argsort(-logits[ids], kind="stable")].tolist())))

@@ -69,6 +69,14 @@ class Sampler:
                 self._seen, self._counts = np.append(self._seen, token_id), np.append(self._counts, np.float32(0))
             self._counts[self._slots[token_id]] += 1
 
+    def forced(self) -> list[int]:
+        """The next tokens, where they do not depend on the logits."""
+        return []
+
+    def possible(self, drafts: list[int]) -> list[int]:
+        """The drafts before the first that could never be picked."""
+        return drafts
+
     def pick(self, logits: np.ndarray, position: int) -> int:
         """The token at index `position` of the sequence, prompt included, from its float32 logits [vocab]."""
         return self.draw(self.penalised(logits), position)

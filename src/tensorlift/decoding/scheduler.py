@@ -35,8 +35,12 @@ class Scheduler:
     prefixes, and takes them back when memory is short.
     """
 
-    def __init__(self, engine: Engine, pacers: Pacers, slots: int = 1, budget: Budget | None = None) -> None:
-        self._engine, self._pacers, self._slots = engine, pacers, slots
+    def __init__(
+        self, engine: Engine, pacers: Pacers, slots: int = 1, budget: Budget | None = None, has_streams: bool = True
+    ) -> None:
+        """It `has_streams` if someone waits for each token."""
+        self._engine, self._pacers, self.slots = engine, pacers, slots
+        self._share_beside_replies = _SHARE_BESIDE_STREAMS if has_streams else 1.0
         self.budget, self.prefixes = budget, budget.prefixes if budget else Prefixes(0)
         self.counts: Counter[str] = Counter()
         self.waiting: deque[Decoder] = deque()
@@ -58,7 +62,7 @@ class Scheduler:
         events: Events = []
         try:
             self._admit()
-            self._begin_rounds()
+            self._begin_rounds(events)
             while self.running and not self._try_pass(events):
                 self._free_memory(events)
         except Exception as error:
@@ -76,7 +80,7 @@ class Scheduler:
         # The oldest always runs, so each one finishes in the end.
         while len(self.running) > 1 and self.budget and self.budget.room(len(x.ids) for x in self.running) < 0:
             self._preempt()
-        while self.waiting and len(self.running) < self._slots:
+        while self.waiting and len(self.running) < self.slots:
             if self.running and not self._has_reserve(*self.running, self.waiting[0]):
                 break
             self.running.append(self.waiting.popleft())
@@ -108,7 +112,7 @@ class Scheduler:
         self.waiting.appendleft(decoder)
         self.counts["preempted"] += 1
 
-    def _begin_rounds(self) -> None:
+    def _begin_rounds(self, events: Events) -> None:
         """Drafts are allotted only to a pass of replies alone, whose cost is known, and while memory is ample."""
         beginning, allotted = [x for x in self.running if not x.is_in_round], []
         if beginning:
@@ -123,7 +127,10 @@ class Scheduler:
             if allotment and (not allotment.sources or self._has_reserve(*beginning)):
                 self._allotment, allotted = allotment, allotment.sources
         for decoder in beginning:
-            decoder.begin(allotted)
+            try:
+                decoder.begin(allotted)
+            except TensorliftError as error:  # of its grammar, so the others go on
+                self._fail(decoder, error, events)
 
     def _rows_until_kept(self, decoder: Decoder, position: int, rows: int) -> int:
         """A state that forgets must stop at each length at which the prefix cache keeps it."""
@@ -176,14 +183,16 @@ class Scheduler:
             feed = decoder.feed
             if feed.sequence.engine is not engine:
                 continue
-            # A reply lags after it is preempted.
-            if decoder.is_reading or feed.lag:
+            # A reply lags a little by the tokens that a grammar forced, and far after it is preempted.
+            rows = feed.lag + len(feed.block or ()) + feed.wanted
+            most = self._rows_until_kept(decoder, feed.sequence.state.length, MAX_WIDTH)
+            if decoder.is_reading or (feed.lag and rows > most):
                 readers.append(decoder)
-            elif len(feed.block or feed.ids) <= room:
+            elif rows <= room:
                 plan[decoder] = feed.work(room)
                 room -= len(plan[decoder].ids)
         if readers:
-            plan |= self._chunks(engine, readers, room, _SHARE_BESIDE_STREAMS if plan else 1.0)
+            plan |= self._chunks(engine, readers, room, self._share_beside_replies if plan else 1.0)
         return engine, plan
 
     def _chunks(self, engine: Engine, readers: list[Decoder], room: int, share: float) -> dict[Decoder, Work]:
@@ -204,9 +213,9 @@ class Scheduler:
         return plan
 
     def _reuse(self, decoder: Decoder) -> None:
-        """Asked before each chunk, since another may have got further. The last token must run, for its logits."""
-        length = decoder.sequence.state.length
-        state = self.prefixes.longest(decoder.ids[:-1], beyond=length)
+        """Asked before each chunk, since another may have got further. A token must run if its logits are wanted."""
+        length, unwanted = decoder.sequence.state.length, len(decoder.sequence) - max(decoder.feed.wanted, 1)
+        state = self.prefixes.longest(decoder.ids[:unwanted], beyond=length)
         if state and not self._engine.is_current(state):
             self.prefixes.shrink(0)  # They were computed with the weights from before an update.
         elif state and self._engine.is_current(decoder.sequence.state):
@@ -230,14 +239,15 @@ class Scheduler:
 
     def _accept(self, decoder: Decoder, work: Work, logits: DeviceArray, events: Events) -> None:
         self.counts["computed_prompt_tokens"] += decoder.is_reading * len(work.ids)
+        drafted, accepted = decoder.drafted, decoder.accepted
         pieces = decoder.accept(work, logits)
         events += zip(repeat(decoder), pieces)
         self.counts["generated_tokens"] += len(pieces)
-        if work.wanted > 1 and not work.previews:
-            self.counts.update(drafted_tokens=work.wanted - 1, accepted_tokens=len(pieces) - 1)
+        if decoder.drafted > drafted:
+            self.counts.update(drafted_tokens=decoder.drafted - drafted, accepted_tokens=decoder.accepted - accepted)
         if self.budget and _is_worth_keeping(decoder.sequence.state, len(decoder.prompt)):
             self.prefixes.keep(decoder.ids, decoder.sequence.state)
-        if decoder.transcript.finish_reason:
+        if pieces and decoder.transcript.finish_reason:
             self._release(decoder)
             if self.budget:
                 self.budget.recover()

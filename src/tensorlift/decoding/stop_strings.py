@@ -13,17 +13,17 @@ class StopStrings:
         for string in self.strings:
             if not isinstance(string, str) or not string:
                 raise TensorliftError(f"each stop must be a non-empty string, not {string!r}")
-        self.found = False
+        self.found: str | None = None
         self.held = ""
 
     def push(self, piece: str) -> str:
         """The text that is now safe to show."""
         text = self.held + piece
-        matches = [(start + len(string), start) for string in self.strings if (start := text.find(string)) >= 0]
+        matches = [(start + len(x), start, x) for x in self.strings if (start := text.find(x)) >= 0]
         if matches:
             # The first to be completed wins, so the cut does not depend on where tokens begin.
-            _, start = min(matches)
-            self.found, self.held = True, ""
+            _, start, self.found = min(matches)
+            self.held = ""
             return text[:start]
         safe = next((start for start in range(len(text)) if self._could_begin(text[start:])), len(text))
         self.held = text[safe:]

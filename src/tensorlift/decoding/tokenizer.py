@@ -20,6 +20,7 @@ Message = Mapping[str, Any]
 _PIECE = 1 << 16
 # A cut between two pieces splits a word or a special token, which adds fewer tokens than this.
 _TOKENS_PER_CUT = 64
+_LEAD_TOKENS = 8
 
 
 class Tokenizer:
@@ -54,6 +55,15 @@ class Tokenizer:
         _check_text(text)
         _refuse_early(text, limit, self._encode, len(text))
         return _within(limit, self._encode(text))
+
+    def encode_after(self, ids: Sequence[int], text: str, *, limit: int | None = None) -> list[int]:
+        """The ids of text that continues `ids`. Alone, it might get the space that a tokenizer puts before a text."""
+        _check_text(text)
+        _refuse_early(text, limit, self._encode, len(text))
+        lead = self.decode(ids[-_LEAD_TOKENS:])
+        encodings = self._backend.encode_batch_fast([lead, lead + text, text], add_special_tokens=False)
+        before, together, alone = (x.ids for x in encodings)
+        return together[len(before) :] if together[: len(before)] == before else alone
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation in the model's chat format, ending where the assistant's reply begins."""
@@ -97,9 +107,21 @@ class Tokenizer:
         """The token as the vocabulary writes it, such as "Ġthe" or "<0xE2>"; empty beyond the vocabulary."""
         return self._backend.id_to_token(token_id) or ""
 
+    @property
+    def size(self) -> int:
+        return self._backend.get_vocab_size()
+
+    @property
+    def added_tokens(self) -> dict[int, str]:
+        return {token_id: token.content for token_id, token in self._backend.get_added_tokens_decoder().items()}
+
+    def to_json(self) -> str:
+        """As in tokenizer.json."""
+        return self._backend.to_str()
+
     def spells_like(self, other: "Tokenizer") -> bool:
         """Whether the same ids mostly mean the same tokens. Models of one family differ in a few special ones."""
-        sample = range(0, size := self._backend.get_vocab_size(), size // 100 + 1)
+        sample = range(0, self.size, self.size // 100 + 1)
         return sum(self.spelling(x) == other.spelling(x) for x in sample) >= 0.9 * len(sample)
 
     def _encode(self, text: str) -> list[int]:

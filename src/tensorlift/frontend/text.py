@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,6 +16,8 @@ from tensorlift.frontend.tokenizer import chat_template, given_tokenizer, read_t
 
 T = TypeVar("T")
 Documents = Mapping[str, object]  # configs' fields, each under the name that an error gives it
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class _Config(msgspec.Struct):
@@ -64,10 +66,11 @@ def _settings(configs: Documents, generation_configs: Documents, tokenizer: Toke
     generations = list(_checked(generation_configs, _Generation))
     of_model = frozenset(x for config in _checked(configs, _Config) for x in config.stop_ids())
     stop_ids = of_model.union(*(x.stop_ids() for x in generations))
+    sampling = {name: x for fields in generation_configs.values() for name, x in _sampling(fields).items()}
     suppressed = tuple(sorted({token for x in generations for token in x.suppress_tokens or ()}))
     if tokenizer is None:
         # Stop strings cannot be seen without text.
-        return TextSettings(stop_ids, suppress_tokens=suppressed)
+        return TextSettings(stop_ids, suppress_tokens=suppressed, sampling=sampling)
     # config.json often keeps its class's default, such as 2, which another vocabulary spells as "#".
     ordinary = {x for x in of_model if 0 <= x < len(tokenizer) and x not in tokenizer.added_tokens_decoder}
     stale = ordinary.difference(*(x.stop_ids() for x in generations if not x.is_derived))
@@ -80,7 +83,15 @@ def _settings(configs: Documents, generation_configs: Documents, tokenizer: Toke
         control_tokens=None if tokenizer.chat_control_tokens is None else tuple(tokenizer.chat_control_tokens),
         stop_strings=tuple(dict.fromkeys(text for x in generations for text in _listed(x.stop_strings) if text)),
         suppress_tokens=suppressed,
+        sampling=sampling,
     )
+
+
+def _sampling(fields: Any) -> dict[str, int | float]:
+    """A value that is no number is passed over, since few callers ask for these."""
+    implied = {"temperature": 1.0} if fields.get("do_sample") else {}
+    given = {name: x for name in _SAMPLING if type(x := fields.get(name)) in (int, float)}
+    return implied | given | ({"temperature": 0.0} if fields.get("do_sample") is False else {})
 
 
 def _checked(documents: Documents, kind: type[T]) -> Iterator[T]:

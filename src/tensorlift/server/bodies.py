@@ -98,7 +98,7 @@ class ChatBodies(Bodies):
         def entry(token: Logprob) -> Json:
             return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
-        content = [entry(x.chosen) | {"top_logprobs": list(map(entry, x.likeliest))} for x in piece.logprobs]
+        content = [entry(x) | {"top_logprobs": list(map(entry, x.alternatives))} for x in piece.logprobs]
         return {"content": content, "refusal": []}
 
 
@@ -110,14 +110,14 @@ class TextBodies(Bodies):
 
     def _logprobs(self, piece: Piece) -> Columns:
         offsets = []
-        for chosen, _ in piece.logprobs:
+        for chosen in piece.logprobs:
             offsets.append(self._offsets[piece.choice])
             # Every byte starts a character, except those that continue one.
             self._offsets[piece.choice] += sum(byte >> 6 != 0b10 for byte in chosen.data)
         return {
-            "tokens": [x.chosen.text for x in piece.logprobs],
-            "token_logprobs": [x.chosen.logprob for x in piece.logprobs],
-            "top_logprobs": [{y.text: y.logprob for y in (*x.likeliest, x.chosen)} for x in piece.logprobs],
+            "tokens": [x.text for x in piece.logprobs],
+            "token_logprobs": [x.logprob for x in piece.logprobs],
+            "top_logprobs": [{y.text: y.logprob for y in (*x.alternatives, x)} for x in piece.logprobs],
             "text_offset": offsets,
         }
 

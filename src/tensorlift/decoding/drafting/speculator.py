@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice, takewhile
+from operator import eq
 
 import numpy as np
 
@@ -40,11 +41,11 @@ class Speculator(Decoder):
         own, drafts = [source for source in allotted if source in self._sources], []
         if own:
             proposed = yield from own[0].propose(len(own))
-            drafts = list(takewhile(lambda x: x not in self.transcript.stop_ids, proposed))
+            drafts = self._sampler.possible(self._before_stop(proposed))
         tokens = yield from self._verify(drafts)
-        hits = len(tokens) - 1
+        hits = len(list(takewhile(bool, map(eq, tokens, drafts))))
         self.drafted, self.accepted = self.drafted + len(drafts), self.accepted + hits
-        # A stop token that was drafted and cut off is a miss too, if the reply goes on.
+        # A draft that was cut off, as a stop token or by a grammar, is a miss too if the reply goes on.
         for source in self._sources:
             source.learn(*((hits, min(hits + 1, len(own))) if source in own else (0, 0)))
         return tokens

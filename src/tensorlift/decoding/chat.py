@@ -1,0 +1,34 @@
+"""From messages and a caller's options to a prompt's ids, with the parser and the grammar of its reply."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from tensorlift.decoding.options import Options
+from tensorlift.decoding.parts import Parser
+from tensorlift.decoding.tokenizer import Message, Tokenizer
+from tensorlift.errors import BadOptionError
+
+if TYPE_CHECKING:
+    from tensorlift.decoding.constraints.grammars import Grammar, Grammars
+    from tensorlift.decoding.constraints.matching import Vocabulary
+
+
+class Turn(NamedTuple):
+    ids: list[int]
+    new_parser: Callable[[], Parser] = Parser
+    grammars: "Grammars | None" = None  # of the whole reply
+
+
+def next_turn(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    options: Options,
+    answer: "Grammar | None",
+    vocabulary: Callable[[], "Vocabulary"],
+    limit: int,
+) -> Turn:
+    """`answer` is the grammar of the reply's content. The vocabulary is asked for only if there is a grammar."""
+    for name in "tools", "template_args", "continue_final_message":
+        if getattr(options, name):
+            raise BadOptionError(name, "is not supported")
+    return Turn(tokenizer.encode_chat(messages, limit=limit), grammars={"answer": answer} if answer else None)

@@ -1,0 +1,1 @@
+"""Structured output: a reply that llguidance keeps within a JSON schema, a regex or a grammar."""

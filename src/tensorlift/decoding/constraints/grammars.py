@@ -1,0 +1,90 @@
+"""Schemas, regexes and grammars as llguidance takes them. Each is checked alone, so that an error names its option."""
+
+import json
+import re
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
+
+from tensorlift.decoding.constraints.schemas import MAX_CHARACTERS, prepared
+from tensorlift.decoding.options import Options
+from tensorlift.errors import BadOptionError
+
+# {"json_schema": ...} or {"lark_grammar": ...}
+Grammar = dict[str, object]
+# The first is the reply's. A Lark grammar refers to another as @name.
+Grammars = dict[str, Grammar]
+
+LIMITS = LLParserLimits(verbose_errors=False)
+# llguidance's messages name the keyword, except these.
+_KEYWORDS = {"regex": "pattern", "Resource": "$ref", "Pointer": "$ref", "Anchor": "$ref"}
+
+
+def answer_grammar(options: Options, vocabulary: LLTokenizer) -> Grammar:
+    """Of whichever of `schema`, `regex` and `grammar` is given."""
+    if options.regex is not None:
+        return _regex_grammar(options.regex, vocabulary)
+    if options.grammar is not None:
+        return _lark_grammar(options.grammar, vocabulary)
+    return schema_grammar(options.schema, "schema")
+
+
+def schema_grammar(
+    schema: object, option: str, *, separators: tuple[str, str] = (", ", ": "), lenient: bool = False
+) -> Grammar:
+    """JSON on one line. Free white space would leave no token forced, and a model can get lost in it.
+
+    If `lenient`, the keywords that cannot be enforced are passed over.
+    """
+    style = {"item_separator": separators[0], "key_separator": separators[1], "whitespace_flexible": False}
+    grammar: Grammar = {"json_schema": prepared(schema, option) | {"x-guidance": style | {"lenient": lenient}}}
+    if problem := problem_with({"schema": grammar}):
+        keyword = next((f"`{name}`: " for word, name in _KEYWORDS.items() if problem.startswith(word)), "")
+        raise BadOptionError(option, f"cannot be enforced: {keyword}{problem}")
+    return grammar
+
+
+def _regex_grammar(regex: object, vocabulary: LLTokenizer) -> Grammar:
+    # In Rust, \d and \w would also take the digits and letters of every script.
+    return _checked(f"start: /{regex_to_lark(_text(regex, 'regex'), 'dw')}/", "regex", vocabulary)
+
+
+def _lark_grammar(source: object, vocabulary: LLTokenizer) -> Grammar:
+    """From Lark, or llama.cpp's GBNF."""
+    text = _text(source, "grammar")
+    try:
+        lark = gbnf_to_lark.any_to_lark(text)
+    except Exception as error:  # Its parser raises no class of its own.
+        raise BadOptionError("grammar", f"has no Lark rule `start:`, and is not GBNF either: {error!s:.300}") from error
+    return _checked(lark, "grammar", vocabulary)
+
+
+def joined(grammars: Grammars) -> str:
+    return json.dumps({"grammars": [{"name": name} | grammar for name, grammar in grammars.items()]})
+
+
+def problem_with(grammars: Grammars, vocabulary: LLTokenizer | None = None) -> str:
+    is_error, messages = LLMatcher.validate_grammar_with_warnings(joined(grammars), vocabulary, limits=LIMITS)
+    return one_line(messages[0]) if is_error else ""
+
+
+def one_line(message: str) -> str:
+    """Without the advice on llguidance's own options, which a caller cannot set."""
+    words = " ".join(re.sub(r"\^+|<non-verbose>|Enable '.*", "", message).split())
+    return words if len(words) <= 400 else f"{words[:200]} ... {words[-200:]}"
+
+
+def _text(value: object, option: str) -> str:
+    if not isinstance(value, str) or not value:
+        raise BadOptionError(option, f"must be a string that is not empty, not {value!r:.60}")
+    if len(value) > MAX_CHARACTERS:
+        raise BadOptionError(option, f"has more than {MAX_CHARACTERS:,} characters")
+    if re.search("[\ud800-\udfff]", value):
+        raise BadOptionError(option, "has a lone surrogate")
+    return value
+
+
+def _checked(lark: str, option: str, vocabulary: LLTokenizer) -> Grammar:
+    grammar: Grammar = {"lark_grammar": lark}
+    if problem := problem_with({option: grammar}, vocabulary):
+        raise BadOptionError(option, f"cannot be enforced: {problem}")
+    return grammar
