@@ -1,5 +1,7 @@
 """What a cache entry holds about text, written by the frontend and read when decoding."""
 
+from typing import Any
+
 import msgspec
 
 SETTINGS_FILE = "text.json"
@@ -18,3 +20,5 @@ class TextSettings(msgspec.Struct, frozen=True):
     stop_strings: tuple[str, ...] = ()
     suppress_tokens: tuple[int, ...] = ()
     sampling: dict[str, int | float] = {}  # what generation_config.json suggests, by our options' names
+    tool_template: str | None = None  # the one named "tool_use", for chats with tools
+    response_template: dict[str, Any] | None = None  # transformers' description of a reply's format

@@ -84,6 +84,8 @@ def _settings(configs: Documents, generation_configs: Documents, tokenizer: Toke
         stop_strings=tuple(dict.fromkeys(text for x in generations for text in _listed(x.stop_strings) if text)),
         suppress_tokens=suppressed,
         sampling=sampling,
+        tool_template=chat_template(tokenizer, "tool_use"),
+        response_template=x if isinstance(x := tokenizer.response_template, dict) else None,
     )
 
 

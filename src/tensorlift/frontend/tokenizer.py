@@ -53,9 +53,9 @@ def given_tokenizer(tokenizer: object) -> TokenizersBackend:
     return _unbounded(copy.deepcopy(tokenizer))
 
 
-def chat_template(tokenizer: TokenizersBackend) -> str | None:
+def chat_template(tokenizer: TokenizersBackend, name: str = "default") -> str | None:
     templates = tokenizer.chat_template
-    return templates.get("default") if isinstance(templates, dict) else templates
+    return (templates if isinstance(templates, dict) else {"default": templates}).get(name)
 
 
 def _unbounded(tokenizer: TokenizersBackend) -> TokenizersBackend:
@@ -67,9 +67,12 @@ def _unbounded(tokenizer: TokenizersBackend) -> TokenizersBackend:
 
 def _saved_template(folder: Path) -> str | dict[str, str] | None:
     """In the order of transformers' tokenizers, and then of its processors. Several come as a dict, by name."""
-    for name in "chat_template.jinja", f"{TEMPLATES}/default.jinja":
-        if (path := folder / name).is_file():
-            return read_text(path)
+    paths = {path.stem: path for path in folder.glob(f"{TEMPLATES}/*.jinja")}
+    if (path := folder / "chat_template.jinja").is_file():
+        paths["default"] = path
+    if "default" in paths:
+        templates = {name: read_text(path) for name, path in paths.items()}
+        return templates if len(templates) > 1 else templates["default"]
     for name in "tokenizer_config.json", "processor_config.json", "chat_template.json":
         with reading(path := folder / name):
             if found := _fields(path).get("chat_template"):
