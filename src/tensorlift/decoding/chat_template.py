@@ -19,13 +19,21 @@ _MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 
 
 def render_chat(
-    source: str, messages: object, variables: Mapping[str, object], asks: bool = True, tools: object = None
+    source: str,
+    messages: object,
+    variables: Mapping[str, object],
+    asks: bool = True,
+    tools: object = None,
+    arguments: Mapping[str, object] | None = None,
 ) -> str:
-    """If it `asks`, the text ends with the start of the assistant's next reply."""
+    """If it `asks`, the text ends with the start of the assistant's next reply.
+
+    `variables` are the checkpoint's, and `arguments` are one caller's.
+    """
     plain = plain_messages(messages)
     forms = _forms(source, tuple((name, x) for name, x in variables.items() if isinstance(x, str)))
     fitted = [forms.fit(message, f"messages[{index}]") for index, message in enumerate(plain)]
-    return _render(source, fitted, variables, asks, _plain(tools, "tools"))
+    return _render(source, fitted, {**(arguments or {}), **variables}, asks, _plain(tools, "tools"))
 
 
 @lru_cache(maxsize=8)
@@ -34,9 +42,9 @@ def _forms(source: str, special_tokens: tuple[tuple[str, str], ...]) -> MessageF
 
 
 def _render(source: str, messages: list[Message], variables: Mapping[str, object], asks: bool, tools: object) -> str:
-    given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": asks}
+    given = {"messages": messages, "tools": tools, "add_generation_prompt": asks}
     try:
-        return sandbox.render(source, {**variables, **given})
+        return sandbox.render(source, {"documents": None, **variables, **given})
     except TemplateLimitError:
         raise
     except jinja2.TemplateSyntaxError as error:

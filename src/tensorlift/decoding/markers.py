@@ -17,6 +17,7 @@ _RESULT = result("Found")
 
 # Some templates open every reply with empty reasoning, but the marks around reasoning are the model's to write.
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+_CALLS = re.compile("tool|call|function", re.IGNORECASE)
 # Vocabularies also add words, runs of spaces and single signs, which any text may hold.
 _ORDINARY = re.compile(r"[\w\s▁]*|.")
 
@@ -34,7 +35,17 @@ def turn_markers(settings: TextSettings, spellings: Collection[str]) -> set[str]
     in_call = found(_written(settings, [USER, _CALLING]).partition(_WORDS)[2])
     in_result = found(_written(settings, [USER, _CALLING, _RESULT]).partition(_WORDS)[2])
     markers = found(turns) | ((found(preamble) | in_result) - in_call)
-    return {x for x in markers if not _REASONING.search(x) and not _ORDINARY.fullmatch(x)}
+    return {x for x in markers if not _REASONING.search(x) and is_sign(x)}
+
+
+def reply_marks(template: str, spellings: Collection[str]) -> set[str]:
+    """Those of `spellings` that may set off reasoning or a tool call. Some templates put them together from pieces."""
+    return {x for x in spellings if is_sign(x) and (x in template or _REASONING.search(x) or _CALLS.search(x))}
+
+
+def is_sign(spelling: str) -> bool:
+    """Whether an added token looks like markup, and not like ordinary text."""
+    return not _ORDINARY.fullmatch(spelling)
 
 
 def _written(settings: TextSettings, messages: list[Message]) -> str:

@@ -1,6 +1,6 @@
 """Text to token ids and back, from a cache entry alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -9,17 +9,14 @@ import msgspec
 import tokenizers
 
 from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
-from tensorlift.errors import PromptTooLongError, TensorliftError, reporting
+from tensorlift.decoding.lengths import check_text, refuse_early, within
+from tensorlift.errors import TensorliftError, reporting
 
 if TYPE_CHECKING:
-    from tensorlift.decoding.quoting import Quoting
+    from tensorlift.decoding.prompts import Prompts
 
 Message = Mapping[str, Any]
 
-# Tokenising takes over 100 bytes a character, so a long text is first counted in pieces of this many characters.
-_PIECE = 1 << 16
-# A cut between two pieces splits a word or a special token, which adds fewer tokens than this.
-_TOKENS_PER_CUT = 64
 _LEAD_TOKENS = 8
 
 
@@ -52,14 +49,14 @@ class Tokenizer:
 
         More than `limit` tokens raise PromptTooLongError, in time and memory that follow the limit and not the text.
         """
-        _check_text(text)
-        _refuse_early(text, limit, self._encode, len(text))
-        return _within(limit, self._encode(text))
+        check_text(text)
+        refuse_early(text, limit, self._encode, len(text))
+        return within(limit, self._encode(text))
 
     def encode_after(self, ids: Sequence[int], text: str, *, limit: int | None = None) -> list[int]:
         """The ids of text that continues `ids`. Alone, it might get the space that a tokenizer puts before a text."""
-        _check_text(text)
-        _refuse_early(text, limit, self._encode, len(text))
+        check_text(text)
+        refuse_early(text, limit, self._encode, len(text))
         lead = self.decode(ids[-_LEAD_TOKENS:])
         encodings = self._backend.encode_batch_fast([lead, lead + text, text], add_special_tokens=False)
         before, together, alone = (x.ids for x in encodings)
@@ -67,36 +64,18 @@ class Tokenizer:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation in the model's chat format, ending where the assistant's reply begins."""
-        if not self._settings.chat_template:
-            raise TensorliftError("this model has no chat template: give it a string prompt instead of messages")
-        # Imported here so that raw prompts do not pay for jinja2.
-        from tensorlift.decoding.chat_template import render_chat
-
-        text = render_chat(self._settings.chat_template, messages, self._settings.special_tokens)
-        _check_text(text)
-        return text
+        return self.prompts.text(messages)
 
     def encode_chat(self, messages: Sequence[Message], *, limit: int | None = None) -> list[int]:
         """Control tokens come from the template alone: one that a message spells stays text."""
-        from tensorlift.decoding.chat_template import plain_messages
-
-        if limit is not None and isinstance(messages, list | tuple) and len(messages) > limit:
-            raise _too_long(f"{len(messages)} messages", limit)
-        text = self.render(messages)
-        characters = len(text)
-        _refuse_early(text, limit, self._encode_rendered, characters)
-        plain = plain_messages(messages)
-        if (hidden := self._quoting.hide(plain)) != plain:
-            # A spelling takes several tokens as text, where it was counted as one.
-            text = self.render(hidden)
-            _refuse_early(text, limit, self._encode_rendered, characters)
-        return _within(limit, self._encode_rendered(text))
+        return self.prompts.make(messages, limit=limit).ids
 
     @cached_property
-    def _quoting(self) -> "Quoting":
-        from tensorlift.decoding.quoting import Quoting
+    def prompts(self) -> "Prompts":
+        # Imported here so that raw prompts do not pay for jinja2.
+        from tensorlift.decoding.prompts import Prompts
 
-        return Quoting(self._backend, self._settings)
+        return Prompts(self._backend, self._settings)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, special tokens included. Ids in the padding beyond the vocabulary have none."""
@@ -128,44 +107,8 @@ class Tokenizer:
         # Unlike `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch_fast([text])[0].ids
 
-    def _encode_rendered(self, text: str) -> list[int]:
-        return self._quoting.encode(text).ids
-
 
 def load_settings(entry: Path) -> TextSettings:
     path = entry / SETTINGS_FILE
     with reporting(f"{path} is truncated or unreadable", OSError, msgspec.DecodeError):
         return msgspec.json.decode(path.read_bytes(), type=TextSettings)
-
-
-def _refuse_early(text: str, limit: int | None, encode: Callable[[str], list[int]], characters: int) -> None:
-    """`characters` is the prompt's size as its user knows it."""
-    if limit is None or len(text) <= _PIECE:
-        return
-    least = 0
-    for start in range(0, len(text), _PIECE):
-        least += len(encode(text[start : start + _PIECE])) - _TOKENS_PER_CUT
-        if least > limit:
-            raise _too_long(f"{characters} characters, which make at least {least} tokens", limit)
-
-
-def _within(limit: int | None, ids: list[int]) -> list[int]:
-    if limit is not None and len(ids) > limit:
-        raise _too_long(f"{len(ids)} tokens", limit)
-    return ids
-
-
-def _too_long(size: str, limit: int) -> PromptTooLongError:
-    return PromptTooLongError(f"the prompt has {size}, but the context is {limit} tokens")
-
-
-def _check_text(text: str) -> None:
-    if not isinstance(text, str):
-        raise TensorliftError(f"the prompt must be a string, not {type(text).__name__}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise TensorliftError(
-            f"the prompt has a lone surrogate (U+{ord(text[error.start]):04X}) at character {error.start}; "
-            "it was probably read from bytes that are not UTF-8"
-        ) from error
