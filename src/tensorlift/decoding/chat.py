@@ -28,7 +28,14 @@ def next_turn(
     limit: int,
 ) -> Turn:
     """`answer` is the grammar of the reply's content. The vocabulary is asked for only if there is a grammar."""
-    for name in "tools", "template_args", "continue_final_message":
-        if getattr(options, name):
-            raise BadOptionError(name, "is not supported")
-    return Turn(tokenizer.encode_chat(messages, limit=limit), grammars={"answer": answer} if answer else None)
+    if options.tools:
+        raise BadOptionError("tools", "is not supported")
+    prompt = tokenizer.prompts.make(
+        messages,
+        (),
+        options.template_args,
+        allows_generic=options.generic_tools,
+        continues=options.continue_final_message,
+        limit=limit,
+    )
+    return Turn(prompt.ids, grammars={"answer": answer} if answer else None)

@@ -57,10 +57,9 @@ class Dialect:
         """How calls are written, if not by the template."""
         if self._has_own_calls:
             return None
-        if self._lists_tools and (
-            found := instructed_call(self._probe([USER]), self._probe([USER], None), self._signs)
-        ):
-            token, instruction = found
+        instructed = instructed_call(self._probe([USER]), self._probe([USER], None), self._signs)
+        if self._lists_tools and instructed:
+            token, instruction = instructed
             system = {"role": "system", "content": "Answer"}
             keeps_instruction = token in self._probe([system, USER])
             has_results = self._writes([USER, _REPLY, result(_MARK)])

@@ -4,7 +4,7 @@ Control tokens are the special tokens, and any other added tokens that make turn
 hidden while the template runs. Any that it then writes are its own, and become stand-in tokens. The whole text goes
 through a tokenizer that knows the stand-ins and no control token, so everything else splits as in any other text.
 
-Data, such as a tool's result, comes from neither the user nor the model. In it, the marks of reasoning and of tool calls
+Data, such as a tool's result, comes from neither the user nor the model. In it, the marks of reasoning and of calls
 stay text too, even where they are not control tokens.
 """
 
@@ -89,11 +89,7 @@ class Quoting:
 
     def hide(self, messages: Sequence[Message]) -> list[Message]:
         """Takes plain messages. Equal to them if they spell no control token and have roles that the template knows."""
-        return [
-            self._hide(x, self._turns if x["role"] == "assistant" else self._controls.any)
-            | {"role": self._hide_role(x["role"])}
-            for x in messages
-        ]
+        return list(map(self._hide_message, messages))
 
     def hide_tools(self, tools: object) -> object:
         return self._hide(tools, self._controls.any)
@@ -118,6 +114,10 @@ class Quoting:
                 raise BadValueError(f"a message holds {spelling!r}, which this tokenizer cannot write as plain text")
         in_text, in_rendered = np.transpose(places)
         return Encoded([real_ids.get(id_, id_) for id_ in ids], np.interp(offsets, in_text, in_rendered))
+
+    def _hide_message(self, message: Message) -> Message:
+        spellings = self._turns if message["role"] == "assistant" else self._controls.any
+        return self._hide(message, spellings) | {"role": self._hide_role(message["role"])}
 
     def _hide(self, value: object, spellings: re.Pattern[str]) -> Any:
         if isinstance(value, str):
