@@ -21,6 +21,7 @@ from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import BadValueError, reporting
 from tensorlift.model import Model
+from tensorlift.pickling import Origin
 from tensorlift.plan import MAX_INDEX
 from tensorlift.runtime.engine import Engine
 from tensorlift.weights.precision import WEIGHT_TYPES
@@ -58,8 +59,8 @@ def load(
     _check_count("context", context, MAX_INDEX)
     _check_switch("trust_remote_code", trust_remote_code)
     _check_switch("long_rope", long_rope)
-    threads, target = threads or system.default_threads(), select_target()
-    settings = Settings(backend_for(device, target, threads), weights, context, progress, trust_remote_code, long_rope)
+    backend = backend_for(device, select_target(), threads or system.default_threads())
+    settings = Settings(backend, weights, context, progress, trust_remote_code, long_rope)
     if not isinstance(hub_id_or_folder, str | os.PathLike):
         if adapter is not None:
             raise BadValueError("an adapter goes with a checkpoint. Merge it into a module with PEFT")
@@ -70,7 +71,8 @@ def load(
         raise BadValueError("tokenizer and stop_ids go with a module. A checkpoint has its own")
     vet = partial(driver.vet_download, settings=settings)
     source = locate(hub_id_or_folder, adapter, revision, vet, trust_remote_code)
-    return _open(driver.compiled(source, settings), settings, source.name)
+    load_again = partial(load, weights=weights, device=device, threads=threads, context=context, long_rope=long_rope)
+    return _open(driver.compiled(source, settings), settings, Origin(source, load_again))
 
 
 def load_module(
@@ -83,10 +85,11 @@ def load_module(
         return _open(directory, settings)
 
 
-def _open(directory: Path, settings: Settings, name: str = "") -> Model:
+def _open(directory: Path, settings: Settings, origin: Origin | None = None) -> Model:
     text, blocks = load_settings(directory), directory / BLOCKS_FILE
     engine = Engine(directory, settings.backend)
     if engine.image.checkpoint_note:
+        name = origin.source.name if origin else ""
         warnings.warn(f"{name} {engine.image.checkpoint_note}", stacklevel=3)
     if engine.image.context_note:
         warnings.warn(engine.image.context_note, stacklevel=3)
@@ -104,6 +107,7 @@ def _open(directory: Path, settings: Settings, name: str = "") -> Model:
         suppress_tokens=text.suppress_tokens,
         checkpoint_sampling=text.sampling,
         repacker=Repacker(directory, engine.image, settings),
+        origin=origin,
     )
 
 

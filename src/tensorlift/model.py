@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from tensorlift.decoding.steering import Steering, checked_bias
 from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Message, Tokenizer
 from tensorlift.errors import BadOptionError, BadTypeError, BadValueError, PromptTooLongError, TensorliftError
+from tensorlift.pickling import Origin, reduced
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Progress, Sequence
 from tensorlift.specs import Program
@@ -35,10 +35,12 @@ Prompt = str | Items[Message] | Items[int]
 
 # Each has a fork of the prompt's state.
 _SCORED_AT_ONCE = 16
+# The attributes that a pickle leaves out.
+_RELOADED = ("engine", "tokenizer", "modes", "origin")
 
 
 class Model:
-    """A compiled language model. Threads may share it."""
+    """A compiled language model. Threads may share it, and it pickles as the way to load it again."""
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class Model:
         suppress_tokens: Iterable[int] = (),
         checkpoint_sampling: Mapping[str, float] | None = None,
         repacker: Repacker | None = None,
+        origin: Origin | None = None,
     ) -> None:
         self.engine = engine
         self.context = engine.image.context
@@ -60,7 +63,26 @@ class Model:
         self.suppress_tokens = tuple(x for x in suppress_tokens if x < engine.image.vocabulary)
         self.checkpoint_sampling = dict(checkpoint_sampling or {})
         self.modes = Modes(blocks or BlockSettings())
+        self.origin = origin
         self._repacker = repacker
+        self._as_loaded = engine, tokenizer
+        self._vocabularies: dict[object, Vocabulary] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if (self.engine, self.tokenizer) != self._as_loaded:
+            raise BadValueError("this model cannot be pickled or deep-copied: its engine or tokenizer was replaced")
+        state = {name: x for name, x in vars(self).items() if not name.startswith("_") and name not in _RELOADED}
+        return *reduced(self.origin, self.engine.weights_version), state | {"blocks": self.modes.blocks}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.modes = Modes(state.pop("blocks"))
+        vars(self).update(state)
+
+    def __copy__(self) -> Self:
+        """It shares the engine, and so any later weights. A deep copy is loaded again, and has its own."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
 
     @property
     def program(self) -> Program:
@@ -204,14 +226,18 @@ class Model:
                 raise BadOptionError(name, "goes with chat messages, and the prompt is raw text or token ids")
         return Turn(ids, grammars={"answer": answer} if answer else None)
 
-    @cached_property
+    @property
     def _vocabulary(self) -> "Vocabulary":
         # Imported here, so that a reply without a grammar does not wait for llguidance.
         from tensorlift.decoding.constraints.matching import Vocabulary
 
         if self.tokenizer is None:
             raise BadValueError("a schema, a regex or a grammar needs a tokenizer, and this model has none")
-        return Vocabulary(self.tokenizer, id_count(self.engine), self.stop_ids)
+        key = self.tokenizer, frozenset(self.stop_ids)  # A caller may change either.
+        if (found := self._vocabularies.get(key)) is None:
+            found = Vocabulary(self.tokenizer, id_count(self.engine), self.stop_ids)
+            self._vocabularies = {key: found}
+        return found
 
     def _runnable(self, ids: list[int]) -> list[int]:
         if not ids:
