@@ -62,4 +62,6 @@ def optimize(model: _Module) -> _Module:
 def __getattr__(name: str) -> Any:
     if name == "ops":
         return import_module("tensorlift.ops")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("tensorlift")
     raise AttributeError(f"module 'tensorlift' has no attribute {name!r}")

@@ -1,40 +1,18 @@
-import io
 import json
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
-from tensorlift import cli, ops
+import tensorlift
+from tensorlift import ops
 from tensorlift.runtime.sequence import Sequence
-from tests.support import small_model
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory, smollm_tokenizer_folder):
-    path = tmp_path_factory.mktemp("chatty [model]")
-    small_model(vocab_size=49152, hidden_size=24, max_position_embeddings=100_000).save_pretrained(path)
-    AutoTokenizer.from_pretrained(smollm_tokenizer_folder).save_pretrained(path)
-    return path
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def run(*arguments, stdin=b"", terminal=False):
-        stream = io.TextIOWrapper(io.BytesIO(stdin))
-        stream.isatty = lambda: terminal
-        monkeypatch.setattr(sys, "stdin", stream)
-        monkeypatch.setattr(sys, "argv", ["tensorlift", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            cli.main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_run_takes_its_prompt_from_an_argument_or_stdin(command, folder):
@@ -196,3 +174,41 @@ def test_an_ignored_pipe_is_reported_and_left_unread_and_stdout_may_be_closed(co
     script = '"$0" -m tensorlift run "$1" hi --max-tokens 1 >&- && cat'
     result = subprocess.run(["sh", "-c", script, sys.executable, folder], input="rest", capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "rest") and "Add --file -" in result.stderr
+
+
+def test_the_version_is_the_packages(command):
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert command("--version")[:2] == (0, f"tensorlift {project['version']}\n")
+    assert tensorlift.__version__ == project["version"]
+
+
+def test_run_follows_a_schema_a_regex_or_a_grammar(command, folder, tmp_path):
+    (schema := tmp_path / "schema.json").write_bytes(b'\xef\xbb\xbf{"enum":\r\n[[1], [2]]}')
+    (grammar := tmp_path / "answer.lark").write_text('start: "yes" | "no"')
+    assert command("run", folder, "Hi", "--schema", schema)[1] in ("[1]\n", "[2]\n")
+    assert command("run", folder, "Hi", "--grammar", grammar)[1] in ("yes\n", "no\n")
+    assert re.fullmatch(r"\d{3}\n", command("run", folder, "Hi", "--regex", r"\d{3}")[1])
+
+
+def test_bad_flags_are_named_before_the_model_is_loaded(command, tmp_path):
+    (broken := tmp_path / "broken.json").write_text("{")
+    for flags, message in [
+        (["--schema", broken], "broken.json is not JSON"),
+        (["--tools", tmp_path / "absent.json"], "absent.json"),
+        (["--template-args", "[]"], "must be a JSON object"),
+        (["--template-args", "[" * 100_000], "--template-args is not JSON"),
+        (["--regex", "a", "--grammar", broken], "only one of"),
+        (["--top-p", 2], "top_p must be"),
+    ]:
+        assert message in command("run", tmp_path / "no model", "Hi", *flags)[0]
+
+
+def test_the_checkpoints_sampling_is_used_only_if_asked_for_and_flags_win(command, folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    (copy / "generation_config.json").write_text('{"do_sample": true, "temperature": 3.0, "top_k": 40}')
+
+    def reply(*flags):
+        return command("run", copy, "Hi", "--max-tokens", 6, "--seed", 1, *flags)[1]
+
+    assert reply("--sampling", "checkpoint") == reply("--temperature", 3, "--top-k", 40) != reply()
+    assert reply("--sampling", "checkpoint", "--temperature", 0) == reply()

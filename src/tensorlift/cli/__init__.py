@@ -3,10 +3,12 @@
 import os
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 
-from tensorlift.cli import bench, cache, explain, finetune, run, serve, verify
+import tensorlift
+from tensorlift.cli import batch, bench, cache, explain, finetune, run, serve, verify
 from tensorlift.errors import TensorliftError
 
 app = typer.Typer(
@@ -15,8 +17,30 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (run.run, serve.serve, explain.explain, verify.verify, bench.bench, finetune.finetune, cache.cache):
+for command in (
+    run.run,
+    batch.batch,
+    serve.serve,
+    explain.explain,
+    verify.verify,
+    bench.bench,
+    finetune.finetune,
+    cache.cache,
+):
     app.command()(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"tensorlift {tensorlift.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_the_command(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def _warning_line(message: Warning | str, *place: object, **more: object) -> str:

@@ -13,6 +13,7 @@ from tensorlift.runtime import speed
 from tensorlift.runtime.sequence import Sequence
 
 
+@options.grouped()
 def bench(
     model: options.ModelName,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
@@ -20,20 +21,12 @@ def bench(
     depth: Annotated[int, typer.Option(min=0, help="Tokens in the sequence before each starts.")] = 0,
     repeats: Annotated[int, typer.Option(min=1, help="The median of this many runs is reported.")] = 5,
     profile: Annotated[bool, typer.Option("--profile", help="Also show each kernel's time.")] = False,
-    weights: options.Weights = "auto",
-    device: options.Device = "cpu",
-    threads: options.Threads = None,
-    context: options.Context = None,
     json: options.Json = False,
-    adapter: options.Adapter = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    long_rope: options.LongRope = False,
+    *,
+    loading: options.Loading,
 ) -> None:
     """Measure prefill and decode speed, and their share of this machine's limits."""
-    loaded = load_showing_progress(
-        model, weights, device, threads, context, adapter, revision, trust_remote_code, long_rope
-    )
+    loaded = load_showing_progress(model, *loading)
     engine, start = loaded.engine, loaded.sequence()
     if (needed := depth + max(prompt_tokens, max_tokens)) > loaded.context:
         raise BadValueError(f"the benchmark needs {needed} tokens, but the model's context is {loaded.context}")

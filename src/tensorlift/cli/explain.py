@@ -17,24 +17,18 @@ class Line(NamedTuple):
     kernel: str
 
 
+@options.grouped(without=["threads"])
 def explain(
     model: options.ModelName,
     ir: Annotated[bool, typer.Option("--ir", help="Print the kernels' optimised IR.")] = False,
     assembly: Annotated[bool, typer.Option("--assembly", "--asm", help="Print the kernels' assembly.")] = False,
-    weights: options.Weights = "auto",
-    device: options.Device = "cpu",
-    context: options.Context = None,
     json: options.Json = False,
-    adapter: options.Adapter = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    long_rope: options.LongRope = False,
+    *,
+    loading: options.Loading,
 ) -> None:
     """Show which source lines became which spec and kernel, and what was refused."""
     try:
-        engine = load_showing_progress(
-            model, weights, device, 1, context, adapter, revision, trust_remote_code, long_rope
-        ).engine
+        engine = load_showing_progress(model, *loading._replace(threads=1)).engine
     except RefusedError as error:
         if json:
             print_json({"specs": [], "refusals": error.refusals})

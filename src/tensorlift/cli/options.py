@@ -1,8 +1,13 @@
 """Options that several commands share."""
 
-from typing import Annotated
+import inspect
+from collections.abc import Callable, Collection
+from functools import wraps
+from typing import Annotated, Any, NamedTuple
 
 import typer
+
+Command = Callable[..., None]
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face hub id, or a checkpoint's folder.")]
 Weights = Annotated[str, typer.Option(help="'auto' keeps the checkpoint's type; 'int8' and 'int4' quantise it.")]
@@ -20,3 +25,43 @@ TrustRemoteCode = Annotated[
 LongRope = Annotated[
     bool, typer.Option("--long-rope", help="Use LongRoPE's long factors for every token, to get the whole context.")
 ]
+
+
+class Loading(NamedTuple):
+    """The arguments of `load` that are flags."""
+
+    weights: Weights = "auto"
+    device: Device = "cpu"
+    threads: Threads = None
+    context: Context = None
+    adapter: Adapter = None
+    revision: Revision = None
+    trust_remote_code: TrustRemoteCode = False
+    long_rope: LongRope = False
+
+
+def grouped(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Lets a command take a NamedTuple of flags as one parameter. Typer sees the fields in its place."""
+
+    def flatten(command: Command) -> Command:
+        groups: dict[str, Any] = {}
+        flat = []
+        for parameter in inspect.signature(command).parameters.values():
+            if hasattr(parameter.annotation, "_fields"):
+                groups[parameter.name] = parameter.annotation
+                fields = inspect.signature(parameter.annotation).parameters.values()
+                flat += [x.replace(kind=x.KEYWORD_ONLY) for x in fields if x.name not in without]
+            else:
+                flat.append(parameter)
+
+        @wraps(command)
+        def flattened(*arguments: Any, **flags: Any) -> None:
+            for name, group in groups.items():
+                flags[name] = group(**{x: flags.pop(x) for x in group._fields if x in flags})
+            command(*arguments, **flags)
+
+        flattened.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
+        flattened.__annotations__ = {x.name: x.annotation for x in flat}
+        return flattened
+
+    return flatten

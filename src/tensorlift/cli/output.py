@@ -3,18 +3,24 @@
 import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from time import monotonic
 from typing import Any
 
 import msgspec
 
+from tensorlift.cli.options import Loading
 from tensorlift.loading import load
 from tensorlift.model import Model
+
+_SECONDS_BETWEEN_LINES = 10
 
 
 class ProgressBar(AbstractContextManager["ProgressBar"]):
     """A `Progress` on stderr: a bar in a terminal, and otherwise a line per stage."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_long: bool = False) -> None:
+        """A job that `is_long` also shows its count and the time left, or prints the count now and then."""
+        self._is_long, self._printed_at = is_long, monotonic()
         self._stage: str | None = None
         self._bar: Any = None
 
@@ -27,19 +33,24 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
         if stage != self._stage:
             self.close()
             self._stage = stage
-            self._open(stage, total)
+            self._open(stage, done, total)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
+        elif self._is_long and monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at = monotonic()
+            print(f"{stage}: {done} of {total}", file=sys.stderr)
 
-    def _open(self, stage: str, total: int | None) -> None:
+    def _open(self, stage: str, done: int, total: int | None) -> None:
         if not sys.stderr.isatty():
             return print(f"{stage}...", file=sys.stderr)
         from rich import console, progress
 
-        columns = progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn()
+        columns = [progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn()]
+        if self._is_long:
+            columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
         terminal = console.Console(file=sys.stderr)
         self._bar = progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False)
-        self._bar.add_task(stage, total=total)
+        self._bar.add_task(stage, completed=done, total=total)
         self._bar.start()
 
     def close(self) -> None:
@@ -48,30 +59,9 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
         self._stage = self._bar = None
 
 
-def load_showing_progress(
-    name: str,
-    weights: str,
-    device: str,
-    threads: int | None,
-    context: int | None = None,
-    adapter: str | None = None,
-    revision: str | None = None,
-    trust_remote_code: bool = False,
-    long_rope: bool = False,
-) -> Model:
+def load_showing_progress(name: str, *loading: Any) -> Model:
     with ProgressBar() as progress:
-        return load(
-            name,
-            weights,
-            device,
-            threads,
-            context=context,
-            progress=progress,
-            adapter=adapter,
-            revision=revision,
-            trust_remote_code=trust_remote_code,
-            long_rope=long_rope,
-        )
+        return load(name, progress=progress, **Loading(*loading)._asdict())
 
 
 def print_json(value: object) -> None:

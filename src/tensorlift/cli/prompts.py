@@ -1,10 +1,13 @@
-"""The prompt of `run`, from its argument, its files and stdin."""
+"""The prompt of `run`, from its argument, its files and stdin, and the files that flags name."""
 
 import io
 import os
 import stat
 import sys
 from contextlib import nullcontext, suppress
+from typing import Any
+
+import msgspec
 
 from tensorlift.errors import BadValueError, reporting
 
@@ -26,7 +29,7 @@ def whole_prompt(argument: str | None, files: list[str]) -> str | None:
         print("warning: the input on stdin is ignored. Add --file - to read it.", file=sys.stderr)
     if argument is not None and not argument.strip():
         raise BadValueError("the prompt is empty")
-    return "\n\n".join([*filter(None, [argument]), *map(_read, files)])
+    return "\n\n".join([*filter(None, [argument]), *map(read_text, files)])
 
 
 def _stdin_has_input() -> bool:
@@ -37,7 +40,7 @@ def _stdin_has_input() -> bool:
     return False
 
 
-def _read(path: str) -> str:
+def read_text(path: str) -> str:
     name = "the prompt on stdin" if path == STDIN else path
     if path == STDIN and sys.stdin is None:
         raise BadValueError("stdin is closed")
@@ -52,3 +55,8 @@ def _read(path: str) -> str:
     if not text.strip():
         raise BadValueError(f"{name} is empty")
     return text
+
+
+def parsed_json(text: str | bytes, name: str) -> Any:
+    with reporting(f"{name} is not JSON", ValueError, RecursionError, kind=BadValueError):
+        return msgspec.json.decode(text)

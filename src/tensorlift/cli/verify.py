@@ -36,28 +36,24 @@ class Verdict(NamedTuple):
     note: str | None = None
 
 
+@options.grouped(without=["long_rope"])
 def verify(
     model: options.ModelName,
     tokens: Annotated[
         int, typer.Option(min=2, max=65536, help="A few outliers decide the mean of under 2,000.")
     ] = 2048,
-    weights: options.Weights = "auto",
-    device: options.Device = "cpu",
-    threads: options.Threads = None,
-    context: options.Context = None,
     json: options.Json = False,
-    adapter: options.Adapter = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
+    *,
+    loading: options.Loading,
 ) -> None:
     """Compare logits with transformers. Exits with 1 if they are outside the numerics contract."""
-    loaded = load_showing_progress(model, weights, device, threads, context, adapter, revision, trust_remote_code)
+    loaded = load_showing_progress(model, *loading)
     ids, length = _sample_ids(loaded, tokens), min(TEXT_TOKENS, loaded.context)
     texts = [ids[start : start + length] for start in range(0, len(ids), length)]
     used = {call.cost.dtype for call in loaded.engine.image.calls}
-    dtype = weights if weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
+    dtype = loading.weights if loading.weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
     with warnings.catch_warnings(action="ignore"):  # Loading has given them.
-        source = locate(model, adapter, revision, trusts_code=trust_remote_code)
+        source = locate(model, loading.adapter, loading.revision, trusts_code=loading.trust_remote_code)
     with ProgressBar() as progress:
         measure, error, limit, origin, note = _verdict(loaded, source, dtype, texts, progress)
     passed = error <= limit
