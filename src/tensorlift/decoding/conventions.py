@@ -10,13 +10,15 @@ from tensorlift.decoding.history import Chat, function_of
 from tensorlift.decoding.message_forms import Message, is_text
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
+# Tuned on SmolLM2-1.7B. It copies any other tag that is named here, and without the reminder it repeats its call.
 _GENERIC_INSTRUCTION = """\
-You can call these functions:
+You are a helpful assistant with access to the following tools:
 <tools>{tools}</tools>
 
-If a function helps to answer the user, reply only with a JSON list of calls, in this format:
-<tool_call>[{{"name": "function_name", "arguments": {{"argument": "value"}}}}]</tool_call>
-The results come back in <tool_response> tags. Then answer the user in plain words."""
+When a tool is needed, your reply must be exactly in this format, with no other text:
+<tool_call>[{{"name": "tool_name", "arguments": {{"argument1": "value1"}}}}]</tool_call>
+When no tool is needed, answer from your own knowledge in plain words."""
+_REMINDER = "Use this result to answer me in plain words, unless you still need a different call."
 
 
 class Convention(NamedTuple):
@@ -89,14 +91,17 @@ def _results_as_user(messages: list[Message]) -> list[Message]:
     for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         first, *rest = run
         if is_result:
-            results = (f"<tool_response>{_text(x['content'])}</tool_response>" for x in (first, *rest))
-            turns.append({"role": "user", "content": "\n".join(results)})
+            turns.append({"role": "user", "content": "\n".join([*map(_result, (first, *rest)), _REMINDER])})
         elif follows_results and first["role"] == "user":
             turns[-1:] = [first | {"content": _joined(turns[-1]["content"], first["content"], "\n\n")}, *rest]
         else:
             turns += [first, *rest]
         follows_results = is_result
     return turns
+
+
+def _result(message: Message) -> str:
+    return f"{message.get('name', 'The tool')} returned: {_text(message['content'])}"
 
 
 def _joined(first: str | list[Message], second: str | list[Message], separator: str) -> str | list[Message]:
