@@ -8,6 +8,7 @@ It fails on any status that the request did not deserve, on a hang, and on anyth
 import argparse
 import json
 import random
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from benchmarks.servers import CHAT, TEXT, Server, chunks, send, tensorlift_serv
 OPTIONS = "--slots", 8, "--queue", 8, "--prefix-cache-mb", 128
 WORDS = ["rain", "naïve", "日本語", "👩‍👩‍👧", "<|im_end|>", "{{ x }}", "\n", "\x00", "42", "the", "sea", "why"]
 JUNK = [None, True, -1, 0, 2**70, 1e308, -0.5, "", "x" * 300, [], [[]], [None], {}, {"a": 1}, [2**31], [{"role": "x"}]]
+LOGGED_REQUEST = re.compile(r"\S+ 127\.0\.0\.1 \w+ \S+ [24]\d\d [\d.]+s( \w+=(?!5\d\d\b(?<=error=...))\S+)*")
 FIELDS = ["messages", "prompt", "n", "stop", "seed", "max_tokens", "temperature", "top_p", "logprobs", "tools", "model"]
 
 
@@ -111,7 +113,8 @@ def soak(server: Server, numbers: range, clients: int) -> list[Outcome]:
         assert time.monotonic() < deadline, "abandoned requests are still running"
         time.sleep(0.05)
     assert not [name for name in metrics if 'status="5' in name]
-    assert server.log.splitlines()[-1].startswith("Serving"), server.log
+    logged = server.log.partition("Serving")[2].splitlines()[1:]
+    assert not (unexpected := [line for line in logged if not LOGGED_REQUEST.fullmatch(line)]), unexpected
     return outcomes
 
 

@@ -19,7 +19,8 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="TENSORLIFT_API_KEY", help="Clients must send this as a bearer token.")
+        str | None,
+        typer.Option(envvar="TENSORLIFT_API_KEY", help="Clients must send this as a bearer token or x-api-key."),
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name in the API. Defaults to MODEL.")] = None,
     slots: Annotated[int, typer.Option(min=1, max=MAX_ROWS // 2, help="Replies computed at once.")] = _DEFAULTS.slots,
@@ -35,6 +36,13 @@ def serve(
         int, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
     ] = _DEFAULTS.drain_seconds,
     decode: Annotated[str, typer.Option(help="auto drafts where that pays, and causal never does.")] = "auto",
+    sampling: Annotated[
+        str, typer.Option(help="Whose defaults a request gets: openai's, or the checkpoint's (generation_config.json).")
+    ] = _DEFAULTS.sampling,
+    generic_tools: Annotated[
+        bool, typer.Option("--generic-tools", help="Give tools to a model whose chat template has none.")
+    ] = False,
+    request_log: Annotated[bool, typer.Option(help="Print a line for each request, without its text.")] = True,
     weights: options.Weights = "auto",
     device: options.Device = "cpu",
     threads: options.Threads = None,
@@ -44,18 +52,32 @@ def serve(
     trust_remote_code: options.TrustRemoteCode = False,
     long_rope: options.LongRope = False,
 ) -> None:
-    """Serve a model through OpenAI's API."""
+    """Serve a model through OpenAI's and Anthropic's APIs."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise TensorliftError('serve needs the serve extra: in a clone, pip install -c constraints.txt ".[serve]"')
     if api_key is not None and (not api_key or api_key != api_key.strip()):
         raise BadValueError("the API key must not be empty, or have white space around it")
     if decode not in ("auto", "causal"):
         raise BadValueError(f"the server's decode must be 'auto' or 'causal', not {decode!r}")
+    if sampling not in ("openai", "checkpoint"):
+        raise BadValueError(f"sampling must be 'openai' or 'checkpoint', not {sampling!r}")
     from tensorlift.server import listener
 
     with listener.bind(host, port) as bound:
         loaded = load_showing_progress(
             model, weights, device, threads, context, adapter, revision, trust_remote_code, long_rope
         )
-        settings = Settings(name or model, slots, queue, prefix_cache_mb, drain_seconds, api_key, memory_mb, decode)
+        settings = Settings(
+            name=name or model,
+            slots=slots,
+            queue=queue,
+            prefix_cache_mb=prefix_cache_mb,
+            drain_seconds=drain_seconds,
+            api_key=api_key,
+            memory_mb=memory_mb,
+            decode=decode,
+            sampling=sampling,
+            generic_tools=generic_tools,
+            request_log=request_log,
+        )
         listener.serve(loaded, settings, bound)

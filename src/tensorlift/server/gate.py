@@ -23,10 +23,10 @@ class Gate:
 
     async def check_caller(self, request: Request) -> None:
         if self._api_key is not None:
-            scheme, _, given = request.headers.get("authorization", "").partition(" ")
-            is_right = secrets.compare_digest(given.encode("latin-1"), self._api_key.encode())
-            if scheme.lower() != "bearer" or not is_right:
-                message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+            scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+            given = bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+            if not any(secrets.compare_digest(x.encode("latin-1"), self._api_key.encode()) for x in given):
+                message = "the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
                 raise ApiError(401, message, code="invalid_api_key")
         # Every page in the user's browser can reach the loopback address.
         elif (origin := request.headers.get("origin")) and not re.fullmatch(LOCAL_ORIGIN, origin):

@@ -12,11 +12,11 @@ from typing import Any
 import uvicorn
 from uvicorn.server import HANDLED_SIGNALS
 
-from tensorlift.errors import TensorliftError, reporting
+from tensorlift.errors import reporting
 from tensorlift.model import Model
 from tensorlift.server.app import build_app
 from tensorlift.server.gate import Gate
-from tensorlift.server.runner import Runner
+from tensorlift.server.served import Served
 from tensorlift.server.settings import MAX_CONNECTIONS, PATIENCE_SECONDS, Settings
 
 # For the errors that end a drain to reach their clients.
@@ -36,15 +36,13 @@ def bind(host: str, port: int) -> socket.socket:
 
 def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
     """Returns after SIGTERM or Ctrl-C, once the open requests have been answered."""
-    if model.tokenizer is None:
-        raise TensorliftError("this model has no tokenizer files (such as tokenizer.json), so it cannot serve text")
+    served = Served(model, settings)
     host, port, *_ = bound.getsockname()
     if not ipaddress.ip_address(host).is_loopback and settings.api_key is None:
         print("Anyone who can reach this address can use the model. --api-key restricts that.", file=sys.stderr)
-    runner = Runner(model, settings)
-    if (budget := runner.budget).most_tokens < model.context:
+    if (budget := served.runner.budget).most_tokens < model.context:
         print(f"{budget}, which is less than the context of {model.context}.", file=sys.stderr)
-    server = _Server(model, settings, runner)
+    server = _Server(served, settings)
     for stop in HANDLED_SIGNALS:  # from now, and not only once uvicorn has started. Windows adds Ctrl-Break
         signal.signal(stop, server.handle_exit)
     bound.listen()
@@ -53,13 +51,13 @@ def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, model: Model, settings: Settings, runner: Runner) -> None:
-        self._runner, self._gate = runner, Gate(settings.api_key)
+    def __init__(self, served: Served, settings: Settings) -> None:
+        self._runner, self._gate = served.runner, Gate(settings.api_key)
         self._drain_seconds = settings.drain_seconds
         self._idle_since: dict[tuple[Any, object], float] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         config = uvicorn.Config(
-            build_app(model, settings, self._runner, self._gate),
+            build_app(served, settings, self._gate),
             log_level="error",
             access_log=False,
             ws="none",

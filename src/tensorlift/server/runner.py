@@ -66,7 +66,10 @@ class Runner:
             raise shutting_down()
         events = EventQueue()
         self._listeners.update(dict.fromkeys(decoders, events))
-        self.scheduler.add(*decoders)
+        self.scheduler.add(*(x for x in decoders if x.needs_pass))
+        for decoder in decoders:
+            if not decoder.needs_pass:
+                events.put_nowait(decoder.transcript.empty_piece())
         self._wake.set()
         try:
             yield events

@@ -5,7 +5,13 @@ from typing import NamedTuple
 MAX_BODY_BYTES = 4 << 20
 # Of all bodies that have not yet arrived whole. Past that, only small ones are read.
 MAX_ARRIVING_BYTES, SMALL_BODY_BYTES = 128 << 20, 64 << 10
+# Objects, arrays and keys, and their nesting. Both are above what the largest schema that is taken has.
+MAX_BODY_PARTS, MAX_BODY_DEPTH = 200_000, 128
+# Of one request with `echo`: its prompts' tokens, and the alternatives to each.
+MAX_PROMPT_LOGPROBS = 1_000_000
 MAX_CONNECTIONS = 1024
+# The longest that a stream is silent. Proxies and clients give up on one after 30 to 60 seconds.
+KEEP_ALIVE_SECONDS = 10.0
 # For a request's head or body to arrive, and for a client that has stopped reading to start again.
 PATIENCE_SECONDS = 60.0
 
@@ -19,3 +25,6 @@ class Settings(NamedTuple):
     api_key: str | None = None
     memory_mb: int | None = None
     decode: str = "auto"
+    sampling: str = "openai"
+    generic_tools: bool = False
+    request_log: bool = True
