@@ -89,9 +89,19 @@ def _final(initial: Tensor) -> Tensor:
     return markers.carried(initial, markers.new_loop(), 0)
 
 
-def _scan_op(combine_fn: Callable[..., Any], init: Any, xs: Any, *, dim: int = 0, reverse: bool = False) -> Any:
+def _scan_op(
+    combine_fn: Callable[..., Any],
+    init: Any,
+    xs: Any,
+    *,
+    dim: int = 0,
+    reverse: bool = False,
+    length: int | None = None,
+) -> Any:
     if reverse:
         refuse(_BACKWARDS)
+    if length is not None:
+        refuse("a scan with a `length` takes that number of steps, whatever the number of tokens. Leave it out.")
     (initial, state_form), (inputs, input_form) = tree_flatten(init), tree_flatten(xs)
     loop, axis = markers.new_loop(), dim % inputs[0].dim()
     states = [markers.carried(x, loop, number) for number, x in enumerate(initial)]

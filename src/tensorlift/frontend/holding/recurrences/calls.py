@@ -224,6 +224,14 @@ def _is_operand(x: object) -> bool:
         return isinstance(x, Tensor) and x.is_floating_point()
 
 
+# What `is_exporting` and `is_compiling` read: two flags, and from torch 2.16 on keys in thread-local storage.
+_NOT_EXPORTING: dict[str, Any] = (
+    {"_IS_KEY_IN_TLS": lambda key: False}
+    if hasattr(torch.compiler, "_IS_KEY_IN_TLS")
+    else {"_is_exporting_flag": False, "_is_compiling_flag": False}
+)
+
+
 @contextmanager
 def eagerly() -> Iterator[None]:
     """Steps out of the trace. Code that asks whether it is being exported takes the path that its users run."""
@@ -233,7 +241,7 @@ def eagerly() -> Iterator[None]:
         torch._C.DisableTorchFunction(),
         torch.no_grad(),
         torch.random.fork_rng([]),
-        mock.patch.multiple(torch.compiler, _is_exporting_flag=False, _is_compiling_flag=False),
+        mock.patch.multiple(torch.compiler, **_NOT_EXPORTING),
         # The tracer keeps a stack of the modules that are running, which an exception would leave in disorder.
         mock.patch.multiple(torch.nn.Module, __call__=_orig_module_call, __getattr__=_orig_module_getattr),
     ):

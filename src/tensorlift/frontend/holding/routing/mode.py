@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple, Self, TypeGuard
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -49,6 +51,11 @@ class _Sorted(NamedTuple):
     indices: Rows
 
 
+def _tolist(x: Any) -> object:
+    """From torch 2.16 on, a traced tensor's own is native code, whose reads no mode sees."""
+    return [_tolist(row) for row in x] if x.dim() else x.item()
+
+
 class Routing(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +68,10 @@ class Routing(TorchFunctionMode):
         # Tensors that are filled with sorted rows piece by piece.
         self._filled: Any = WeakIdKeyDictionary()
         self._skips, self._undo = Skips(), ExitStack()
+
+    def __enter__(self) -> Self:
+        self._undo.enter_context(mock.patch.object(FakeTensor, "tolist", _tolist))
+        return super().__enter__()
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
