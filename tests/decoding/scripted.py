@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tensorlift import Model
+from tensorlift.backends.cpu.memory import HostMemory
 from tensorlift.runtime.engine import Engine
 
 VOCABULARY = 49152
@@ -16,9 +17,10 @@ class ScriptedEngine(Engine):
 
     def __init__(self, script, context=100, vocabulary=VOCABULARY):
         self.script, self.passes = script, []
-        self.memory, self.to_host, self.draw_rows = None, np.asarray, None
+        self.memory, self.to_host, self.draw_rows = HostMemory(), np.asarray, None
+        self.weight_bytes = 0
         sizes = {"context": context, "vocabulary": vocabulary, "id_limit": vocabulary, "max_rows": 512}
-        self.image = SimpleNamespace(**sizes, pools=(), recurrent_bytes=0, previews=False, padding=())
+        self.image = SimpleNamespace(**sizes, pools=(), recurrent_bytes=0, arena_bytes=0, previews=False, padding=())
 
     def pass_rows(self, position, share=1.0):
         return 512

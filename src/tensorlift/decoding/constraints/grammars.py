@@ -5,7 +5,8 @@ import re
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 
-from tensorlift.decoding.constraints.schemas import MAX_CHARACTERS, prepared
+from tensorlift.decoding.constraints.schemas import MAX_CHARACTERS, is_plain, prepared
+from tensorlift.decoding.constraints.trial import problem_in_trial
 from tensorlift.decoding.options import Options
 from tensorlift.errors import BadOptionError
 
@@ -17,6 +18,8 @@ Grammars = dict[str, Grammar]
 LIMITS = LLParserLimits(verbose_errors=False)
 # llguidance's messages name the keyword, except these.
 _KEYWORDS = {"regex": "pattern", "Resource": "$ref", "Pointer": "$ref", "Anchor": "$ref"}
+# As a word of a Lark rule. Strings and regexes are matched too, in the first group, so that they are passed over.
+_SPECIAL_TOKEN = re.compile(r"""("(?:[^"\\\n]|\\.)*+"?|/(?:[^/\\\n]|\\.)*+/?)|<[^<>\s]+>""")
 
 
 def answer_grammar(options: Options, vocabulary: LLTokenizer) -> Grammar:
@@ -36,8 +39,9 @@ def schema_grammar(
     If `lenient`, the keywords that cannot be enforced are passed over.
     """
     style = {"item_separator": separators[0], "key_separator": separators[1], "whitespace_flexible": False}
-    grammar: Grammar = {"json_schema": prepared(schema, option) | {"x-guidance": style | {"lenient": lenient}}}
-    if problem := problem_with({"schema": grammar}):
+    ready = prepared(schema, option)
+    grammar: Grammar = {"json_schema": ready | {"x-guidance": style | {"lenient": lenient}}}
+    if problem := problem_with({"schema": grammar}) if is_plain(ready) else _problem_in_trial(grammar):
         keyword = next((f"`{name}`: " for word, name in _KEYWORDS.items() if problem.startswith(word)), "")
         raise BadOptionError(option, f"cannot be enforced: {keyword}{problem}")
     return grammar
@@ -67,6 +71,10 @@ def problem_with(grammars: Grammars, vocabulary: LLTokenizer | None = None) -> s
     return one_line(messages[0]) if is_error else ""
 
 
+def _problem_in_trial(grammar: Grammar) -> str:
+    return one_line(problem_in_trial(joined({"tried": grammar})))
+
+
 def one_line(message: str) -> str:
     """Without the advice on llguidance's own options, which a caller cannot set."""
     words = " ".join(re.sub(r"\^+|<non-verbose>|Enable '.*", "", message).split())
@@ -85,6 +93,7 @@ def _text(value: object, option: str) -> str:
 
 def _checked(lark: str, option: str, vocabulary: LLTokenizer) -> Grammar:
     grammar: Grammar = {"lark_grammar": lark}
-    if problem := problem_with({option: grammar}, vocabulary):
+    over_bytes: Grammar = {"lark_grammar": _SPECIAL_TOKEN.sub(lambda match: match[1] or "<[1]>", lark)}
+    if problem := _problem_in_trial(over_bytes) or problem_with({option: grammar}, vocabulary):
         raise BadOptionError(option, f"cannot be enforced: {problem}")
     return grammar

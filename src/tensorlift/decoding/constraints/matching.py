@@ -2,14 +2,16 @@
 
 import json
 import re
+from collections import deque
 from collections.abc import Collection
 from functools import lru_cache
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from tensorlift.decoding.constraints.grammars import LIMITS, Grammars, joined, one_line
+from tensorlift.decoding.drafting.pacer import MAX_WIDTH
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.errors import BadValueError, reporting
 
@@ -19,7 +21,7 @@ class Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer, size: int, stop_ids: Collection[int]) -> None:
         """`size` counts the ids that the model can write."""
-        self.size, self.stop_ids = size, sorted(x for x in stop_ids if 0 <= x < size)
+        self.size, self.stop_ids = size, sorted(x for x in stop_ids if 0 <= x < min(size, tokenizer.size))
         if not self.stop_ids:
             raise BadValueError("a grammar needs a stop token to end the reply with, and this model has none")
         with reporting("this model's tokenizer cannot follow a grammar", ValueError, kind=BadValueError):
@@ -50,19 +52,19 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
         self._matcher, self._vocabulary = matcher, vocabulary
-        self._forced: list[int] | None = None  # None until it is asked for at this position
+        self._forced: deque[int] | None = None  # None until it is asked for at this position
 
     def copy(self) -> "Constraint":
         return Constraint(self._matcher.deep_copy(), self._vocabulary)
 
     def forced(self) -> list[int]:
-        """The next tokens, if their text is the only choice. They are spelt as the tokenizer would spell it."""
+        """The next tokens, up to a pass's worth, if their text is the only choice. The tokenizer spells it."""
         if self._forced is None:
             matcher, vocabulary = self._matcher, self._vocabulary
             tokens = vocabulary.stop_ids[:1] if matcher.is_stopped() else matcher.compute_ff_tokens()
             self._check()
-            self._forced = list(takewhile(lambda x: x < vocabulary.size, tokens))
-        return self._forced
+            self._forced = deque(takewhile(lambda x: x < vocabulary.size, tokens))
+        return list(islice(self._forced, MAX_WIDTH))
 
     def masked(self, logits: np.ndarray) -> np.ndarray:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -74,7 +76,9 @@ class Constraint:
         return self._matcher.validate_tokens(tokens)
 
     def advance(self, token_id: int) -> None:
-        self._forced = self.forced()[1:] or None
+        if self._forced:
+            self._forced.popleft()
+        self._forced = self._forced or None
         if token_id not in self._vocabulary.stop_ids:
             self._matcher.consume_token(token_id)
             self._check()

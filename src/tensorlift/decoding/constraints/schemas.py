@@ -1,5 +1,6 @@
 """A caller's JSON schema, checked against our limits and prepared for llguidance."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,8 @@ Schema = dict[str, Any]
 MAX_DEPTH = 64
 MAX_VALUES = 50_000
 MAX_CHARACTERS = 1 << 20
+_PLAIN_PARTS, _PLAIN_BYTES, _PLAIN_PATTERN = 200, 16 << 10, 100
+_DEFINITION = re.compile(r"#(/(\$defs|definitions)/[^/]+)?")
 
 # The keywords whose value is a schema or a list of them, and those whose value has one under each name.
 _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
@@ -60,6 +63,17 @@ def prepared(given: object, option: str) -> Schema:
         for part in filter(_lists_its_keys, parts):
             part["additionalProperties"] = False
     return schema
+
+
+def is_plain(schema: Schema) -> bool:
+    """Whether it is small, and intersects no patterns. llguidance is sure to compile such a one quickly."""
+    parts = list(_subschemas(schema))
+    patterns = sum(len(str(part["pattern"])) for part in parts if "pattern" in part)
+    combines = any(part.keys() & {"allOf", "oneOf", "patternProperties"} for part in parts)
+    # A reference may lead anywhere, even into a constant.
+    strays = any(not _DEFINITION.fullmatch(str(part["$ref"])) for part in parts if "$ref" in part)
+    is_small = len(parts) <= _PLAIN_PARTS and len(msgspec.json.encode(schema)) <= _PLAIN_BYTES
+    return is_small and patterns <= _PLAIN_PATTERN and not (combines or strays)
 
 
 def _subschemas(schema: object) -> Iterator[Schema]:
