@@ -48,11 +48,12 @@ def main():
     parser.add_argument("--weights", default="auto")
     parser.add_argument("--max-tokens", type=int, default=256)
     args = parser.parse_args()
+    args.output.mkdir(parents=True)  # Fails if it exists, since Ray would add to an earlier job's files.
 
     # Ray's CPUs are only a count. Left to its default, each worker would take all the cores of its machine.
     model = tensorlift.load(args.model, args.weights, threads=args.threads)
     # Read before the workers start, since they may take every CPU.
-    prompts = ray.data.read_json(str(args.input.resolve()), lines=True)
+    prompts = ray.data.read_json(str(args.input.resolve()))
     shards = prompts.repartition(target_num_rows_per_block=args.batch_size).materialize()
     replies = shards.map_batches(
         Replier,
@@ -62,7 +63,7 @@ def main():
         num_cpus=args.threads,
         compute=ray.data.ActorPoolStrategy(size=args.workers),
     ).materialize()
-    replies.write_json(str(args.output.resolve()), force_ascii=False, mode="error")
+    replies.write_json(str(args.output.resolve()), force_ascii=False)
 
 
 if __name__ == "__main__":

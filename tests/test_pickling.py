@@ -1,4 +1,5 @@
 import copy
+import inspect
 import multiprocessing
 import pickle
 import shutil
@@ -55,6 +56,12 @@ def test_options_and_changed_attributes_survive_in_another_directory(folder, mon
     assert reply(again) == reply(model) != whole
     assert again.engine.weight_bytes == model.engine.weight_bytes
     assert pickle.loads(pickle.dumps(tensorlift.load(folder, threads=1))).engine.threads == 1
+
+
+def test_no_argument_of_load_is_forgotten(folder):
+    _, (_, load, _, where, _), _ = tensorlift.load(folder).__reduce__()
+    left_out = inspect.signature(tensorlift.load).parameters.keys() - load.keywords.keys() - where.keys()
+    assert left_out == {"hub_id_or_folder", "progress", "tokenizer", "stop_ids"}
 
 
 def test_files_count_by_their_contents(folder, saved, tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def _identity(lines: Lines, asker: Asker, loading: options.Loading) -> Identity:
     for name in "threads", "adapter", "revision", "trust_remote_code":
         del flags[name]
     if "draft" in flags:
-        flags["draft"] = _files(flags["draft"])
+        flags["draft"] = _files(asker.options["draft"])
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None}
     return {"the input": lines.digest, "the model": _files(asker.model)} | named
 
