@@ -56,7 +56,7 @@ def test_rows_are_generates_replies_and_a_line_overrides_the_flags(batch, out, m
     sampled = {"temperature": 1.0, "seed": 3, "max_tokens": 5}
     cases = [
         ({"id": 7, "prompt": "Hi"}, [system, user("Hi")], {}),
-        ({"messages": [user("Hi")], "prompt": None, **sampled}, [system, user("Hi")], sampled),
+        ({"messages": [user("Hi")], "prompt": None, **sampled, "seed": 3.0}, [system, user("Hi")], sampled),
         ({"id": {"a": "é\u2028"}, "messages": [own, user("Hi")]}, [own, user("Hi")], {}),
         ({"prompt": "Hi", "logit_bias": {"99": 50}, "logprobs": 2}, [system, user("Hi")], {"logit_bias": {99: 50}}),
     ]
@@ -145,6 +145,8 @@ def test_files_as_people_save_them(tmp_path):
     for encoding in "utf-16", "utf-16-le", "utf-16-be":
         with pytest.raises(TensorliftError, match="UTF-16"):
             read(clean.decode().encode(encoding))
+    with pytest.raises(TensorliftError, match="Save it as JSON Lines"):
+        read(json.dumps(PROMPTS, indent=2).encode())
 
 
 def test_an_input_that_changes_during_the_run_stops_it(tmp_path):
@@ -179,12 +181,13 @@ def test_a_killed_batch_goes_on_without_making_a_reply_twice(batch, folder, tmp_
     script = """if True:
         import os, signal
         from tensorlift import cli
-        add = cli.batch.Results.add
+        from tensorlift.cli.batch.results import Results
+        add = Results.add
         def add_and_die(self, *row):
             add(self, *row)
             if self.count == 4:
                 os.kill(os.getpid(), signal.SIGKILL)
-        cli.batch.Results.add = add_and_die
+        Results.add = add_and_die
         cli.main()"""
     flags = "batch", folder, tmp_path / "in.jsonl", "--out", out, "--threads", "1", "--max-tokens", "3"
     assert subprocess.run([sys.executable, "-c", script, *flags]).returncode == -9

@@ -11,7 +11,6 @@ import typer
 from tensorlift.cli import options
 from tensorlift.cli.asking import Asker, Asking
 from tensorlift.cli.batch.lines import Line, Lines
-from tensorlift.cli.batch.results import Identity, Results, check_own
 from tensorlift.cli.batch.rows import Row, error_row, heading, reply_row, request_of
 from tensorlift.cli.output import ProgressBar
 from tensorlift.decoding.batch import SLOTS, as_finished, batch_scheduler
@@ -31,6 +30,9 @@ def batch(
     loading: options.Loading,
 ) -> None:
     """Reply to each line of a file, in shared passes."""
+    # Imported here, so that the other commands run on a Python that was built without SQLite.
+    from tensorlift.cli.batch.results import Results, check_own
+
     asked = asking.options()
     with closing(Lines(file)) as lines:
         check_own(out)
@@ -72,7 +74,7 @@ def _answer(asker: Asker, lines: Iterable[Line], slots: int, keep: Callable[[Lin
             keep(line, start | reply_row(result))
 
 
-def _identity(lines: Lines, asker: Asker, loading: options.Loading) -> Identity:
+def _identity(lines: Lines, asker: Asker, loading: options.Loading) -> dict[str, object]:
     """All that decides the rows. Files count by their contents, wherever they lie."""
     flags = asker.options | loading._asdict() | {"system": asker.system, "raw": asker.is_raw}
     for name in "threads", "adapter", "revision", "trust_remote_code":

@@ -43,10 +43,15 @@ class Lines:
         self._path, self._file = path, path.open(encoding="latin-1")
         self._stamp = self._stamp_now()
         self.count, contents = 0, hashlib.sha256()
+        first = last = None
         for line in self:
             self.count += 1
+            first, last = first or line.data, line.data
             contents.update(b"%d %b\n" % (line.number, line.data or b""))
         self.digest = contents.hexdigest()
+        if (first, last) in ((b"[", b"]"), (b"{", b"}")):
+            self.close()
+            raise BadValueError(f"{path} is one JSON document. Save it as JSON Lines, with a whole object on each line")
 
     def close(self) -> None:
         self._file.close()

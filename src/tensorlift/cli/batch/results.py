@@ -35,8 +35,6 @@ _ERRORS_PER_COMMIT = 1000
 # JSON allows these in a string, but some readers end a line at them.
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")
 
-Identity = dict[str, object]  # what must be the same in each run, by the name that a refusal gives it
-
 
 def check_own(out: Path) -> None:
     """The part of the checks that needs no model."""
@@ -53,7 +51,8 @@ def _journal_path(out: Path) -> Path:
 
 
 class Results(AbstractContextManager["Results"]):
-    def __init__(self, out: Path, identity: Identity) -> None:
+    def __init__(self, out: Path, identity: dict[str, object]) -> None:
+        """`identity` is what must be the same in each run, by the name that a refusal gives it."""
         self._path, self._journal_path = out, _journal_path(out)
         self._identity = {name: digest(value) for name, value in identity.items()}
         self._written = 0  # rows in OUT

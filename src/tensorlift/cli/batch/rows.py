@@ -25,7 +25,7 @@ def heading(fields: dict[str, Any]) -> Row:
 
 def request_of(fields: dict[str, Any], asker: Asker) -> Request:
     prompt = _prompt(fields, asker)
-    own = {name: value for name, value in fields.items() if name not in ("id", "prompt", "messages")}
+    own = {name: _whole(value) for name, value in fields.items() if name not in ("id", "prompt", "messages")}
     for name in sorted(own.keys() & _NOT_JSON):
         raise BadOptionError(name, "cannot be set by a line")
     if "logit_bias" in own:  # JSON's keys are strings.
@@ -35,6 +35,11 @@ def request_of(fields: dict[str, Any], asker: Asker) -> Request:
     replaced = _SHAPES if own.keys() & _SHAPES else ()
     defaults = {name: value for name, value in asker.options.items() if name not in replaced}
     return asker.model.request(prompt, Options.of(**defaults | own))
+
+
+def _whole(value: object) -> object:
+    """pandas writes 100.0 in a column of integers that has empty cells. From 2**53, digits would have been lost."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _prompt(fields: dict[str, Any], asker: Asker) -> Prompt:
