@@ -1,12 +1,12 @@
 """From messages and a caller's options to a prompt's ids, with the parser and the grammar of its reply."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorlift.decoding.options import Options
 from tensorlift.decoding.parts import Parser
 from tensorlift.decoding.tokenizer import Message, Tokenizer
-from tensorlift.errors import BadOptionError
 
 if TYPE_CHECKING:
     from tensorlift.decoding.constraints.grammars import Grammar, Grammars
@@ -28,14 +28,27 @@ def next_turn(
     limit: int,
 ) -> Turn:
     """`answer` is the grammar of the reply's content. The vocabulary is asked for only if there is a grammar."""
-    if options.tools:
-        raise BadOptionError("tools", "is not supported")
+    # Imported here, so that a raw prompt does not wait for the formats.
+    from tensorlift.decoding.tools import checked_choice, checked_tools
+
+    tools = checked_tools(options.tools)
+    choice = checked_choice(options.tool_choice, tools, options.parallel_tool_calls)
     prompt = tokenizer.prompts.make(
         messages,
-        (),
+        tools,
         options.template_args,
         allows_generic=options.generic_tools,
         continues=options.continue_final_message,
         limit=limit,
     )
-    return Turn(prompt.ids, grammars={"answer": answer} if answer else None)
+    reply_format = prompt.dialect.reply_format(has_tools=bool(tools))
+    ending, continued = prompt.ending, prompt.continued
+    allowed = [tool.signature for tool in choice.allowed]
+    grammars = None
+    if tools or answer:
+        grammars = reply_format.grammars(
+            vocabulary(), ending, allowed, choice.mode, choice.is_parallel, answer=answer, continued=continued
+        )
+    callable_tools = [] if choice.mode == "none" else allowed
+    new_parser = partial(reply_format.parser, ending, callable_tools, continued, has_answer=answer is not None)
+    return Turn(prompt.ids, new_parser, grammars)

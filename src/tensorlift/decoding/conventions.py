@@ -6,6 +6,9 @@ from collections.abc import Collection
 from itertools import groupby
 from typing import NamedTuple
 
+from msgspec import structs
+
+from tensorlift.decoding.formats.syntax import Calls, json_calls
 from tensorlift.decoding.history import Chat, function_of
 from tensorlift.decoding.message_forms import Message, is_text
 
@@ -30,6 +33,13 @@ class Convention(NamedTuple):
     instruction: str | None = None
     has_system: bool = True  # whether the template writes that role
     has_results: bool = False  # and the role "tool"
+
+    @property
+    def calls(self) -> Calls:
+        """A model that is told to write a token may spell the generic opening instead, as Granite 3.1 does."""
+        calls = json_calls(self.opening, self.closing, listed=True)
+        generic = json_calls(GENERIC.opening, listed=True)
+        return structs.replace(calls, heads=tuple(dict.fromkeys(calls.heads + generic.heads)))
 
     def applied(self, chat: Chat) -> Chat:
         """The same chat with no tool calls, and only the roles that the template writes."""
@@ -101,17 +111,17 @@ def _results_as_user(messages: list[Message]) -> list[Message]:
 
 
 def _result(message: Message) -> str:
-    return f"{message.get('name', 'The tool')} returned: {_text(message['content'])}"
+    return f"{message.get('name', 'The tool')} returned: {text_of(message['content'])}"
 
 
 def _joined(first: str | list[Message], second: str | list[Message], separator: str) -> str | list[Message]:
     """Contents stay in parts only if one is not text, which the template then reads or refuses as usual."""
     if all(isinstance(x, str) or all(map(is_text, x)) for x in (first, second)):
-        return separator.join(filter(None, (_text(first), _text(second))))
+        return separator.join(filter(None, (text_of(first), text_of(second))))
     return [part for x in (first, second) for part in ([{"type": "text", "text": x}] if isinstance(x, str) else x)]
 
 
-def _text(content: str | list[Message]) -> str:
+def text_of(content: str | list[Message]) -> str:
     if isinstance(content, str):
         return content
     return "\n".join(part["text"] for part in content) if all(map(is_text, content)) else _json(content)

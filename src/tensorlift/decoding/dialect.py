@@ -1,11 +1,13 @@
-"""What a chat template does with tools. Each trait is found once, by rendering a small conversation."""
+"""What a chat template does with tools and reasoning. Each trait is found once, by rendering a small conversation."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
+from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.chat_template import render_chat
 from tensorlift.decoding.conventions import GENERIC, Convention, instructed_call
+from tensorlift.decoding.formats import ReplyFormat, learn
 from tensorlift.decoding.history import Chat, first_dropped, linked, uses_tools
 from tensorlift.decoding.message_forms import USER, Message, calling, result
 from tensorlift.decoding.metering import TemplateLimitError
@@ -22,14 +24,15 @@ _USE_GENERIC = "With generic_tools=True (--generic-tools), tensorlift writes too
 class Dialect:
     def __init__(
         self,
-        source: str,
-        special_tokens: Mapping[str, str],
+        settings: TextSettings,  # with the template that is meant as its `chat_template`
         arguments: dict[str, Any],  # the caller's, for the probes
         signs: Collection[str],  # the added tokens that look like markup
+        stops: Collection[str],  # the stop tokens
         allows_generic: bool,
     ) -> None:
-        self.source, self._special_tokens, self._arguments = source, special_tokens, arguments
-        self._signs, self._allows_generic = signs, allows_generic
+        self._source, self._special_tokens = settings.chat_template or "", settings.special_tokens
+        self._response_template, self._arguments = settings.response_template, arguments
+        self._signs, self._stops, self._allows_generic = signs, stops, allows_generic
 
     def chat(self, messages: list[Message], tools: list[Tool], arguments: dict[str, Any]) -> Chat:
         """Plain messages and tools, with what the template needs and clients leave out. Refuses what would be lost."""
@@ -50,7 +53,20 @@ class Dialect:
         """If it `asks`, the text ends with the start of the assistant's next reply."""
         if (chat.tools or uses_tools(chat.messages)) and self.convention:
             chat = self.convention.applied(chat)
-        return render_chat(self.source, chat.messages, self._special_tokens, asks, chat.tools, chat.arguments)
+        return render_chat(self._source, chat.messages, self._special_tokens, asks, chat.tools, chat.arguments)
+
+    def reply_format(self, has_tools: bool) -> ReplyFormat:
+        return self._learnt.with_calls(self.convention.calls) if has_tools and self.convention else self._learnt
+
+    @cached_property
+    def _learnt(self) -> ReplyFormat:
+        def write(messages: list[Message], tools: list[Message] | None, asks: bool) -> str:
+            return self._write(list(map(self._completed, messages)), tools, asks)
+
+        try:
+            return learn(write, self._stops, self._source, self._response_template)
+        except TemplateLimitError as error:  # A chat may stay within the limits where a trial does not.
+            return ReplyFormat(refusal=str(error))
 
     @cached_property
     def convention(self) -> Convention | None:
@@ -69,18 +85,25 @@ class Dialect:
         return None
 
     def _check_support(self) -> None:
-        if not (self._has_own_calls or self.convention):
-            self.render(Chat([USER], _TOOLS, self._arguments))  # whose error would say more
+        if self.convention or (self._has_own_calls and self._learnt.calls):
+            return
+        if self._has_own_calls:
+            reason = f"this model's format for calls cannot be learnt: {self._learnt.refusal}"
+        else:
+            self._write([USER], _TOOLS, asks=True)  # whose error would say more
             lacks = "writes no tool calls" if self._lists_tools else "ignores them"
-            raise BadOptionError("tools", f"cannot be used, since this model's chat template {lacks}. {_USE_GENERIC}")
+            reason = f"this model's chat template {lacks}. {_USE_GENERIC}"
+        raise BadOptionError("tools", f"cannot be used, since {reason}")
 
     def _completed(self, message: Message) -> Message:
         # Templates test for the key, and then expect a call.
         message = {key: value for key, value in message.items() if value or key != "tool_calls"}
         if "tool_calls" not in message:
             message.setdefault("content", "")
-        if message["role"] == "assistant" and "reasoning_content" not in message and self._needs_reasoning:
-            return message | {"reasoning_content": ""}
+        if "reasoning_content" in message:
+            message.setdefault("reasoning", message["reasoning_content"])  # as a few templates call it
+        elif message["role"] == "assistant" and self._needs_reasoning:
+            message["reasoning_content"] = ""
         return message
 
     @cached_property
@@ -115,10 +138,13 @@ class Dialect:
         """Whether the mark in the messages comes out."""
         return self._probe(messages, tools).count(_MARK) > self._probe([USER], tools).count(_MARK)
 
+    def _write(self, messages: list[Message], tools: list[Message] | None, asks: bool) -> str:
+        return render_chat(self._source, messages, self._special_tokens, asks, tools, self._arguments)
+
     def _probe(self, messages: list[Message], tools: list[Message] | None = _TOOLS) -> str:
         """Empty if the template rejects them."""
         try:
-            return render_chat(self.source, messages, self._special_tokens, False, tools, self._arguments)
+            return self._write(messages, tools, asks=False)
         except TemplateLimitError:
             raise  # or each probe would take as long again
         except TensorliftError:

@@ -11,6 +11,7 @@ from msgspec import structs
 
 from tensorlift.checkpoint.text import TextSettings
 from tensorlift.decoding.chat_template import plain_messages, render_chat
+from tensorlift.decoding.conventions import text_of
 from tensorlift.decoding.dialect import Dialect
 from tensorlift.decoding.history import Chat
 from tensorlift.decoding.lengths import check_text, refuse_early, too_long, within
@@ -23,18 +24,22 @@ from tensorlift.errors import BadOptionError, TensorliftError
 
 # One for each set of template arguments in use.
 _MOST_DIALECTS = 16
+_ENDING = 256  # characters
 
 
 class Prompt(NamedTuple):
     ids: list[int]
-    text: str
     dialect: Dialect
+    ending: str  # of its text, which shows where the reply starts
+    continued: str | None  # the text of the message that the reply goes on with
 
 
 class Prompts:
     def __init__(self, backend: tokenizers.Tokenizer, settings: TextSettings) -> None:
         self._backend, self._settings = backend, settings
-        self._signs = [x.content for x in backend.get_added_tokens_decoder().values() if is_sign(x.content)]
+        added = backend.get_added_tokens_decoder()
+        self._signs = [token.content for token in added.values() if is_sign(token.content)]
+        self._stops = [added[id_].content for id_ in added.keys() & settings.stop_ids]
         self._quoting = cache(self._new_quoting)
         self._dialect = lru_cache(_MOST_DIALECTS)(self._new_dialect)
 
@@ -75,7 +80,9 @@ class Prompts:
             # A spelling takes several tokens as text, where it was counted as one.
             quoted = write(hidden)
             refuse_early(quoted, limit, encode, len(text))
-        return Prompt(within(limit, encode(quoted)), text, dialect)
+        continued = text_of(chat.messages[-1]["content"]) if continues else None
+        ending = text[-(_ENDING + len(continued or "")) :]
+        return Prompt(within(limit, encode(quoted)), dialect, ending, continued)
 
     def _source(self, has_tools: bool) -> str:
         if source := (has_tools and self._settings.tool_template) or self._settings.chat_template:
@@ -86,7 +93,8 @@ class Prompts:
         return Quoting(self._backend, structs.replace(self._settings, chat_template=source))
 
     def _new_dialect(self, source: str, arguments: str, allows_generic: bool) -> Dialect:
-        return Dialect(source, self._settings.special_tokens, json.loads(arguments), self._signs, allows_generic)
+        settings = structs.replace(self._settings, chat_template=source)
+        return Dialect(settings, json.loads(arguments), self._signs, self._stops, allows_generic)
 
 
 def _settings_among(arguments: dict[str, Any], source: str) -> str:

@@ -23,7 +23,5 @@ def checked_args(given: object, special_tokens: Collection[str]) -> dict[str, An
             raise BadOptionError("template_args", f"may not replace {name!r}")
     documents = arguments.get("documents") or []
     if not isinstance(documents, list) or not all(isinstance(x, dict) for x in documents):
-        raise BadOptionError(
-            "template_args", 'needs "documents" that are a list, such as [{"title": ..., "text": ...}]'
-        )
+        raise BadOptionError("template_args", 'needs a list of "documents", such as [{"title": ..., "text": ...}]')
     return arguments

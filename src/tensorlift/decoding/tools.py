@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from tensorlift.decoding import formats
 from tensorlift.decoding.constraints.schemas import Schema, plain_json
 from tensorlift.errors import BadOptionError
 
@@ -28,6 +29,10 @@ class Tool(NamedTuple):
         """Of an object. A tool that describes none takes no arguments."""
         return (self.function.get("parameters") or {"type": "object", "properties": {}}) | {"type": "object"}
 
+    @property
+    def signature(self) -> formats.Tool:
+        return formats.Tool(self.name, self.parameters, lenient=not self.is_strict)
+
     def definition(self, in_full: bool = False) -> dict[str, Any]:
         """As templates take it. Some fail unless it is `in_full`, with the keys that OpenAI's form may omit."""
         function = self.function
@@ -38,9 +43,9 @@ class Tool(NamedTuple):
 
 
 class Choice(NamedTuple):
+    mode: Literal["auto", "required", "none"]
     allowed: list[Tool]
-    is_required: bool = False
-    is_single: bool = False
+    is_parallel: bool
 
 
 def checked_tools(given: object) -> list[Tool]:
@@ -61,18 +66,18 @@ def checked_tools(given: object) -> list[Tool]:
 def checked_choice(given: object, tools: list[Tool], is_parallel: bool) -> Choice:
     choice = plain_json(given, "tool_choice")
     if choice in (None, "auto", "none"):
-        return Choice([] if choice == "none" else tools, is_single=not is_parallel)
+        return Choice(choice or "auto", tools, is_parallel)
     if not tools and (choice == "required" or isinstance(choice, dict)):
         raise BadOptionError("tool_choice", "asks for a tool, and no tools are given")
     match choice:
         case "required":
-            return Choice(tools, is_required=True, is_single=not is_parallel)
+            return Choice("required", tools, is_parallel)
         case {"type": "allowed_tools"}:
             match choice.get("allowed_tools", choice):
                 case {"mode": "auto" | "required" as mode, "tools": [_, *_] as named}:
-                    return Choice(_named(named, tools), is_required=mode == "required", is_single=not is_parallel)
+                    return Choice(mode, _named(named, tools), is_parallel)
             raise BadOptionError("tool_choice", 'needs a "mode" of "auto" or "required", and a list of "tools"')
-    return Choice(_named([choice], tools), is_required=True, is_single=True)
+    return Choice("required", _named([choice], tools), is_parallel=False)
 
 
 def _with_schema(tool: object) -> object:
