@@ -110,7 +110,7 @@ def nested(depth):
         ([tool(parameters=nested(10_000))], "nested more than 64"),
         ([tool(description="a" * (2 << 20))], "characters"),
         ([tool(parameters={"enum": [[0] * 1000] * 1000})], "values"),
-        ([tool(parameters=CITY | {"properties": {"city": {"not": {}}}})], "'weather'.*cannot be enforced.*not"),
+        ([tool(parameters=CITY | {"properties": {"city": {"not": {}}}})], "cannot be enforced.*not.*'weather'"),
     ],
 )
 def test_a_bad_tool_is_refused_with_its_cause(tools, cause):

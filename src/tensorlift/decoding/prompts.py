@@ -63,9 +63,10 @@ class Prompts:
             raise too_long(f"{len(messages)} messages", limit)
         source = self._source(bool(tools))
         arguments = checked_args(template_args, self._settings.special_tokens)
-        dialect = self._dialect(source, _settings_among(arguments, source), allows_generic)
-        chat = dialect.chat(plain_messages(messages), list(tools), arguments)
         quoting = self._quoting(source)
+        switches = quoting.hide_data(_switches(arguments, source))
+        dialect = self._dialect(source, json.dumps(switches, sort_keys=True), allows_generic)
+        chat = dialect.chat(plain_messages(messages), list(tools), arguments)
 
         def write(chat: Chat) -> str:
             return _continued(dialect, chat) if continues else dialect.render(chat)
@@ -97,9 +98,9 @@ class Prompts:
         return Dialect(settings, json.loads(arguments), self._signs, self._stops, allows_generic)
 
 
-def _settings_among(arguments: dict[str, Any], source: str) -> str:
-    """As JSON, those that could change how the template writes a reply."""
-    return json.dumps({name: x for name, x in sorted(arguments.items()) if name != "documents" and name in source})
+def _switches(arguments: dict[str, Any], source: str) -> dict[str, Any]:
+    """Those that could change how the template writes a reply."""
+    return {name: value for name, value in arguments.items() if name != "documents" and name in source}
 
 
 def _hidden(chat: Chat, quoting: Quoting) -> Chat:
