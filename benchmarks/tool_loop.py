@@ -23,48 +23,61 @@ from tensorlift.server.settings import Settings
 CITIES = ["Oslo", "Lima", "Accra", "Hanoi"]
 SCHEMA = {"type": "object", "properties": {"city": {"enum": CITIES}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "forecast", "description": "By the hour.", "parameters": SCHEMA}}]
-OPTIONS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "generic_tools": True}
+OPTIONS: dict[str, Any] = {
+    "tools": TOOLS,
+    "tool_choice": "required",
+    "parallel_tool_calls": False,
+    "generic_tools": True,
+    "decode": "causal",  # Rejected drafts would count as tokens that were read.
+}
 
 Chat = list[dict[str, Any]]
 
 
+class Run(NamedTuple):
+    reply: Completion
+    computed: int  # tokens of the prompt
+    reached: int  # tokens that the model has now read. A reply's last are not among them, since no logits follow
+
+
 class Step(NamedTuple):
     prompt: int
-    new: int  # of the prompt's tokens, those beyond what it shares with the last prompt and its reply
-    rewritten: int  # of that prompt and reply, the tokens that this prompt no longer starts with
+    new: int  # of the prompt's tokens, those after the start that the last step read
+    rewritten: int  # of the tokens that the last step read, those after that start
     computed: int
 
 
-def through_scheduler(model: tensorlift.Model, **options: Any) -> Callable[[Chat], Completion]:
+def through_scheduler(model: tensorlift.Model, **options: Any) -> Callable[[Chat], Run]:
     """As the server does, it knows a chat only by its tokens."""
     budget = Budget(model.engine.image, default_bytes(model.engine), Settings("").prefix_cache_mb << 20)
     scheduler = Scheduler(model.engine, model.modes.pacers, budget=budget)
 
-    def reply_to(chat: Chat) -> Completion:
-        ((_, reply),) = as_finished(scheduler, [(0, model.request(chat, Options(**OPTIONS | options)).decoder())])
+    def reply_to(chat: Chat) -> Run:
+        decoder = model.request(chat, Options(**OPTIONS | options)).decoder()
+        ((_, reply),) = as_finished(scheduler, [(0, decoder)])
         if isinstance(reply, Exception):
             raise reply
-        return reply
+        reached = decoder.reused + decoder.sequence.computed_tokens
+        return Run(reply, scheduler.counts.pop("computed_prompt_tokens"), reached)
 
     return reply_to
 
 
-def tool_loop(
-    model: tensorlift.Model, reply_to: Callable[[Chat], Completion], steps: int, hours: int = 12
-) -> Iterator[Step]:
-    """Half way, the user speaks again, after which many templates drop the earlier reasoning."""
+def tool_loop(model: tensorlift.Model, reply_to: Callable[[Chat], Run], steps: int) -> Iterator[Step]:
+    """The user speaks again after every third step, and many templates then drop the earlier reasoning."""
     chat: Chat = [{"role": "user", "content": "Where is it warmest?"}]
     earlier: list[int] = []
     for step in range(1, steps + 1):
-        ids, reply = model.request(chat, Options(**OPTIONS)).ids, reply_to(chat)
+        ids = model.request(chat, Options(**OPTIONS)).ids
+        reply, computed, reached = reply_to(chat)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(ids, earlier, strict=False))))
-        yield Step(len(ids), len(ids) - shared, len(earlier) - shared, len(ids) - reply.timings.reused_tokens)
+        yield Step(len(ids), len(ids) - shared, len(earlier) - shared, computed)
         if not reply.tool_calls:
             raise SystemExit(f"step {step} made no call: {reply.text!r}")
-        earlier = ids + reply.token_ids
-        forecast = json.dumps({f"{hour}:00": (7 * step + hour) % 30 for hour in range(hours)})
+        earlier = (ids + reply.token_ids)[:reached]
+        forecast = json.dumps({f"{hour}:00": (7 * step + hour) % 30 for hour in range(12)})
         chat += [reply.message, {"role": "tool", "tool_call_id": reply.tool_calls[0].id, "content": forecast}]
-        if step == steps // 2:
+        if step % 3 == 0:
             chat.append({"role": "user", "content": "Try the other cities too."})
 
 

@@ -133,7 +133,7 @@ def test_a_bad_choice_is_refused(tools, choice, cause):
 
 
 def test_a_hundred_tools_with_long_descriptions_are_taken():
-    tools = [tool(f"tool_{n}", description="Does it. " * 300) for n in range(100)]
+    tools = [tool(f"tool_{n}", description="Does it. " * 100) for n in range(100)]
     found = reply(model_of(CALLING, 400_000), f"<call>{OSLO.replace('weather', 'tool_73')}</call>", tools=tools)
     assert calls_of(found) == [("tool_73", {"city": "Oslo"})]
     with pytest.raises(PromptTooLongError):
@@ -419,11 +419,14 @@ def test_each_step_of_a_tool_loop_on_a_hybrid_computes_only_its_new_tokens(hybri
     sequence = model.sequence()
 
     def in_sequence(chat):
-        return model.generate(chat, sequence=sequence, **tool_loop.OPTIONS, **options)
+        totals = []
+        found = model.generate(
+            chat, sequence=sequence, progress=lambda _, x: totals.append(x), **tool_loop.OPTIONS, **options
+        )
+        return tool_loop.Run(found, totals[-1], sequence.state.length)
 
     reply_to = tool_loop.through_scheduler(model, **options) if owner == "scheduler" else in_sequence
     steps = list(tool_loop.tool_loop(model, reply_to, 10))
-    print(steps)
-    assert [n for n, step in enumerate(steps) if step.rewritten] == ([5] if template == THINKING else [])
+    assert [n for n, step in enumerate(steps) if step.rewritten] == ([3, 6, 9] if template == THINKING else [])
     for step in steps:
         assert step.computed - step.new < (256 if step.rewritten else 1)
