@@ -77,6 +77,18 @@ def test_raw_prompts_and_a_lines_own_shape(batch, out, model):
     ]
 
 
+def test_a_call_is_in_its_row(batch, out, tmp_path):
+    parameters = {"type": "object", "properties": {"on": {"const": True}}, "required": ["on"]}
+    tools = [{"type": "function", "function": {"name": "lamp", "parameters": parameters}}]
+    (path := tmp_path / "tools.json").write_text(json.dumps(tools))
+    line = {"prompt": "Hi", "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 100}
+    assert "tools" in batch(jsonl([line]), "--tools", path) and not out.exists()
+    assert batch(jsonl([line]), "--tools", path, "--generic-tools") == 0
+    (row,) = rows_in(out)
+    assert [(x["name"], x["arguments"]) for x in row["tool_calls"]] == [("lamp", {"on": True})]
+    assert row["finish_reason"] == "tool_calls"
+
+
 def test_a_flag_that_would_fail_every_line_stops_the_batch(batch, out):
     assert "regex cannot be enforced" in batch(jsonl(PROMPTS), "--regex", "(") and not out.exists()
 
