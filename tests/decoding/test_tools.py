@@ -286,14 +286,15 @@ def test_the_tool_template_goes_with_tools():
         (CALLING, f"Wait.<call>{OSLO}</call><call>{OSLO}</call>"),
         (THINKING, f"<think>Hm</think><call>{OSLO}</call>"),
         (INSTRUCTING, f"<|use|>[{OSLO}, {OSLO}]"),
+        (INSTRUCTING, f"<tool_call>[{OSLO}, {OSLO}]"),
         (PLAIN, f"Wait. <tool_call>[{OSLO}]</tool_call>"),
     ],
-    ids=["own", "thinking", "instructed", "generic"],
+    ids=["own", "thinking", "instructed", "spelt", "generic"],
 )
 def test_a_reply_sent_back_renders_as_it_was_generated(template, text):
     model, options = model_of(template), {"tools": TOOLS, "generic_tools": True}
     found = reply(model, text, **options)
-    assert found.text == text and found.tool_calls
+    assert found.text == text and len({x.id for x in found.tool_calls}) == text.count(OSLO)
     generated = ids_of(model, [USER], **options) + found.token_ids
     for message in found.message, found.message | {"content": found.content or None, "refusal": None}:
         results = [result(call_id=x.id) for x in found.tool_calls]
@@ -385,12 +386,6 @@ def test_a_templates_instruction_survives_a_system_message():
     ids = ids_of(model, [SYSTEM, USER], tools=TOOLS)
     assert f"Be brief.\n\n{INSTRUCTION}<|end|>" in model.tokenizer.decode(ids)
     assert ids.count(*model.tokenizer.encode("<|use|>")) == 1
-
-
-def test_an_instructed_model_may_spell_the_generic_opening_instead():
-    assert calls_of(reply(model_of(INSTRUCTING), f"<tool_call>[{OSLO}]", tools=TOOLS)) == [
-        ("weather", {"city": "Oslo"})
-    ]
 
 
 @pytest.fixture(scope="module")

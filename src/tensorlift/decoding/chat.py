@@ -1,7 +1,6 @@
 """From messages and a caller's options to a prompt's ids, with the parser and the grammar of its reply."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from tensorlift.decoding.options import Options
@@ -49,6 +48,10 @@ def next_turn(
         grammars = reply_format.grammars(
             vocabulary(), ending, allowed, choice.mode, choice.is_parallel, answer=answer, continued=continued
         )
-    callable_tools = [] if choice.mode == "none" else allowed
-    new_parser = partial(reply_format.parser, ending, callable_tools, continued, has_answer=answer is not None)
+    convention = prompt.dialect.convention if tools else None
+
+    def new_parser() -> Parser:
+        parser = reply_format.parser(ending, [] if choice.mode == "none" else allowed, continued, answer is not None)
+        return convention.noting(parser, prompt.ids) if convention else parser
+
     return Turn(prompt.ids, new_parser, grammars)

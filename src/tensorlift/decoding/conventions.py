@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
-from itertools import groupby
+from collections.abc import Collection, Sequence
+from itertools import count, groupby
 from typing import NamedTuple
 
 from msgspec import structs
@@ -11,8 +11,11 @@ from msgspec import structs
 from tensorlift.decoding.formats.syntax import Calls, json_calls
 from tensorlift.decoding.history import Chat, function_of
 from tensorlift.decoding.message_forms import Message, is_text
+from tensorlift.decoding.parts import Parser, Part, call_id
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
+# Ends the id of a call that had the generic opening in place of the template's token. An id is all that clients keep.
+_SPELT = "_text"
 # Tuned on SmolLM2-1.7B. It copies any other tag that is named here, and without the reminder it repeats its call.
 _GENERIC_INSTRUCTION = """\
 You are a helpful assistant with access to the following tools:
@@ -41,6 +44,10 @@ class Convention(NamedTuple):
         generic = json_calls(GENERIC.opening, listed=True)
         return structs.replace(calls, heads=tuple(dict.fromkeys(calls.heads + generic.heads)))
 
+    def noting(self, parser: Parser, prompt: Sequence[int]) -> Parser:
+        """The parser, with ids that say which opening a call had. It is then written back as it was generated."""
+        return parser if self.opening == GENERIC.opening else _OpeningNotes(parser, self.opening, prompt)
+
     def applied(self, chat: Chat) -> Chat:
         """The same chat with no tool calls, and only the roles that the template writes."""
         messages = list(map(self._without_calls, chat.messages))
@@ -60,7 +67,9 @@ class Convention(NamedTuple):
             return message
         functions = map(function_of, message["tool_calls"])
         calls = _json([{"name": x["name"], "arguments": x["arguments"]} for x in functions])
-        content = _joined(message.get("content", ""), self.opening + calls + self.closing, "")
+        was_spelt = str(message["tool_calls"][0].get("id")).endswith(_SPELT)
+        opening = GENERIC.opening if was_spelt else self.opening
+        content = _joined(message.get("content", ""), opening + calls + self.closing, "")
         return {key: value for key, value in message.items() if key != "tool_calls"} | {"content": content}
 
     def _instructed(self, messages: list[Message], instruction: str) -> list[Message]:
@@ -73,6 +82,24 @@ class Convention(NamedTuple):
 
 
 GENERIC = Convention("<tool_call>", "</tool_call>")
+
+
+class _OpeningNotes(Parser):
+    def __init__(self, parser: Parser, token: str, prompt: Sequence[int]) -> None:
+        self._parser, self._token, self._prompt = parser, token.encode(), prompt
+        self._reply, self._numbers = bytearray(), count()
+
+    def push(self, text: str) -> list[Part]:
+        self._reply += text.encode()
+        return list(map(self._noted, self._parser.push(text)))
+
+    def finish(self, is_cut: bool) -> list[Part]:
+        return list(map(self._noted, self._parser.finish(is_cut)))
+
+    def _noted(self, part: Part) -> Part:
+        if part.kind != "call" or self._token in self._reply:
+            return part
+        return part._replace(call_id=call_id(self._prompt, self._reply, next(self._numbers)) + _SPELT)
 
 
 def instructed_call(with_tools: str, without: str, signs: Collection[str]) -> tuple[str, str] | None:
