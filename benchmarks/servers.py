@@ -11,8 +11,9 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPResponse
 from typing import IO, Any, NamedTuple
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HANG_SECONDS = 120
+_LAST_EVENTS = "message_stop", "response.completed", "response.incomplete"
 
 
 class Server(NamedTuple):
@@ -61,8 +62,10 @@ def chunks(response: HTTPResponse) -> Iterator[Any]:
         if line == b"data: [DONE]\n":
             return
         if line.startswith(b"data: "):
-            yield json.loads(line[6:])
-    raise ConnectionError("the stream ended without [DONE]")
+            yield (event := json.loads(line[6:]))
+            if event.get("type") in _LAST_EVENTS:
+                return
+    raise ConnectionError("the stream ended early")
 
 
 @contextmanager

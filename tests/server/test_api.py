@@ -54,7 +54,7 @@ def start(folder, model):
 
 @pytest.fixture(scope="module")
 def server(start):
-    with start("--slots", 4, "--queue", 4, "--prefix-cache-mb", 8) as server:
+    with start("--slots", 4, "--queue", 4, "--prefix-cache-mb", 8, "--generic-tools") as server:
         yield server
 
 
@@ -113,6 +113,24 @@ def test_logprobs_are_the_models_own(client, model):
     legacy = client.completions.create(prompt=prompt, logprobs=1, **options).choices[0].logprobs
     assert legacy.token_logprobs == [x.logprob for x in content]
     assert all(map(reply.text.startswith, legacy.tokens, legacy.text_offset))
+
+
+def test_an_echo_has_the_prompts_logprobs_even_when_the_prompt_is_cached(client, model):
+    text = "Once upon a naïve time " * 20
+    ids = model.encode(text)
+    logits = model.sequence().commit(ids, all_logits=True)[:-1].astype(np.float64)
+    expected = (logits - np.log(np.exp(logits).sum(1, keepdims=True)))[range(len(ids) - 1), ids[1:]]
+    for tokens in 0, 2:
+        answer = client.completions.create(
+            model="tiny", prompt=[text, ids], n=2, echo=True, logprobs=1, max_tokens=tokens
+        )
+        assert answer.usage.completion_tokens == 4 * tokens
+        for choice in answer.choices:
+            found = choice.logprobs
+            assert choice.text.startswith(text) and len(found.tokens) == len(ids) + tokens
+            assert found.token_logprobs[0] is found.top_logprobs[0] is None
+            np.testing.assert_allclose(found.token_logprobs[1 : len(ids)], expected, atol=1e-5)
+            assert all(map(text.startswith, found.tokens[: len(ids)], found.text_offset))
 
 
 def test_a_large_answer_arrives_whole(server):

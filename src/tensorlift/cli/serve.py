@@ -14,13 +14,14 @@ from tensorlift.server.settings import Settings
 _DEFAULTS = Settings("")
 
 
+@options.grouped()
 def serve(
     model: options.ModelName,
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
         str | None,
-        typer.Option(envvar="TENSORLIFT_API_KEY", help="Clients must send this as a bearer token or x-api-key."),
+        typer.Option(envvar="TENSORLIFT_API_KEY", help="Clients must send this key."),
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name in the API. Defaults to MODEL.")] = None,
     slots: Annotated[int, typer.Option(min=1, max=MAX_ROWS // 2, help="Replies computed at once.")] = _DEFAULTS.slots,
@@ -37,20 +38,14 @@ def serve(
     ] = _DEFAULTS.drain_seconds,
     decode: Annotated[str, typer.Option(help="auto drafts where that pays, and causal never does.")] = "auto",
     sampling: Annotated[
-        str, typer.Option(help="Whose defaults a request gets: openai's, or the checkpoint's (generation_config.json).")
+        str, typer.Option(help="'checkpoint' takes the sampling defaults from generation_config.json.")
     ] = _DEFAULTS.sampling,
     generic_tools: Annotated[
         bool, typer.Option("--generic-tools", help="Give tools to a model whose chat template has none.")
     ] = False,
     request_log: Annotated[bool, typer.Option(help="Print a line for each request, without its text.")] = True,
-    weights: options.Weights = "auto",
-    device: options.Device = "cpu",
-    threads: options.Threads = None,
-    context: options.Context = None,
-    adapter: options.Adapter = None,
-    revision: options.Revision = None,
-    trust_remote_code: options.TrustRemoteCode = False,
-    long_rope: options.LongRope = False,
+    *,
+    loading: options.Loading,
 ) -> None:
     """Serve a model through OpenAI's and Anthropic's APIs."""
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
@@ -59,14 +54,12 @@ def serve(
         raise BadValueError("the API key must not be empty, or have white space around it")
     if decode not in ("auto", "causal"):
         raise BadValueError(f"the server's decode must be 'auto' or 'causal', not {decode!r}")
-    if sampling not in ("openai", "checkpoint"):
-        raise BadValueError(f"sampling must be 'openai' or 'checkpoint', not {sampling!r}")
+    if sampling not in ("default", "checkpoint"):
+        raise BadValueError(f"sampling must be 'default' or 'checkpoint', not {sampling!r}")
     from tensorlift.server import listener
 
     with listener.bind(host, port) as bound:
-        loaded = load_showing_progress(
-            model, weights, device, threads, context, adapter, revision, trust_remote_code, long_rope
-        )
+        loaded = load_showing_progress(model, *loading)
         settings = Settings(
             name=name or model,
             slots=slots,

@@ -44,6 +44,10 @@ def _input_tokens(served: Served, body: Asking) -> Json:
     return {"input_tokens": len(served.prompt_ids(body))}
 
 
+def _response_tokens(served: Served, body: Asking) -> Json:
+    return {"object": "response.input_tokens"} | _input_tokens(served, body)
+
+
 def _tokenize(served: Served, body: TokenizeRequest) -> Json:
     ids = served.prompt_ids(body) if body.messages else body.text_ids(served.tokenizer, served.model.context)
     return {"tokens": ids, "count": len(ids), "max_model_len": served.context}
@@ -56,7 +60,7 @@ def _detokenize(served: Served, body: DetokenizeRequest) -> Json:
 # The routes that need no pass of the model.
 _TOKENISING: dict[str, tuple[type[Body], Callable[[Served, Any], Json]]] = {
     f"{_MESSAGES}/count_tokens": (anthropic.MessagesRequest, _input_tokens),
-    "/v1/responses/input_tokens": (ResponsesRequest, _input_tokens),
+    "/v1/responses/input_tokens": (ResponsesRequest, _response_tokens),
     "/tokenize": (TokenizeRequest, _tokenize),
     "/detokenize": (DetokenizeRequest, _detokenize),
 }

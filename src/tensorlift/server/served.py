@@ -29,8 +29,8 @@ class Served:
         self.context = min(model.context, self.runner.budget.most_tokens)
         self._created = int(time.time())
         sampling = _OPENAI_SAMPLING | (model.checkpoint_sampling if settings.sampling == "checkpoint" else {})
-        chosen: Json = {"max_tokens": model.context, "decode": settings.decode, "generic_tools": settings.generic_tools}
-        self._defaults = chosen | sampling
+        chosen = {"max_tokens": model.context, "decode": settings.decode, "generic_tools": settings.generic_tools}
+        self._defaults: Json = {**chosen, **sampling}
 
     def is_called(self, name: str) -> bool:
         return name in ("", self.name, PurePath(self.name).name)

@@ -25,6 +25,6 @@ class Settings(NamedTuple):
     api_key: str | None = None
     memory_mb: int | None = None
     decode: str = "auto"
-    sampling: str = "openai"
+    sampling: str = "default"
     generic_tools: bool = False
     request_log: bool = True

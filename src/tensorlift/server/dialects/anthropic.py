@@ -97,7 +97,7 @@ class ToolChoice(msgspec.Struct):
             return "required" if self.type == "any" else self.type
         if self.name is None:
             raise missing("tool_choice.name")
-        return asking.named_tool(self.name)
+        return {"type": "function", "function": {"name": self.name}}
 
 
 class Thinking(msgspec.Struct):
@@ -116,12 +116,10 @@ class OutputConfig(msgspec.Struct):
 
 class MessagesRequest(Asking, kw_only=True):
     prompt_field = "messages"
-    spellings: ClassVar = {
+    option_fields: ClassVar = {
+        **Asking.option_fields,
         "schema": "output_config.format.schema",
-        "template_args": "chat_template_kwargs",
         "continue_final_message": "messages",
-        ".function.parameters": ".input_schema",
-        ".function.": ".",
     }
     # `context_management` lets a server shorten a long prompt, which this one refuses instead.
     ignored = frozenset({
@@ -196,9 +194,9 @@ class _MessageWriter(BlockWriter):
         return self._head | {"content": content, "usage": self._usage()} | self._stop()
 
     def opening(self) -> list[Json]:
-        message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
         usage = {"input_tokens": Usage.of(self.decoders).prompt, "output_tokens": 0}
-        return [{"type": "message_start", "message": message | {"usage": usage}}]
+        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        return [{"type": "message_start", "message": self._head | empty}]
 
     def closing(self) -> list[Json]:
         return [{"type": "message_delta", "delta": self._stop(), "usage": self._usage()}, {"type": "message_stop"}]

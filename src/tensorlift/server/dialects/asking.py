@@ -33,8 +33,8 @@ class Asking(Body, kw_only=True):
     """No one API has all these fields, and other local servers add them. An absent one takes the server's default."""
 
     prompt_field: ClassVar[str]
-    # How the dialect spells the options' names, where an error gives one. They apply in order.
-    spellings: ClassVar[Mapping[str, str]] = {}
+    # The fields of the options that have other names here, for errors to name.
+    option_fields: ClassVar[Mapping[str, str]] = {"template_args": "chat_template_kwargs"}
 
     stream: bool = False
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
@@ -75,9 +75,7 @@ class Asking(Body, kw_only=True):
         return False
 
     def field_of(self, option: str) -> str:
-        for ours, theirs in self.spellings.items():
-            option = option.replace(ours, theirs, 1)
-        return option
+        return self.option_fields.get(option, option)
 
 
 def template_args(given: Json | None, effort: Effort | None, thinks: bool | None = None, **more: object) -> Json | None:
@@ -91,8 +89,3 @@ def template_args(given: Json | None, effort: Effort | None, thinks: bool | None
 def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
     fields = {"name": name, "description": description, "parameters": parameters, "strict": strict}
     return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
-
-
-def named_tool(name: str) -> Json:
-    """As a `tool_choice`."""
-    return {"type": "function", "function": {"name": name}}

@@ -75,7 +75,6 @@ class Message(msgspec.Struct):
 
 class ChatRequest(ChoicesRequest, kw_only=True):
     prompt_field = "messages"
-    spellings: ClassVar = {"template_args": "chat_template_kwargs"}
     idle: ClassVar = {**ChoicesRequest.idle, "echo": [False], "verbosity": ["medium"]}
 
     messages: Annotated[list[Message], MESSAGES]

@@ -69,11 +69,6 @@ class Tool(msgspec.Struct):
     strict: bool | None = None
 
 
-class NamedTool(msgspec.Struct):
-    type: Literal["function"]
-    name: str
-
-
 class Format(msgspec.Struct, omit_defaults=True):
     type: Literal["text", "json_object", "json_schema"]
     name: str | None = None
@@ -97,11 +92,7 @@ class Reasoning(msgspec.Struct):
 
 class ResponsesRequest(Asking, kw_only=True):
     prompt_field = "input"
-    spellings: ClassVar = {
-        "schema": "text.format.schema",
-        "template_args": "chat_template_kwargs",
-        ".function.": ".",
-    }
+    option_fields: ClassVar = {**Asking.option_fields, "schema": "text.format.schema"}
     # A prompt that is too long is refused whatever `truncation` says, and `max_tool_calls` counts hosted tools.
     ignored = asking.OPENAI_IGNORED - {"metadata"} | {"stream_options", "truncation", "max_tool_calls"}
     idle: ClassVar = {"background": [False], "top_logprobs": [0], "context_management": [[]]}
@@ -116,7 +107,7 @@ class ResponsesRequest(Asking, kw_only=True):
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: list[Tool] = []  # noqa: RUF012
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: Text = msgspec.field(default_factory=Text)
     reasoning: Reasoning = msgspec.field(default_factory=Reasoning)
@@ -137,11 +128,10 @@ class ResponsesRequest(Asking, kw_only=True):
         # All else that can be included is of hosted tools, or is reasoning, which comes as plain text.
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", "Chat completions give logprobs")
-        choice = self.tool_choice
         return super().options() | {
             "max_tokens": self.max_output_tokens,
             "tools": [asking.function_tool(x.name, x.description, x.parameters, x.strict) for x in self.tools] or None,
-            "tool_choice": choice if isinstance(choice, str) else asking.named_tool(choice.name),
+            "tool_choice": self.tool_choice,
             "parallel_tool_calls": self.parallel_tool_calls,
             "schema": self.text.format and self.text.format.required_schema(),
             "template_args": asking.template_args(self.chat_template_kwargs, self.reasoning.effort),
