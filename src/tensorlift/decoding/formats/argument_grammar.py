@@ -1,5 +1,6 @@
 """The grammar of one tool's arguments."""
 
+import json
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -50,8 +51,11 @@ def _json(lark: Lark, syntax: JsonArguments, parameters: Schema, lenient: bool) 
     if not _restrictions(schema):  # a tool that names no parameters takes none
         schema["additionalProperties"] = False
     grammar: Any = schema_grammar(schema, "tools", separators=syntax.separators or (",", ":"), lenient=lenient)
+    style = grammar["json_schema"]["x-guidance"]
+    if syntax.is_ascii:
+        style["json_allow_general_unicode_escapes"] = True
     if syntax.separators is None:
-        grammar["json_schema"]["x-guidance"] |= {"whitespace_flexible": True, "whitespace_pattern": r"[ \n]{1,40}"}
+        style |= {"whitespace_flexible": True, "whitespace_pattern": r"[ \n]{1,40}"}
     return lark.embedded(grammar)
 
 
@@ -64,6 +68,7 @@ class _TaggedGrammar:
 
     def __init__(self, lark: Lark, syntax: TaggedArguments, root: Schema, tool: Tool) -> None:
         self._lark, self._syntax, self._root, self._tool = lark, syntax, root, tool
+        self._values: dict[tuple[str, int], str] = {}
 
     def arguments(self, close: str) -> str:
         syntax, lark = self._syntax, self._lark
@@ -174,6 +179,11 @@ class _TaggedGrammar:
 
     def _value(self, schema: Schema, depth: int) -> str:
         """Any value but a string that has a tag to itself."""
+        if (key := (json.dumps(schema), depth)) not in self._values:
+            self._values[key] = self._lark.rule(self._new_value(schema, depth))
+        return self._values[key]
+
+    def _new_value(self, schema: Schema, depth: int) -> str:
         lark, syntax, kind = self._lark, self._syntax, schema["type"]
         restrictions = _restrictions(schema)
         if kind in ("boolean", "null") and restrictions <= {"enum"}:

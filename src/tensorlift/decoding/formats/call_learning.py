@@ -37,6 +37,8 @@ def learn_calls(probes: Probes, learnt: ReplyFormat) -> ReplyFormat | None:
         if NAMES[0] in reply.beyond or _KEY in reply.text + reply.beyond:
             raise UnlearnableError("writes a call without its name, or only after a stop token")
         return None
+    if probes.failure_on_tools:
+        raise probes.failure_on_tools
     return _CallLearner(probes, learnt, reply.text).format()
 
 
@@ -50,12 +52,10 @@ class _CallLearner:
         self._unsaid = ""  # the end of each lead, which belongs to the first argument
 
     def format(self) -> ReplyFormat:
-        between = self._between_calls()
-        close = self._tail if between is None else _call_close(self._tail, between)
-        end, following = self._tail[len(close) :], None if between is None else between[len(close) :]
+        close, following, end = self._joints()
         arguments: JsonArguments | TaggedArguments
         if self._body is _SIMPLE_JSON:
-            arguments = JsonArguments(self._separators())
+            arguments = JsonArguments(self._separators(), is_ascii="é" not in self._written({_KEY: "é"}))
         else:
             arguments, close = self._tagged(close, end)
         head, preamble, content_follows = self._head()
@@ -74,11 +74,14 @@ class _CallLearner:
     def _written(self, *calls: Arguments, thought: str = "", answer: str = "") -> str:
         return _with_holes(self._probes.reply(thought, answer, calls).text)
 
-    def _between_calls(self) -> str | None:
+    def _joints(self) -> tuple[str, str | None, str]:
+        """What closes each call, what then leads to another, and what follows the last."""
         with suppress(UnlearnableError):
             if len(pieces := self._body.split(self._written(SIMPLE, SIMPLE))) == 3:
-                return pieces[1]
-        return None
+                _, between, tail = pieces
+                close = common_start(between, tail).removesuffix("<")
+                return close, between[len(close) :], tail[len(close) :]
+        return self._tail, None, ""
 
     def _lead_of(self, thought: str = "", answer: str = "") -> tuple[str, str]:
         """What stands before a call's arguments and after them. Both are empty if the template refuses."""
@@ -161,11 +164,6 @@ class _CallLearner:
 
 def _with_holes(text: str) -> str:
     return re.sub("|".join(IDS), ID, re.sub("|".join(NAMES), NAME, text))
-
-
-def _call_close(tail: str, between: str) -> str:
-    """What every call ends with. A comma, or the `<` of a tag that differs, belongs to what follows."""
-    return common_start(tail, between).removesuffix("<")
 
 
 def _with_index(head: Head, following: str) -> tuple[tuple[Head], str]:

@@ -7,7 +7,7 @@ from tensorlift.decoding.formats.syntax import KINDS
 
 Schema = dict[str, Any]
 
-MAX_BRANCHES = 1000  # schemas visited for one parameter, which also ends a cycle of references
+MAX_BRANCHES = 256  # schemas visited for one parameter, which also ends a cycle of references
 _KIND_OF = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 NOTES = frozenset(
     [

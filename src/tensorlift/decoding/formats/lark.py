@@ -10,8 +10,10 @@ from collections.abc import Iterable
 
 from tensorlift.decoding.constraints.grammars import Grammar, Grammars
 from tensorlift.decoding.constraints.matching import Vocabulary
-from tensorlift.decoding.formats.spellings import HOLE, ID, INDEX
+from tensorlift.decoding.formats.spellings import HOLE, ID, INDEX, trigger
+from tensorlift.errors import BadOptionError
 
+MAX_SIZE = 1 << 22
 ANY = "(?s:.*)"
 # The ids that templates insist on have nine letters and digits.
 _HOLES = {ID: "/[a-zA-Z0-9]{9}/", INDEX: "/[0-9]{1,4}/"}
@@ -31,9 +33,11 @@ class Lark:
         self._vocabulary = vocabulary
         self._names: dict[tuple[str, str], str] = {}
         self._inner: Grammars = {}
+        self._size = 0
 
     def grammars(self, start: str) -> Grammars:
-        lines = [f"start: {start}", *(f"{name}: {body}" for (_, body), name in self._names.items())]
+        lines = [f"start: {start}"]
+        lines += [f"{name}{'[lazy]' * (kind == 'until')}: {body}" for (kind, body), name in self._names.items()]
         return {"reply": {"lark_grammar": "\n".join(lines)}, **self._inner}
 
     def rule(self, body: str) -> str:
@@ -43,9 +47,16 @@ class Lark:
         return self._named("TEXT", body)
 
     def _named(self, prefix: str, body: str) -> str:
+        self._grow(len(body))
         return self._names.setdefault((prefix, body), f"{prefix}_{len(self._names)}")
 
+    def _grow(self, characters: int) -> None:
+        self._size += characters
+        if self._size > MAX_SIZE:
+            raise BadOptionError("tools", f"need a grammar of more than {MAX_SIZE:,} characters")
+
     def embedded(self, grammar: Grammar) -> str:
+        self._grow(len(json.dumps(grammar)))
         self._inner[name := f"inner_{len(self._inner)}"] = grammar
         return self.rule(f"@{name}")
 
@@ -61,12 +72,17 @@ class Lark:
             terms.append(f"~/({'|'.join(starts)}){ANY}/")
         return self.terminal(" & ".join(terms))
 
-    def then(self, text: str, spelling: str) -> str:
-        """The terminal `text`, and then the spelling."""
+    def then(self, text: str, spelling: str, is_last: bool = False) -> str:
+        """The terminal `text`, which does not hold the spelling's trigger, and then the spelling.
+
+        llguidance fails if only a special token may follow a lexeme that it has not ended, and it ends a lazy one at
+        once. That would also cut short a longer spelling with the same start, so one that `is_last` stays greedy.
+        """
         rest = self.spelt(spelling)
-        if first := _FIRST_LEXEME.match(rest):
-            return self.terminal(f"{text} {first[0]}") + rest[first.end() :]
-        return f"{text} {rest}"
+        if not (first := _FIRST_LEXEME.match(rest)):
+            return f"{text} {rest}"
+        is_lazy = trigger(spelling) in json.loads(first[0]) and not (is_last and first[0] == rest)
+        return self._named("until" if is_lazy else "TEXT", f"{text} {first[0]}") + rest[first.end() :]
 
     def one_of(self, texts: Iterable[str]) -> str:
         return self.terminal(" | ".join(json.dumps(text, ensure_ascii=False) for text in texts))

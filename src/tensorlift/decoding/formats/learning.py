@@ -123,7 +123,7 @@ def _mentioned_reasoning(source: str) -> Reasoning | None:
 
 def _confirm_calls(probes: Probes, learnt: ReplyFormat) -> None:
     assert learnt.calls is not None
-    for calls in [_AWKWARD] if learnt.calls.next else [[x] for x in _AWKWARD]:
+    for calls in [_AWKWARD[:2], _AWKWARD[2:]] if learnt.calls.next else [[x] for x in _AWKWARD]:
         _confirm(probes, learnt, calls=calls)
     for thought, answer in (THOUGHT, ""), ("", ANSWER):
         if learnt.reasoning if thought else learnt.calls.heads[0].after_content:

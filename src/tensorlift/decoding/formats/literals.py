@@ -37,8 +37,11 @@ def json_object(scanner: Scanner, emit: Emit) -> Reader[bool]:
     return False
 
 
-def literal(scanner: Scanner, emit: Emit, quote: str = "") -> Reader[bool]:
-    """A value in JSON's or Python's notation, or with bare keys and a `quote` of its own. False if it breaks off."""
+def literal(scanner: Scanner, emit: Emit, quote: str = "", is_strict: bool = False) -> Reader[bool]:
+    """A value in JSON's or Python's notation, or with bare keys and a `quote` of its own. False if it breaks off.
+
+    A bare word is taken for a string, unless it `is_strict`.
+    """
     brackets: list[str] = []
     is_key = False
     while True:
@@ -66,9 +69,10 @@ def literal(scanner: Scanner, emit: Emit, quote: str = "") -> Reader[bool]:
             emit((yield from scanner.take()) + " ")
         else:
             yield from scanner.run(_BARE, pieces.append)
-            if not (word := "".join(pieces)):
-                return False
+            word = "".join(pieces)
             is_text = is_key or not (word in _CONSTANTS or _NUMBER.fullmatch(word))
+            if not word or (is_text and is_strict):
+                return False
             emit(f'"{escaped(word)}"' if is_text else _CONSTANTS.get(word, word))
         if not brackets:
             return True
@@ -81,7 +85,7 @@ def whole_literal(text: str) -> str | None:
     scanner = Scanner(text, has_ended=True)
 
     def read() -> Reader[None]:
-        if not (yield from literal(scanner, pieces.append)) or (yield from scanner.peek()):
+        if not (yield from literal(scanner, pieces.append, is_strict=True)) or (yield from scanner.peek()):
             pieces.clear()
 
     next(read(), None)

@@ -105,7 +105,8 @@ class ReplyParser(Parser):
             if not (found := (yield from scanner.match(nexts))):
                 yield from scanner.match([pattern(calls.end)])
                 yield from scanner.run(SPACE, lambda space: None)
-                return (yield from scanner.match([self._head(x.after_content or x.at_start) for x in calls.heads]))
+                heads = [self._head(x.after_content or x.at_start) for x in calls.heads]
+                return (yield from scanner.match(heads + nexts))
             head = found
         return None
 

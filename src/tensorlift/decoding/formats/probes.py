@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from tensorlift.decoding.formats.kinds import kind_of
-from tensorlift.decoding.formats.spellings import common_start
+from tensorlift.decoding.formats.spellings import MARKER, common_start
 from tensorlift.decoding.formats.syntax import Tool
 from tensorlift.decoding.metering import TemplateLimitError
 from tensorlift.errors import TensorliftError
@@ -18,6 +18,8 @@ QUESTION, THOUGHT, ANSWER = "Zqquestion", "Zqthought", "Zqanswer"
 NAMES = "zqfirst", "zqsecond", "zqthird"
 IDS = "zqcallone", "zqcalltwo", "zqcallsix"  # some templates insist on nine characters
 _USER = {"role": "user", "content": QUESTION}
+MAX_WRITTEN = 10_000
+_POSTSCRIPT = 200  # characters, which is more than any run of markers has
 
 Arguments = dict[str, Any]
 
@@ -49,12 +51,13 @@ def _schema(value: object) -> dict[str, Any]:
 class Probes:
     def __init__(self, render: Render, stops: Collection[str]) -> None:
         self._render, self._stops = render, [stop for stop in stops if stop]
+        self.failure_on_tools: UnlearnableError | None = None
         functions = [{"name": name, "description": "Any", "parameters": _schema({"any": ""})} for name in NAMES]
         self._tools: list[Message] | None = [{"type": "function", "function": function} for function in functions]
         try:
             self.prompt = self._after_question([], asks=True)
-        except UnlearnableError:
-            self._tools = None
+        except UnlearnableError as error:
+            self._tools, self.failure_on_tools = None, error
             self.prompt = self._after_question([], asks=True)
 
     def reply(self, thought: str = "", answer: str = "", calls: Sequence[Arguments] = ()) -> Reply:
@@ -70,10 +73,19 @@ class Probes:
             written = self._after_question([message], asks=False)
         except UnlearnableError:  # some templates insist on a thought, if only an empty one
             written = self._after_question([{"reasoning_content": ""} | message], asks=False)
-        before = common_start(self.prompt, written)
+        prompt, written = self._without_postscript(written)
+        before = common_start(prompt, written)
         text = written[len(before) :]
         end = min((text.index(stop) for stop in self._stops if stop in text), default=len(text))
-        return Reply(before, text[:end], self.prompt[len(before) :], text[end:])
+        return Reply(before, text[:end], prompt[len(before) :], text[end:])
+
+    def _without_postscript(self, written: str) -> tuple[str, str]:
+        """The prompt and a conversation, less the instructions that some templates put after the last message."""
+        for marker in MARKER.finditer(self.prompt):
+            postscript = written[written.rfind(self.prompt[marker.start() :][:_POSTSCRIPT]) :]
+            if len(postscript) >= _POSTSCRIPT and postscript in self.prompt:
+                return self.prompt.replace(postscript, ""), written.removesuffix(postscript)
+        return self.prompt, written
 
     def _after_question(self, replies: list[Message], asks: bool) -> str:
         try:
@@ -84,4 +96,6 @@ class Probes:
             raise UnlearnableError(f"fails on a trial conversation ({error})") from error
         if QUESTION not in written:
             raise UnlearnableError("leaves the user's message out")
-        return written.rpartition(QUESTION)[2]
+        if len(rest := written.rpartition(QUESTION)[2]) > MAX_WRITTEN:
+            raise UnlearnableError(f"writes more than {MAX_WRITTEN:,} characters for a short reply")
+        return rest

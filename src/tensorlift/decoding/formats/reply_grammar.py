@@ -1,5 +1,6 @@
 """The grammar of a whole reply. It spells everything as the template would, and the parser reads all that it accepts."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -7,9 +8,12 @@ from tensorlift.decoding.constraints.grammars import Grammar, Grammars
 from tensorlift.decoding.constraints.matching import Vocabulary
 from tensorlift.decoding.formats.argument_grammar import arguments_rule
 from tensorlift.decoding.formats.lark import Lark, either, regex_of
-from tensorlift.decoding.formats.spellings import HOLES, NAME, margins, trigger, words
+from tensorlift.decoding.formats.spellings import HOLE, HOLES, NAME, margins, trigger, words
 from tensorlift.decoding.formats.syntax import Choice, Content, Place, Syntax, Tool
 from tensorlift.errors import BadOptionError
+
+_SPACE = r"/[ \n]{0,2}/"
+_JSON_LEXEME = re.compile(r'"[^"]*"|[,:] ?|.', re.DOTALL)
 
 
 def reply_grammars(
@@ -48,7 +52,10 @@ class _ReplyGrammar:
         rest = f"{lark.then(thought, reasoning.close.strip())} {self._body('reasoning')}"
         if place == "reasoning":
             return rest
-        return either([f"{lark.spelt(reasoning.open.rstrip())} {rest}", self._body("start")])
+        opening = reasoning.open.rstrip()
+        if self._answer or self._must_call or opening[0].isspace():
+            return either([f"{lark.spelt(opening)} {rest}", self._body("start")])
+        return either([f"{lark.then(lark.terminal(_SPACE), opening)} {rest}", self._body("start")])
 
     def _body(self, place: Place) -> str:
         """All that follows the reasoning. If the reply has just closed it, the white space after that is yet to come."""
@@ -66,7 +73,7 @@ class _ReplyGrammar:
             return either(choices)
         text = self._text(not_starting=[] if opening or place == "content" else self._other_starts(place))
         if not self._must_call:
-            ends = [text, lark.then(text, content.close.strip())] if content.close else [text]
+            ends = [text, lark.then(text, content.close.strip(), is_last=True)] if content.close else [text]
             choices.append(f"{lark.spelt(lead)} {either(ends)}")
         # A model that must call does so at once, or it could talk until its budget is spent.
         if self._may_call and (not self._must_call or place == "content"):
@@ -108,7 +115,12 @@ class _ReplyGrammar:
 
     def _one_call(self, head: str) -> str:
         choices = zip(self._tools, self._arguments, strict=True)
-        return self._lark.rule(either(f"{self._lark.spelt(head.replace(NAME, x.name))} {rule}" for x, rule in choices))
+        return self._lark.rule(either(f"{self._head(head.replace(NAME, x.name))} {rule}" for x, rule in choices))
+
+    def _head(self, head: str) -> str:
+        """A call in bare JSON may begin as the answer does, so both must be cut into the same lexemes."""
+        is_like_answer = self._answer and head.startswith(("{", "[{")) and not HOLE.search(head)
+        return " ".join(map(self._lark.spelt, _JSON_LEXEME.findall(head) if is_like_answer else [head]))
 
     @cached_property
     def _arguments(self) -> list[str]:

@@ -34,6 +34,7 @@ class JsonArguments(Struct, frozen=True):
     """One JSON object."""
 
     separators: tuple[str, str] | None = (", ", ": ")  # None if it is indented
+    is_ascii: bool = False  # whether other characters are escaped
 
 
 class Tag(Struct, frozen=True):
