@@ -154,13 +154,24 @@ def test_definitions_keep_their_order_and_every_form_gives_the_same_prompt():
         assert expected in prompt(CALLING, [USER], tools=[form])
 
 
-def test_a_template_that_needs_every_key_gets_them():
-    lists = (
-        "{% for x in tools or () %}{{ x.function.name + x.function.description }}{{ x.function.parameters.properties }}"
-    )
-    assert prompt(lists + "{% endfor %}" + turns("{{ m.content }}" + CALLS), [USER], tools=TOOLS[1:]).startswith(
-        "time{}"
-    )
+@pytest.mark.parametrize(
+    ("body", "written"),
+    [
+        ("{{ f.name + f.description }}{{ f.parameters.properties | length }}", "weatherTells1time0"),
+        (
+            "{% for k, x in f.parameters.properties.items() %}{{ k + x.description }}{% endfor %}{{ f.name }}",
+            "city",
+        ),
+    ],
+)
+def test_a_template_that_needs_every_key_gets_them(body, written):
+    lists = "{% for f in (tools or ()) | map(attribute='function') %}" + body + "{% endfor %}"
+    assert prompt(lists + turns("{{ m.content }}" + CALLS), [USER], tools=TOOLS).startswith(written)
+
+
+def test_a_template_that_cannot_stand_the_trials_still_chats():
+    template = THINKING + "{{ 'a' * 10 ** 9 if messages[-1].reasoning_content }}"
+    assert reply(model_of(template), "<think>Hm</think>Yes").content == "<think>Hm</think>Yes"
 
 
 def test_a_reply_obeys_the_choice_and_the_schemas():

@@ -6,9 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import count, groupby
 from typing import NamedTuple
 
-from msgspec import structs
-
-from tensorlift.decoding.formats.syntax import Calls, json_calls
+from tensorlift.decoding.formats import ReplyFormat, json_calls
 from tensorlift.decoding.history import Chat, function_of
 from tensorlift.decoding.message_forms import Message, is_text
 from tensorlift.decoding.parts import Parser, Part, call_id
@@ -37,12 +35,11 @@ class Convention(NamedTuple):
     has_system: bool = True  # whether the template writes that role
     has_results: bool = False  # and the role "tool"
 
-    @property
-    def calls(self) -> Calls:
+    def added_to(self, learnt: ReplyFormat) -> ReplyFormat:
         """A model that is told to write a token may spell the generic opening instead, as Granite 3.1 does."""
+        aliases = [] if self.opening == GENERIC.opening else [GENERIC.opening]
         calls = json_calls(self.opening, self.closing, listed=True)
-        generic = json_calls(GENERIC.opening, listed=True)
-        return structs.replace(calls, heads=tuple(dict.fromkeys(calls.heads + generic.heads)))
+        return learnt.with_calls(calls).with_aliases(self.opening, aliases)
 
     def noting(self, parser: Parser, prompt: Sequence[int]) -> Parser:
         """The parser, with ids that say which opening a call had. It is then written back as it was generated."""

@@ -11,12 +11,12 @@ from tensorlift.decoding.formats import ReplyFormat, learn
 from tensorlift.decoding.history import Chat, first_dropped, linked, uses_tools
 from tensorlift.decoding.message_forms import USER, Message, calling, result
 from tensorlift.decoding.metering import TemplateLimitError
-from tensorlift.decoding.tools import Tool
+from tensorlift.decoding.tools import Detail, Tool
 from tensorlift.errors import BadOptionError, BadValueError, TensorliftError
 
 _MARK = "70913"  # digits survive every filter
 _SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where"}}, "required": ["city"]}
-_TOOLS = [Tool({"name": "look", "description": f"Looks {_MARK}", "parameters": _SCHEMA}, True).definition()]
+_TOOLS = [Tool({"name": "look", "description": f"Looks {_MARK}", "parameters": _SCHEMA}).definition()]
 _REPLY = {"role": "assistant", "content": "Hi"}
 _USE_GENERIC = "With generic_tools=True (--generic-tools), tensorlift writes tools and calls as text of its own"
 
@@ -40,7 +40,7 @@ class Dialect:
             self._check_support()
         if uses_tools(messages):
             messages = linked(messages, self._needs_short_ids)
-        definitions = [tool.definition(self._needs_full_tools) for tool in tools]
+        definitions = [tool.definition(self._tool_detail) for tool in tools]
         chat = Chat(list(map(self._completed, messages)), definitions or None, arguments)
         if dropped := first_dropped(chat, self.render):
             if dropped.kind == "document":
@@ -56,7 +56,7 @@ class Dialect:
         return render_chat(self._source, chat.messages, self._special_tokens, asks, chat.tools, chat.arguments)
 
     def reply_format(self, has_tools: bool) -> ReplyFormat:
-        return self._learnt.with_calls(self.convention.calls) if has_tools and self.convention else self._learnt
+        return self.convention.added_to(self._learnt) if has_tools and self.convention else self._learnt
 
     @cached_property
     def _learnt(self) -> ReplyFormat:
@@ -65,7 +65,7 @@ class Dialect:
 
         try:
             return learn(write, self._stops, self._source, self._response_template)
-        except TemplateLimitError as error:  # A chat may stay within the limits where a trial does not.
+        except Exception as error:  # Whatever a template makes of the trials, it may still serve for a plain chat.
             return ReplyFormat(refusal=str(error))
 
     @cached_property
@@ -117,8 +117,11 @@ class Dialect:
         return self._lists_tools and (self._writes([USER, call]) or self._writes([USER, call, result("Found")]))
 
     @cached_property
-    def _needs_full_tools(self) -> bool:
-        return not self._probe([USER], [Tool({"name": "look"}, True).definition()])
+    def _tool_detail(self) -> Detail:
+        """The least at which it takes tools that leave out all they may."""
+        undescribed = {"properties": {"city": {"type": "string"}}}
+        terse = Tool({"name": "look"}), Tool({"name": "find", "parameters": undescribed})
+        return next((x for x in Detail if self._probe([USER], [tool.definition(x) for tool in terse])), Detail.AS_GIVEN)
 
     @cached_property
     def _needs_short_ids(self) -> bool:

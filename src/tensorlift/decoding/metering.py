@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from tensorlift.errors import TensorliftError
 
 # Of the thread's own processor time, so that a busy machine refuses nothing. Some published templates walk the whole
-# chat for each message.
+# chat for each message. A tool counts as a message.
 SECONDS, SECONDS_PER_MESSAGE, MOST_SECONDS = 2.0, 0.05, 60.0
 # For the output and for any one value.
 CHARACTERS, CHARACTERS_PER_INPUT = 4_000_000, 4
@@ -41,7 +41,8 @@ class Meter:
     """A value's size is about the length of its text: a list that holds another twice counts it twice."""
 
     def __init__(self, variables: dict[str, Any]) -> None:
-        self._seconds = min(SECONDS + SECONDS_PER_MESSAGE * len(variables["messages"]), MOST_SECONDS)
+        items = len(variables["messages"]) + len(variables.get("tools") or ())
+        self._seconds = min(SECONDS + SECONDS_PER_MESSAGE * items, MOST_SECONDS)
         self._deadline, self._next_look = thread_time() + self._seconds, monotonic() + self._seconds
         self._held: dict[int, tuple[object, int]] = {}  # values and their sizes, by id
         self._held_size = 0

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple
 
 from tensorlift.decoding import formats
@@ -16,9 +17,17 @@ _EXAMPLE = '{"type": "function", "function": {"name": ..., "description": ..., "
 _CHOICES = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
 
 
+class Detail(IntEnum):
+    """Some templates fail on a definition without the keys that OpenAI's form may omit. They get empty ones."""
+
+    AS_GIVEN = 0
+    EVERY_KEY = 1
+    PARAMETERS_DESCRIBED = 2
+
+
 class Tool(NamedTuple):
     function: dict[str, Any]  # what the model is told, with its keys in the order given
-    is_strict: bool  # if not, a keyword that cannot be enforced is passed over
+    is_strict: bool = True  # if not, a keyword that cannot be enforced is passed over
 
     @property
     def name(self) -> str:
@@ -33,12 +42,13 @@ class Tool(NamedTuple):
     def signature(self) -> formats.Tool:
         return formats.Tool(self.name, self.parameters, lenient=not self.is_strict)
 
-    def definition(self, in_full: bool = False) -> dict[str, Any]:
-        """As templates take it. Some fail unless it is `in_full`, with the keys that OpenAI's form may omit."""
-        function = self.function
-        if in_full:
-            parameters = self.parameters | {"properties": self.parameters.get("properties", {})}
-            function = function | {"description": function.get("description", ""), "parameters": parameters}
+    def definition(self, detail: Detail = Detail.AS_GIVEN) -> dict[str, Any]:
+        """As templates take it."""
+        function, properties = self.function, self.parameters.get("properties", {})
+        if detail >= Detail.PARAMETERS_DESCRIBED:
+            properties = {name: _described(x) if isinstance(x, dict) else x for name, x in properties.items()}
+        if detail >= Detail.EVERY_KEY:
+            function = _described(function) | {"parameters": self.parameters | {"properties": properties}}
         return {"type": "function", "function": function}
 
 
@@ -78,6 +88,10 @@ def checked_choice(given: object, tools: list[Tool], is_parallel: bool) -> Choic
                     return Choice(mode, _named(named, tools), is_parallel)
             raise BadOptionError("tool_choice", 'needs a "mode" of "auto" or "required", and a list of "tools"')
     return Choice("required", _named([choice], tools), is_parallel=False)
+
+
+def _described(fields: dict[str, Any]) -> dict[str, Any]:
+    return fields | {"description": fields.get("description", "")}
 
 
 def _with_schema(tool: object) -> object:
