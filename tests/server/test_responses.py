@@ -80,6 +80,7 @@ def test_a_failure_in_a_stream_is_raised(actor, openai_sdk, monkeypatch):
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type", "image"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input[0].call_id", "missing"),
         ({"text": {"format": UNENFORCEABLE}}, "text.format.schema", "uniqueItems"),
+        ({"input": [{"type": "reasoning", "summary": []}]}, "input", "no content"),
         ({"include": ["message.output_text.logprobs"]}, "include", "logprobs"),
     ],
 )

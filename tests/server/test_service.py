@@ -107,6 +107,12 @@ def test_a_huge_schema_is_refused_wherever_it_stands(stage, schema, cause):
         assert status == 400 and cause in answer["error"]["message"]
 
 
+@pytest.mark.parametrize("path", BODIES)
+def test_too_many_tools_are_refused(stage, path):
+    status, answer = stage.call(path, BODIES[path] | {"tools": [{}] * 513})
+    assert status == 400 and "512 - at `tools`" in answer["error"]["message"]
+
+
 def test_too_many_logprobs_of_prompts_are_refused(stage):
     status, answer = stage.call(TEXT, {"prompt": [1] * 1999, "echo": True, "logprobs": 20, "n": 30})
     assert (status, answer["error"]["param"]) == (400, "echo")

@@ -18,4 +18,5 @@ def _inlined(schema: object, components: dict[str, object]) -> object:
         return schema
     if "$ref" in schema:
         return _inlined(components[schema["$ref"]], components)
-    return {key: _inlined(value, components) for key, value in schema.items()}
+    # A discriminator refers to components, and there are none.
+    return {key: _inlined(value, components) for key, value in schema.items() if key != "discriminator"}

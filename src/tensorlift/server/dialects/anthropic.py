@@ -10,7 +10,7 @@ from tensorlift.decoding.parts import Parsed
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.model import Prompt
 from tensorlift.server.dialects import asking
-from tensorlift.server.dialects.asking import MESSAGES, Asking, Count, Effort, Stops
+from tensorlift.server.dialects.asking import MESSAGES, TOOLS, Asking, Count, Effort, Stops
 from tensorlift.server.dialects.blocks import Block, BlockWriter
 from tensorlift.server.dialects.body import missing
 from tensorlift.server.dialects.conversation import Conversation
@@ -132,7 +132,7 @@ class MessagesRequest(Asking, kw_only=True):
     system: str | list[Text] | None = None
     max_tokens: Count | None = None
     stop_sequences: Stops = []  # noqa: RUF012
-    tools: list[Tool] = []  # noqa: RUF012
+    tools: Annotated[list[Tool], TOOLS] = []  # noqa: RUF012
     tool_choice: ToolChoice = msgspec.field(default_factory=ToolChoice)
     thinking: Thinking = msgspec.field(default_factory=Thinking)
     output_config: OutputConfig = msgspec.field(default_factory=OutputConfig)
@@ -144,9 +144,7 @@ class MessagesRequest(Asking, kw_only=True):
             conversation.say("system", _texts(self.system))
         for message in self.messages[:-1] if self._has_empty_prefill else self.messages:
             message.add_to(conversation)
-        if not (messages := conversation.messages()):
-            raise ApiError(400, "`messages` has no content", "messages")
-        return [messages]
+        return [conversation.messages(self.prompt_field)]
 
     def options(self) -> dict[str, Any]:
         config, thinks = self.output_config, self.thinking.type != "disabled"

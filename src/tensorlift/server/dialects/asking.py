@@ -8,6 +8,7 @@ from msgspec import Meta
 from tensorlift.decoding.decoder import Decoder
 from tensorlift.decoding.sampling import Sampling
 from tensorlift.decoding.tokenizer import Tokenizer
+from tensorlift.decoding.tools import MAX_TOOLS
 from tensorlift.model import Prompt
 from tensorlift.server.dialects.body import Body
 from tensorlift.server.dialects.writer import Json, Writer
@@ -20,6 +21,7 @@ Stop = Annotated[str, Meta(max_length=256)]
 Stops = Annotated[list[Stop], Meta(max_length=16)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 MESSAGES = Meta(min_length=1, max_length=10_000)
+TOOLS = Meta(max_length=MAX_TOOLS)
 
 # Of both of OpenAI's APIs.
 OPENAI_IGNORED = frozenset({

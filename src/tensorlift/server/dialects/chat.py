@@ -13,7 +13,7 @@ from tensorlift.decoding.parts import Parsed, Part
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.decoding.transcript import Piece
 from tensorlift.model import Prompt
-from tensorlift.server.dialects.asking import MESSAGES, Count, Effort, template_args
+from tensorlift.server.dialects.asking import MESSAGES, TOOLS, Count, Effort, template_args
 from tensorlift.server.dialects.body import missing, unsupported
 from tensorlift.server.dialects.choices import Alternatives, ChoicesRequest, ChoicesWriter, Columns, choice
 from tensorlift.server.dialects.conversation import tool_call
@@ -82,7 +82,7 @@ class ChatRequest(ChoicesRequest, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tools: list[Json] | None = None
+    tools: Annotated[list[Json], TOOLS] | None = None
     tool_choice: Literal["none", "auto", "required"] | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tensorlift.server.dialects.writer import Json
+from tensorlift.server.errors import ApiError
 
 
 class Conversation:
@@ -24,7 +25,9 @@ class Conversation:
     def result(self, call_id: str, texts: Sequence[str]) -> None:
         self._messages.append({"role": "tool", "content": list(texts), "tool_call_id": call_id})
 
-    def messages(self) -> list[Json]:
+    def messages(self, field: str) -> list[Json]:
+        if not self._messages:
+            raise ApiError(400, f"`{field}` has no content", field)
         return [_joined(message) for message in self._messages]
 
     def _turn(self, role: str) -> Json:

@@ -11,7 +11,7 @@ from tensorlift.decoding.decoder import Decoder
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.model import Prompt
 from tensorlift.server.dialects import asking
-from tensorlift.server.dialects.asking import MESSAGES, Asking, Count, Effort
+from tensorlift.server.dialects.asking import MESSAGES, TOOLS, Asking, Count, Effort
 from tensorlift.server.dialects.blocks import Block, BlockWriter
 from tensorlift.server.dialects.body import missing, unsupported
 from tensorlift.server.dialects.conversation import Conversation
@@ -106,7 +106,7 @@ class ResponsesRequest(Asking, kw_only=True):
     input: str | Annotated[list[Item], MESSAGES]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: list[Tool] = []  # noqa: RUF012
+    tools: Annotated[list[Tool], TOOLS] = []  # noqa: RUF012
     tool_choice: Literal["none", "auto", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     text: Text = msgspec.field(default_factory=Text)
@@ -122,7 +122,7 @@ class ResponsesRequest(Asking, kw_only=True):
         items = [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         for place, item in enumerate(items):
             item.add_to(conversation, f"input[{place}]")
-        return [conversation.messages()]
+        return [conversation.messages(self.prompt_field)]
 
     def options(self) -> dict[str, Any]:
         # All else that can be included is of hosted tools, or is reasoning, which comes as plain text.
