@@ -1,6 +1,6 @@
 """Checks the reply formats that are learnt from each chat template in a folder, such as llama.cpp's models/templates.
 
-    python -m benchmarks.reply_formats FOLDER [--only TEMPLATE] [--walks N]
+    python -m benchmarks.reply_formats FOLDER [--only TEMPLATE] [--walks N] [--markers KIND] [--no-thinking]
 
 A template writes replies, and each must be read back as it was given, wherever its text is split. Then replies are
 drawn at random from the format's grammar, and their calls must fit their schemas. A misreading fails the check.
@@ -40,6 +40,7 @@ STOP = re.compile(
     re.IGNORECASE,
 )
 VARIABLES = {"bos_token": "<s>", "eos_token": "</s>", "enable_thinking": True, "thinking": True}
+THOUGHTLESS = {"enable_thinking": False, "thinking": False}
 OUTCOMES = ("round trip", "refused", "misread")
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -235,6 +236,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", metavar="TEMPLATE", default="", help="check those whose names match this regex")
     parser.add_argument("--walks", type=int, default=10, help="replies to draw from each grammar")
+    parser.add_argument("--markers", choices=["special", "added", "plain"], default="special", help="the kind of token")
+    parser.add_argument("--no-thinking", dest="thinking", action="store_false", help="ask the templates for none")
     options = parser.parse_args()
     if not (paths := [x for x in sorted(options.folder.glob("*.jinja")) if re.search(options.only, x.stem)]):
         parser.error(f"{options.folder} holds no such .jinja file")
@@ -248,7 +251,9 @@ def main() -> None:
             print(f"{outcome}: {name}: {what}: {refusal or wrong:.900}")
 
     for path in paths:
-        bench = Bench(path.read_text(encoding="utf-8"))
+        bench = Bench(
+            path.read_text(encoding="utf-8"), options.markers, VARIABLES | ({} if options.thinking else THOUGHTLESS)
+        )
         if bench.format.calls:
             wrong = next(filter(None, (misreading(bench, **reply) for reply in call_replies(bench))), "")
             record("Tool calls", path.stem, "", wrong or invalid_walk(bench, range(options.walks), grammar))

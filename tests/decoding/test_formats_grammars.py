@@ -19,6 +19,7 @@ VARIED = [
     STRING | {"minLength": 1, "maxLength": 3},
     STRING | {"pattern": "^[a-c]{2}\\d$"},
     STRING | {"pattern": "7"},
+    *(STRING | {"format": name} for name in ("date", "uuid", "ipv4")),
     {"anyOf": [STRING, {"type": "null"}]},
     {"type": ["integer", "boolean"], "minimum": 70},
     {"enum": ["1", 2, None, "a b", ""]},
@@ -71,7 +72,7 @@ def test_random_tagged_values_fit_their_schema(name, schema):
         given = one.format.grammars(one.vocabulary, "</think>", tools, "required", parallel=False)
         if (text := one.walk(given, seed)) is not None:
             (call,) = parse(one.format.parser("</think>", tools), [text]).whole_calls()
-            assert jsonschema.Draft202012Validator(tools[0].parameters).is_valid(call.arguments), text
+            jsonschema.validate(call.arguments, tools[0].parameters, format_checker=jsonschema.FormatChecker())
             finished += 1
     assert finished
 
@@ -105,9 +106,8 @@ def test_a_reply_with_nothing_to_obey_has_no_grammar():
 @pytest.mark.parametrize(
     ("schema", "keyword"),
     [
-        (STRING | {"format": "date"}, "format"),
+        (STRING | {"format": "duration"}, "format"),
         (STRING | {"pattern": "^a|b"}, "pattern"),
-        (STRING | {"pattern": "(?=a)"}, "pattern"),
         (STRING | {"not": {"const": "a"}}, "not"),
         ({"anyOf": [STRING, {"type": "integer", "minimum": 5}]}, "anyOf"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
@@ -117,3 +117,21 @@ def test_what_tags_cannot_enforce_is_named_or_passed_over(schema, keyword):
     with pytest.raises(BadOptionError, match=f"^tools cannot be enforced.*{keyword}.*'send'"):
         grammars("tags", tools=[tool_with(schema)])
     assert bench("tags").vocabulary.constraint(grammars("tags", tools=[tool_with(schema, lenient=True)]))
+
+
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("date-time", "2024-02-29T23:59:01.5+01:00", "2023-02-29T23:59:01Z"),
+        ("email", "a.b+c@example.org", "a@b@example.org"),
+        ("uri", "https://example.org/a?b=%20#c", "example.org/a"),
+    ],
+)
+def test_a_tagged_string_keeps_its_format(name, valid, invalid):
+    tools = [tool_with(STRING | {"format": name})]
+    assert [accepts("tags", {"calls": [("send", {"x": x})]}, tools=tools) for x in (valid, invalid)] == [True, False]
+
+
+def test_too_many_tagged_parameters_are_refused():
+    with pytest.raises(BadOptionError, match="more than 256 `properties`"):
+        grammars("tags", tools=[Tool("send", {"properties": dict.fromkeys(map(str, range(257)), STRING)})])

@@ -5,17 +5,16 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from llguidance import regex_to_lark
-
 from tensorlift.decoding.constraints.grammars import schema_grammar
-from tensorlift.decoding.constraints.schemas import prepared
 from tensorlift.decoding.formats.kinds import Schema, branches
-from tensorlift.decoding.formats.lark import ANY, Lark, either
+from tensorlift.decoding.formats.lark import Lark, either
 from tensorlift.decoding.formats.scanner import BARE_KEY
 from tensorlift.decoding.formats.spellings import NAME, trigger
-from tensorlift.decoding.formats.syntax import Calls, JsonArguments, Tag, TaggedArguments, Tool
+from tensorlift.decoding.formats.string_schemas import string_regexes
+from tensorlift.decoding.formats.syntax import Calls, Tag, TaggedArguments, Tool
 from tensorlift.errors import BadOptionError
 
+MAX_MEMBERS = 256  # the grammar of an object's optional members grows as their square
 MAX_NESTING = 4  # deeper values, as in a recursive schema, are written as JSON
 
 _COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "else"}
@@ -29,34 +28,28 @@ _RESTRICTING = {
 }
 _RESTRICTING["number"] = _RESTRICTING["integer"]
 _OF_MEMBERS = {"properties", "required", "additionalProperties"}
-_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
 
 
 def arguments_rule(lark: Lark, calls: Calls, tool: Tool) -> str:
     """The arguments, and the call's close."""
+    syntax, close = calls.arguments, calls.close.replace(NAME, tool.name)
+    parameters = tool.parameters | {"type": "object"}
+    if not _restrictions(parameters):  # a tool that names no parameters takes none
+        parameters["additionalProperties"] = False
     try:
-        parameters = prepared(tool.parameters, "tools")
-        if parameters.get("type", "object") != "object":
-            raise BadOptionError("tools", 'must have parameters whose `type` is "object"')
-        close = calls.close.replace(NAME, tool.name)
-        if isinstance(calls.arguments, TaggedArguments):
-            return _TaggedGrammar(lark, calls.arguments, parameters, tool).arguments(close)
-        return lark.rule(f"{_json(lark, calls.arguments, parameters, tool.lenient)} {lark.spelt(close)}")
+        whole: Any = schema_grammar(
+            parameters, "tools", separators=syntax.separators or (",", ":"), lenient=tool.lenient
+        )
+        if isinstance(syntax, TaggedArguments):
+            return _TaggedGrammar(lark, syntax, whole["json_schema"], tool).arguments(close)
     except BadOptionError as error:
         raise BadOptionError("tools", f"{error.problem} (in the tool {tool.name!r})") from error
-
-
-def _json(lark: Lark, syntax: JsonArguments, parameters: Schema, lenient: bool) -> str:
-    schema = parameters | {"type": "object"}
-    if not _restrictions(schema):  # a tool that names no parameters takes none
-        schema["additionalProperties"] = False
-    grammar: Any = schema_grammar(schema, "tools", separators=syntax.separators or (",", ":"), lenient=lenient)
-    style = grammar["json_schema"]["x-guidance"]
+    style = whole["json_schema"]["x-guidance"]
     if syntax.is_ascii:
         style["json_allow_general_unicode_escapes"] = True
     if syntax.separators is None:
         style |= {"whitespace_flexible": True, "whitespace_pattern": r"[ \n]{1,40}"}
-    return lark.embedded(grammar)
+    return lark.rule(f"{lark.embedded(whole)} {lark.spelt(close)}")
 
 
 def _restrictions(branch: Schema) -> set[str]:
@@ -67,14 +60,16 @@ class _TaggedGrammar:
     """Strings are unescaped text, and other values are JSON that llguidance keeps within their schemas."""
 
     def __init__(self, lark: Lark, syntax: TaggedArguments, root: Schema, tool: Tool) -> None:
+        """The `root` has been checked and prepared for llguidance."""
         self._lark, self._syntax, self._root, self._tool = lark, syntax, root, tool
+        self._style = root.pop("x-guidance")
         self._values: dict[tuple[str, int], str] = {}
 
     def arguments(self, close: str) -> str:
         syntax, lark = self._syntax, self._lark
         empty = syntax.empty.replace(NAME, self._tool.name)
         choices = []
-        for branch in branches(self._root | {"type": "object"}, self._root):
+        for branch in branches(self._root, self._root):
             self._refuse(_restrictions(branch) - _OF_MEMBERS, "on the arguments as a whole")
             choices.append(self._members(branch, self._argument, (syntax.first, syntax.next), (empty, close)))
         if not choices:
@@ -98,28 +93,31 @@ class _TaggedGrammar:
         """
         lark, others = self._lark, schema.get("additionalProperties")
         properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not (
-            isinstance(properties, dict) and isinstance(required, list) and all(isinstance(x, str) for x in required)
-        ):
-            raise BadOptionError("tools", "cannot be enforced: `properties` must be an object, and `required` a list")
         properties = properties | {key: others for key in required if key not in properties}
+        if len(properties) > MAX_MEMBERS:
+            raise BadOptionError("tools", f"has more than {MAX_MEMBERS} `properties` in an object written in tags")
         keys = sorted(properties, key=str.lower) if self._syntax.sorts_keys else list(properties)
-        # What may follow, if no member has been written and if one has.
-        rests = [lark.spelt(end) for end in ends]
+        empty, close = map(lark.spelt, ends)
         if not keys and others not in (None, False):
             any_key = lark.terminal(r"/[A-Za-z_][A-Za-z0-9_\-]{0,63}/")
             any_member = lark.rule(either(f"{any_key} {lark.spelt(x)} {rule}" for x, rule in member(others)))
             first, following = (f"{lark.spelt(lead)} {any_member}" for lead in leads)
-            return either([rests[0], f"{first} ({following})* {rests[1]}"])
-        for key in reversed(keys):
-            ways = member(properties[key])
-            if not ways and key in required:
+            return either([empty, f"{first} ({following})* {close}"])
+        # Any member up to the first required one may come first. Chained rules would be shorter, but llguidance
+        # compiles them by recursion.
+        starts: list[str] = []
+        laters: list[str] = []
+        may_start = True
+        for key in keys:
+            if ways := member(properties[key]):
+                first, later = (either(f"{lark.spelt(lead + key + x)} {rule}" for x, rule in ways) for lead in leads)
+                starts += [first] * may_start
+                laters.append(lark.rule(later if key in required else f"{later}?"))
+                may_start &= key not in required
+            elif key in required:
                 raise BadOptionError("tools", f"cannot be enforced: no value fits the `required` parameter {key!r}")
-            written = [[f"{lark.spelt(lead + key + x)} {rule} {rests[1]}" for x, rule in ways] for lead in leads]
-            rests = [
-                lark.rule(either(x if key in required else [*x, rest])) for x, rest in zip(written, rests, strict=True)
-            ]
-        return rests[0]
+        choices = [" ".join([start, *laters[place + 1 :], close]) for place, start in enumerate(starts)]
+        return lark.rule(either(choices + [empty] * may_start))
 
     def _argument(self, schema: object) -> list[tuple[str, str]]:
         allowed = branches(schema, self._root)
@@ -141,41 +139,15 @@ class _TaggedGrammar:
     def _string(self, schema: Schema, close: str) -> str:
         """An unescaped string, which cannot hold its `close`."""
         lark = self._lark
-        self._refuse(_restrictions(schema) & {"format", *_COMBINING}, "on a string")
-        regexes = []
-        if schema.keys() & {"minLength", "maxLength"}:
-            least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-            if not re.fullmatch(r"\d+,\d*", bounds := f"{least},{most}") or (most != "" and most < least):
-                raise BadOptionError("tools", "cannot be enforced: no string fits `minLength` and `maxLength`")
-            regexes.append(f"(?s:.{{{bounds}}})")
-        if "pattern" in schema:
-            regexes += self._pattern(schema["pattern"])
+        by_keyword = string_regexes(schema) | dict.fromkeys(schema.keys() & _COMBINING)
+        self._refuse([keyword for keyword, regex in by_keyword.items() if regex is None], "on a string")
+        regexes = list(filter(None, by_keyword.values()))
         text = lark.free_text([trigger(close)], matching=regexes)
         if "enum" in schema:
             if not (listed := [x for x in schema["enum"] if trigger(close) not in x]):
                 raise BadOptionError("tools", f"cannot be enforced: every string of an `enum` holds {trigger(close)!r}")
             text = lark.terminal(f"{lark.one_of(listed)} & {text}") if regexes else lark.one_of(listed)
         return lark.then(text, close)
-
-    def _pattern(self, pattern: object) -> list[str]:
-        """A regex for the whole of a string in which the pattern is found. None if it is passed over."""
-        try:
-            schema_grammar({"type": "string", "pattern": pattern}, "tools")
-        except BadOptionError:
-            self._refuse(["pattern"], "on a string")
-            return []
-        assert isinstance(pattern, str)
-        outline = _ESCAPE_OR_CLASS.sub("x", pattern)
-        starts, ends = outline.startswith("^"), outline.endswith("$")
-        outline = outline[starts : len(outline) - ends]
-        is_anchored_inside = "^" in outline or "$" in outline
-        while (flatter := re.sub(r"\([^()]*\)", "x", outline)) != outline:
-            outline = flatter
-        if is_anchored_inside or ((starts or ends) and "|" in outline):
-            self._refuse(["pattern"], "with an anchor on only some of its alternatives")
-            return []
-        core = regex_to_lark(pattern[starts : len(pattern) - ends], "dw")
-        return [f"{'' if starts else ANY}({core}){'' if ends else ANY}"]
 
     def _value(self, schema: Schema, depth: int) -> str:
         """Any value but a string that has a tag to itself."""
@@ -213,7 +185,7 @@ class _TaggedGrammar:
         moved = _moved(schema)
         if moved != schema:
             moved["$defs"] = {"root": _moved(self._root)}
-        return schema_grammar(moved, "tools", separators=self._syntax.separators, lenient=self._tool.lenient)
+        return {"json_schema": moved | {"x-guidance": self._style}}
 
 
 def _moved(value: Any) -> Any:
