@@ -285,6 +285,12 @@ def test_a_final_message_is_continued():
             prompt(template, messages, continue_final_message=True)
 
 
+def test_a_response_template_gives_the_marks_that_the_chat_template_lacks():
+    declared = {"fields": {"thinking": {"open": "<think>", "close": "</think>"}}}
+    found = reply(model_of(PLAIN, response_template=declared), "<think>Hm</think>Yes")
+    assert (found.reasoning, found.content) == ("Hm", "Yes")
+
+
 def test_the_tool_template_goes_with_tools():
     model = model_of("plain" + PLAIN, tool_template=CALLING)
     assert model.tokenizer.decode(ids_of(model, [USER])).startswith("plain")
@@ -353,9 +359,10 @@ def test_a_template_that_insists_on_reasoning_gets_an_empty_one():
             "a tool call",
         ),
         (CALLING, [USER, calling({"id": "1"})], 'no "name"'),
+        (CALLING, [USER, calling(call(deep=nested(300)))], "nested too deeply"),
     ],
 )
-def test_history_that_would_be_lost_is_refused(template, messages, cause):
+def test_history_that_cannot_be_written_is_refused(template, messages, cause):
     with pytest.raises(TensorliftError, match=cause):
         model_of(template).encode(messages)
 

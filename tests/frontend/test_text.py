@@ -145,3 +145,11 @@ def test_a_sentencepiece_model_alone_is_enough(tmp_path, exported):
     assert tokenizer.encode(text) == AutoTokenizer.from_pretrained(tmp_path)(text).input_ids
     pieces = sentencepiece.SentencePieceProcessor(model_proto=saved.getvalue()).encode(text)
     assert tokenizer.encode(text)[-len(pieces) :] == pieces
+
+
+def test_the_tool_template_and_the_response_template_are_kept(tmp_path, exported):
+    declared = {"start_anchor": "a", "fields": {"thinking": {"open": "<think>", "close": "</think>"}}}
+    templates = {"default": "plain", "tool_use": "tools"}
+    letters(chat_template=templates, response_template=declared).save_pretrained(tmp_path)
+    _, settings = exported(tmp_path)
+    assert (settings.chat_template, settings.tool_template, settings.response_template) == ("plain", "tools", declared)

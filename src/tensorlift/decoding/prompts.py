@@ -20,7 +20,7 @@ from tensorlift.decoding.message_forms import Message, is_text
 from tensorlift.decoding.quoting import Quoting
 from tensorlift.decoding.template_args import checked_args
 from tensorlift.decoding.tools import Tool
-from tensorlift.errors import BadOptionError, TensorliftError
+from tensorlift.errors import BadOptionError, BadValueError, TensorliftError, reporting
 
 # One for each set of template arguments in use.
 _MOST_DIALECTS = 16
@@ -49,6 +49,7 @@ class Prompts:
         check_text(text)
         return text
 
+    @reporting("a message is nested too deeply", RecursionError, kind=BadValueError)
     def make(
         self,
         messages: object,
