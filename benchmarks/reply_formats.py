@@ -100,6 +100,7 @@ class Bench:
 
     def written(self, thought: str = "", answer: str = "", calls: Sequence[Call] = ()) -> tuple[str, str]:
         """What comes before a reply, and the reply up to its stop token."""
+        thought = thought if self._variables["thinking"] else ""
         message: dict[str, Any] = {"role": "assistant", "content": answer}
         message |= {"reasoning_content": thought, "reasoning": thought}
         functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
@@ -115,6 +116,8 @@ class Bench:
         if shared != prompt:
             shared = re.sub(r"(<[^>]*|\w+)\Z", "", shared)
         text = re.split("|".join(map(re.escape, self.stops)), whole[len(shared) :])[0]
+        if text.startswith("</") and prompt.endswith(text[: text.find(">") + 1]):
+            return prompt, text.partition(">")[2]  # it has closed the reasoning already
         if text.startswith("</") or (thought and text.startswith(thought) and not shared.endswith(">")):
             shared = prompt  # it opens the reasoning in other words than a past turn does
         return shared, text
