@@ -55,12 +55,6 @@ def blocks_per_group(depth: int, bits: int, rows_are_coarse: bool) -> int:
     return max(count for count in range(1, most + 1) if ceil_div(depth, BLOCK) % count == 0)
 
 
-def hartley(size: int) -> np.ndarray:
-    """A symmetric matrix whose square is size · I. For sizes of 1, 2 and 4, its entries are ±1."""
-    angles = 2 * np.pi / size * np.outer(range(size), range(size))
-    return (np.cos(angles) + np.sin(angles)).round(12)
-
-
 def column_factors(cubes: Sequence[np.ndarray]) -> np.ndarray:
     """SIGNS times the root of each column's size, padded to whole blocks.
 

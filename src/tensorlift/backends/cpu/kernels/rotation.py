@@ -5,7 +5,8 @@ from functools import reduce
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.values import Float, Lanes, Pointer, V
-from tensorlift.weights.quantised import BLOCK, hartley
+from tensorlift.checkpoint.coded import hartley
+from tensorlift.weights.quantised import BLOCK
 
 # Keeps the scale of an all-zero group invertible.
 LEAST_ABSMAX = 1e-30
