@@ -1,6 +1,7 @@
 """The socket, and the server's life from its first request to the end of its drain."""
 
 import asyncio
+import gc
 import ipaddress
 import signal
 import socket
@@ -45,6 +46,7 @@ def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
     server = _Server(served, settings)
     for stop in HANDLED_SIGNALS:  # from now, and not only once uvicorn has started. Windows adds Ctrl-Break
         signal.signal(stop, server.handle_exit)
+    gc.freeze()  # A large body sets off full collections, which would stop every stream to visit all modules.
     bound.listen()
     print(f"Serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
     server.run([bound])

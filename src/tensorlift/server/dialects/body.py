@@ -62,7 +62,9 @@ def missing(name: str) -> ApiError:
 
 def _check_structure(body: bytes) -> None:
     """Before decoding, which holds the GIL: 4 MiB of nested arrays would stop every stream for a second."""
-    outside_strings = b"".join(body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    is_in_string = np.logical_xor.accumulate(unescaped == ord('"'))
+    outside_strings = unescaped[~is_in_string].tobytes()
     changes = np.frombuffer(outside_strings.translate(_DEPTH_CHANGES, _NOT_STRUCTURE), np.int8)
     if np.count_nonzero(changes >= 0) > settings.MAX_BODY_PARTS:
         message = f"the body's JSON has more than {settings.MAX_BODY_PARTS:,} objects, arrays and keys"
