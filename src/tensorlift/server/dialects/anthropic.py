@@ -193,7 +193,7 @@ class _MessageWriter(BlockWriter):
 
     def opening(self) -> list[Json]:
         usage = {"input_tokens": Usage.of(self.decoders).prompt, "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._head | empty}]
 
     def closing(self) -> list[Json]:
