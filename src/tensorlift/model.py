@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeGuard
 import numpy as np
 
 from tensorlift.checkpoint.blocks import BlockSettings
+from tensorlift.compiler.holdings import LOOSE
 from tensorlift.compiler.repacking import Repacker
 from tensorlift.decoding.batch import as_finished, batch_scheduler
 from tensorlift.decoding.chat import Turn, next_turn
@@ -98,7 +99,9 @@ class Model:
         """
         if self._repacker is None:
             raise BadValueError("update_weights needs a model that tensorlift.load returned")
-        self.engine.replace_weights(self._repacker.packed(state_dict))
+        stored = self._repacker.packed(state_dict)
+        stored.pop(LOOSE, None)
+        self.engine.replace_weights(stored)
 
     def encode(self, prompt_or_messages: Prompt, *, limit: int | None = None) -> list[int]:
         """A string is raw text, messages go through the chat template, and token ids stay as they are.

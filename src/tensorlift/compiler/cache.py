@@ -21,7 +21,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import msgspec
@@ -37,11 +37,11 @@ MACHINE = llvm.get_process_triple().partition("-")[0]
 SHARED_STAGES = ("image", "program", "weights", "code")
 # What makes each stage: our modules, with all that they import, and the libraries whose output it stores.
 MAKERS = {
-    "image": (("compiler",), ("torch", "transformers", "tokenizers", "llvmlite")),
+    "image": (("compiler",), ("torch", "transformers", "tokenizers", "gguf", "llvmlite")),
     "program": (("frontend.language_model", "frontend.parameters", "compiler.traced"), ("torch", "transformers")),
     "weights": (
         ("frontend.checkpoint", "frontend.parameters", "weights", "backends.cpu.quantiser", "backends.gpu.layout"),
-        ("torch", "transformers", "llvmlite"),
+        ("torch", "transformers", "gguf", "llvmlite"),
     ),
     "code": (("backends.cpu.jit", "backends.files"), ("llvmlite",)),
     "kernel": (("backends.cpu.ops", "pytorch.ops"), ("llvmlite",)),
@@ -308,4 +308,12 @@ def _in_use_hint(error: OSError) -> str:
 @cache
 def _maker_digest(stage: str) -> str:
     modules, libraries = MAKERS[stage]
-    return digest(source_digest(modules), sys.platform, MACHINE, [version(library) for library in libraries])
+    return digest(source_digest(modules), sys.platform, MACHINE, list(map(_version, libraries)))
+
+
+def _version(library: str) -> str | None:
+    """An export is compiled without the libraries that read checkpoints."""
+    try:
+        return version(library)
+    except PackageNotFoundError:
+        return None

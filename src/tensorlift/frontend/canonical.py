@@ -7,13 +7,13 @@ they were written, and the matcher looks through their association.
 import math
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.causality import size_before_tokens
 from tensorlift.frontend.graph import COMMUTATIVE_OPS, FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, apply
 from tensorlift.frontend.recipes import Recipe
 from tensorlift.frontend.reshapes import regrouped
 from tensorlift.frontend.trace import name_of
 from tensorlift.reference.pointwise import apply_map
 from tensorlift.specs import Shape, token_axes
+from tensorlift.specs.causality import size_before_tokens
 
 _ZEROS = ("zeros", "new_zeros", "zeros_like")
 _FILLS = ("full", "new_full", "full_like")

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from tensorlift.errors import BadValueError
 from tensorlift.frontend.biases import mild_masks
 from tensorlift.frontend.branches import lower_longest
-from tensorlift.frontend.causality import token_mixing, unchecked_lookups
 from tensorlift.frontend.constants import Constant
 from tensorlift.frontend.graph import ancestors
 from tensorlift.frontend.integers import counted_length, inexact_integers
@@ -19,6 +18,7 @@ from tensorlift.frontend.lowering import Lowered, lower
 from tensorlift.frontend.recognise import Recognised, recognise
 from tensorlift.frontend.trace import trace
 from tensorlift.specs import Program, Refusal, RefusedError, Symbol, Tokens
+from tensorlift.specs.causality import token_mixing, unchecked_lookups
 from tensorlift.specs.indices import MAX_INDEX, Indices
 
 

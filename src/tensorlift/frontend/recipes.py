@@ -14,9 +14,9 @@ from typing import cast
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tensorlift.frontend.causality import size_before_tokens
 from tensorlift.frontend.trace import UNKNOWN_SIZE, name_of
 from tensorlift.specs import Shape, Size, Tokens, product, shape_at, token_axes
+from tensorlift.specs.causality import size_before_tokens
 
 # What makes these positionwise is that the token axis is still there in their result. Where two operands have that
 # axis, a product could sum over one of them, or an index pick from the other.
