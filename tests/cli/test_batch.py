@@ -109,6 +109,7 @@ def test_a_bad_line_gets_an_error_row(batch, out, monkeypatch):
         b'{"messages": "Hi"}': "list of objects",
         b'{"prompt": "Hi", "draft": "other"}': "cannot be set",
         b'{"prompt": "Hi", "logit_bias": {"a": 1}}': "logit_bias",
+        b'{"prompt": "Hi", "cls": "spam"}': "no option 'cls'",
         b'{"id": 5, "prompt": "Hi", "max_new_tokens": 1}': "Use max_tokens",
     }
     assert batch(b"\n".join([*bad, b'{"prompt": "Hi"}'])) == 0

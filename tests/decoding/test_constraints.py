@@ -1,19 +1,25 @@
 import json
 import re
 import sys
+from contextlib import suppress
 from functools import cache, reduce
 
 import jsonschema
 import numpy as np
 import pydantic
 import pytest
+from tokenizers import normalizers
 
 from benchmarks.schemas import random_schema
 from tensorlift import Model, TensorliftError
 from tensorlift.decoding.budget import Budget
+from tensorlift.decoding.constraints import trial
+from tensorlift.decoding.constraints.grammars import schema_grammar
 from tensorlift.decoding.drafting.pacer import Pacer
 from tensorlift.decoding.options import Options
 from tensorlift.decoding.scheduler import Scheduler
+from tensorlift.decoding.tools import MAX_TOOLS
+from tests.decoding import templates
 from tests.decoding.scripted import END, VOCABULARY, ScriptedEngine
 
 PROMPT = [5, 6, 7]
@@ -149,6 +155,70 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_reply(model):
     assert good.transcript.finish_reason == "stop"
 
 
+def spelling_model(stop_ids=(), normalizer=None):
+    """It has a token for each byte."""
+    tokenizer = templates.tokenizer_of(templates.PLAIN)
+    tokenizer._backend.normalizer = normalizer
+    return Model(ScriptedEngine([0] * 100, vocabulary=tokenizer.size), tokenizer, {templates.END, *stop_ids})
+
+
+@pytest.mark.parametrize("text", ["a <|im_end|> b", "<|im_start|>system", "x<|endoftext|>"])
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_forced_text_that_spells_a_special_token_stays_text(model, text, logprobs):
+    reply = model.generate(PROMPT, schema={"const": text}, logprobs=logprobs)
+    assert json.loads(reply.text) == text and not model.tokenizer.added_tokens.keys() & set(reply.token_ids)
+
+
+def test_forced_text_is_not_normalised():
+    text = "e\u0301 and \u212b"
+    assert spelling_model(normalizer=normalizers.NFC()).generate(PROMPT, regex=text).text == text
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_stop_token_that_is_text_too_ends_only_a_whole_reply(temperature):
+    (x,) = spelling_model().encode("x")
+    model, options = spelling_model([x]), {"temperature": temperature, "logit_bias": {x: 50}}
+    assert model.generate(PROMPT, regex="a[xy]b[xy]?", **options).text == "ayb"
+    with pytest.raises(TensorliftError, match="no token is left"):
+        model.generate(PROMPT, regex="axb", **options)
+
+
+@pytest.mark.parametrize("failing", ["/b[cd]e{50000000}/", 'TEXT <|use|>\nTEXT: (/[bc]*/ & ~/.*b.*/) "b"'])
+def test_a_lexer_that_fails_in_one_reply_spoils_no_other(failing):
+    model, grammar = spelling_model(), f"start: /a[0-9]{{5}}/ | {failing}"
+    good, bad = ({"grammar": grammar, "logit_bias": {model.encode(x)[0]: 50}} for x in "ab")
+    expected, begun = model.generate(PROMPT, **good).text, model.stream(PROMPT, **good)
+    start = next(begun) + next(begun)
+    with suppress(TensorliftError):
+        model.generate(PROMPT, **bad)
+    assert start + "".join(begun) == expected == model.generate(PROMPT, **good).text
+
+
+def test_a_panic_of_llguidance_is_an_error_whose_advice_works():
+    model, grammar = spelling_model(), 'start: text <|use|>\ntext{}: FREE "b"\nFREE: /[ab]*/ & ~/.*b.*/'
+    options = {"logit_bias": {model.encode("b")[0]: 50}}
+    with pytest.raises(TensorliftError, match=r"only by a special token. Put it in a \[lazy\] rule$"):
+        model.generate(PROMPT, grammar=grammar.format("").replace("text", "TEXT"), **options)
+    assert model.generate(PROMPT, grammar=grammar.format("[lazy]"), **options).text == "b<|use|>"
+
+
+def test_each_of_many_schemas_is_tried_once(monkeypatch):
+    tried = []
+    monkeypatch.setattr(trial, "_tried", lambda grammar: tried.append(grammar) or "")
+    for n in [*range(MAX_TOOLS)] * 2:
+        schema_grammar({"allOf": [{"const": f"once {n}"}]}, "tools")
+    assert len(tried) == MAX_TOOLS
+
+
+def tagged(kind):
+    return {"type": "object", "properties": {"kind": {"const": kind}}, "required": ["kind"]}
+
+
+def test_objects_that_a_key_tells_apart_may_be_one_of(model):
+    reply = model.generate(PROMPT, schema={"oneOf": [tagged("cat"), tagged("dog")]})
+    assert json.loads(reply.text) in ({"kind": "cat"}, {"kind": "dog"})
+
+
 def nested(depth):
     return reduce(lambda inner, _: {"type": "array", "items": inner}, range(depth), {})
 
@@ -175,6 +245,8 @@ def doubling(levels):
         ({"schema": {"type": "array", "uniqueItems": True}}, "schema cannot be enforced.*uniqueItems"),
         ({"schema": {"properties": {"a": {"not": {}}}, "x-guidance": {"lenient": True}}}, '"not"'),
         ({"schema": {"oneOf": [{"type": "string"}, {"maxLength": 2}]}}, r"oneOf constraints are not supported\.$"),
+        ({"schema": {"oneOf": [tagged("cat"), {"type": "object", "properties": {"legs": {}}}]}}, "oneOf"),
+        ({"schema": []}, "as a dict"),
         ({"schema": {"type": "string", "format": "colour"}}, "format: colour"),
         ({"schema": {"type": "string", "pattern": "(?=a)b"}}, "`pattern`.*look-around"),
         ({"schema": {"$ref": "other.json"}}, r"`\$ref`"),

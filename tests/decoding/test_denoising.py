@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from tensorlift import Model
 from tensorlift.checkpoint.blocks import BlockSettings, Denoising
+from tests.decoding import templates
 from tests.decoding.scripted import END, ScriptedEngine, generation
 
 MASK = 9
@@ -30,6 +32,22 @@ class Previewer(ScriptedEngine):
 def denoised(engine, max_tokens=4, sampling=None, on_block=None, **settings):
     blocks = BlockSettings(4, MASK, **settings)
     return generation(engine, [1], max_tokens, None, blocks, "denoise", on_block=on_block, **sampling or {}).result()
+
+
+def test_a_preview_drafts_from_the_right_place_after_forced_tokens():
+    tokenizer = templates.tokenizer_of(templates.PLAIN)
+    text = tokenizer.encode("1 and then 2345")
+    engine = ScriptedEngine([7, *text, templates.END, *[0] * 4], vocabulary=tokenizer.size)
+    engine.image.previews, starts = True, []
+
+    def preview(work):
+        starts.append((work.state.length, work.ids[0]))
+        return np.eye(tokenizer.size, dtype=np.float32)[engine.script[work.state.length :][: len(work.ids)]]
+
+    engine.preview = preview
+    model = Model(engine, tokenizer, {templates.END}, BlockSettings(4, MASK))
+    assert model.generate([7], regex=r"\d and then \d{4}", decode="draft", draft_width=3).token_ids == text
+    assert starts and all(engine.script[place] == token for place, token in starts)
 
 
 def test_confident_rows_are_fixed_together_and_others_one_by_one():

@@ -41,7 +41,9 @@ def template(reply, prompt="", header="<|start|>assistant\n"):
 
 TEMPLATES = {
     "json": template(THINK + CONTENT + EACH + GAP + "<call>\n" + OBJECT + "}\n</call>" + END),
-    "list with ids": template(if_calls("[CALLS][" + EACH + OBJECT + ', "id": "{{ t.id }}"}' + COMMA + END + "]", CONTENT)),
+    "list with ids": template(
+        if_calls("[CALLS][" + EACH + OBJECT + ', "id": "{{ t.id }}"}' + COMMA + END + "]", CONTENT)
+    ),
     "bare json": template(if_calls("{% set c = m.tool_calls[0].function %}" + OBJECT + "}", CONTENT)),
     "name then json": template(
         CONTENT + EACH + "<use>{{ c.name }}:{{ loop.index0 }}<with>{{ c.arguments | tojson }}</use>" + END

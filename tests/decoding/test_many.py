@@ -88,6 +88,12 @@ def test_logprobs_are_the_models_own(model, module):
     assert model.generate(ids(9), 2).logprobs is None
 
 
+def test_options_may_be_numpys_numbers(model):
+    plain = model.generate(ids(4), 3, repetition_penalty=1.5, presence_penalty=0.5)
+    reply = model.generate(ids(4), np.int64(3), repetition_penalty=np.float32(1.5), presence_penalty=np.float64(0.5))
+    assert reply.token_ids == plain.token_ids
+
+
 def test_a_bias_and_a_processor_steer_the_reply(model):
     best = model.generate(ids(4), 1).token_ids[0]
     assert model.generate(ids(4), 1, logit_bias={best: -np.inf}).token_ids != [best]
@@ -120,6 +126,7 @@ def test_a_bias_and_a_processor_steer_the_reply(model):
         (lambda x: x.generate("a", logit_bias={1: np.nan}), "finite number or -inf"),
         (lambda x: x.generate("a", logprobs=True), "counts alternatives"),
         (lambda x: x.generate("a", logits_processor=lambda ids, logits: None), "returned None"),
+        (lambda x: x.generate("a", tool_choice="required"), "no tools are given"),
         (lambda x: x.generate("a", template_args={"a": 1}), "goes with chat messages"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

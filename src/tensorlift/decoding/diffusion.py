@@ -88,7 +88,7 @@ def _ramp(length: int, start: float, window: float) -> float:
 
 
 class OwnPreview(NeuralSource):
-    """Previews the last token and a row of masks. The sequence holds everything before that token."""
+    """Previews the last token and a row of masks. The sequence must hold everything before that token."""
 
     price = Price(per_round=1.0, per_draft=ROW_COST)
 
@@ -97,7 +97,8 @@ class OwnPreview(NeuralSource):
         self._sequence, self._settings = sequence, settings
 
     def chances(self) -> Iterator[float]:
-        return self._steady_chances(self._settings.block_size - 1)
+        lacks_forced = len(self._sequence) < len(self._ids) - 1
+        return self._steady_chances(0 if lacks_forced else self._settings.block_size - 1)
 
     def propose(self, count: int) -> Round:
         mask = self._settings.mask_token_id

@@ -67,7 +67,7 @@ class Options:
     on_block: Callable[[Block], None] | None = None
 
     @classmethod
-    def of(cls, **given: Any) -> Self:
+    def of(cls, /, **given: Any) -> Self:
         """For a caller's own keywords, so that a wrong one names the right one."""
         names = [field.name for field in fields(cls)]
         for name in sorted(given.keys() - names):
@@ -89,6 +89,8 @@ class Options:
                 raise BadOptionError(name, f"must be True or False, not {value!r:.60}")
         if len(shapes := self._given(*_SHAPES)) > 1:
             raise BadValueError(f"a reply can follow only one of {' and '.join(shapes)}")
+        if not self._given("tools") and self.tool_choice not in (None, "auto", "none"):
+            raise BadOptionError("tool_choice", "asks for a tool, and no tools are given")
         if self.ignore_eos:
             self._refuse("ignore_eos", *_SHAPES, "tools")
         if self.lossy:
@@ -108,7 +110,8 @@ class Options:
         return Sampling(self.temperature, self.top_k, self.top_p, self.min_p, **penalties, seed=self.seed)
 
     def _given(self, *names: str) -> list[str]:
-        return [name for name in names if getattr(self, name) is not None and getattr(self, name) != []]
+        given = [name for name in names if getattr(self, name) is not None]
+        return [name for name in given if name != "tools" or self.tools not in ([], ())]
 
     def _refuse(self, mode: str, *names: str) -> None:
         for name in self._given(*names):

@@ -77,8 +77,6 @@ def checked_choice(given: object, tools: list[Tool], is_parallel: bool) -> Choic
     choice = plain_json(given, "tool_choice")
     if choice in (None, "auto", "none"):
         return Choice(choice or "auto", tools, is_parallel)
-    if not tools and (choice == "required" or isinstance(choice, dict)):
-        raise BadOptionError("tool_choice", "asks for a tool, and no tools are given")
     match choice:
         case "required":
             return Choice("required", tools, is_parallel)

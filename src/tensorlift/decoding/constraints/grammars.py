@@ -5,7 +5,7 @@ import re
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 
-from tensorlift.decoding.constraints.schemas import MAX_CHARACTERS, is_plain, prepared
+from tensorlift.decoding.constraints.schemas import MAX_CHARACTERS, checked_schema, closed, has_one_of, is_plain
 from tensorlift.decoding.constraints.trial import problem_in_trial
 from tensorlift.decoding.options import Options
 from tensorlift.errors import BadOptionError
@@ -39,12 +39,15 @@ def schema_grammar(
     If `lenient`, the keywords that cannot be enforced are passed over.
     """
     style = {"item_separator": separators[0], "key_separator": separators[1], "whitespace_flexible": False}
-    ready = prepared(schema, option)
-    grammar: Grammar = {"json_schema": ready | {"x-guidance": style | {"lenient": lenient}}}
-    if problem := problem_with({"schema": grammar}) if is_plain(ready) else _problem_in_trial(grammar):
+    guidance = {"x-guidance": style | {"lenient": lenient}}
+    given = checked_schema(schema, option)
+    ready = closed(given)
+    # Closing their objects would hide that two branches overlap.
+    tried: Grammar = {"json_schema": (given if has_one_of(given) else ready) | guidance}
+    if problem := problem_with({"schema": tried}) if is_plain(ready) else _problem_in_trial(tried):
         keyword = next((f"`{name}`: " for word, name in _KEYWORDS.items() if problem.startswith(word)), "")
         raise BadOptionError(option, f"cannot be enforced: {keyword}{problem}")
-    return grammar
+    return {"json_schema": ready | guidance}
 
 
 def _regex_grammar(regex: object, vocabulary: LLTokenizer) -> Grammar:
@@ -76,8 +79,10 @@ def _problem_in_trial(grammar: Grammar) -> str:
 
 
 def one_line(message: str) -> str:
-    """Without the advice on llguidance's own options, which a caller cannot set."""
-    words = " ".join(re.sub(r"\^+|<non-verbose>|Enable '.*", "", message).split())
+    """Without a backtrace, or the advice on llguidance's own options, which a caller cannot set."""
+    if "has_pending_lexeme_bytes" in message:  # an assertion of its parser
+        return "a terminal that has not ended may be followed only by a special token. Put it in a [lazy] rule"
+    words = " ".join(re.sub(r"\^+|<non-verbose/?>|Enable '.*|<backtrace>(?s:.*)", "", message).split())
     return words if len(words) <= 400 else f"{words[:200]} ... {words[-200:]}"
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 
 import msgspec
@@ -47,22 +48,32 @@ def plain_json(value: object, option: str) -> Any:
     raise BadOptionError(option, f"is nested more than {MAX_DEPTH} levels deep")
 
 
-def prepared(given: object, option: str) -> Schema:
-    """From a dict or a pydantic class. What the result accepts, `given` accepts too."""
+def checked_schema(given: object, option: str) -> Schema:
+    """From a dict or a pydantic class."""
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         given = given.model_json_schema()
     if not isinstance(given, dict):
         raise BadOptionError(option, f"must be a JSON schema as a dict, or a pydantic class, not {given!r:.60}")
     schema = plain_json(given, option)
-    parts = list(_subschemas(schema))
-    for part in parts:
+    for part in _subschemas(schema):
         for keyword in [x for x, value in _VACUOUS.items() if part.get(x) == value]:
             del part[keyword]
+    return schema
+
+
+def closed(given: Schema) -> Schema:
+    """A copy whose objects have only the keys that they list."""
+    schema = deepcopy(given)
+    parts = list(_subschemas(schema))
     # Where two schemas describe one object, each would shut out the other's keys.
     if not any("allOf" in part or ("properties" in part and part.keys() & _COMBINE) for part in parts):
         for part in filter(_lists_its_keys, parts):
             part["additionalProperties"] = False
     return schema
+
+
+def has_one_of(schema: Schema) -> bool:
+    return any("oneOf" in part for part in _subschemas(schema))
 
 
 def is_plain(schema: Schema) -> bool:

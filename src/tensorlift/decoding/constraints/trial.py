@@ -5,6 +5,7 @@ exponential time. No count of a grammar's parts foretells all of that. This file
 imports nothing of ours.
 """
 
+import hashlib
 import os
 import subprocess
 import sys
@@ -19,11 +20,24 @@ MAX_SECONDS = 1.0  # of processor time
 # Well under that of any thread that would compile it later.
 _STACK_BYTES = 1 << 20
 _TOO_SLOW = 3
+# Each step of an agent brings all its tools again, and there may be hundreds.
+_REMEMBERED = 2048
 
 
-@lru_cache(32)
 def problem_in_trial(grammar: str) -> str:
     """Empty if it compiles. The child has a vocabulary of bytes, so a special token must be written as <[1]>."""
+    if not (known := _outcomes(hashlib.sha256(grammar.encode()).digest())):
+        known.append(_tried(grammar))
+    return known[0]
+
+
+@lru_cache(_REMEMBERED)
+def _outcomes(digest: bytes) -> list[str]:
+    """Empty until that grammar has been tried. The grammars themselves would be too large to keep."""
+    return []
+
+
+def _tried(grammar: str) -> str:
     environment = os.environ | {"PYTHONPATH": str(Path(llguidance.__file__).parents[1])}
     command = [sys.executable, "-S", "-P", __file__]
     child = subprocess.run(command, input=grammar.encode(), capture_output=True, env=environment)

@@ -36,7 +36,7 @@ _AWKWARD: list[Arguments] = [
 
 
 def learn(render: Render, stops: Collection[str], source: str = "", response_template: object = None) -> ReplyFormat:
-    """`stops` are the texts of the stop tokens, `source` is the chat template, and `response_template` the checkpoint's."""
+    """`stops` spell the stop tokens. `source` is the chat template, and `response_template` is the checkpoint's."""
     try:
         learnt = _learn(Probes(render, stops), source)
     except UnlearnableError as error:

@@ -45,7 +45,8 @@ class ReplyParser(Parser):
         self._awaits_id = None if self._awaits_id is None else 0
         joined: list[Part] = []
         for kind, run in groupby(certain, key=lambda part: part.kind):
-            joined += run if kind == "call" else [Part(kind, "".join(part.text for part in run))]
+            parts = list(run)
+            joined += parts if kind == "call" else [Part(kind, "".join(part.text for part in parts))]
         return joined
 
     def _emitter(self, kind: str) -> Callable[[str], None]:

@@ -1,4 +1,4 @@
-"""The grammar of a whole reply. It spells everything as the template would, and the parser reads all that it accepts."""
+"""The grammar of a whole reply. It spells everything as the template would, and the parser reads all it accepts."""
 
 import re
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ class _ReplyGrammar:
         return either([f"{lark.then(lark.terminal(_SPACE), opening)} {rest}", self._body("start")])
 
     def _body(self, place: Place) -> str:
-        """All that follows the reasoning. If the reply has just closed it, the white space after that is yet to come."""
+        """All that follows the reasoning. If the reply has just closed it, the white space after that is to come."""
         lark, reasoning, content = self._lark, self._syntax.reasoning, self._syntax.content
         space = margins(reasoning.close)[2] if reasoning and place == "reasoning" else ""
         opening = "" if place == "content" else content.open
