@@ -2,8 +2,10 @@
 
 python benchmarks/throughput.py MODEL ... --llama-bench PATH --openvino-python PATH --chart docs/speed.svg
 python benchmarks/throughput.py MODEL ... --llama-bench PATH --openvino-python PATH --phase prefill --prompt-tokens 4096
+python benchmarks/throughput.py FILE.gguf --llama-bench PATH
 
-transformers is a peer of the bf16 weights only. With --depth, llama.cpp is the only peer.
+transformers is a peer of the bf16 weights only. With --depth, llama.cpp is the only peer. So it is for a GGUF file,
+which both engines run as it is.
 """
 
 import argparse
@@ -23,6 +25,8 @@ from tables import header, row, summary
 from transformers_peer import Transformers
 
 import tensorlift
+from tensorlift.checkpoint.files import GGUF_SUFFIX
+from tensorlift.checkpoint.source import locate
 from tensorlift.runtime import speed
 
 PHASES = ("prefill", "decode")
@@ -53,7 +57,9 @@ def start_peers(
 ) -> dict[str, Peer]:
     """Loads and warms up each peer that can run this cell. `stack` stops their processes."""
     peers: dict[str, Peer] = {}
-    if options.openvino_python and not options.depth:
+    is_gguf = name.endswith(GGUF_SUFFIX)
+    has_others = not options.depth and not is_gguf
+    if options.openvino_python and has_others:
         openvino = OpenVino(options.openvino_python)
         try:
             rates = stack.enter_context(openvino.loaded(openvino.export(name, weights), threads))
@@ -63,8 +69,9 @@ def start_peers(
             note(f"OpenVINO is left out: {error}")
     if options.llama_bench:
         llama = LlamaCpp(options.llama_bench)
-        peers["llama.cpp"] = partial(llama.rates, llama.gguf(name, weights), threads, options.depth)
-    if weights == "auto" and not options.depth:
+        gguf = locate(name).path if is_gguf else llama.gguf(name, weights)
+        peers["llama.cpp"] = partial(llama.rates, gguf, threads, options.depth)
+    if weights == "auto" and has_others:
         eager = Transformers(name, threads, options.phases)
         note("transformers runs " + " and ".join(f"{phase} in {dtype}" for phase, dtype in eager.dtypes.items()))
         peers["transformers"] = eager.rates
@@ -146,7 +153,7 @@ def positive(text: str) -> int:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="+", help="bfloat16 checkpoints")
+    parser.add_argument("models", nargs="+", help="bfloat16 checkpoints, or GGUF files")
     parser.add_argument("--weights", nargs="+", choices=TYPES, default=list(TYPES))
     parser.add_argument("--llama-bench", type=Path, help="build/bin/llama-bench, within llama.cpp's source")
     parser.add_argument("--openvino-python", type=Path, help="VENV/bin/python, set up as openvino_peer.py says")
@@ -171,8 +178,9 @@ def main() -> None:
     print(header(["Phase", "Model", *COLUMNS]), flush=True)
     try:
         for name in options.models:
-            for weights in options.weights:
-                key = Path(name).name, weights.replace("auto", "bf16")
+            is_gguf = name.endswith(GGUF_SUFFIX)
+            for weights in ["auto"] if is_gguf else options.weights:
+                key = Path(name).name, "as stored" if is_gguf else weights.replace("auto", "bf16")
                 cells[key] = measure(name, weights, options)
                 for phase in options.phases:
                     print(row([phase, *key, *figures(cells[key], phase)]), flush=True)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tensorlift.backends.digest import digest
-from tensorlift.checkpoint.source import Source, content_hashes, fingerprint, locate
+from tensorlift.checkpoint.source import Source, content_hashes, locate
 from tensorlift.compiler import cache
 from tensorlift.errors import BadValueError, TensorliftError
 
@@ -25,7 +25,7 @@ class Origin(NamedTuple):
     def hashes(self) -> Hashes:
         """Of the files as they were loaded. Raises if they have changed since."""
         source = self.source
-        stamps = fingerprint(source.folder, source.adapter, source.trusts_code)
+        stamps = source.current_fingerprint()
         loaded, now = _recorded(source), _hashes(Source(source.name, source.folder, stamps))
         # A read-only cache has no record, and then only an equal stamp shows that a file is the same.
         loaded |= {name: now[name] for name, stamp in stamps.items() if source.fingerprint.get(name) == stamp}
@@ -46,10 +46,10 @@ def reduced(origin: Origin | None, weights_version: int) -> tuple[Callable[..., 
             "Save the new ones and load them, or call update_weights in the worker"
         )
     source = origin.source
-    is_folder = source.name == str(source.folder)
+    is_local = source.name == str(source.path)
     where = {
         "adapter": str(source.adapter) if source.adapter else None,
-        "revision": None if is_folder else source.folder.name,  # A snapshot is named after its commit.
+        "revision": None if is_local else source.folder.name,  # A snapshot is named after its commit.
         "trust_remote_code": source.trusts_code,
     }
     return unpickled, (FORMAT, origin.load, source.name, where, origin.hashes())

@@ -360,3 +360,47 @@ def test_code_is_downloaded_only_when_trusted_and_an_unpinned_hub_id_gets_a_warn
     assert not [x for x in recwarn if "revision" in str(x.message)]
     with pytest.warns(UserWarning, match="Pin the commit"):
         locate(REPO, trusts_code=True)
+
+
+GGUF_PARTS = ["Q8/big-00001-of-00002.gguf", "Q8/big-00002-of-00002.gguf"]
+GGUFS = dict.fromkeys(["small.gguf", *GGUF_PARTS, "README.md"], "GGUF")
+
+
+def test_only_the_named_gguf_is_downloaded(hub, monkeypatch):
+    hub.files = GGUFS
+    source = locate(f"{REPO}:small.gguf")
+    assert (source.name, os.listdir(source.folder)) == (f"{REPO}:small.gguf", ["small.gguf"])
+    hub.requests.clear()
+    assert locate(f"{REPO}:small.gguf") == source and len(hub.requests) == 1
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(f"{REPO}:small.gguf") == source
+    with pytest.raises(TensorliftError, match="HF_HUB_OFFLINE"):
+        locate(f"{REPO}:{GGUF_PARTS[0]}")
+
+
+def test_any_part_names_a_split_gguf_at_a_revision(hub):
+    hub.tags = {"v1": GGUFS}
+    source = locate(f"{REPO}:{GGUF_PARTS[1]}", revision="v1")
+    assert (source.gguf, source.folder.name, len(source.fingerprint)) == (GGUF_PARTS[0], commit_of(GGUFS), 2)
+    assert locate(source.folder / GGUF_PARTS[1]).fingerprint == source.fingerprint
+    (source.folder / GGUF_PARTS[1]).unlink()
+    with pytest.raises(TensorliftError, match=r"00002\.gguf is missing"):
+        locate(source.path)
+
+
+@pytest.mark.parametrize("name", [REPO, f"{REPO}:other.gguf", "."])
+def test_ggufs_are_listed_unless_one_is_named(hub, tmp_path, monkeypatch, name):
+    hub.files = GGUFS | {"config.json": "{}"}
+    monkeypatch.chdir(write(tmp_path, GGUFS))
+    with pytest.raises(TensorliftError, match=r"It has (Q8/big-00001-of-00002\.gguf, )?small\.gguf\.$"):
+        locate(name)
+
+
+def test_gguf_takes_no_adapter_and_no_path_out_of_its_snapshot(tmp_path, hub):
+    write(tmp_path, {"blob": "GGUF", "adapter_config.json": "{}", "adapter_model.safetensors": ""})
+    assert locate(tmp_path / "blob").gguf == "blob"
+    with pytest.raises(TensorliftError, match="cannot be merged into the GGUF"):
+        locate(tmp_path / "blob", adapter=tmp_path)
+    with pytest.raises(TensorliftError, match="does not exist"):
+        locate(f"{REPO}:../small.gguf")
+    assert not hub.requests

@@ -11,18 +11,25 @@ import msgspec
 from tensorlift.errors import TensorliftError, reporting
 
 CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TEMPLATES = "additional_chat_templates"
 _CONFIG_OR_TOKENIZER = re.compile(
-    rf"""(generation_|processor_)?config\.json
+    rf"""(generation_|processor_|hf_quant_)?config\.json
     | (tokenizer[^/]*|special_tokens_map|added_tokens|tekken|emoji)\.json
     | [^/]*vocab[^/]*\.(json|txt) | merges\.txt | [^/]+\.(model(\.v\d+)?|spm|tiktoken)
     | chat_template\.(jinja|json) | {TEMPLATES}/[^/]+\.jinja""",
     re.VERBOSE,
 )
+EXPORT = "tensorlift.json"
+EXPORT_PROGRAM = "program.json"
+_EXPORT_SHARD = re.compile(r"weights-\d{5}\.safetensors")
+GGUF_SUFFIX, GGUF_MAGIC = ".gguf", b"GGUF"
+_GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.DOTALL)
+_MOST_LISTED = 40
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
 
@@ -41,6 +48,12 @@ def code_files(present: Collection[str]) -> list[str]:
 
 def small_files(model: str, present: Collection[str], with_code: bool = False) -> list[str]:
     """The config, tokenizer, template and index among a checkpoint's files. Raises unless it is one we can read."""
+    if EXPORT in present:
+        return [name for name in (EXPORT, EXPORT_PROGRAM, "tokenizer.json") if name in present]
+    has_safetensors = CONFIG in present and any(name.endswith(".safetensors") for name in present)
+    if not has_safetensors and (ggufs := gguf_models(present)):
+        example = os.path.join(model, ggufs[0]) if os.path.isdir(model) else f"{model}:{ggufs[0]}"
+        raise TensorliftError(f"{model} has only GGUF files. Name one, as in {example}. It has {joined(ggufs)}.")
     if CONFIG not in present:
         raise TensorliftError(f"{model} has no {CONFIG}, so it is not a transformers checkpoint.")
     names = text_files(present) + (code_files(present) if with_code else [])
@@ -58,9 +71,37 @@ def small_files(model: str, present: Collection[str], with_code: bool = False) -
     raise TensorliftError(f"{model} has no weights: {WEIGHTS} is missing.")
 
 
+def is_gguf(path: str) -> bool:
+    """Ollama's files have no suffix."""
+    if not os.path.isfile(path):
+        return False
+    with reporting(f"Cannot read {path}", OSError), open(path, "rb") as file:
+        return path.endswith(GGUF_SUFFIX) or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+
+
+def gguf_parts(name: str) -> list[str]:
+    """The files of a model, given any one of them. llama.cpp numbers the parts of a split model in their names."""
+    if not (part := _GGUF_PART.fullmatch(name)) or not 1 <= int(part["number"]) <= int(part["count"]):
+        return [name]
+    return [f"{part['stem']}-{n:05}-of-{part['count']}{GGUF_SUFFIX}" for n in range(1, int(part["count"]) + 1)]
+
+
+def gguf_models(present: Collection[str]) -> list[str]:
+    """A split model goes by its first part."""
+    later = {name for name in present if (part := _GGUF_PART.fullmatch(name)) and int(part["number"]) > 1}
+    return sorted(name for name in present if name.endswith(GGUF_SUFFIX) and name not in later)
+
+
+def joined(names: list[str]) -> str:
+    more = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
 def weight_files(folder: Path, listed: Collection[str] = ()) -> list[str]:
     """`listed` stands for the folder's own files, where some are yet to be downloaded."""
     present = listed or os.listdir(folder)
+    if EXPORT in present:
+        return sorted(filter(_EXPORT_SHARD.fullmatch, present))
     # As in transformers, a single file wins over an index beside it.
     if WEIGHTS in present or INDEX not in present:
         return [WEIGHTS]

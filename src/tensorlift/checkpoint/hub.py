@@ -4,11 +4,12 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
-from tensorlift.checkpoint.files import CONFIG, small_files, weight_files
+from tensorlift.checkpoint.files import CONFIG, gguf_models, gguf_parts, joined, small_files, weight_files
 from tensorlift.errors import TensorliftError
 
 # With a snapshot in hand, a silent hub may delay the start only this long. Without one, waiting is all there is.
@@ -29,25 +30,38 @@ class _Revision(msgspec.Struct):
     siblings: list[_HubFile]
 
 
-def hub_snapshot(repo: str, revision: str, vet: Vet | None, with_code: bool = False) -> Path:
+def hub_snapshot(repo: str, revision: str, vet: Vet | None, with_code: bool = False, gguf: str | None = None) -> Path:
+    """With the checkpoint's files, or else with all the parts of the GGUF file that is named."""
     from huggingface_hub import constants
 
-    # The hub cache's documented layout, read directly: the client's own lookup costs 0.2 s of imports.
-    storage = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+    storage = _storage(repo)
     ref = storage / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() and os.access(ref, os.R_OK) else revision
     snapshot = path if (path := storage / "snapshots" / commit).is_dir() else None
+    if snapshot and gguf and _absent(snapshot, gguf_parts(gguf)):
+        snapshot = None
     if constants.is_offline_mode():
         if snapshot is None:
-            named = repo if revision == "main" else f"{repo} at the revision {revision}"
+            named = (f"{repo}:{gguf}" if gguf else repo) + (
+                "" if revision == "main" else f" at the revision {revision}"
+            )
             raise TensorliftError(f"{named} is neither a folder nor a downloaded model, and HF_HUB_OFFLINE is set.")
         return snapshot
-    if snapshot is not None and not _may_be_outdated(repo, revision, snapshot, constants.ENDPOINT, with_code):
+    if snapshot is not None and not _may_be_outdated(repo, revision, snapshot, constants.ENDPOINT, with_code, gguf):
         return snapshot
-    return _download(repo, revision, snapshot, vet, with_code)
+    return _download(repo, revision, snapshot, vet, with_code, gguf)
 
 
-def _may_be_outdated(repo: str, revision: str, snapshot: Path, endpoint: str, with_code: bool) -> bool:
+def _storage(repo: str) -> Path:
+    """The hub cache's documented layout, read directly: the client's own lookup costs 0.2 s of imports."""
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "--".join(["models", *repo.split("/")]))
+
+
+def _may_be_outdated(
+    repo: str, revision: str, snapshot: Path, endpoint: str, with_code: bool, gguf: str | None
+) -> bool:
     """Ask the hub once, anonymously. Silence means no; an answer that needs the hub's client to follow up means yes."""
     import ssl
     import threading
@@ -63,7 +77,7 @@ def _may_be_outdated(repo: str, revision: str, snapshot: Path, endpoint: str, wi
         try:
             with urllib.request.urlopen(url, timeout=_CHECK_SECONDS) as response:
                 current = msgspec.json.decode(response.read(), type=_Revision)
-            if current.sha != snapshot.name or _lacks_files(repo, snapshot, current, with_code):
+            if current.sha != snapshot.name or (not gguf and _lacks_files(repo, snapshot, current, with_code)):
                 outdated.set()
         except urllib.error.HTTPError as error:
             if error.code in (401, 403, 404):  # A private model: the client has the user's token.
@@ -95,7 +109,9 @@ def _absent(folder: Path, names: Iterable[str]) -> list[str]:
     return [name for name in names if not (folder / name).exists()]
 
 
-def _download(repo: str, revision: str, previous: Path | None, vet: Vet | None, with_code: bool) -> Path:
+def _download(
+    repo: str, revision: str, previous: Path | None, vet: Vet | None, with_code: bool, gguf: str | None
+) -> Path:
     """Fetch the revision's commit. `previous` is served only if the hub does not say what that is."""
     from huggingface_hub import HfApi, errors
 
@@ -114,16 +130,20 @@ def _download(repo: str, revision: str, previous: Path | None, vet: Vet | None, 
         raise TensorliftError(f"{repo} is not a folder, and asking the hub for it failed: {_cause(error)}") from error
 
     listed = [file.rfilename for file in info.siblings or ()]
-    small = small_files(repo, listed, with_code)
+    fetch = partial(hub.hf_hub_download, repo, revision=info.sha)
     try:
-        snapshot = Path(hub.hf_hub_download(repo, CONFIG, revision=info.sha)).parent
-        for name in _absent(snapshot, small):
-            hub.hf_hub_download(repo, name, revision=info.sha)
-        if (weights := _absent(snapshot, weight_files(snapshot, listed))) and vet:
-            vet(snapshot)
-        for name in weights:
+        if gguf:
+            snapshot, weights = _storage(repo) / "snapshots" / str(info.sha), _listed_parts(repo, gguf, listed)
+        else:
+            small = small_files(repo, listed, with_code)
+            snapshot = Path(fetch(CONFIG if CONFIG in small else small[0])).parent
+            for name in _absent(snapshot, small):
+                fetch(name)
+            if _absent(snapshot, weights := weight_files(snapshot, listed)) and vet:
+                vet(snapshot)
+        for name in _absent(snapshot, weights):
             print(f"Downloading {repo}: {name}", file=sys.stderr)
-            hub.hf_hub_download(repo, name, revision=info.sha)
+            fetch(name)
         if snapshot != previous and not _COMMIT.fullmatch(revision):
             # Last, so that an interrupted update leaves offline use intact. The branch may have moved on by now.
             (ref := snapshot.parents[1] / "refs" / revision).parent.mkdir(parents=True, exist_ok=True)
@@ -135,6 +155,12 @@ def _download(repo: str, revision: str, previous: Path | None, vet: Vet | None, 
     except Exception as error:
         raise TensorliftError(f"Downloading {repo} failed: {_cause(error)}") from error
     return snapshot
+
+
+def _listed_parts(repo: str, gguf: str, listed: list[str]) -> list[str]:
+    if lacking := [name for name in gguf_parts(gguf) if name not in listed]:
+        raise TensorliftError(f"{repo} has no file {lacking[0]}. It has {joined(gguf_models(listed)) or 'no GGUF'}.")
+    return gguf_parts(gguf)
 
 
 def _cause(error: Exception) -> str:

@@ -12,16 +12,20 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from stat import S_ISREG
 from typing import NamedTuple
 
 from tensorlift.checkpoint import files
-from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, TEMPLATES
+from tensorlift.checkpoint.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, GGUF_SUFFIX, MODELOPT_CONFIG, TEMPLATES
 from tensorlift.checkpoint.hub import Vet, hub_snapshot
 from tensorlift.errors import BadValueError, TensorliftError, reporting
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# A file's name becomes part of a path in the hub's cache, so no part of it may be "..".
+_HUB_GGUF = re.compile(rf"(?P<repo>\w[\w.-]*/\w[\w.-]*):(?P<file>(\w[\w.+ -]*/)*\w[\w.+ -]*\{GGUF_SUFFIX})", re.ASCII)
 # A revision becomes part of a path in the hub's cache, so no part of it may be "..".
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+_GGUF_CONFIG_BYTES = 1 << 16
 
 
 class Stamp(NamedTuple):
@@ -34,7 +38,7 @@ class Stamp(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A checkpoint on disk. `name` is its hub id or its absolute folder."""
+    """A checkpoint on disk. `name` is its name on the hub, or its absolute path."""
 
     name: str
     folder: Path
@@ -42,9 +46,22 @@ class Source:
     adapter: Path | None = None
     revision: str | None = None
     trusts_code: bool = False  # and so has that code in its fingerprint
+    gguf: str | None = None  # the file in the folder, or the first of its parts
+
+    @property
+    def path(self) -> Path:
+        """The GGUF file, or else the folder."""
+        return self.folder / self.gguf if self.gguf else self.folder
+
+    @property
+    def is_export(self) -> bool:
+        return files.EXPORT in self.fingerprint
+
+    def current_fingerprint(self) -> dict[str, Stamp]:
+        return fingerprint(self.folder, self.adapter, self.trusts_code, self.gguf)
 
     def check_unchanged(self) -> None:
-        if fingerprint(self.folder, self.adapter, self.trusts_code) != self.fingerprint:
+        if self.current_fingerprint() != self.fingerprint:
             raise TensorliftError(f"{self.name} changed while it was being compiled. Load it again.")
 
 
@@ -55,7 +72,7 @@ def locate(
     vet: Vet | None = None,
     trusts_code: bool = False,
 ) -> Source:
-    """Find a folder, or else a hub id, downloading whatever its revision lacks on disk."""
+    """Find a folder or a GGUF file, or else a name on the hub, downloading whatever its revision lacks on disk."""
     if revision is not None and not (isinstance(revision, str) and _REVISION.fullmatch(revision)):
         raise BadValueError(f"revision must be a branch, a tag or a commit, not {revision!r:.200}")
     adapter = None if adapter is None else _adapter_folder(adapter)
@@ -66,8 +83,15 @@ def locate(
             raise BadValueError(f"a revision goes with a hub id, and {given} is a folder")
         folder = utf8_path(path)
         return Source(str(folder), folder, fingerprint(folder, adapter, trusts_code), adapter, None, trusts_code)
+    on_hub = _HUB_GGUF.fullmatch(given) if isinstance(model, str) and not os.path.exists(path) else None
+    if on_hub or files.is_gguf(path):
+        if adapter:
+            raise BadValueError(f"an adapter cannot be merged into the GGUF file {given}. Use its original checkpoint")
+        return _hub_gguf(on_hub["repo"], on_hub["file"], revision) if on_hub else _local_gguf(Path(path), revision)
     if os.path.exists(path):
         raise TensorliftError(f"{given} is a file. Pass the folder that holds {CONFIG} and the safetensors weights.")
+    if given.endswith(GGUF_SUFFIX):
+        raise TensorliftError(f"The file {given!r} does not exist. One on the hub is named as org/name:file.gguf.")
     if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
         raise TensorliftError(f"The folder {given!r} does not exist.")
     if trusts_code and revision is None:
@@ -85,6 +109,20 @@ def locate(
             stacklevel=3,
         )
     return source
+
+
+def _local_gguf(path: Path, revision: str | None) -> Source:
+    if revision is not None:
+        raise BadValueError(f"a revision goes with a hub id, and {path} is a file")
+    # A link keeps its own name, by which the other parts are found.
+    folder, first = utf8_path(path.parent), files.gguf_parts(path.name)[0]
+    return Source(str(folder / first), folder, fingerprint(folder, gguf=first), gguf=first)
+
+
+def _hub_gguf(repo: str, name: str, revision: str | None) -> Source:
+    first = files.gguf_parts(name)[0]
+    folder = hub_snapshot(repo, revision or "main", None, gguf=first)
+    return Source(f"{repo}:{first}", folder, fingerprint(folder, gguf=first), revision=revision, gguf=first)
 
 
 def _other_revision(source: Source) -> str | None:
@@ -119,9 +157,14 @@ def _adapter_folder(adapter: object) -> Path:
     return folder
 
 
-def fingerprint(folder: Path, adapter: Path | None = None, with_code: bool = False) -> dict[str, Stamp]:
+def fingerprint(
+    folder: Path, adapter: Path | None = None, with_code: bool = False, gguf: str | None = None
+) -> dict[str, Stamp]:
     """Every file that defines the model, by a name that a copy keeps. Raises if one of them is missing."""
     try:
+        if gguf:
+            parts = enumerate(files.gguf_parts(gguf), 1)
+            return {f"part-{number}{GGUF_SUFFIX}": _stamp(folder / name) for number, name in parts}
         present = _listing(folder)
         own = files.small_files(str(folder), present, with_code) + files.weight_files(folder, present)
         paths = {name: folder / name for name in own}
@@ -137,7 +180,8 @@ def fingerprint(folder: Path, adapter: Path | None = None, with_code: bool = Fal
 
 def defines_parameters(name: str) -> bool:
     """Of a file in a fingerprint. Code says which tensor is which parameter. The other files are about text."""
-    return name.endswith((".safetensors", ".py")) or name in (CONFIG, f"adapter/{ADAPTER_CONFIG}")
+    configs = CONFIG, MODELOPT_CONFIG, f"adapter/{ADAPTER_CONFIG}"
+    return name.endswith((".safetensors", GGUF_SUFFIX, ".py")) or name in configs
 
 
 def code_hashes(folder: Path) -> dict[str, str]:
@@ -155,8 +199,17 @@ def content_hash(stamp: Stamp) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def config_hash(source: Source) -> str:
+    """Quick to find, and the same for a copy. A GGUF file begins with its config."""
+    if not source.gguf:
+        return content_hash(source.fingerprint[files.EXPORT if source.is_export else CONFIG])
+    with reporting(f"Cannot read {source.path}", OSError), source.path.open("rb") as file:
+        return hashlib.sha256(file.read(_GGUF_CONFIG_BYTES)).hexdigest()
+
+
 def _stamp(path: Path) -> Stamp:
-    stat = path.stat()
+    if not S_ISREG((stat := path.stat()).st_mode):  # A device could be hashed for ever.
+        raise TensorliftError(f"{path} is not a regular file.")
     return Stamp(path.resolve(), stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino))
 
 

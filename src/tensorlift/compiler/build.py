@@ -1,7 +1,8 @@
 """The part of compiling that needs the frontend. It runs on a cache miss only, and is what imports torch."""
 
 import gc
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import msgspec
 from tensorlift.backends import files
 from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
+from tensorlift.checkpoint.files import CONFIG
 from tensorlift.checkpoint.source import Source, code_hashes
 from tensorlift.compiler import cache
 from tensorlift.compiler.generate import build_image
@@ -18,10 +20,11 @@ from tensorlift.compiler.traced import write_trace
 from tensorlift.frontend.blocks import export_blocks
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.vetting import stand_in, vet_config
+from tensorlift.frontend.gguf import GgufCheckpoint
 from tensorlift.frontend.language_model import lift_language_model, trace_key
 from tensorlift.frontend.parameters import check_module, parameter_reader
 from tensorlift.frontend.state_dicts import StateLayout, layout_of
-from tensorlift.frontend.text import export_module_text, export_text
+from tensorlift.frontend.text import export_gguf_text, export_module_text, export_text
 from tensorlift.frontend.threads import torch_threads
 
 
@@ -37,20 +40,26 @@ def vet_download(folder: Path, settings: Settings) -> None:
 def vet_checkpoint(source: Source, settings: Settings) -> None:
     """The same for a whole checkpoint, before its weights are hashed."""
     settings.progress("Reading the checkpoint", 0, None)
-    with _torch_threads(settings), cache.building(source.name, source.check_unchanged) as builder:
-        model = Checkpoint(source.folder, source.adapter, settings.trusts_code).model
-        _program_stage(builder.stage, source.folder, model, settings)
+    with (
+        _torch_threads(settings),
+        cache.building(source.name, source.check_unchanged) as builder,
+        _opened(source) as (checkpoint, folder),
+    ):
+        _program_stage(builder.stage, folder, checkpoint.model, settings)
 
 
 def build_checkpoint(source: Source, directory: Path, settings: Settings, stages: cache.Stages, key: object) -> None:
     """`key` stands for the files that the parameters are read from."""
     settings.progress("Reading the checkpoint", 0, None)
-    with _torch_threads(settings):
-        model = (checkpoint := Checkpoint(source.folder, source.adapter, settings.trusts_code)).model
-        export_text(source.folder, directory, source.adapter, settings.trusts_code)
+    with _torch_threads(settings), _opened(source) as (checkpoint, folder):
+        model = checkpoint.model
+        if isinstance(checkpoint, GgufCheckpoint):
+            export_gguf_text(checkpoint.header, directory)
+        else:
+            export_text(folder, directory, source.adapter, settings.trusts_code)
         read = parameter_reader(model, checkpoint.read, finite=settings.weights != "auto")
-        export_blocks(model, source.folder, directory)
-        traced = _program_stage(stages, source.folder, model, settings)
+        export_blocks(model, folder, directory)
+        traced = _program_stage(stages, folder, model, settings)
         build_image(traced, read, directory, settings, stages, key, checkpoint.unused_note)
         _write_layout(layout_of(model, checkpoint.dtype), directory)
     # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.
@@ -70,6 +79,18 @@ def build_module(
         _trace(module, settings, directory, has_weights=True)
         build_image(directory, read, directory, settings, cache.uncached(directory))
         _write_layout(layout_of(module, lambda name: module.get_parameter(name).dtype), directory)
+
+
+@contextmanager
+def _opened(source: Source) -> Iterator[tuple[Checkpoint | GgufCheckpoint, Path]]:
+    """The checkpoint, and a folder with its config. The files that lie beside a GGUF file are no part of it."""
+    if not source.gguf:
+        yield Checkpoint(source.folder, source.adapter, source.trusts_code), source.folder
+        return
+    checkpoint = GgufCheckpoint(source.path)
+    with system.temporary_folder() as folder:
+        (folder / CONFIG).write_bytes(msgspec.json.encode(checkpoint.fields))
+        yield checkpoint, folder
 
 
 def _write_layout(layout: StateLayout, directory: Path) -> None:

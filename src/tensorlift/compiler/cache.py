@@ -40,7 +40,14 @@ MAKERS = {
     "image": (("compiler",), ("torch", "transformers", "tokenizers", "gguf", "llvmlite")),
     "program": (("frontend.language_model", "frontend.parameters", "compiler.traced"), ("torch", "transformers")),
     "weights": (
-        ("frontend.checkpoint", "frontend.parameters", "weights", "backends.cpu.quantiser", "backends.gpu.layout"),
+        (
+            "frontend.checkpoint",
+            "frontend.gguf",
+            "frontend.parameters",
+            "weights",
+            "backends.cpu.quantiser",
+            "backends.gpu.layout",
+        ),
         ("torch", "transformers", "gguf", "llvmlite"),
     ),
     "code": (("backends.cpu.jit", "backends.files"), ("llvmlite",)),

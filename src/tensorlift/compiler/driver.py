@@ -1,13 +1,14 @@
 """From a checkpoint to its image in the cache, by the least work that proves the image right."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
 from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.digest import digest
-from tensorlift.checkpoint.files import CONFIG
-from tensorlift.checkpoint.source import Source, content_hash, content_hashes, defines_parameters
+from tensorlift.checkpoint.files import EXPORT
+from tensorlift.checkpoint.source import Source, config_hash, content_hashes, defines_parameters
 from tensorlift.compiler import cache
 from tensorlift.compiler.settings import Settings
 
@@ -16,7 +17,7 @@ QUICK_TO_HASH = 1 << 30
 
 
 def vet_download(folder: Path, settings: Settings) -> None:
-    _build_steps(settings).vet_download(folder, settings)
+    _build_steps(settings, (folder / EXPORT).is_file()).vet_download(folder, settings)
 
 
 def compiled(source: Source, settings: Settings) -> Path:
@@ -35,11 +36,12 @@ def compiled(source: Source, settings: Settings) -> Path:
 
     hashes = _hashes(source, settings)
     manifest.hashes = {digest(source.fingerprint[name]): contents for name, contents in hashes.items()}
+    manifest.hashes["config"] = config_hash(source)
     image = cache.stage_path("image", (hashes, choices))
 
     def build(directory: Path) -> None:
         key = {name: contents for name, contents in hashes.items() if defines_parameters(name)}
-        _build_steps(settings).build_checkpoint(source, directory, settings, builder.stage, key)
+        _build_steps(settings, source.is_export).build_checkpoint(source, directory, settings, builder.stage, key)
 
     try:
         with cache.building(source.name, source.check_unchanged) as builder:
@@ -57,16 +59,18 @@ def _hashes(source: Source, settings: Settings) -> dict[str, str]:
     hashes = {name: known.get(digest(stamp), "") for name, stamp in source.fingerprint.items()}
     unknown = {name: stamp for name, stamp in source.fingerprint.items() if not hashes[name]}
     is_slow = sum(stamp.size for stamp in unknown.values()) > QUICK_TO_HASH
-    if is_slow and content_hash(source.fingerprint[CONFIG]) not in known.values():
+    if is_slow and config_hash(source) not in known.values():
         # This is no copy, so it may be refused, and that should not wait for the hashes.
-        _build_steps(settings).vet_checkpoint(source, settings)
+        _build_steps(settings, source.is_export).vet_checkpoint(source, settings)
     if unknown:
         settings.progress("Hashing the checkpoint", 0, None)
     return hashes | content_hashes(unknown)
 
 
-def _build_steps(settings: Settings) -> ModuleType:
-    """Imported only on a miss, since they import torch."""
+def _build_steps(settings: Settings, is_export: bool) -> ModuleType:
+    """Imported only on a miss, since a checkpoint's import torch."""
+    if is_export:
+        return import_module("tensorlift.compiler.from_export")
     if "tensorlift.compiler.build" not in sys.modules:
         settings.progress("Importing PyTorch", 0, None)
     with collector_paused():

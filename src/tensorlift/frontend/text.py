@@ -12,6 +12,8 @@ from transformers import GenerationConfig, PreTrainedConfig, TokenizersBackend
 from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE, TextSettings
 from tensorlift.errors import reporting
 from tensorlift.frontend.checkpoint.tensors import read_json
+from tensorlift.frontend.gguf import tokenizer as gguf_tokenizer
+from tensorlift.frontend.gguf.header import Header
 from tensorlift.frontend.tokenizer import chat_template, given_tokenizer, read_tokenizer
 
 T = TypeVar("T")
@@ -40,6 +42,11 @@ def export_text(folder: Path, entry: Path, adapter: Path | None = None, trusts_c
     """Writes what the checkpoint in `folder` says about text into the directory `entry`."""
     tokenizer = read_tokenizer(folder, adapter, trusts_code)
     _write(tokenizer, read_settings(folder, tokenizer, adapter), entry)
+
+
+def export_gguf_text(header: Header, entry: Path) -> None:
+    tokenizer = gguf_tokenizer.read_tokenizer(header)
+    _write(tokenizer, _settings({}, {str(header.path): gguf_tokenizer.generation_fields(header)}, tokenizer), entry)
 
 
 def export_module_text(module: object, given: object, stop_ids: Iterable[int] | None, entry: Path) -> None:
