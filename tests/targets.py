@@ -12,6 +12,7 @@ class EmulatedAvx512(Avx512):
     has_bfloat16_dot = has_byte_dot = True
     vector_constraint = None
     bfloat16_dot, pair_products, pair_sums = Target.bfloat16_dot, Target.pair_products, Target.pair_sums
+    look_up = Target.look_up
 
     def byte_dot(self, total, codes, x):
         for shift in range(0, 32, 8):
@@ -23,7 +24,7 @@ class EmulatedNeon(Neon):
     """The kernels for dotprod and i8mm on another CPU's vectors, with those instructions spelled out."""
 
     has_fma = False
-    from_float16, to_float16 = Target.from_float16, Target.to_float16
+    from_float16, to_float16, look_up = Target.from_float16, Target.to_float16, Target.look_up
 
     @staticmethod
     def multiply_bytes(instruction, total, left, right):

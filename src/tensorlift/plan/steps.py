@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorlift.plan.formula import Formula, X
-from tensorlift.plan.statics import FloatType
+from tensorlift.plan.statics import Coding, FloatType
 from tensorlift.plan.sweeps import Sweeps
 from tensorlift.plan.views import Operands, View
 from tensorlift.specs import Mask, Symbol
@@ -60,6 +60,7 @@ class RowStep(Step):
 class LookupStep(Step):
     ids: View
     table: Matrix
+    coding: frozenset[Coding] = frozenset()
 
 
 @dataclass(eq=False)
@@ -74,7 +75,7 @@ class MatmulStep(Step):
     """output = epilogue(prologue(x, vectors)·Wᵀ for each of the `matrices`, operands).
 
     The epilogue knows each product by its matrix's name. With `repeat` above 1, each token has that many rows. With
-    `expert_ids`, the matrices are cubes, and each row has its own expert.
+    `expert_ids`, the matrices are cubes, and each row has its own expert. `coding` is empty unless they are coded.
     """
 
     x: View
@@ -85,12 +86,16 @@ class MatmulStep(Step):
     vectors: Operands = field(default_factory=Operands)
     epilogue: Formula = X
     operands: Operands = field(default_factory=Operands)
+    coding: frozenset[Coding] = frozenset()
 
     @property
     def is_plain(self) -> bool:
         return self.repeat == 1 and self.expert_ids is None
 
     def has_rows_of(self, other: "MatmulStep") -> bool:
+        """Whether one staged row serves both."""
+        if self.coding != other.coding:
+            return False
         ids, other_ids = self.expert_ids, other.expert_ids
         same_experts = ids.same_as(other_ids) if ids and other_ids else ids is other_ids
         same_prologue = self.prologue == other.prologue and self.vectors.same_as(other.vectors)

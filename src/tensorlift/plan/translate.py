@@ -10,7 +10,7 @@ from tensorlift import specs
 from tensorlift.plan import rows, steps
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.scan import scan_step
-from tensorlift.plan.statics import FloatType, Statics, float_type
+from tensorlift.plan.statics import FloatType, Statics
 from tensorlift.plan.steps import Step
 from tensorlift.plan.views import Buffer, ElementType, Operands, View
 from tensorlift.reference.layout import rearrange
@@ -74,7 +74,8 @@ class Translator:
                 return self._map(reduce(partial(Formula.of, "add" if spec.op == "sum" else "max"), parts), operands, y)
             case specs.EmbeddingSpec():
                 ids = self._in_runs(view(spec.ids), dtype="int32")
-                return self._add(steps.LookupStep(ids, (steps.Rows(spec.table),), output=y))
+                table, coding = (steps.Rows(spec.table),), self._statics.coding(spec.table)
+                return self._add(steps.LookupStep(ids, table, coding, output=y))
             case specs.LinearSpec() if spec.bias:
                 product = self._matmul(spec, View.fresh(*y.shape))
                 return self._map(X + rows.BIAS, dict(x=product, bias=view(spec.bias)), y)
@@ -102,7 +103,8 @@ class Translator:
     def _matmul(self, spec: specs.LinearSpec | specs.ExpertLinearSpec, y: View) -> View:
         x, matrix = self._groups(spec.x), (steps.Rows(spec.weight),)
         ids = self._in_runs(self._view(spec.ids), 1, "int32") if isinstance(spec, specs.ExpertLinearSpec) else None
-        return self._add(steps.MatmulStep(x, {"x": matrix}, len(x.columns), ids, output=y))
+        coding = self._statics.coding(spec.weight)
+        return self._add(steps.MatmulStep(x, {"x": matrix}, len(x.columns), ids, coding=coding, output=y))
 
     def _attention(self, spec: specs.AttentionSpec, y: View) -> View:
         def per_head(symbol: Symbol | UnsetType | None) -> View | None:
@@ -150,7 +152,7 @@ class Translator:
     def _projected_type(self, *symbols: Symbol) -> FloatType:
         """Eager PyTorch would hold a value in the type of the weight that made it. Only float32 holds two types."""
         latest = (self._projections.get(symbol, (0, None)) for symbol in symbols)
-        types = {float_type(self._statics.stored(weight)) if weight else "float32" for _, weight in latest}
+        types = {self._statics.type_of(weight) if weight else "float32" for _, weight in latest}
         return types.pop() if len(types) == 1 else "float32"
 
     def _shape(self, symbol: Symbol) -> tuple[int, ...]:

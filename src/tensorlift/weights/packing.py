@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.plan.statics import FloatType
+from tensorlift.weights.coded_panels import CodedPanels
 from tensorlift.weights.quantised import QuantisedPanels
 
 _PIECE_BYTES = 1 << 20
@@ -48,7 +49,7 @@ class Panels(NamedTuple):
         return ceil_div(outputs, self.width)
 
 
-AnyPanels = Panels | QuantisedPanels
+AnyPanels = Panels | QuantisedPanels | CodedPanels
 
 
 def in_pieces(matrices: Sequence[np.ndarray], panels: AnyPanels) -> Iterator[list[np.ndarray]]:

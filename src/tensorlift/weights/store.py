@@ -1,29 +1,34 @@
 """Writes a plan's weights to files, a tensor at a time, and says where they lie."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
 
+from tensorlift.checkpoint.coded import Coded, Format, concatenated
 from tensorlift.plan import Plan
-from tensorlift.plan.statics import FloatType, Statics, float_type, in_one_type
+from tensorlift.plan.coded_layouts import taken
+from tensorlift.plan.statics import FloatType, Statics, Stored, float_type, in_one_type
 from tensorlift.plan.steps import LookupStep, MatmulStep, Matrix, Step
 from tensorlift.specs import Symbol
+from tensorlift.weights.coded_panels import CodedPanels, group_depths, pack_coded
 from tensorlift.weights.packing import AnyPanels, Panels, pack
 from tensorlift.weights.precision import quantised_bits
-from tensorlift.weights.quantised import QuantisedPanels, column_factors
+from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels, column_factors
+from tensorlift.weights.rotated import pack_rotated, rotated_format
 
-MATRICES, _PLACES = "matrices.bin", "places.json"
+MATRICES, _PLACES, _WIDENINGS = "matrices.bin", "places.json", "widenings.json"
 ALIGNMENT = 64
 # Linux keeps writes of this size and alignment in huge pages, which decode reads about a tenth faster.
 WRITE_BYTES = 2 << 20
 
 Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterable[np.ndarray]]
-# Gives cubes [experts, outputs, depth] in a backend's form, quantised to so many bits if any.
-Packer = Callable[[Sequence[np.ndarray], int | None], Iterable[np.ndarray]]
+# Each is [experts, outputs, depth]. Either all are arrays of one type, or all are coded and stack with each other.
+Cubes = Sequence[Stored]
+# Gives cubes in a backend's form. Arrays are quantised to so many bits, if any.
+Packer = Callable[[Cubes, int | None], Iterable[np.ndarray]]
 # The packed matrices, the tables over positions, and the small weights that remain, such as norms and biases.
 StoredFile = Literal["matrices", "tables", "vectors"]
 
@@ -37,14 +42,15 @@ class Forms(Protocol):
 
 
 class Stack(NamedTuple):
-    """The matrices that one step reads together."""
+    """The matrices that one step reads together, and the bits that were asked for. Coded ones keep their own."""
 
     matrices: tuple[Matrix, ...]
     bits: int | None
 
     @staticmethod
     def of(step: LookupStep | MatmulStep, bits: Mapping[Step, int]) -> "Stack":
-        return Stack((step.table,) if isinstance(step, LookupStep) else tuple(step.matrices.values()), bits.get(step))
+        matrices = (step.table,) if isinstance(step, LookupStep) else tuple(step.matrices.values())
+        return Stack(matrices, None if step.coding else bits.get(step))
 
     def origin(self, statics: Statics) -> object:
         return self.bits, [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in self.matrices]
@@ -59,6 +65,21 @@ class Placed(NamedTuple):
     experts: int
     outputs: int
     depth: int
+    bits: int | None = None  # to which floats were quantised
+    format: Format | None = None  # of coded matrices
+
+    @staticmethod
+    def of(offset: int, cubes: Cubes, bits: int | None) -> "Placed":
+        first = cubes[0]
+        (experts, outputs, depth), form = first.shape, first.format if isinstance(first, Coded) else None
+        return Placed("matrices", offset, float_type(first), experts, outputs, depth, None if form else bits, form)
+
+    def panels(self, forms: Forms) -> AnyPanels:
+        if (form := self.format) and form.is_rotated:
+            return forms.quantised_panels(form.bits, self.depth)._replace(blocks=form.group // BLOCK)
+        if form:
+            return CodedPanels.smallest(form, forms.panels("float32", self.depth).width, self.depth)
+        return panels_for(forms, self.dtype, self.depth, self.bits)
 
 
 class WeightFile:
@@ -85,49 +106,95 @@ class WeightFile:
 
 
 def stacks_of(plan: Plan, weights: str) -> list[Stack]:
-    """In the order of their first use. An embedding reads the packed form too, so a tied head is stored once."""
+    """In the order of their last use. An embedding reads the packed form too, so a tied head is stored once."""
     bits = quantised_bits(plan, weights)
-    return list(dict.fromkeys(Stack.of(step, bits) for step in plan.steps if isinstance(step, LookupStep | MatmulStep)))
+    steps = (step for step in reversed(plan.steps) if isinstance(step, LookupStep | MatmulStep))
+    return list(dict.fromkeys(Stack.of(step, bits) for step in steps))[::-1]
 
 
 def pack_stacks(
-    stacks: Sequence[Stack], statics: Statics, packer: Packer, directory: Path, progress: Callable[[int, int], None]
+    stacks: Sequence[Stack],
+    statics: Statics,
+    packer: Packer,
+    directory: Path,
+    progress: Callable[[int, int], None],
+    read: Callable[[Stack], Cubes] | None = None,
 ) -> None:
+    """`read` may give other cubes than the statics' own."""
     places = []
     with (directory / MATRICES).open("wb") as opened:
         file = WeightFile(opened)
-        for matrices, bits in stacks:
-            cubes = read_cubes(statics, matrices)
-            places.append(Placed("matrices", file.write(packer(cubes, bits)), float_type(cubes[0]), *cubes[0].shape))
+        for stack in stacks:
+            cubes = read(stack) if read else read_cubes(statics, stack.matrices)
+            places.append(Placed.of(file.write(packer(cubes, stack.bits)), cubes, stack.bits))
             del cubes  # Or two would be in memory while the next is read.
             progress(len(places), len(stacks))
         file.finish()
     (directory / _PLACES).write_bytes(msgspec.json.encode(places))
+    (directory / _WIDENINGS).write_bytes(msgspec.json.encode(statics.widenings))
 
 
 def read_places(directory: Path) -> list[Placed]:
     return msgspec.json.decode((directory / _PLACES).read_bytes(), type=list[Placed])
 
 
-def in_panels(forms: Forms, quantise: Quantise, cubes: Sequence[np.ndarray], bits: int | None) -> Iterator[np.ndarray]:
-    panels = panels_for(forms, float_type(cubes[0]), cubes[0].shape[-1], bits)
+def widening_notices(directory: Path) -> list[str]:
+    """One for all the large coded matrices that were packed as floats, if there are any."""
+    formats = msgspec.json.decode((directory / _WIDENINGS).read_bytes(), type=dict[str, str])
+    if not formats:
+        return []
+    (name, form), *others = formats.items()
+    which = f"{name} ({form})" + (f" and {len(others)} other quantised matrices" if others else "")
+    return [
+        f"{which} had to be widened to float32, which is as exact but takes more memory and time. The model computes"
+        " with the weights or regroups their columns, or the format's groups suit no kernel."
+    ]
+
+
+def in_panels(forms: Forms, quantise: Quantise, cubes: Cubes, bits: int | None) -> Iterator[np.ndarray]:
+    panels = Placed.of(0, cubes, bits).panels(forms)
+    if coded := [cube for cube in cubes if isinstance(cube, Coded)]:
+        assert not isinstance(panels, Panels)
+        yield from pack_coded(coded, panels) if isinstance(panels, CodedPanels) else pack_rotated(coded, panels)
+        return
+    assert not isinstance(panels, CodedPanels)
+    arrays = [cube for cube in cubes if isinstance(cube, np.ndarray)]
     if isinstance(panels, QuantisedPanels):
-        yield (factors := column_factors(cubes))
-    for expert in zip(*cubes, strict=True):
+        yield (factors := column_factors(arrays))
+    for expert in zip(*arrays, strict=True):
         yield from pack(expert, panels) if isinstance(panels, Panels) else quantise(expert, panels, factors)
 
 
-def panels_for(forms: Forms, dtype: FloatType, depth: int, bits: int | None) -> AnyPanels:
+def panels_for(forms: Forms, dtype: FloatType, depth: int, bits: int | None) -> Panels | QuantisedPanels:
     return forms.quantised_panels(bits, depth) if bits else forms.panels(dtype, depth)
 
 
-def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> list[np.ndarray]:
-    """Each as [experts, outputs, depth], all in one type."""
-    read = cache(statics.stored)  # Gate and up may be rows of one tensor.
-    arrays = in_one_type([_stacked(matrix, read) for matrix in matrices])
-    return [array[None] if array.ndim == 2 else array for array in arrays]
+def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> Cubes:
+    """Coded matrices stay so, unless no kernel could read them together."""
+    stored = {symbol: statics.stored(symbol) for symbol in dict.fromkeys(x.symbol for rows in matrices for x in rows)}
+    coded = {symbol: x for symbol, x in stored.items() if isinstance(x, Coded)}
+    if len(coded) == len(stored) and _can_pack(list(coded.values())):
+        parts = [[coded[x] if rows is None else taken(coded[x], rows, -2) for x, rows in matrix] for matrix in matrices]
+        return [(part[0] if len(part) == 1 else concatenated(part)).rearranged(_as_cube) for part in parts]
+    arrays = {symbol: statics.plain(x, [symbol]) for symbol, x in stored.items()}
+    return list(map(_as_cube, in_one_type([_stacked(matrix, arrays) for matrix in matrices])))
 
 
-def _stacked(matrix: Matrix, read: Callable[[Symbol], np.ndarray]) -> np.ndarray:
-    parts = in_one_type([read(symbol) if rows is None else read(symbol).take(rows, -2) for symbol, rows in matrix])
+def _can_pack(matrices: Sequence[Coded]) -> bool:
+    first, form = matrices[0], matrices[0].format
+    if first.is_transposed or not all(map(first.stacks_with, matrices)):
+        return False
+    if not form.is_rotated:
+        return bool(group_depths(form, first.depth))
+    own = rotated_format(form.bits, form.group // BLOCK)._replace(name=form.name, dtype=form.dtype)
+    sizes = [np.abs(x.multipliers).max() for x in matrices if x.multipliers is not None]
+    return form.bits in (4, 6, 8) and form == own and max(sizes, default=0) <= MOST_MULTIPLIER
+
+
+def _as_cube(array: np.ndarray) -> np.ndarray:
+    return array[None] if array.ndim == 2 else array
+
+
+def _stacked(matrix: Matrix, arrays: Mapping[Symbol, np.ndarray]) -> np.ndarray:
+    parts = in_one_type([arrays[symbol] if rows is None else arrays[symbol].take(rows, -2) for symbol, rows in matrix])
     return parts[0] if len(parts) == 1 else np.concatenate(parts)

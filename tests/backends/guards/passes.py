@@ -47,7 +47,7 @@ class Layout:
                 return argument
 
             def place(self, step):
-                file, offset, dtype, _, outputs, depth = placed = super().place(step)
+                file, offset, dtype, _, outputs, depth, *_ = placed = super().place(step)
                 if file == "tables":
                     layout.weight_bytes[file, offset] = outputs * depth * np.dtype(dtype).itemsize
                 return placed

@@ -35,7 +35,7 @@ from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.steps import stride_of
 from tensorlift.plan.views import View
 from tensorlift.weights.packing import Panels
-from tensorlift.weights.store import Placed, Stack, panels_for
+from tensorlift.weights.store import Placed, Stack
 
 _SEGMENTS = Argument("segments")
 # A convolution's channels are shared out in groups of about this many.
@@ -77,11 +77,11 @@ class CpuLauncher(Launcher[Emitter]):
             case steps.SelectStep(x):
                 self.add(SelectKernel(x.size), rows=rows, y=y, x=self.start(x), chosen=Argument("wanted_rows"))
             case steps.LookupStep(ids):
-                file, offset, dtype, _, _, depth = self.place(step)
-                panels = panels_for(self._target, dtype, depth, self.bits.get(step))
+                place = self.place(step)
                 # A table lies row after row, for every backend.
-                lookup = LookupKernel(Panels(dtype, 1, depth) if file == "tables" else panels, ids.size, ids.stride)
-                self.add(lookup, rows=rows, y=y, ids=self.start(ids), table=Argument(file, offset))
+                panels = Panels(place.dtype, 1, place.depth) if place.file == "tables" else place.panels(self._target)
+                lookup, table = LookupKernel(panels, ids.size, ids.stride), Argument(place.file, place.offset)
+                self.add(lookup, rows=rows, y=y, ids=self.start(ids), table=table)
             case steps.TopKStep(x):
                 self.add(TopKKernel(Runs.of(x), step.output.shape[-1]), rows=rows, y=y, x=self._base(x))
             case steps.GatherStep(x, indices):
@@ -103,19 +103,20 @@ class CpuLauncher(Launcher[Emitter]):
                 raise TypeError(f"{type(step).__name__} has no CPU kernel")
 
     def _matmul(self, step: steps.MatmulStep, tokens: Argument, y: Argument) -> None:
-        file, offset, dtype, experts, outputs, depth = self.place(step)
-        panels = panels_for(self._target, dtype, depth, self.bits.get(step))
-        weights, source, routing = Argument(file, offset), Runs.of(step.x, panels.depth), None
+        place = self.place(step)
+        panels, offset, experts, outputs = place.panels(self._target), place.offset, place.experts, place.outputs
+        weights, source, routing = Argument(place.file, offset), Runs.of(step.x, panels.depth), None
         if step.expert_ids:
             routing = Routing(experts, Runs.of(step.expert_ids, 1), share_input=len(set(source.starts)) == 1)
             source = Runs(source.stride, source.starts[:1], source.size) if routing.share_input else source
-        staged = self.workspace(tile_for(self._target, panels).staged_bytes(MAX_ROWS * len(source)))
+        tile = tile_for(self._target, panels)
+        staged = self.workspace(tile.staged_bytes(MAX_ROWS * len(source)))
         rows = dict(tokens=tokens, staged=staged)
-        stage, factors = StageKernel(panels, source, step.prologue), weights if step in self.bits else None
+        stage, factors = StageKernel(panels, source, step.prologue), weights if panels.header_bytes else None
         self.add(stage, x=self._base(step.x), vectors=self.starts(step.vectors), factors=factors, **rows)
 
         multiply = MatmulKernel(panels, outputs, step.repeat, tuple(step.matrices), Epilogue.of(step), routing)
-        cost = costs.matmul(step, experts, outputs, panels.depth, panels.bytes / panels.width, panels.dtype)
+        cost = costs.matmul(step, experts, outputs, panels.depth, panels.bytes / panels.width, tile.product_type)
         streamed = 0 if routing else panels.count(outputs)
         stream = Stream(offset + panels.header_bytes, streamed, len(step.matrices) * panels.bytes)
         ids, operands = self._base(step.expert_ids) if step.expert_ids else None, self.starts(step.operands)

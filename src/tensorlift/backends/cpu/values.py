@@ -69,6 +69,9 @@ class Function:
     def floats(self, values: Iterable[float]) -> Float:
         return Float(self, ir.Constant(ir.VectorType(F32, self.lanes), [constant(F32, x) for x in values]))
 
+    def bytes(self, values: Sequence[int]) -> Int:
+        return Int(self, ir.Constant(ir.VectorType(I8, len(values)), list(values)))
+
     def lane_numbers(self) -> Int:
         return Int(self, ir.Constant(ir.VectorType(I32, self.lanes), list(range(self.lanes))))
 

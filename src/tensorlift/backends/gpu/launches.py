@@ -133,8 +133,8 @@ class GpuLauncher(Launcher[AnyKernel]):
     def _stored(self, step: steps.LookupStep | steps.MatmulStep) -> tuple[Layout, Argument, dict[str, Argument | None]]:
         """The matrices' layout and rows, and the factors and rotation of quantised ones."""
         stack = Stack.of(step, self.bits)
-        file, offset, dtype, experts, outputs, depth = self.place(step)
-        layout = Layout(dtype, stored_bits(stack.bits), experts, len(stack.matrices), outputs, depth)
+        file, offset, dtype, experts, outputs, depth, bits, _ = self.place(step)
+        layout = Layout(dtype, stored_bits(bits), experts, len(stack.matrices), outputs, depth)
         if not layout.bits:
             return layout, Argument(file, offset), dict(factors=None, rotation=None)
         factors, matrix = Argument(file, offset), Argument("vectors", self.file.vector(rotation(layout.bits)))

@@ -5,16 +5,18 @@ block, and 6 bits become 8. A 4-bit code shares its byte with the one four place
 The factors of a quantised matrix's columns come before its rows.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import reduce
 
 import msgspec
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div, round_up
+from tensorlift.checkpoint.coded import Coded
+from tensorlift.errors import TensorliftError
 from tensorlift.plan.statics import float_type
 from tensorlift.weights.quantised import BLOCK, QuantisedPanels, column_factors
-from tensorlift.weights.store import Quantise
+from tensorlift.weights.store import Cubes, Quantise
 
 # Rows start on the widest load.
 _LOAD_BYTES = 16
@@ -61,7 +63,12 @@ def rotation(bits: int) -> np.ndarray:
     return matrix if bits == 8 else matrix[:, np.arange(BLOCK).reshape(-1, 2, 4).mT.ravel()]
 
 
-def in_rows(quantise: Quantise, cubes: Sequence[np.ndarray], bits: int | None) -> Iterator[np.ndarray]:
+def in_rows(quantise: Quantise, stored: Cubes, bits: int | None) -> Iterator[np.ndarray]:
+    if isinstance(first := stored[0], Coded):
+        raise TensorliftError(
+            f"weights stored in {first.format.name} run only on a CPU. Use the CPU, or an unquantised checkpoint"
+        )
+    cubes = [cube for cube in stored if isinstance(cube, np.ndarray)]
     layout = Layout(float_type(cubes[0]), stored_bits(bits), len(cubes[0]), len(cubes), *cubes[0].shape[1:])
     if bits:
         yield (factors := column_factors(cubes))

@@ -53,21 +53,25 @@ def quantise_group(
         lane_sums = _round_block(k, staged.codes + block * BLOCK, rotated + block * BLOCK, inverse)
         totals.value += lane_sums
         if panels.bits == 4:
-            staged.block_starts[block] = _start(lane_sums * -panels.zero, unit)
+            staged.block_starts[block] = start_word(lane_sums * -panels.zero, unit)
     staged.start[0] = totals.value.across(operator.add) * -128
 
 
 def _round_block(k: Kernel, codes: Pointer, rotated: Pointer, inverse: Float) -> Int:
     """Returns the sums of the codes, lane by lane."""
-    rounded = [rotated[lanes].fma(inverse, ROUNDER).bits() - _ROUNDER_BITS for lanes in k.whole_vectors(BLOCK)]
+    words = [rounded(rotated[lanes], inverse) for lanes in k.whole_vectors(BLOCK)]
     # Four vectors of words make one of bytes.
-    for first in range(0, len(rounded), 4):
-        a, b, c, d = rounded[first : first + 4]
+    for first in range(0, len(words), 4):
+        a, b, c, d = words[first : first + 4]
         codes[Lanes(first * k.lanes)] = a.joined(b).joined(c.joined(d)).resized(I8)
-    return reduce(operator.add, rounded)
+    return reduce(operator.add, words)
 
 
-def _start(lane_sums: Int, unit: MatrixUnit) -> Int:
+def rounded(x: Float, inverse_scale: Float) -> Int:
+    return x.fma(inverse_scale, ROUNDER).bits() - _ROUNDER_BITS
+
+
+def start_word(lane_sums: Int, unit: MatrixUnit) -> Int:
     """As a word of the unit's sums."""
     if not unit.short_steps:
         return lane_sums.across(operator.add)

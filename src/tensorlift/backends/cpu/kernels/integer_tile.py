@@ -11,7 +11,7 @@ from tensorlift.backends.cpu.kernels.maths import widened
 from tensorlift.backends.cpu.kernels.tile import Prefetcher, Tile, TileCall, each_height
 from tensorlift.backends.cpu.matrix import Matrix, odd_lines
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, Streamed
+from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, Streamed, in_both_halves
 from tensorlift.backends.cpu.values import I16, I32, Float, Index, Int, Lanes, Pointer
 from tensorlift.weights.quantised import BLOCK_STEPS, EACH_BYTE, QuantisedPanels
 
@@ -25,7 +25,7 @@ class IntegerTile(Tile):
     panels: QuantisedPanels
 
     def __init__(self, target: Target, panels: QuantisedPanels) -> None:
-        self.unit, self.panels = target.unit(panels.dtype), panels
+        self.unit, self.panels, self.product_type = target.unit(panels.dtype), panels, panels.dtype
         self._vector_unit = target.vector_unit(panels.dtype)
         # Where sums are 16 bits wide, narrow codes are the faster ones, and keep their values.
         self._unpacked = panels._replace(is_unpacked=True) if self.unit.short_steps else panels._replace(bits=8)
@@ -82,10 +82,7 @@ class IntegerTile(Tile):
         call, form = TileCall._make(arguments), self._unpacked if is_unpacked else self.panels
         decodes = form.stored_bits < 8
         unit = self._vector_unit if decodes else k.target.unit(form.dtype)
-        with k.when(call.resumes.equals(0)):
-            for row in k.range(call.height):
-                for lanes in k.whole_vectors(form.width):
-                    call.sums.row(row)[lanes] = 0.0
+        call.clear_unless_resumed(k, form.width)
         for height in each_height(k, unit, call.height, self.fewest_unpacking - 1 if decodes else None):
             prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
             groups = _Groups(k, form, call, self.row_bytes, prefetcher, self.panels.step_bytes)
@@ -113,9 +110,9 @@ def _as_8_bits(panels: QuantisedPanels, codes: Int, multiplier: Int | None) -> I
     """multiplier · (code − zero) + 128 in each byte. That fits, so what one byte borrows from the next is repaid."""
     if multiplier is None:
         return codes + (128 - panels.zero) * EACH_BYTE
-    in_both_halves = ((multiplier << 16) | (multiplier & 0xFFFF)).split(I16)
-    offsets = (128 - in_both_halves * panels.zero) * 0x0101
-    return (codes.split(I16) * in_both_halves + offsets).split(I32)
+    pairs = in_both_halves(multiplier).split(I16)
+    offsets = (128 - pairs * panels.zero) * 0x0101
+    return (codes.split(I16) * pairs + offsets).split(I32)
 
 
 class _Groups:

@@ -6,7 +6,9 @@ from typing import ClassVar
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import widened
 from tensorlift.backends.cpu.kernels.quantise import dequantise
+from tensorlift.backends.cpu.kernels.widening_tile import widen_row
 from tensorlift.backends.cpu.values import I64, Int, Pointer
+from tensorlift.weights.coded_panels import CodedPanels
 from tensorlift.weights.packing import AnyPanels, Panels
 from tensorlift.weights.quantised import QuantisedPanels
 
@@ -31,6 +33,8 @@ class LookupKernel:
             target, column = y + item * panels.depth, chosen % panels.width
             if isinstance(panels, Panels):
                 _copy_row(k, panels, target, panel, column)
+            elif isinstance(panels, CodedPanels):
+                _widen_row(k, panels, target, table.cast("int32"), panel, column)
             else:
                 _dequantise_row(k, panels, target, table.cast("float32"), panel, column)
 
@@ -39,6 +43,13 @@ def _copy_row(k: Kernel, panels: Panels, y: Pointer, panel: Pointer, column: Int
     first, per_step = panel.cast(panels.dtype) + column * panels.per_step, panels.per_step
     for d in k.range(panels.depth):
         y[d] = widened(first[d // per_step * (panels.width * per_step) + d % per_step], panels.dtype)
+
+
+def _widen_row(k: Kernel, panels: CodedPanels, y: Pointer, order: Pointer, panel: Pointer, column: Int) -> None:
+    padded = k.scratch("float32", panels.groups * panels.group_depth)
+    widen_row(k, panels, padded, panel, column)
+    for d in k.range(panels.depth):
+        y[order[d].resized(I64) if panels.format.has_order else d] = padded[d]
 
 
 def _dequantise_row(

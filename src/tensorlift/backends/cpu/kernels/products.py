@@ -3,15 +3,22 @@
 from collections.abc import Iterator
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.block_tile import BlockTile
+from tensorlift.backends.cpu.kernels.coded_groups import IntegerLevels
 from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile
 from tensorlift.backends.cpu.kernels.tile import MANY_ROWS, FloatTile, Tile, TileCall
+from tensorlift.backends.cpu.kernels.widening_tile import WideningTile
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import CACHE_LINE, Index, Int, Pointer, Variable
+from tensorlift.weights.coded_panels import CodedPanels
 from tensorlift.weights.packing import AnyPanels, Panels
 
 
-def tile_for(target: Target, panels: AnyPanels) -> FloatTile | IntegerTile:
+def tile_for(target: Target, panels: AnyPanels) -> FloatTile | IntegerTile | BlockTile | WideningTile:
+    if isinstance(panels, CodedPanels):
+        levels = IntegerLevels.of(panels.format)
+        return BlockTile(target, panels, levels) if levels else WideningTile(target, panels)
     return FloatTile(target, panels) if isinstance(panels, Panels) else IntegerTile(target, panels)
 
 
@@ -83,6 +90,9 @@ class BlockProduct:
                         tile.multiply(k, call._replace(piece=self._unpacked), is_unpacked=True)
                 with k.when(~unpacks & (piece >= paired)):
                     tile.multiply(k, call, is_unpacked=False)
+                if isinstance(tile.panels, CodedPanels) and tile.panels.format.has_row_scales:
+                    with k.when(number.equals(slices - 1)):
+                        _scale_outputs(k, tile.panels, call, weights.cast("byte") + panel * tile.panels.bytes)
                 with k.when(piece.equals(pieces - 1)):
                     yield top, call.height
 
@@ -90,12 +100,19 @@ class BlockProduct:
         return self.sums(row, panel % self._matrices) + panel // self._matrices * self.tile.panels.width
 
     def _multiply_pairs(self, staged: Matrix, rows: Int, weights: Pointer, count: Int, steps: Int) -> Int:
-        """A single row meets 16-bit panels two at a time, if the unit widens them. Returns how many it has met."""
+        """A single row meets panels two at a time, if they are widened to float32. Returns how many it has met."""
         k, tile = self._k, self.tile
-        if not (isinstance(tile, FloatTile) and tile.unpacked_bytes):
+        if not tile.takes_pairs:
             return k.index(0)
         paired = rows.equals(1).select(count // 2 * 2, 0)
         for panel in k.range(0, paired, 2):
             first, second = self._panel_sums(0, panel), self._panel_sums(0, panel + 1)
             tile.multiply_pair(k, staged, weights.cast("byte") + panel * tile.panels.bytes, steps, first, second)
         return paired
+
+
+def _scale_outputs(k: Kernel, panels: CodedPanels, call: TileCall, panel: Pointer) -> None:
+    row_scales = (panel + panels.row_scales_offset).cast("float32")
+    for row in k.range(call.height):
+        for lanes in k.whole_vectors(panels.width):
+            call.sums.row(row)[lanes] *= row_scales[lanes]

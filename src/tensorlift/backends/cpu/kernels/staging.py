@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.formulas import RowEmitter
+from tensorlift.backends.cpu.kernels.integer_tile import IntegerTile
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.tile import FloatTile
-from tensorlift.backends.cpu.values import Int, Pointer
+from tensorlift.backends.cpu.values import I64, Int, Pointer
 from tensorlift.plan.formula import Formula, X
 from tensorlift.weights.packing import AnyPanels
 
@@ -34,7 +35,7 @@ class StageKernel:
         vectors: Mapping[str, Pointer],
         factors: Pointer | None,
     ) -> None:
-        """`factors` are a quantised matrix's."""
+        """`factors` are a rotated matrix's, or the order of a coded one's columns."""
         tile, depth, repeat = tile_for(k.target, self.panels), self.panels.depth, len(self.source)
         rows = tile.staged(staged, tokens * repeat)
         for row in k.share(tokens * repeat):
@@ -50,5 +51,17 @@ class StageKernel:
                     source[lanes] = values(lanes)
                 for lanes in k.vectors(padding):
                     (source + depth)[lanes] = 0.0
-            assert factors
-            tile.stage(k, rows, row, source, factors)
+            if isinstance(tile, IntegerTile):
+                assert factors
+                tile.stage(k, rows, row, source, factors)
+            else:
+                tile.stage(k, rows, row, _in_order(k, source, factors, depth, padding) if factors else source)
+
+
+def _in_order(k: Kernel, x: Pointer, order: Pointer, depth: int, padding: int) -> Pointer:
+    ordered = k.scratch("float32", depth + padding)
+    for column in k.range(depth):
+        ordered[column] = x[order.cast("int32")[column].resized(I64)]
+    for lanes in k.vectors(padding):
+        (ordered + depth)[lanes] = 0.0
+    return ordered

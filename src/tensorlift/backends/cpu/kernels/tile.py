@@ -63,6 +63,12 @@ class TileCall(NamedTuple):
     def sums(self) -> Matrix:
         return Matrix(self.out, self.out_stride)
 
+    def clear_unless_resumed(self, k: Kernel, width: int) -> None:
+        with k.when(self.resumes.equals(0)):
+            for row in k.range(self.height):
+                for lanes in k.whole_vectors(width):
+                    self.sums.row(row)[lanes] = 0.0
+
     def prefetcher(self, k: Kernel, streams: bool) -> Prefetcher:
         """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly."""
         if streams:
@@ -78,6 +84,7 @@ class Tile(ABC):
 
     unit: MatrixUnit
     panels: AnyPanels
+    product_type: str  # the weights' type whose greatest rate is this tile's limit
     steps: int  # of the whole depth
     slice_steps: int
     piece_bytes: int
@@ -85,6 +92,7 @@ class Tile(ABC):
     # The size of a piece in the form that many rows multiply fastest, or 0 if it is stored so.
     unpacked_bytes: int
     fewest_unpacking: int = MANY_ROWS
+    takes_pairs: bool = False
 
     @property
     def slices(self) -> int:
@@ -102,6 +110,15 @@ class Tile(ABC):
     @abstractmethod
     def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None: ...
 
+    def multiply_pair(
+        self, k: Kernel, row: Matrix, panel: Pointer, steps: Int, first: Pointer, second: Pointer
+    ) -> None:
+        """One row times a panel and the next one, over all slices, if the tile `takes_pairs`.
+
+        Each sum waits for its last FMA, and one narrow panel has so few sums that they fall behind the memory.
+        """
+        raise NotImplementedError
+
 
 def each_height(k: Kernel, unit: MatrixUnit, height: Int, most: int | None = None) -> Iterator[int]:
     """Emits a tile for each height up to `most`, and runs the one that holds this many rows."""
@@ -117,18 +134,19 @@ class FloatTile(Tile):
 
     panels: Panels
 
-    def __init__(self, target: Target, panels: Panels, streams_rows: bool = True) -> None:
+    def __init__(self, target: Target, panels: Panels, streams_rows: bool = True, slice_multiple: int = 16) -> None:
         self._left = Streamed if streams_rows else Matrix
         self.unit, self.panels, self.steps = target.unit(panels.dtype), panels, panels.steps
         # The unit's steps in one of the panel's.
         self._spread = panels.per_step // self.unit.depth_per_step
         slices = ceil_div(4 * panels.width * panels.steps * self._spread, self.unit.piece_bytes)
-        # A slice ends with a whole vector and a whole instruction, on any unit.
-        self.slice_steps = min(panels.steps, round_up(ceil_div(panels.steps, slices), 16))
+        # A multiple of 16 ends with a whole vector and a whole instruction, on any unit.
+        self.slice_steps = min(panels.steps, round_up(ceil_div(panels.steps, slices), slice_multiple))
         self.piece_bytes = self.slice_steps * panels.step_bytes
         self.row_bytes = odd_lines(4 * self.slice_steps * self._spread)
         is_native = self.unit.dtype == panels.dtype
         self.unpacked_bytes = 0 if is_native else 4 * panels.width * self.slice_steps * self._spread
+        self.product_type, self.takes_pairs = panels.dtype, not is_native
 
     def steps_for(self, depth: Int) -> Int:
         return round_up(depth.ceil_div(self.panels.per_step), self.unit.steps)
@@ -172,10 +190,6 @@ class FloatTile(Tile):
     def multiply_pair(
         self, k: Kernel, row: Matrix, panel: Pointer, steps: Int, first: Pointer, second: Pointer
     ) -> None:
-        """One row times a 16-bit panel and the next one, over all slices.
-
-        Each sum waits for its last FMA, and one panel has so few sums that they fall behind the memory.
-        """
         key = f"pair_{self.panels.dtype}", self.panels, self.row_bytes
         k.call(key, self._emit_pair, row.base, row.stride, panel, steps, first, second)
 

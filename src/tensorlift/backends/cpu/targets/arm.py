@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import ClassVar
@@ -11,7 +11,7 @@ from tensorlift.backends.cpu.control import Builder
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.targets.base import TargetWithHalves
 from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, Left, MatrixUnit, Sums
-from tensorlift.backends.cpu.values import I8, Index, Int, Lanes, Pointer
+from tensorlift.backends.cpu.values import I8, I32, Index, Int, Lanes, Pointer
 
 
 class Neon(TargetWithHalves):
@@ -46,6 +46,11 @@ class Neon(TargetWithHalves):
 
         rate = 128 if self.has_matrices else 64
         return replace(unit, accumulator=accumulator, operations_per_cycle=rate, adds_pairs=False, short_steps=None)
+
+    def look_up(self, table: Sequence[int], codes: Int) -> Int:
+        k, entries = codes.k, codes.k.bytes([*table, *[0] * (16 - len(table))]).raw
+        found = k.intrinsic("llvm.aarch64.neon.tbl1.v16i8", entries.type, entries, codes.split(I8).raw)
+        return Int(k, found).split(I32)
 
     @staticmethod
     def multiply_bytes(instruction: str, total: Int, left: Int, right: Int) -> Int:

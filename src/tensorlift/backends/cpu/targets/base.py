@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Self
@@ -11,7 +12,7 @@ from llvmlite import ir
 
 from tensorlift.backends.cpu.control import Builder
 from tensorlift.backends.cpu.targets.units import IntegerSums, MatrixUnit, ShortSums, VectorSums
-from tensorlift.backends.cpu.values import F32, I16, I32, Float, Int, retyped
+from tensorlift.backends.cpu.values import F32, I8, I16, I32, Float, Int, retyped
 from tensorlift.plan.statics import FloatType
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.quantised import QuantisedPanels, blocks_per_group
@@ -116,6 +117,14 @@ class Target:
         """Multiplies 16-bit lanes, and adds the products of neighbours in 32 bits."""
         low, high = ([(x.split(I32) << n).shifted_keeping_sign(16) for x in (pairs, factors)] for n in (16, 0))
         return low[0] * low[1] + high[0] * high[1]
+
+    def look_up(self, table: Sequence[int], codes: Int) -> Int:
+        """Each byte's entry in a table of at most 16 bytes."""
+        places = codes.split(I8)
+        found = places * 0
+        for place, entry in enumerate(table):
+            found = places.equals(place).select(entry, found)
+        return found.split(I32)
 
     def from_float16(self, bits: Int) -> Float:
         bits = bits.resized(I32)

@@ -10,7 +10,7 @@ its bits do not depend on the tile's shape.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple, Protocol
@@ -78,7 +78,7 @@ class Decoded(NamedTuple):
     """A right factor that is unpacked in registers. `load(step)` gives the vectors of so many steps from there on."""
 
     steps: int
-    load: Callable[[Index], list[list[Any]]]
+    load: Callable[[Index], Iterable[list[Any]]]
 
 
 class Sums(ABC):
@@ -201,6 +201,13 @@ class ShortSums(IntegerSums):
         return self.multiplied_results([self._zero() + 1] * len(self._columns))
 
     def multiplied_results(self, multipliers: list[Int]) -> Iterator[tuple[Index, Lanes, Int]]:
-        pairs = [((multiplier << 16) | (multiplier & 0xFFFF)).split(I16) for multiplier in multipliers]
+        return self.results_times_pairs([in_both_halves(multiplier).split(I16) for multiplier in multipliers])
+
+    def results_times_pairs(self, pairs: list[Int]) -> Iterator[tuple[Index, Lanes, Int]]:
+        """Times a 16-bit integer for each half of each column."""
         for row, lanes, total in super().results():
             yield row, lanes, self.k.target.pair_sums(total.split(I16), pairs[lanes.start // self.k.lanes])
+
+
+def in_both_halves(x: Int) -> Int:
+    return (x << 16) | (x & 0xFFFF)

@@ -1,5 +1,6 @@
 """x86-64 with 256-bit and 512-bit vectors."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from llvmlite import ir
@@ -49,6 +50,11 @@ class Avx2(TargetWithHalves):
             return super().byte_dot(total, codes, x)
         name = self._for_width("avx512.vpdpbusd.256", "avx512.vpdpbusd.512")
         return Int(x.k, x.k.intrinsic(name, total.raw.type, total.raw, codes.split(I8).raw, x.split(I8).raw))
+
+    def look_up(self, table: Sequence[int], codes: Int) -> Int:
+        k, name = codes.k, self._for_width("avx2.pshuf.b", "avx512.pshuf.b.512")
+        entries = k.bytes([*table, *[0] * (16 - len(table))] * (self.lanes // 4)).raw
+        return Int(k, k.intrinsic(name, entries.type, entries, codes.split(I8).raw)).split(I32)
 
     def _for_width(self, narrow: str, wide: str) -> str:
         return f"llvm.x86.{wide if self.lanes == 16 else narrow}"

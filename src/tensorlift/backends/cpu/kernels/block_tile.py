@@ -1,0 +1,314 @@
+"""The tile for coded panels whose levels are small integers. A row is rounded to signed bytes x, a group at a time.
+
+    product = Σ over groups of  row's scale · (scale · Σ multiplier · (level · x)  −  offset · Σ minimum · (1 · x))
+
+The inner sums run over a group's blocks, and are exact. A zero for each group is one more offset.
+
+A block's steps are added up in runs. Where the unit's sums have 16 bits, a run is as long as cannot overflow them, and
+8-bit levels take one run for each of their halves. That spares the rows the half bit that rotated ones give up.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import product
+from typing import Any, NamedTuple
+
+from tensorlift.arithmetic import ceil_div, round_up
+from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.coded_groups import CodedGroup, IntegerLevels
+from tensorlift.backends.cpu.kernels.integer_rows import rounded, start_word
+from tensorlift.backends.cpu.kernels.rotation import LEAST_ABSMAX, fold
+from tensorlift.backends.cpu.kernels.tile import Prefetcher, Tile, TileCall, each_height
+from tensorlift.backends.cpu.matrix import Matrix, odd_lines
+from tensorlift.backends.cpu.targets import Target
+from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, ShortSums, in_both_halves
+from tensorlift.backends.cpu.values import I8, I16, Index, Int, Lanes, Pointer, Variable
+from tensorlift.weights.coded_panels import CodedPanels
+from tensorlift.weights.quantised import EACH_BYTE
+
+_MOST_UNROLLED_STEPS = 8
+# More totals than this stay in memory, and leave the registers to the runs' sums.
+_MOST_TOTALS_IN_REGISTERS = 4
+
+# A vector of a tile: its row, and its number within the row.
+Place = tuple[int, int]
+
+
+class _StagedGroup(NamedTuple):
+    codes: Pointer
+    scale: Pointer
+    starts: Pointer  # −centre · Σ x for each run, as a word of the unit's sums
+    sums: Pointer  # Σ x for each block, two in a word. Without blocks, the float scale · Σ x
+
+
+class _Weights(NamedTuple):
+    """A group's terms, as the tile takes them. Each function gives the vectors of a panel's width."""
+
+    scales: Callable[[], list[Any]]
+    offsets: Callable[[], list[Any]]
+    multipliers: Callable[[Index], list[Int]]  # of a block
+    minima: Callable[[int], list[Int]]  # of a pair of blocks
+    levels: Callable[[int, Index, int], list[Int]]  # of a half, for the step so far past the start of a bundle
+
+
+class BlockTile(Tile):
+    """Tile registers take 64 columns at a time, which is more than most formats' blocks, so this uses the vectors."""
+
+    panels: CodedPanels
+
+    def __init__(self, target: Target, panels: CodedPanels, levels: IntegerLevels) -> None:
+        self.panels, self._levels, self.product_type = panels, levels, "int8" if levels.is_wide else "int4"
+        self._halves = 2 if levels.is_wide and target.vector_unit("int8").adds_pairs else 1
+        self.unit = target.vector_unit("int4" if self._halves == 2 else self.product_type)
+        # Two halves are 16 · (high − 8) + low.
+        self._centre, reach = (8, 15) if self._halves == 2 else (levels.centre, levels.reach)
+        self._run = self._block_steps = panels.group_steps // (panels.blocks or 1)
+        if self.unit.short_steps:
+            fitting = (2**15 - 1) // (2 * 127 * max(reach, 1))
+            self._run = math.gcd(self._block_steps, 1 << fitting.bit_length() - 1)
+        self._has_offsets = panels.format.has_offsets or panels.format.has_zeros
+        self._pairs = ceil_div(panels.blocks, 2) if self._has_offsets else 0
+
+        # An unpacked group has a word for each output in each of its rows: the terms of `_Weights`, in their order.
+        self._first_levels = 1 + self._has_offsets + panels.blocks + self._pairs
+        self._unpacked_group_bytes = 4 * panels.width * (self._first_levels + self._halves * panels.group_steps)
+        self._start_words = panels.group_steps // self._run if self._centre else 0
+        sum_words = self._pairs or self._has_offsets
+        self._staged_group_bytes = round_up(panels.group_depth + 4 * (1 + self._start_words + sum_words), 8)
+
+        most_groups = max(1, self.unit.piece_bytes // self._unpacked_group_bytes)
+        self._slice_groups = ceil_div(panels.groups, ceil_div(panels.groups, most_groups))
+        self.steps, self.slice_steps = panels.groups * panels.group_steps, self._slice_groups * panels.group_steps
+        self.piece_bytes = self._slice_groups * panels.group_bytes
+        self.row_bytes = odd_lines(self._slice_groups * self._staged_group_bytes)
+        self.unpacked_bytes = self._slice_groups * self._unpacked_group_bytes
+
+    def _key(self, name: str) -> tuple[object, ...]:
+        return f"{name}_{self.panels.dtype}", self.panels.format, self.panels.group_depth, self._slice_groups
+
+    def _staged_group(self, row: Pointer, number: Index) -> _StagedGroup:
+        codes = row + number * self._staged_group_bytes
+        words = (codes + self.panels.group_depth).cast("int32")
+        return _StagedGroup(codes, words.cast("float32"), words + 1, words + (1 + self._start_words))
+
+    def stage(self, k: Kernel, staged: Matrix, row: Int, x: Pointer) -> None:
+        """x is padded to whole groups."""
+        k.call(self._key("quantise_row"), self._emit_stage, staged.at(0, row), staged.stride, x, self.panels.groups)
+
+    def _emit_stage(self, k: Kernel, first: Pointer, stride: Int, x: Pointer, groups: Int) -> None:
+        for number in k.range(groups):
+            row, place = first + number // self._slice_groups * stride, number % self._slice_groups
+            self._quantise(k, self._staged_group(row, place), x + number * self.panels.group_depth)
+
+    def _quantise(self, k: Kernel, staged: _StagedGroup, x: Pointer) -> None:
+        """Sizes are compared by their bits, so a NaN in x makes the scale NaN."""
+        places = k.whole_vectors(self.panels.group_depth)
+        absmax = fold(Int.max, [abs(x[lanes]).bits() for lanes in places]).as_float().max(LEAST_ABSMAX)
+        scale = absmax * (1 / 127)
+        staged.scale[0], inverse = scale * self._levels.unit, 1.0 / scale
+        codes = [rounded(x[lanes], inverse) for lanes in places]
+        for lanes, vector in zip(places, codes, strict=True):
+            staged.codes[lanes] = vector.resized(I8)
+
+        def lane_sums(steps: int) -> list[Int]:
+            count = 4 * steps // k.lanes
+            return [reduce(operator.add, codes[first : first + count]) for first in range(0, len(codes), count)]
+
+        for number, total in enumerate(lane_sums(self._run) if self._centre else ()):
+            staged.starts[number] = start_word(total * -self._centre, self.unit)
+        sums = [total.across(operator.add) for total in lane_sums(self._block_steps)]
+        if self._pairs:
+            for pair in range(self._pairs):
+                staged.sums[pair] = _in_one_word(sums[2 * pair : 2 * pair + 2])
+        elif self._has_offsets:
+            staged.sums.cast("float32")[0] = sums[0].to_float() * scale
+
+    def _stored(self, k: Kernel, piece: Pointer, number: Int) -> _Weights:
+        panels, form = self.panels, self.panels.format
+        group = CodedGroup(k, panels, piece + number * panels.group_bytes)
+
+        def offsets() -> list[Any]:
+            terms = [group.floats("offsets")] if form.has_offsets else []
+            if form.has_zeros:
+                zeros = [(x - self._levels.centre).to_float() for x in group.zeros()]
+                terms.append(list(map(operator.mul, group.floats("scales"), zeros)))
+            return [-reduce(operator.add, parts) for parts in zip(*terms, strict=True)]
+
+        def multipliers(block: Index) -> list[Int]:
+            return [in_both_halves(x) if self.unit.short_steps else x for x in group.multipliers(block)]
+
+        def minima(pair: int) -> list[Int]:
+            blocks = range(panels.blocks)[2 * pair : 2 * pair + 2]
+            return [_in_one_word(x) for x in zip(*map(group.minima, blocks), strict=True)]
+
+        def levels(half: int, bundle: Index, step: int) -> list[Int]:
+            whole = group.level_bytes(self._levels, bundle, step)
+            return whole if self._halves == 1 else [(x >> 4 * half) & (0xF * EACH_BYTE) for x in whole]
+
+        return _Weights(partial(group.floats, "scales"), offsets, multipliers, minima, levels)
+
+    def _unpacked_rows(self, piece: Pointer, number: Int) -> Matrix:
+        return Matrix((piece + number * self._unpacked_group_bytes).cast("int32"), self.panels.width)
+
+    def _unpacked(self, k: Kernel, piece: Pointer, number: Int) -> _Weights:
+        rows, first_block = self._unpacked_rows(piece, number), 1 + self._has_offsets
+
+        def read(row: Index, dtype: str = "int32") -> list[Any]:
+            return [rows.row(row).cast(dtype)[lanes] for lanes in k.whole_vectors(self.panels.width)]
+
+        return _Weights(
+            scales=lambda: read(0, "float32"),
+            offsets=lambda: read(1, "float32"),
+            multipliers=lambda block: read(first_block + block),
+            minima=lambda pair: read(first_block + self.panels.blocks + pair),
+            levels=lambda half, bundle, step: read(self._levels_row(half, bundle + step)),
+        )
+
+    def _levels_row(self, half: int, step: Index) -> Index:
+        return step + (self._first_levels + half * self.panels.group_steps)
+
+    def unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
+        k.call(self._key("unpack"), self._emit_unpack, unpacked, piece, steps, ahead, pace)
+
+    def _emit_unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
+        panels, prefetcher = self.panels, Prefetcher(k, ahead, pace)
+        turn = math.gcd(panels.group_steps, _MOST_UNROLLED_STEPS)
+
+        def write(row: Pointer, vectors: list[Any]) -> None:
+            for lanes, vector in zip(k.whole_vectors(panels.width), vectors, strict=True):
+                row[lanes] = vector
+
+        for number in k.range(steps // panels.group_steps):
+            weights, rows = self._stored(k, piece, number), self._unpacked_rows(unpacked, number)
+            terms = [weights.scales(), *([weights.offsets()] if self._has_offsets else [])]
+            terms += [*map(weights.multipliers, range(panels.blocks)), *map(weights.minima, range(self._pairs))]
+            for row, vectors in enumerate(terms):
+                write(rows.row(row), vectors)
+            for first in self._turns(k, turn, prefetcher):
+                for step, half in product(range(turn), range(self._halves)):
+                    write(rows.row(self._levels_row(half, first + step)), weights.levels(half, first, step))
+
+    def _turns(self, k: Kernel, steps: int, prefetcher: Prefetcher) -> Iterator[Index]:
+        """A loop over a group, so many steps at a time, that asks for coming weights at the pace of the stored ones."""
+        panels = self.panels
+        if steps == panels.group_steps:
+            prefetcher.keep_pace(panels.group_bytes)
+            yield 0
+            return
+        prefetcher.keep_pace(panels.group_bytes - panels.group_steps * panels.step_bytes)
+        for first in k.range(0, panels.group_steps, steps):
+            prefetcher.keep_pace(steps * panels.step_bytes)
+            yield first
+
+    def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
+        k.call(self._key("tile" + "_unpacked" * is_unpacked), partial(self._emit, is_unpacked), *call)
+
+    def _emit(self, is_unpacked: bool, k: Kernel, *arguments: Pointer | Int) -> None:
+        call = TileCall._make(arguments)
+        call.clear_unless_resumed(k, self.panels.width)
+        for height in each_height(k, self.unit, call.height):
+            prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
+            out = _Totals(k, call.sums, height, self.panels.width)
+            for number in k.range(call.steps // self.panels.group_steps):
+                weights = (self._unpacked if is_unpacked else self._stored)(k, call.piece, number)
+                rows = [self._staged_group(call.rows + row * self.row_bytes, number) for row in range(height)]
+                self._rescale(k, out, weights, rows, self._group_sums(k, weights, rows, prefetcher))
+            out.store()
+
+    def _group_sums(
+        self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], prefetcher: Prefetcher
+    ) -> Iterator[tuple[Place, Int]]:
+        """Σ multiplier · (level · x). The loop is emitted at once, and each result only when it is taken."""
+        width, turn = self.panels.width, max(self._run, self.panels.bundle_steps)
+        runs = list(product(range(0, turn, self._run), range(self._halves)))
+        if turn == self.panels.group_steps:
+            (first,) = self._turns(k, turn, prefetcher)
+            earlier = [dict(self._run_sums(k, weights, rows, first, *run)) for run in runs[:-1]]
+            last = self._run_sums(k, weights, rows, first, *runs[-1])
+            return ((place, sum((sums[place] for sums in earlier), total)) for place, total in last)
+        totals = _Totals(k, Matrix(k.stack("int32", len(rows) * width), width), len(rows), width, k.lane_numbers() * 0)
+        for first in self._turns(k, turn, prefetcher):
+            for run in runs:
+                sums = self._run_sums(k, weights, rows, first, *run)
+                totals.reopen()
+                for place, total in sums:
+                    totals[place] += total
+        totals.reopen()
+        return ((place, totals[place]) for place in totals.places)
+
+    def _run_sums(
+        self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], turn: Index, offset: int, half: int
+    ) -> Iterator[tuple[Place, Int]]:
+        """Of the run that starts `offset` steps into a turn."""
+        sums, first, unroll = self.unit.sums(k, len(rows)), turn + offset, math.gcd(self._run, _MOST_UNROLLED_STEPS)
+        assert isinstance(sums, IntegerSums)
+        if self._centre and half == self._halves - 1:
+            sums.start_from([row.starts[first // self._run] for row in rows])
+        left = Matrix(rows[0].codes.cast("int32") + first, self.row_bytes // 4)
+        right = Decoded(unroll, lambda step: (weights.levels(half, turn + step, offset + n) for n in range(unroll)))
+        sums.add(left, right, self._run)
+        multipliers = weights.multipliers(first // self._block_steps) if self.panels.blocks else []
+        if isinstance(sums, ShortSums):
+            ones = [k.lane_numbers() * 0 + 0x00010001] * (self.panels.width // k.lanes)
+            results = sums.results_times_pairs([x.split(I16) << 4 * half for x in multipliers or ones])
+        else:
+            results = sums.multiplied_results(multipliers) if multipliers else sums.results()
+        return (((row, lanes.start // k.lanes), total) for row, lanes, total in results)  # type: ignore[misc]
+
+    def _rescale(
+        self, k: Kernel, out: "_Totals", weights: _Weights, rows: list[_StagedGroup], sums: Iterator[tuple[Place, Int]]
+    ) -> None:
+        out.reopen()
+        scales, row_scales = weights.scales(), [row.scale[0] for row in rows]
+        offsets = weights.offsets() if self._has_offsets else []
+        for (row, vector), total in sums:
+            result = (total.to_float() * row_scales[row]).fma(scales[vector], out[row, vector])
+            if self._pairs:
+                pairs = [(weights.minima(n)[vector], rows[row].sums[n].splat()) for n in range(self._pairs)]
+                products = (k.target.pair_sums(minima.split(I16), x.split(I16)) for minima, x in pairs)
+                result = (reduce(operator.add, products).to_float() * row_scales[row]).fma(offsets[vector], result)
+            elif offsets:
+                result = offsets[vector].fma(rows[row].sums.cast("float32")[0], result)
+            out[row, vector] = result
+
+
+class _Totals:
+    """A tile's vectors that outlast a run. They start as `first`, or as they lie in memory."""
+
+    def __init__(self, k: Kernel, memory: Matrix, height: int, width: int, first: Int | None = None) -> None:
+        self._k, self._home, self._memory = k, memory, memory
+        self.places: list[Place] = list(product(range(height), range(width // k.lanes)))
+        self._registers: dict[Place, Variable[Any]] = {}
+        if len(self.places) <= _MOST_TOTALS_IN_REGISTERS:
+            self._registers = {place: Variable(self[place] if first is None else first) for place in self.places}
+        elif first is not None:
+            for place in self.places:
+                self[place] = first
+
+    def __getitem__(self, place: Place) -> Any:
+        return self._registers[place].value if self._registers else self._pointer(place)[Lanes(0)]
+
+    def __setitem__(self, place: Place, value: Any) -> None:
+        if self._registers:
+            self._registers[place].value = value
+        else:
+            self._pointer(place)[Lanes(0)] = value
+
+    def _pointer(self, place: Place) -> Pointer:
+        return self._memory.at(place[0], place[1] * self._k.lanes)
+
+    def reopen(self) -> None:
+        """Before each round of accesses, so that LLVM does not carry the memory's contents in registers."""
+        if not self._registers:
+            self._memory = self._home._replace(base=self._home.base.opaque())
+
+    def store(self) -> None:
+        for place, register in self._registers.items():
+            self._pointer(place)[Lanes(0)] = register.value
+
+
+def _in_one_word(halves: Sequence[Int]) -> Int:
+    """One or two numbers of 16 bits."""
+    return reduce(lambda low, high: low | (high << 16), halves[1:], halves[0] & 0xFFFF)
