@@ -255,9 +255,9 @@ def test_truncated_or_missing_file_is_named(llama, load, name):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised with gptq"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, "quantised with aqlm"),
         ({"quantization_config": {"load_in_8bit": True}}, "quantised with bitsandbytes"),
-        ({"text_config": {"quantization_config": {"quant_method": "awq"}}}, "quantised with awq"),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, "quantised with hqq"),
         ({"model_type": "homemade", "auto_map": {"AutoConfig": "code.Config"}}, "needs remote code"),
         ({"model_type": "homemade"}, "'homemade', which transformers .* does not know"),
         ({"model_type": None}, "has no model_type"),

@@ -51,7 +51,7 @@ def verify(
     ids, length = _sample_ids(loaded, tokens), min(TEXT_TOKENS, loaded.context)
     texts = [ids[start : start + length] for start in range(0, len(ids), length)]
     used = {call.cost.dtype for call in loaded.engine.image.calls}
-    dtype = loading.weights if loading.weights in BITS else min(used, key=["bfloat16", "float16", "float32"].index)
+    dtype = loading.weights if loading.weights in BITS else _coarsest(used)
     with warnings.catch_warnings(action="ignore"):  # Loading has given them.
         source = locate(model, loading.adapter, loading.revision, trusts_code=loading.trust_remote_code)
     with ProgressBar() as progress:
@@ -68,6 +68,12 @@ def verify(
         if note:
             print(note)
     raise typer.Exit(0 if passed else 1)
+
+
+def _coarsest(used: set[str]) -> str:
+    """Published formats keep their weights exactly, but may quantise the rows that meet them, as int8 does."""
+    floats = ["bfloat16", "float16", "float32"]
+    return min(used, key=floats.index) if used.issubset(floats) else "int8"
 
 
 def _verdict(model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar) -> Verdict:

@@ -13,6 +13,7 @@ import msgspec
 
 from tensorlift.checkpoint.source import locate, utf8_path
 from tensorlift.errors import BadValueError
+from tensorlift.frontend.checkpoint.quantised.schemes import read_schemes
 from tensorlift.frontend.checkpoint.vetting import vet_config
 from tensorlift.training import batches, export, format1, identity
 from tensorlift.training.examples import Example, Note, Reader
@@ -41,7 +42,8 @@ def finetune(
         ranks.on_first(lambda: folder.check_free(run, [METRICS, *export.result_names(recipe, out)]))
         # A run from a hub id may go on from a copy in a folder, which has no revision.
         revision = options.get("revision") if os.path.isdir(os.path.expanduser(model)) else schedule.revision
-        source = locate(model, revision=revision, vet=vet_config)
+        source = locate(model, revision=revision, vet=_vet)
+        _require_floats(source.folder)
         reader = Reader(source.folder, recipe.max_length, datetime.fromisoformat(started))
         try:
             examples = reader.examples(data, note, schedule.columns)
@@ -112,3 +114,13 @@ def _counted(trainables: Sequence[Trainable], network: Network, recipe: Training
     found = {part for x in trainables for part in network.parts[x.weight]}
     absent = ", ".join(part for part in recipe.train if part not in found)
     return f"{sum(math.prod(x.whole_shape) for x in trainables):,} weights" + (absent and f" (none found in {absent})")
+
+
+def _vet(folder: Path) -> None:
+    vet_config(folder)
+    _require_floats(folder)
+
+
+def _require_floats(folder: Path) -> None:
+    if schemes := read_schemes(folder):
+        raise BadValueError(f"{folder} is quantised to {schemes[0]}, and fine-tuning needs the unquantised checkpoint")

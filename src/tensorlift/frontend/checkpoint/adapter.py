@@ -88,6 +88,9 @@ class Adapter:
             matrix.copy_(torch.addmm(matrix.float(), left.float(), right.float(), alpha=scale))
         return total
 
+    def changes(self, name: str) -> bool:
+        return name in self._products or name in self._saved
+
     def saved_type(self, name: str) -> torch.dtype | None:
         """Of a tensor that the adapter replaces whole."""
         return self._saved[name].dtype if name in self._saved else None

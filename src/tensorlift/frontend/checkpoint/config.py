@@ -12,11 +12,20 @@ from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.limits import check_numbers
 from tensorlift.frontend.checkpoint.own_code import own_class
+from tensorlift.frontend.checkpoint.quantised.schemes import read_schemes
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.tensors import as_plain_utf8, read_json, reading
 
 
 def read_config(folder: Path, trusts_code: bool = False) -> PreTrainedConfig:
+    """That of the unquantised model: we read the weights ourselves, so transformers must not swap its layers."""
+    config = _whole_config(folder, trusts_code)
+    for section in (config, getattr(config, "text_config", None)):
+        getattr(section, "__dict__", {}).pop("quantization_config", None)
+    return config
+
+
+def _whole_config(folder: Path, trusts_code: bool) -> PreTrainedConfig:
     path = folder / CONFIG
     # The raw fields come first: transformers answers these cases with advice to trust the checkpoint's code.
     with reading(path):
@@ -24,7 +33,8 @@ def read_config(folder: Path, trusts_code: bool = False) -> PreTrainedConfig:
         if not isinstance(fields, dict):
             raise ValueError("expected a JSON object")
     with quietly(f"{path} is not a valid config"):
-        _require_plain_weights(folder, fields)
+        read_schemes(folder)
+        _require_usual_files(folder, fields)
         check_numbers(path, fields)
         if fields.get("model_type") == clover.MODEL_TYPE:
             return clover.trunk_config(fields)
@@ -84,15 +94,7 @@ def _require_known_type(folder: Path, fields: dict[str, Any], trusts_code: bool)
     )
 
 
-def _require_plain_weights(folder: Path, fields: dict[str, Any]) -> None:
-    for section in (fields, fields.get("text_config") or {}):
-        if quantisation := section.get("quantization_config"):
-            # Older bitsandbytes checkpoints have only their load_in_ flags.
-            unnamed = "bitsandbytes" if any(key.startswith("load_in_") for key in quantisation) else "an unnamed method"
-            raise TensorliftError(
-                f"{folder} is quantised with {quantisation.get('quant_method', unnamed)}, which tensorlift cannot "
-                "read. Use the unquantised checkpoint."
-            )
+def _require_usual_files(folder: Path, fields: dict[str, Any]) -> None:
     # This field would point from_pretrained at a file that the cache's fingerprint does not cover.
     if (weights := fields.get("transformers_weights")) not in (None, WEIGHTS, INDEX):
         raise TensorliftError(f"{folder} keeps its weights in {weights}; tensorlift reads {WEIGHTS} or its shards.")

@@ -6,15 +6,28 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from operator import methodcaller
+from typing import Protocol
 
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from tensorlift.frontend.checkpoint.tensors import StoredTensor
-
 _MULTI_TOKEN_PREDICTION = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head|\w*(mtp|nextn)\w*)\.")
+_read_whole = methodcaller("read")
+
+
+class Stored(Protocol):
+    """A tensor in a file, or a quantised matrix that several of them make."""
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, rows: range | None = None) -> torch.Tensor: ...
 
 
 @dataclass
@@ -23,9 +36,11 @@ class Assembly:
 
     first_target: str
     converter: WeightConverter | None
-    sources: list[tuple[StoredTensor, str | None]] = field(default_factory=list)
+    sources: list[tuple[Stored, str | None]] = field(default_factory=list)
 
-    def run(self, model: PreTrainedModel, read: Callable[[StoredTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
+    def run(
+        self, model: PreTrainedModel, read: Callable[[Stored], torch.Tensor] = _read_whole
+    ) -> dict[str, torch.Tensor]:
         """Everything the assembly makes, by the model's names: several tensors when it splits a fused one."""
         if self.converter is None:
             return {self.first_target: read(self.sources[0][0])}
@@ -57,10 +72,10 @@ class Assembly:
         patterns = dict.fromkeys(pattern for _, pattern in self.sources)
         groups = [[source for source in self.sources if source[1] == pattern] for pattern in patterns]
         if any(len(group) != count for group in groups):
-            return self.run(model, StoredTensor.read)[name][rows.start : rows.stop].clone()
+            return self.run(model)[name][rows.start : rows.stop].clone()
         # One tensor for each entry. An empty part takes its shape from the first.
         kept = [source for group in groups for source in group[rows.start : rows.stop] or group[:1]]
-        return replace(self, sources=kept).run(model, StoredTensor.read)[name][: len(rows)]
+        return replace(self, sources=kept).run(model)[name][: len(rows)]
 
 
 class Renamer:
@@ -80,7 +95,7 @@ class Renamer:
         return (key, None) if name not in self.state and key in self.state else (name, pattern)
 
 
-def plan_assemblies(model: PreTrainedModel, tensors: Mapping[str, StoredTensor]) -> dict[str, Assembly]:
+def plan_assemblies(model: PreTrainedModel, tensors: Mapping[str, Stored]) -> dict[str, Assembly]:
     """An assembly for each name in the model's state dict that the checkpoint supplies. Reads no weights."""
     renamer = Renamer(model)
     assemblies: dict[str, Assembly] = {}

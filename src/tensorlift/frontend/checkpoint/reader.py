@@ -2,22 +2,27 @@
 
 import re
 from collections import defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from pathlib import Path
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
 
-from tensorlift.checkpoint.files import CONFIG, INDEX, weight_files
+from tensorlift.checkpoint.coded import Coded, Format
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import model_class, read_config
 from tensorlift.frontend.checkpoint.conversion import Assembly, plan_assemblies, unused_parts
+from tensorlift.frontend.checkpoint.quantised.layout import Layout
+from tensorlift.frontend.checkpoint.quantised.matrices import with_matrices
+from tensorlift.frontend.checkpoint.quantised.rows import Assembler
+from tensorlift.frontend.checkpoint.quantised.schemes import read_schemes
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
-from tensorlift.frontend.checkpoint.tensors import FLOAT_TYPES, StoredTensor, as_plain_utf8, stored_tensors
+from tensorlift.frontend.checkpoint.tensors import FLOAT_TYPES, StoredTensor, stored_tensors
 
 
 class Checkpoint:
@@ -31,8 +36,9 @@ class Checkpoint:
             self.model = build_on_meta(model_class(folder, config, trusts_code), config)
             if clover.has_preview(config, self.stored):
                 clover.add_preview_weights(self.model)
-            self._assemblies = plan_assemblies(self.model, self.stored)
-            self._refuse_quantised_weights()
+            self.tensors = with_matrices(self.model, self.stored, read_schemes(folder))
+            self._assemblies, self._assembler = plan_assemblies(self.model, self.tensors), Assembler(self.model)
+            self._refuse_undeclared_formats()
             self._tie_parameters()
             self._check_empty_parameters()
             self._check_last_layers()
@@ -40,12 +46,22 @@ class Checkpoint:
             self._adapter = Adapter(adapter, self.model, folder) if adapter else None
             self._read_persistent_buffers()
             allocate_parameters(self.model)
-            unused = unused_parts(self.model, self.stored)
+            unused = unused_parts(self.model, self.tensors)
         # For the user, about a checkpoint that runs nonetheless. The cache keeps the note, which a copy shares.
         self.unused_note: str | None = None
         if unused:
             parts = unused[0] if len(unused) == 1 else f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
             self.unused_note = f"stores {parts}, which its config.json leaves unused."
+
+    @property
+    def note(self) -> str | None:
+        """All that the user should know of, to follow the model's name."""
+        widened = [form for name in self._state if (form := self._stored_format(name)) and not self.format_of(name)]
+        if not widened:
+            return self.unused_note
+        changed = f"{len(widened)} of its {widened[0].name} matrices"
+        note = f"has an adapter that changes {changed}, which are widened to float32."
+        return f"{note} It {self.unused_note}" if self.unused_note else note
 
     def shape(self, name: str) -> torch.Size:
         return self._state[name].shape
@@ -55,7 +71,7 @@ class Checkpoint:
         if self._adapter and (saved := self._adapter.saved_type(name)):
             return saved
         sources = [stored for _, assembly in self._assemblies_of(name)[:1] for stored, _ in assembly.sources]
-        types = [FLOAT_TYPES[stored.dtype] for stored in sources if stored.is_plain_float]
+        types = [FLOAT_TYPES[x.dtype] for x in sources if isinstance(x, StoredTensor) and x.is_plain_float]
         return reduce(torch.promote_types, types or [self._state[name].dtype])
 
     def keys_of(self, name: str) -> set[str]:
@@ -73,9 +89,28 @@ class Checkpoint:
         aliases = self._names[self._state[name]]
         return [(alias, self._assemblies[alias]) for alias in aliases if alias in self._assemblies]
 
-    def read(self, name: str, rows: range | None = None) -> torch.Tensor:
-        """One parameter, by any of its names, in its stored type. `rows` takes a part of its first axis.
+    def parameter(self, name: str) -> torch.Tensor | Coded:
+        """As `read`, but a quantised matrix stays so, unless an adapter changes it."""
+        if self.format_of(name) is None:
+            return self.read(name)
+        alias, assembly = self._assemblies_of(name)[0]
+        with self._naming_absent_part(alias, self.shape(name)):
+            with quietly(f"{self.folder}: the stored tensors for {alias} do not make one quantised matrix"):
+                coded = self._assembler.coded(alias, assembly)
+            self._check_shape(alias, coded.shape, self.shape(name))
+        return coded
 
+    def format_of(self, name: str) -> Format | None:
+        """Of what `parameter` gives, found without reading. None for floats."""
+        return None if self._adapter and self._adapter.changes(name) else self._stored_format(name)
+
+    def _stored_format(self, name: str) -> Format | None:
+        return next((_format(assembly) for _, assembly in self._assemblies_of(name)), None)
+
+    def read(self, name: str, rows: range | None = None) -> torch.Tensor:
+        """One parameter, by any of its names, in its stored type, or in float32 if that is quantised.
+
+        `rows` takes a part of its first axis.
         Only tracing shows which parameters the text path needs, so this is where a missing one is reported.
         """
         read_stored = partial(self._read_stored, name, rows)
@@ -88,28 +123,36 @@ class Checkpoint:
 
     def _assemble(self, name: str, shape: torch.Size, rows: range | None = None) -> torch.Tensor:
         assembly = self._assemblies[name]
-        try:
+        with self._naming_absent_part(name, shape):
             with quietly(f"{self.folder}: the stored tensors for {name} do not fit together"):
                 if rows is None:
-                    tensor = assembly.run(self.model, StoredTensor.read)[name]
+                    tensor = assembly.run(self.model)[name]
                 else:
                     tensor = assembly.run_part(self.model, name, shape[0], rows)
-            if tensor.shape != (shape if rows is None else (len(rows), *shape[1:])):
-                raise TensorliftError(
-                    f"{self.folder}: the tensor {name} has the shape {list(tensor.shape)}, "
-                    f"but config.json implies {list(shape)}."
-                )
+            self._check_shape(name, tensor.shape, shape if rows is None else (len(rows), *shape[1:]))
+        return tensor.contiguous()
+
+    def _check_shape(self, name: str, found: tuple[int, ...], implied: tuple[int, ...]) -> None:
+        if found != implied:
+            raise TensorliftError(
+                f"{self.folder}: the tensor {name} has the shape {list(found)}, "
+                f"but config.json implies {list(implied)}."
+            )
+
+    @contextmanager
+    def _naming_absent_part(self, name: str, shape: torch.Size) -> Iterator[None]:
+        try:
+            yield
         except TensorliftError as error:
             if absent := self._absent_part(name, shape):
                 raise TensorliftError(f"{self.folder} lacks the tensor {absent}, a part of {name}.") from error
             raise
-        return tensor.contiguous()
 
     def _absent_part(self, name: str, shape: torch.Size) -> str | None:
         """A lost expert shows only as a merge that came out wrong. Running the merge backwards gives its key."""
         with suppress(TensorliftError), quietly("Not every conversion can be reversed"):
             keys = list(revert_weight_conversion(self.model, {name: torch.empty(shape, device="meta")}))
-            absent = [key for key in keys if key not in self.stored]
+            absent = [key for key in keys if key not in self.tensors]
             if 0 < len(absent) < len(keys):
                 return absent[0]
         return None
@@ -117,23 +160,23 @@ class Checkpoint:
     def _missing(self, name: str) -> TensorliftError:
         # Packed formats replace a weight with integer tensors of other names in the same module.
         module = name.rpartition(".")[0] + "."
-        for key, stored in self.stored.items():
-            if key.startswith(module) and not stored.is_plain_float:
+        for key, stored in self.tensors.items():
+            if key.startswith(module) and isinstance(stored, StoredTensor) and not stored.is_plain_float:
                 return self._quantised(stored)
         return TensorliftError(f"{self.folder} lacks the tensor {name}.")
 
     def _quantised(self, stored: StoredTensor) -> TensorliftError:
         kind = "fp8" if stored.dtype.startswith("F8") else "low-bit floats" if stored.dtype[0] == "F" else "integers"
         return TensorliftError(
-            f"{self.folder} is quantised to {kind} ({stored.key} is {stored.dtype}), which tensorlift cannot read. "
-            "Use the unquantised checkpoint."
+            f"{self.folder} is quantised to {kind} ({stored.key} is {stored.dtype}) in a way that its config.json "
+            "does not describe, so tensorlift cannot read it. Use the unquantised checkpoint."
         )
 
-    def _refuse_quantised_weights(self) -> None:
+    def _refuse_undeclared_formats(self) -> None:
         for name, parameter in self.model.named_parameters():
             if parameter.is_floating_point() and name in self._assemblies:
                 for stored, _ in self._assemblies[name].sources:
-                    if not stored.is_plain_float:
+                    if isinstance(stored, StoredTensor) and not stored.is_plain_float:
                         raise self._quantised(stored)
 
     def _check_empty_parameters(self) -> None:
@@ -158,8 +201,9 @@ class Checkpoint:
         ties = self.model.all_tied_weights_keys
         for pair in list(ties.items()):
             if all(name in self._assemblies for name in pair):
-                target, source = (self._assemble(name, state[name].shape) for name in pair)
-                if not torch.equal(target, source):
+                # Untying is always right, and a quantised head would take gigabytes to compare.
+                is_quantised = any(_format(self._assemblies[name]) for name in pair)
+                if is_quantised or not torch.equal(*(self._assemble(name, state[name].shape) for name in pair)):
                     del ties[pair[0]]
         self.model.tie_weights(recompute_mapping=False)
 
@@ -179,28 +223,5 @@ class Checkpoint:
                 buffer.copy_(self.read(name))
 
 
-def load_reference(
-    folder: Path, dtype: torch.dtype, adapter: Path | None = None, trusts_code: bool = False
-) -> torch.nn.Module:
-    """The same model as transformers loads it, whole, for comparing logits."""
-    config = read_config(folder, trusts_code)
-    stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
-    files = [CONFIG, INDEX, "generation_config.json", *weight_files(folder)]
-    with quietly(f"transformers cannot load the model in {folder}"), as_plain_utf8(folder, files) as plain:
-        model = model_class(folder, config, trusts_code).from_pretrained(
-            plain,
-            config=config,
-            dtype=dtype,
-            attn_implementation="eager",  # The fused default leaves out some models' soft caps.
-            experts_implementation=None,
-            use_safetensors=True,
-            use_kernels=False,
-            trust_remote_code=False,
-            local_files_only=True,
-        )
-    if adapter:
-        base = model.state_dict()
-        merger = Adapter(adapter, model, folder)
-        for name, tensor in model.state_dict(keep_vars=True).items():
-            tensor.data = merger.merged(name, base.pop(name).detach).to(tensor.dtype)
-    return model
+def _format(assembly: Assembly) -> Format | None:
+    return next((stored.format for stored, _ in assembly.sources if isinstance(stored, Layout)), None)
