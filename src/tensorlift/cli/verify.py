@@ -11,7 +11,7 @@ import typer
 from tensorlift.checkpoint.source import Source, locate
 from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.model import Model
 from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
 from tensorlift.runtime.speed import random_ids
@@ -54,6 +54,10 @@ def verify(
     dtype = loading.weights if loading.weights in BITS else _coarsest(used)
     with warnings.catch_warnings(action="ignore"):  # Loading has given them.
         source = locate(model, loading.adapter, loading.revision, trusts_code=loading.trust_remote_code)
+    if source.is_export:
+        raise BadValueError(
+            f"{model} is an export, which has no code for transformers to run. Verify the checkpoint it was made from"
+        )
     with ProgressBar() as progress:
         measure, error, limit, origin, note = _verdict(loaded, source, dtype, texts, progress)
     passed = error <= limit
@@ -120,7 +124,7 @@ def _errors(model: Model, source: Source, dtype: str, texts: list[list[int]], pr
     progress("Comparing with transformers", 0, len(texts))
     from tensorlift.frontend.eager import eager_logits
 
-    eager = partial(eager_logits, source.folder, texts=texts, adapter=source.adapter, trusts_code=source.trusts_code)
+    eager = partial(eager_logits, source.path, texts=texts, adapter=source.adapter, trusts_code=source.trusts_code)
     other = eager("bfloat16", bits=BITS[dtype][0]) if dtype in BITS else eager(dtype)
     errors = []
     for ids, expected in zip(texts, eager("float32"), strict=True):

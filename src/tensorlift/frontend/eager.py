@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from tensorlift.frontend.checkpoint import load_reference
 from tensorlift.frontend.checkpoint.quiet import quietly
+from tensorlift.frontend.gguf import load_gguf_reference
 from tensorlift.frontend.language_model import Logits
 from tensorlift.frontend.locations import Args, Kwargs, Op
 
@@ -18,16 +19,23 @@ _PLAIN_GROUP = 32
 
 
 def eager_logits(
-    folder: Path,
+    path: Path,
     dtype: str,
     texts: Sequence[Sequence[int]],
     bits: int | None = None,
     adapter: Path | None = None,
     trusts_code: bool = False,
 ) -> Iterator[np.ndarray]:
-    """[tokens, vocab] for each list of token ids. With `bits`, the matrices are first rounded in the plainest way."""
+    """[tokens, vocab] for each list of token ids. With `bits`, the matrices are first rounded in the plainest way.
+
+    `path` is a checkpoint's folder or a GGUF file.
+    """
     is_exact = dtype == "float64"
-    model = Logits(load_reference(folder, torch.float32 if is_exact else getattr(torch, dtype), adapter, trusts_code))
+    loaded_as = torch.float32 if is_exact else getattr(torch, dtype)
+    if path.is_file():
+        model = Logits(load_gguf_reference(path, loaded_as))
+    else:
+        model = Logits(load_reference(path, loaded_as, adapter, trusts_code))
     if is_exact:
         _widen(model.model)
     if bits:

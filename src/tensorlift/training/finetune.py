@@ -43,6 +43,9 @@ def finetune(
         # A run from a hub id may go on from a copy in a folder, which has no revision.
         revision = options.get("revision") if os.path.isdir(os.path.expanduser(model)) else schedule.revision
         source = locate(model, revision=revision, vet=_vet)
+        if source.gguf or source.is_export:
+            kind = "a GGUF file" if source.gguf else "an export"
+            raise BadValueError(f"{model} is {kind}, which cannot be fine-tuned. Use the checkpoint it was made from")
         _require_floats(source.folder)
         reader = Reader(source.folder, recipe.max_length, datetime.fromisoformat(started))
         try:
