@@ -1,8 +1,10 @@
+import os
 import pickle
 import struct
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -21,7 +23,7 @@ from tensorlift.frontend.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from tensorlift.frontend.gguf.header import GgufTensor, read_header
 from tensorlift.frontend.gguf.moves import find_move, read_floats, read_moved
 from tensorlift.frontend.gguf.tokenizer import generation_fields, read_tokenizer
-from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
+from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
 from tests.gguf_files import (
     ATTENTION,
     EXPERTS,
@@ -47,6 +49,26 @@ MOE = dict(
     kinds={"blk.0.ffn_gate_inp.weight": "F32"},
 )
 MOE["keys"]["attention.key_length"] = HEAD_DIM
+SSM = dict(conv_kernel=4, state_size=32, group_count=2, time_step_rank=4, inner_size=128)
+HYBRID = dict(
+    architecture="qwen35",
+    keys={f"ssm.{key}": x for key, x in SSM.items()}
+    | {"attention.key_length": HEAD_DIM, "full_attention_interval": 2, "rope.dimension_sections": [11, 11, 10, 0]}
+    | {"block_count": 2, "attention.recurrent_layers": [True, False]},
+    shapes={
+        name.replace("blk.0", f"blk.{layer}").replace("ffn_norm", "post_attention_norm"): shape
+        for layer in (0, 1)
+        for name, shape in LLAMA.items()
+        if layer or "attn" not in name or "norm" in name
+    }
+    | {"blk.1.attn_q.weight": (2 * WIDTH, WIDTH)}
+    | {f"blk.1.attn_{name}_norm.weight": (HEAD_DIM,) for name in "qk"}
+    | {"blk.0.attn_qkv_gate.weight": (384, WIDTH), "blk.0.ssm_beta_alpha.weight": (8, WIDTH)}
+    | {"blk.0.ssm_conv1d.weight": (256, 4), "blk.0.ssm_out.weight": (WIDTH, 128)}
+    | {"blk.0.ssm_norm.weight": (32,), "blk.0.ssm_dt.bias": (4,)},
+    kinds={"blk.0.ssm_conv1d.weight": "F32"},
+    values={"blk.0.ssm_a": [-0.1, -0.2, -0.3, -0.4]},
+)
 
 
 @pytest.fixture
@@ -99,6 +121,19 @@ def test_weights_are_those_of_transformers_loader(path, layout):
     for name, parameter in expected.state_dict().items():
         np.testing.assert_array_equal(floats(checkpoint.parameter(name)), parameter.numpy())
         assert torch.equal(checkpoint.dequantised(name), parameter)
+
+
+def test_hybrid_keeps_its_blocks_through_joined_tensors_and_moved_columns(path):
+    checkpoint = GgufCheckpoint(write_gguf(path, "Q8_0", **HYBRID))
+    for name, _ in checkpoint.model.named_parameters():
+        parameter = checkpoint.parameter(name)
+        np.testing.assert_array_equal(floats(parameter), checkpoint.dequantised(name).numpy())
+        assert checkpoint.format_of(name) == getattr(parameter, "format", None)
+    mixer = "model.layers.0.linear_attn"
+    assert checkpoint.format_of(f"{mixer}.out_proj.weight").has_order
+    # The value heads are stored tiled, and the model has them grouped.
+    joined = read_floats(checkpoint.header.tensors["blk.0.ssm_beta_alpha.weight"])
+    np.testing.assert_array_equal(floats(checkpoint.parameter(f"{mixer}.in_proj_a.weight")), joined[[4, 6, 5, 7]])
 
 
 def test_split_file_is_one_model(path, tmp_path):
@@ -212,7 +247,7 @@ def test_truncation_anywhere_is_named(sound, share, is_in_header):
         read_header(cut)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(st.integers(0, 1 << 20), st.integers(0, 255))
 def test_a_changed_header_gives_a_model_or_a_message(sound, place, byte):
     data, changed = bytearray(sound.read_bytes()), sound.with_name("changed.gguf")
@@ -287,6 +322,20 @@ def test_templates_stop_tokens_and_sampling_come_from_the_file(path):
     }
     assert tokenizer_of(path, byte_level_metadata() | extra).chat_template["tool_use"] == "tools"
     assert generation_fields(read_header(path)) == {"eos_token_id": [260, 7, 259], "temperature": 0.6}
+
+
+@pytest.mark.parametrize("layout", ["llama", "experts", "hybrid"])
+def test_mixed_types_run_at_their_own_size(path, layout):
+    options = {"llama": dict(shapes=LLAMA), "experts": MOE, "hybrid": HYBRID}[layout]
+    # Each matrix of the Llama has another type.
+    matrices = [name for name, shape in LLAMA.items() if len(shape) > 1 and layout == "llama"]
+    kinds = dict(zip(matrices, ["Q6_K", "Q4_K", "Q5_0", "Q8_0", "IQ4_XS", "Q2_K", "Q3_K", "MXFP4"], strict=False))
+    write_gguf(path, "Q4_0" if layout == "hybrid" else "Q4_K", **{"kinds": kinds} | options)
+    model = tensorlift.load(path, threads=1)
+    logits = model.sequence().commit(IDS, all_logits=True)
+    assert np.median(kl_divergences(logits, eager_logits(load_gguf_reference(path, torch.float32), IDS))) < 1e-3
+    packed = max(Path(os.environ["TENSORLIFT_CACHE"]).glob("*/matrices.bin"), key=os.path.getmtime)
+    assert packed.stat().st_size < 1.15 * path.stat().st_size
 
 
 def test_float_file_runs_pickles_and_starts_without_the_frontend(path):

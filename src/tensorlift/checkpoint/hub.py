@@ -42,9 +42,8 @@ def hub_snapshot(repo: str, revision: str, vet: Vet | None, with_code: bool = Fa
         snapshot = None
     if constants.is_offline_mode():
         if snapshot is None:
-            named = (f"{repo}:{gguf}" if gguf else repo) + (
-                "" if revision == "main" else f" at the revision {revision}"
-            )
+            named = f"{repo}:{gguf}" if gguf else repo
+            named += "" if revision == "main" else f" at the revision {revision}"
             raise TensorliftError(f"{named} is neither a folder nor a downloaded model, and HF_HUB_OFFLINE is set.")
         return snapshot
     if snapshot is not None and not _may_be_outdated(repo, revision, snapshot, constants.ENDPOINT, with_code, gguf):

@@ -6,13 +6,12 @@ from typing import NamedTuple
 import numpy as np
 from gguf import quants
 
-from tensorlift.checkpoint.coded import Format, scale_dtype
+from tensorlift.checkpoint.coded import E2M1, Format, scale_dtype
 
 # Arrays [blocks, n], by the names of Coded's fields.
 Terms = dict[str, np.ndarray]
 
 _HALF = ("<f2", 1)
-E2M1 = tuple(x / 2 for x in quants.MXFP4.kvalues)
 _IQ4_LEVELS = tuple(map(float, quants.IQ4_NL.kvalues))
 
 

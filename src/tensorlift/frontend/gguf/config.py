@@ -140,6 +140,8 @@ def _complete(fields: dict[str, Any], known: set[str], header: Header, keys: Key
         fields["head_dim"] = width
     if keys.peek("attention.value_length") == width:
         keys.take("attention.value_length")
+    if fields.get("scoring_func") == "sigmoid":  # The loader sets this only for a class that always computes it.
+        keys.take("expert_gating_func")
     for key in keys.values:
         if key in _HARMLESS or keys.peek(key) in _NEUTRAL.get(key, ()):
             keys.take(key)

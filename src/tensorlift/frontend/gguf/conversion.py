@@ -13,6 +13,14 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from transformers.integrations.gguf import get_gguf_conversion_mapping, is_gguf_arch_supported
 from transformers.modeling_gguf_pytorch_utils import TENSOR_PROCESSORS, TensorProcessor, get_gguf_hf_weights_map
 
+from tensorlift.frontend.gguf.header import GgufTensor, Header
+
+# The two tensors that the loader knows, and the key that counts the second's rows.
+_JOINED = {
+    ".attn_qkv_gate.": (".attn_qkv.", ".attn_gate.", "ssm.inner_size"),
+    ".ssm_beta_alpha.": (".ssm_beta.", ".ssm_alpha.", "ssm.time_step_rank"),
+}
+
 Arrays = Mapping[str, np.ndarray]  # by the file's names
 
 
@@ -26,6 +34,20 @@ class Conversion(NamedTuple):
         for name in names:
             found[self.target_of(name)].append(name)
         return dict(found)
+
+
+def separated(header: Header) -> dict[str, GgufTensor]:
+    """The file's tensors, with those that newer converters join by rows taken apart again."""
+    tensors = dict(header.tensors)
+    for name, tensor in header.tensors.items():
+        for joined, (first, second, key) in _JOINED.items():
+            count = header.metadata.get(f"{header.architecture}.{key}")
+            parts = name.replace(joined, first), name.replace(joined, second)
+            if joined in name and type(count) is int and 0 < count < tensor.rows and not tensors.keys() & parts:
+                del tensors[name]
+                tensors[parts[0]] = tensor.part(parts[0], range(tensor.rows - count))
+                tensors[parts[1]] = tensor.part(parts[1], range(tensor.rows - count, tensor.rows))
+    return tensors
 
 
 def loader_conversion(architecture: str, fields: dict[str, Any], model: PreTrainedModel) -> Conversion:

@@ -44,6 +44,10 @@ class GgufTensor(NamedTuple):
         columns, size = GGML_QUANT_SIZES[GGMLQuantizationType[self.type]]
         return self.shape[-1] // columns * size
 
+    def part(self, name: str, rows: range) -> "GgufTensor":
+        offset = self.offset + rows.start * self.row_bytes
+        return self._replace(name=name, shape=(len(rows), self.shape[-1]), offset=offset)
+
     def read(self, rows: range) -> np.ndarray:
         """Bytes [rows, row_bytes]. The pages of a mapped file would stay, and count as resident memory."""
         with reporting(f"Cannot read {self.name} in {self.path}", OSError, ValueError):

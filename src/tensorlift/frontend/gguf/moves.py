@@ -87,8 +87,7 @@ def read_moved(sources: Sequence[GgufTensor], move: Move) -> np.ndarray | Coded:
 
 
 def moved_format(source: GgufTensor, move: Move) -> Format:
-    form = BLOCK_TYPES[source.type].format
-    return form if move.columns is None else form._replace(has_order=True)
+    return BLOCK_TYPES[source.type].format._replace(has_order=move.columns is not None)
 
 
 def read_floats(source: GgufTensor) -> np.ndarray:

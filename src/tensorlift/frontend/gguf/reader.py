@@ -17,7 +17,7 @@ from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_on_meta, compute_buffers
 from tensorlift.frontend.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
 from tensorlift.frontend.gguf.config import read_config
-from tensorlift.frontend.gguf.conversion import loader_conversion
+from tensorlift.frontend.gguf.conversion import loader_conversion, separated
 from tensorlift.frontend.gguf.header import GgufTensor, read_header
 from tensorlift.frontend.gguf.moves import Move, find_move, moved_format, read_floats, read_moved
 from tensorlift.frontend.gguf.rope import ROPE_TENSORS, finish_rope
@@ -103,7 +103,8 @@ class GgufCheckpoint:
     def _match_tensors(self) -> dict[str, tuple[str, list[GgufTensor]]]:
         """For each name in the state dict, the one that it is stored under, and the tensors that make it."""
         state = self.model.state_dict(keep_vars=True)
-        stored = self._conversion.sources(name for name in self.header.tensors if name not in ROPE_TENSORS)
+        tensors = separated(self.header)
+        stored = self._conversion.sources(name for name in tensors if name not in ROPE_TENSORS)
         ignored = self.model._keys_to_ignore_on_load_unexpected or ()  # such as layers that predict further tokens
         for target, names in stored.items():
             if target not in state and not any(re.search(pattern, target) for pattern in ignored):
@@ -118,7 +119,7 @@ class GgufCheckpoint:
         for tensor, names in aliases.items():
             if (target := next((name for name in names if name in stored), None)) is None:
                 raise TensorliftError(f"{self.path} has no tensor for {names[0]}.")
-            sources = [self.header.tensors[name] for name in stored[target]]
+            sources = [tensors[name] for name in stored[target]]
             self._check_sources(target, sources, tuple(tensor.shape))
             targets |= dict.fromkeys(names, (target, sources))
         return targets
