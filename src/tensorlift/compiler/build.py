@@ -57,10 +57,10 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
             export_gguf_text(checkpoint.header, directory)
         else:
             export_text(folder, directory, source.adapter, settings.trusts_code)
-        read = parameter_reader(model, checkpoint.read, finite=settings.weights != "auto")
+        read = parameter_reader(model, checkpoint.parameter, settings.weights != "auto", checkpoint.format_of)
         export_blocks(model, folder, directory)
         traced = _program_stage(stages, folder, model, settings)
-        build_image(traced, read, directory, settings, stages, key, checkpoint.unused_note)
+        build_image(traced, read, directory, settings, stages, key, checkpoint.note)
         _write_layout(layout_of(model, checkpoint.dtype), directory)
     # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.
     del checkpoint, model, read

@@ -51,8 +51,6 @@ class GgufCheckpoint:
         is_plain = sources[0].type in FLOAT_TYPES and self._move(target) is not None
         return getattr(torch, FLOAT_TYPES[sources[0].type].name) if is_plain else torch.float32
 
-    read, unused_note = property(lambda self: self.parameter), None
-
     def format_of(self, name: str) -> Format | None:
         """That of the matrix that `parameter` gives, or None for floats. It reads no weights."""
         target, sources = self._targets[name]
