@@ -212,7 +212,7 @@ def _format_problems(form: Format) -> Iterator[str]:
     if not (1 <= form.bits <= 8 and form.group > 0 and 0 <= form.zero < 1 << form.bits):
         yield f"it has codes of {form.bits} bits around {form.zero}, in groups of {form.group}"
     if form.block and not (form.block > 0 and form.group % form.block == 0 and 1 <= form.multiplier_bits <= 8):
-        yield f"it has blocks of {form.block} in groups of {form.group}, with multipliers of {form.multiplier_bits} bits"
+        yield f"it has blocks of {form.block} in groups of {form.group}, with {form.multiplier_bits}-bit multipliers"
     if form.is_rotated and (form.group % ROTATED_BLOCK or form.group > MOST_ROTATED_BLOCKS * ROTATED_BLOCK):
         yield f"it is rotated in groups of {form.group}"
     if form.codebook and not (len(form.codebook) == 1 << form.bits and np.isfinite(form.codebook).all()):

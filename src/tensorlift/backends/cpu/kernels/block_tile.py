@@ -246,7 +246,9 @@ class BlockTile(Tile):
         assert isinstance(sums, IntegerSums)
         if self._centre and half == self._halves - 1:
             sums.start_from([row.starts[first // self._run] for row in rows])
-        left = Matrix(rows[0].codes.cast("int32") + first, self.row_bytes // 4)
+        # LLVM would keep the rows' words from one half for the next, and spill them.
+        codes = rows[0].codes.opaque() if half and len(rows) > 1 else rows[0].codes
+        left = Matrix(codes.cast("int32") + first, self.row_bytes // 4)
         right = Decoded(unroll, lambda step: (weights.levels(half, turn + step, offset + n) for n in range(unroll)))
         sums.add(left, right, self._run)
         multipliers = weights.multipliers(first // self._block_steps) if self.panels.blocks else []
@@ -263,11 +265,12 @@ class BlockTile(Tile):
         out.reopen()
         scales, row_scales = weights.scales(), [row.scale[0] for row in rows]
         offsets = weights.offsets() if self._has_offsets else []
+        minima = [weights.minima(pair) for pair in range(self._pairs)]
         for (row, vector), total in sums:
             result = (total.to_float() * row_scales[row]).fma(scales[vector], out[row, vector])
-            if self._pairs:
-                pairs = [(weights.minima(n)[vector], rows[row].sums[n].splat()) for n in range(self._pairs)]
-                products = (k.target.pair_sums(minima.split(I16), x.split(I16)) for minima, x in pairs)
+            if minima:
+                pairs = [(x[vector], rows[row].sums[pair].splat()) for pair, x in enumerate(minima)]
+                products = (k.target.pair_sums(left.split(I16), right.split(I16)) for left, right in pairs)
                 result = (reduce(operator.add, products).to_float() * row_scales[row]).fma(offsets[vector], result)
             elif offsets:
                 result = offsets[vector].fma(rows[row].sums.cast("float32")[0], result)

@@ -103,7 +103,9 @@ class RowKernel:
                 write_row(k, target, self.formula, inputs, self.block)
                 continue
             for lanes in k.vectors(self.block):
-                target.cast("int32")[lanes] = RowEmitter(k, self.formula, inputs)(lanes).to_int()
+                index = RowEmitter(k, self.formula, inputs)(lanes)
+                # A clamp lets NaN through, which would turn into any index.
+                target.cast("int32")[lanes] = index.differs(index).select(0.0, index).to_int()
 
 
 def _common_block(output: View, operands: list[View]) -> int:
