@@ -25,6 +25,10 @@ TrustRemoteCode = Annotated[
 LongRope = Annotated[
     bool, typer.Option("--long-rope", help="Use LongRoPE's long factors for every token, to get the whole context.")
 ]
+Calibrate = Annotated[
+    bool, typer.Option("--calibrate", help="Quantise more exactly, with text that the model writes. It takes minutes.")
+]
+Bits = Annotated[float | None, typer.Option(help="With --calibrate: the mean bits per weight to spend, such as 4.8.")]
 
 
 class Loading(NamedTuple):

@@ -1,8 +1,10 @@
 """Progress, tables and JSON. rich is imported only when something is drawn, which a warm start rarely needs."""
 
+import math
 import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from time import monotonic
 from typing import Any
 
@@ -19,8 +21,8 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
     """A `Progress` on stderr: a bar in a terminal, and otherwise a line per stage."""
 
     def __init__(self, is_long: bool = False) -> None:
-        """A job that `is_long` also shows its count and the time left, or prints the count now and then."""
-        self._is_long, self._printed_at = is_long, monotonic()
+        """A job that `is_long` also shows its count. Any stage with a total shows the time left."""
+        self._is_long = is_long
         self._stage: str | None = None
         self._bar: Any = None
 
@@ -32,13 +34,16 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
             return self.close()
         if stage != self._stage:
             self.close()
-            self._stage = stage
+            self._stage, self._first = stage, done
+            self._opened_at = self._printed_at = monotonic()
             self._open(stage, done, total)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done)
-        elif self._is_long and monotonic() - self._printed_at > _SECONDS_BETWEEN_LINES:
-            self._printed_at = monotonic()
-            print(f"{stage}: {done} of {total}", file=sys.stderr)
+        elif total and done > self._first and (now := monotonic()) - self._printed_at > _SECONDS_BETWEEN_LINES:
+            self._printed_at = now
+            left = timedelta(seconds=round((now - self._opened_at) * (total - done) / (done - self._first)))
+            count = f"{done} of {total}" if self._is_long else f"{done / total:.0%}"
+            print(f"{stage}: {count}, about {left} left", file=sys.stderr)
 
     def _open(self, stage: str, done: int, total: int | None) -> None:
         if not sys.stderr.isatty():
@@ -47,9 +52,13 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
 
         columns = [progress.TextColumn("{task.description}"), progress.BarColumn(), progress.TimeElapsedColumn()]
         if self._is_long:
-            columns += [progress.MofNCompleteColumn(), progress.TimeRemainingColumn()]
+            columns.append(progress.MofNCompleteColumn())
+        if total:
+            columns.append(progress.TimeRemainingColumn())
         terminal = console.Console(file=sys.stderr)
-        self._bar = progress.Progress(*columns, console=terminal, transient=True, redirect_stdout=False)
+        self._bar = progress.Progress(
+            *columns, console=terminal, transient=True, redirect_stdout=False, speed_estimate_period=math.inf
+        )
         self._bar.add_task(stage, completed=done, total=total)
         self._bar.start()
 

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
 from tensorlift.backends import files
 from tensorlift.compiler.cache import Stages
+from tensorlift.compiler.holdings import write_holdings
 from tensorlift.compiler.settings import Settings
 from tensorlift.compiler.traced import Traced, map_trace, read_trace
 from tensorlift.plan import Plan, make_plan
-from tensorlift.plan.statics import Statics
+from tensorlift.plan.statics import Statics, Stored
 from tensorlift.plan.steps import Rows
 from tensorlift.specs import Symbol
-from tensorlift.weights.store import Placed, Stack, pack_stacks, read_places, stacks_of
+from tensorlift.weights.store import Placed, Stack, pack_stacks, read_places, stacks_of, widening_notices
 
 # What every load warns of. They are kept apart from the Program, which a load need not parse.
 _NOTICES = "notices.json"
@@ -30,9 +30,21 @@ class PlannedWeights(NamedTuple):
     places: dict[Stack, Placed]  # of the tables, which the trace has stored
 
 
-def plan_weights(traced: Traced, read_parameter: Callable[[Symbol], np.ndarray], weights: str) -> PlannedWeights:
+class Unpacked(NamedTuple):
+    """A model on its way to an image, whose folder has only the tokenizer so far."""
+
+    directory: Path
+    traced: Path
+    trace: Traced
+    planned: PlannedWeights
+    read_parameter: Callable[[Symbol], Stored]
+    settings: Settings
+
+
+def plan_weights(traced: Traced, read_parameter: Callable[[Symbol], Stored], weights: str) -> PlannedWeights:
     program, constants, tables, _ = traced
-    statics = Statics(program, lambda x: constants[x] if x in constants else read_parameter(x), tables)
+    format_of = getattr(read_parameter, "format_of", None)
+    statics = Statics(program, lambda x: constants[x] if x in constants else read_parameter(x), tables, format_of)
     plan = make_plan(program, statics)
     places = {
         Stack(((Rows(symbol),),), None): Placed("tables", table.offset, table.dtype, 1, plan.context, table.width)
@@ -43,7 +55,7 @@ def plan_weights(traced: Traced, read_parameter: Callable[[Symbol], np.ndarray],
 
 def build_image(
     traced: Path,
-    read_parameter: Callable[[Symbol], np.ndarray],
+    read_parameter: Callable[[Symbol], Stored],
     directory: Path,
     settings: Settings,
     stages: Stages,
@@ -52,12 +64,17 @@ def build_image(
 ) -> None:
     """`parameters_key` stands for all that `read_parameter` may return."""
     backend, trace = settings.backend, read_trace(map_trace(traced))
-    plan, statics, stacks, places = plan_weights(trace, read_parameter, settings.weights)
+    plan, statics, stacks, places = planned = plan_weights(trace, read_parameter, settings.weights)
     key = parameters_key, backend.name, [stack.origin(statics) for stack in stacks]
-    progress = partial(settings.progress, "Packing weights" if settings.weights == "auto" else "Quantising weights")
-    packed = stages("weights", key, lambda to: pack_stacks(stacks, statics, backend.packer(), to, progress))
+    if calibrator := settings.calibrator:
+        model = Unpacked(directory, traced, trace, planned, read_parameter, settings)
+        packed = stages("weights", (key, calibrator.key, calibrator.inputs(model)), partial(calibrator.pack, model))
+    else:
+        progress = partial(settings.progress, "Packing weights" if settings.weights == "auto" else "Quantising weights")
+        packed = stages("weights", key, lambda to: pack_stacks(stacks, statics, backend.packer(), to, progress))
     places |= zip(stacks, read_places(packed), strict=True)
 
+    write_holdings(directory, trace.program, plan, statics, stacks, settings.weights)
     settings.progress("Generating code", 0, None)
     with (directory / files.VECTORS).open("wb") as file:
         image, source = backend.generate(plan, settings.weights, places, file)
@@ -68,7 +85,8 @@ def build_image(
     image = msgspec.structs.replace(image, stages=relative, **notes)
     (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))
     # Among the refusals of a model that compiles, only those with advice cost its user speed or exactness.
-    (directory / _NOTICES).write_bytes(msgspec.json.encode([str(x) for x in trace.program.refusals if x.advice]))
+    notices = [str(x) for x in trace.program.refusals if x.advice] + widening_notices(packed)
+    (directory / _NOTICES).write_bytes(msgspec.json.encode(notices))
 
 
 def read_notices(directory: Path) -> list[str]:

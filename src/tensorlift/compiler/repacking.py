@@ -13,9 +13,10 @@ from tensorlift.backends import files
 from tensorlift.backends.cpu import system
 from tensorlift.backends.image import Image
 from tensorlift.compiler.generate import plan_weights
+from tensorlift.compiler.holdings import LOOSE, loose_values
 from tensorlift.compiler.settings import Settings
 from tensorlift.compiler.traced import Traced, map_trace, read_trace
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.forks import freed_in_children
 from tensorlift.plan.statics import Statics, float_type
 from tensorlift.weights.store import MATRICES, Packer, Placed, Stack, read_cubes, read_places
@@ -48,6 +49,13 @@ class Repacker:
         from tensorlift.frontend.parameters import array_reader, parameter_name
         from tensorlift.frontend.state_dicts import StateLayout, tensor_reader
 
+        if self._settings.calibrator:
+            raise BadValueError("update_weights cannot calibrate new weights. Load them, or load without calibrate")
+        if form := next((place.format for place in self._places if place.format), None):
+            raise BadValueError(
+                f"update_weights cannot replace weights that were loaded in {form.name}. "
+                "Load the unquantised checkpoint"
+            )
         backend, weights = self._settings.backend, self._settings.weights
         layout = msgspec.json.decode(self._layout.tobytes(), type=StateLayout)
         needed = [parameter_name(x.symbol) for x in self._traced.program.tensors if x.role == "parameter"]
@@ -61,7 +69,7 @@ class Repacker:
         threads = min(backend.threads, _MOST_THREADS) if weights == "auto" else 1
         with self._lock, ThreadPoolExecutor(threads) as pool:
             list(pool.map(partial(_pack, self._packer, statics, stored["matrices"]), stacks, self._places))
-        return stored
+        return stored | {LOOSE: loose_values(self._traced.program, statics)}
 
 
 def _pack(packer: Packer, statics: Statics, target: np.ndarray, stack: Stack, place: Placed) -> None:

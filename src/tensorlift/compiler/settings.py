@@ -1,16 +1,37 @@
 """What a user chooses when a model is compiled."""
 
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tensorlift.backends.cpu.backend import CpuBackend
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.protocol import Backend, Progress
+
+if TYPE_CHECKING:
+    from tensorlift.compiler.generate import Unpacked
 
 DEVICES = ("cpu", "cuda")
 
 
 def silent(stage: str, done: int, total: int | None) -> None:
     pass
+
+
+class Calibrator(Protocol):
+    """Makes the weights stage by running the model, which takes packages that come after the compiler."""
+
+    @property
+    def label(self) -> str:
+        """For the cache's list."""
+
+    @property
+    def key(self) -> object:
+        """Stands for its options and its code."""
+
+    def inputs(self, model: "Unpacked") -> object:
+        """Stands for what it reads of a model beside the parameters."""
+
+    def pack(self, model: "Unpacked", directory: Path) -> None: ...
 
 
 class Settings(NamedTuple):
@@ -20,6 +41,7 @@ class Settings(NamedTuple):
     progress: Progress = silent
     trusts_code: bool = False
     long_rope: bool = False
+    calibrator: Calibrator | None = None
 
 
 def backend_for(device: str, target: Target, threads: int) -> Backend:

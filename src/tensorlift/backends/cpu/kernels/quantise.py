@@ -71,7 +71,7 @@ class QuantiseKernel:
             if layout.has_multipliers:
                 (target + layout.multipliers_offset(block))[column] = multiplier.to_int().resized(I8)
             for lanes, x in zip(k.whole_vectors(BLOCK), search.block(block), strict=True):
-                code = _nearest(x * (1.0 / (scale * multiplier)), layout.zero).to_int() + layout.zero
+                code = nearest_level(x * (1.0 / (scale * multiplier)), layout.zero).to_int() + layout.zero
                 (steps.cast("byte") + block * BLOCK)[lanes] = code.resized(I8)
         for first in k.range(0, layout.group_steps, layout.bundle_steps):
             for number, word in enumerate(layout.bundled([steps[first + n] for n in range(layout.bundle_steps)])):
@@ -104,7 +104,7 @@ class _Search:
         best, least = Variable(self._extreme), Variable(k.scalar(np.inf))
         for candidate in k.range(len(levels)):
             level = candidate.to_float() * (levels[1] - levels[0]) + levels[0]
-            scale, error = widened(narrowed(-self._extreme / level, "bfloat16"), "bfloat16"), Variable(k.scalar(0.0))
+            scale, error = round_to_bfloat16(-self._extreme / level), Variable(k.scalar(0.0))
             for block in k.range(self._layout.blocks):
                 error.value += self.best_multiplier(block, scale)[1]
             best.value = (error.value < least.value).select(scale, best.value)
@@ -127,10 +127,14 @@ class _Search:
 
     def _error(self, block: Int, step: Float) -> Float:
         in_steps = [x * (1.0 / step) for x in self.block(block)]
-        misses = [_nearest(x, self._layout.zero) - x for x in in_steps]
+        misses = [nearest_level(x, self._layout.zero) - x for x in in_steps]
         relative = step / self._extreme  # Squaring the step itself could overflow.
         return fold(Float.__add__, [x * x for x in misses]) * relative * relative
 
 
-def _nearest(x: Float, zero: int) -> Float:
+def round_to_bfloat16(x: Float) -> Float:
+    return widened(narrowed(x, "bfloat16"), "bfloat16")
+
+
+def nearest_level(x: Float, zero: int) -> Float:
     return (x.max(-zero).min(zero - 1) + ROUNDER) - ROUNDER
