@@ -131,6 +131,11 @@ class CodedPanels:
         return self.width * sum(list(self.fields.values())[: list(self.fields).index(field)])
 
     @property
+    def plane_distance(self) -> int:
+        """In bytes from a group's first plane to its last, which are read side by side."""
+        return self.offset(self.planes[-1].field) - self.offset(self.planes[0].field)
+
+    @property
     def group_bytes(self) -> int:
         return self.width * sum(self.fields.values())
 

@@ -209,7 +209,8 @@ class BlockTile(Tile):
         call = TileCall._make(arguments)
         call.clear_unless_resumed(k, self.panels.width)
         for height in each_height(k, self.unit, call.height):
-            prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
+            streams = height < self.unit.height and not is_unpacked
+            prefetcher = call.prefetcher(k, streams, lead_bytes=self.panels.plane_distance)
             out = _Totals(k, call.sums, height, self.panels.width)
             for number in k.range(call.steps // self.panels.group_steps):
                 weights = (self._unpacked if is_unpacked else self._stored)(k, call.piece, number)

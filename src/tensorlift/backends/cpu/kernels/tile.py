@@ -69,10 +69,13 @@ class TileCall(NamedTuple):
                 for lanes in k.whole_vectors(width):
                     self.sums.row(row)[lanes] = 0.0
 
-    def prefetcher(self, k: Kernel, streams: bool) -> Prefetcher:
-        """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly."""
+    def prefetcher(self, k: Kernel, streams: bool, lead_bytes: int = 0) -> Prefetcher:
+        """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly.
+
+        Some of its reads may be `lead_bytes` ahead of the others.
+        """
         if streams:
-            return Prefetcher(k, self.piece + k.target.stream_ahead_bytes, CACHE_LINE, level=1)
+            return Prefetcher(k, self.piece + (k.target.stream_ahead_bytes + lead_bytes), CACHE_LINE, level=1)
         return Prefetcher(k, self.fetch_start, self.fetch_pace)
 
 
