@@ -3,6 +3,7 @@
 from collections import Counter
 
 import jsonschema
+import numpy as np
 import pytest
 
 from benchmarks.reply_formats import EMPTY, PLAIN, TOOLS, invalid_walk, parse, unspelt
@@ -75,6 +76,21 @@ def test_random_tagged_values_fit_their_schema(name, schema):
             jsonschema.validate(call.arguments, tools[0].parameters, format_checker=jsonschema.FormatChecker())
             finished += 1
     assert finished
+
+
+@pytest.mark.parametrize("name", ["tags", "typed tags"])
+def test_a_key_that_spells_a_marker_stays_text(name):
+    one = bench(name)
+    keys = [one.stops[0], one.stops[0][:-1], "⟨id⟩", "😀"]
+    tools = [Tool("send", {"properties": {key: {"const": 1} for key in keys}, "required": keys})]
+    given = one.format.grammars(one.vocabulary, "</think>", tools, "required", parallel=False)
+    constraint, ids = one.vocabulary.constraint(given).copy(), []
+    while not ids or ids[-1] not in one.vocabulary.stop_ids:
+        ids += constraint.forced()[:1] or [int(constraint.masked(np.zeros(one.vocabulary.size)).argmax())]
+        constraint.advance(ids[-1])
+    text = one.tokenizer.decode(ids[:-1], skip_special_tokens=False)
+    (call,) = parse(one.format.parser("</think>", tools), [text]).whole_calls()
+    assert call.arguments == dict.fromkeys(keys, 1)
 
 
 @pytest.mark.parametrize("markers", ["special", "plain"])

@@ -110,7 +110,7 @@ class _TaggedGrammar:
         may_start = True
         for key in keys:
             if ways := member(properties[key]):
-                first, later = (either(f"{lark.spelt(lead + key + x)} {rule}" for x, rule in ways) for lead in leads)
+                first, later = (either(f"{lark.around(lead, key, x)} {rule}" for x, rule in ways) for lead in leads)
                 starts += [first] * may_start
                 laters.append(lark.rule(later if key in required else f"{later}?"))
                 may_start &= key not in required

@@ -63,6 +63,10 @@ class Lark:
     def spelt(self, spelling: str) -> str:
         return " ".join(_HOLES.get(piece) or self._vocabulary.literal(piece) for piece in HOLE.split(spelling) if piece)
 
+    def around(self, before: str, text: str, after: str) -> str:
+        """Two spellings with a caller's text between them, which makes no hole or special token."""
+        return self.spelt(f"{before}\0{after}").replace(r"\u0000", json.dumps(text)[1:-1])
+
     def free_text(self, without: Iterable[str], not_starting: Iterable[str] = (), matching: Iterable[str] = ()) -> str:
         """A terminal for text that holds none of `without`. The other two are regexes."""
         terms = [f"/{regex}/" for regex in matching] or [f"/{ANY}/"]
