@@ -26,11 +26,13 @@ def compiled(source: Source, settings: Settings) -> Path:
     options |= {"context": str(settings.context)} if settings.context else {}
     options |= {"code": "trusted"} if settings.trusts_code else {}
     options |= {"rope": "long"} if settings.long_rope else {}
-    choices = options.copy()
+    options |= {"calibrated": settings.calibrator.label} if settings.calibrator else {}
+    method = settings.calibrator and settings.calibrator.key  # Its code is in no stage's own digest.
+    choices = options.copy(), method
     options |= {"adapter": str(source.adapter)} if source.adapter else {}
     options |= {"revision": source.revision} if source.revision and source.revision != "main" else {}
     manifest = cache.Manifest(source.name, options | {"machine": cache.MACHINE})
-    entry = cache.entry_path(manifest, "image", source.fingerprint)
+    entry = cache.entry_path(manifest, "image", (source.fingerprint, method))
     if found := cache.intact(entry):
         return entry.parent.joinpath(*found.uses)
 
