@@ -3,23 +3,27 @@
 import operator
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.backend import CpuBackend
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.protocol import Progress
+from tensorlift.calibration import calibrator_for
 from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
 from tensorlift.checkpoint.source import locate
-from tensorlift.compiler import driver
+from tensorlift.compiler import cache, driver
 from tensorlift.compiler.generate import read_notices
+from tensorlift.compiler.held import Held
 from tensorlift.compiler.repacking import Repacker
 from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
-from tensorlift.errors import BadValueError, reporting
+from tensorlift.errors import BadValueError, TensorliftError, reporting
 from tensorlift.model import Model
 from tensorlift.pickling import Origin
 from tensorlift.plan import MAX_INDEX
@@ -45,13 +49,17 @@ def load(
     stop_ids: Iterable[int] | None = None,
     trust_remote_code: bool = False,
     long_rope: bool = False,
+    calibrate: bool = False,
+    bits: float | None = None,
 ) -> Model:
-    """Compiles a checkpoint, or a PyTorch module that maps token ids [1, T] to logits. Checkpoints are cached.
+    """Compiles a checkpoint, a GGUF file, an export, or a PyTorch module that maps token ids [1, T] to logits.
 
+    All but modules are cached. A GGUF file on the hub is named as "org/name:file.gguf".
     `adapter` is the folder of a LoRA adapter, which is merged into the checkpoint's weights.
     `revision` is a branch, tag or commit on the hub. `tokenizer` and `stop_ids` go with a module.
     `trust_remote_code` runs the checkpoint's own Python files, with all of this process's rights.
     `long_rope` gives a LongRoPE model its whole context, by using its long factors from the first token on.
+    `calibrate` quantises with text that the model writes itself. `bits` is then the mean bits per weight to spend.
     """
     _check_choice("weights", weights, *WEIGHT_TYPES)
     _check_choice("device", device, *DEVICES)
@@ -59,8 +67,10 @@ def load(
     _check_count("context", context, MAX_INDEX)
     _check_switch("trust_remote_code", trust_remote_code)
     _check_switch("long_rope", long_rope)
+    _check_switch("calibrate", calibrate)
+    calibrator = calibrator_for(weights, device, calibrate, bits)
     backend = backend_for(device, select_target(), threads or system.default_threads())
-    settings = Settings(backend, weights, context, progress, trust_remote_code, long_rope)
+    settings = Settings(backend, weights, context, progress, trust_remote_code, long_rope, calibrator)
     if not isinstance(hub_id_or_folder, str | os.PathLike):
         if adapter is not None:
             raise BadValueError("an adapter goes with a checkpoint. Merge it into a module with PEFT")
@@ -70,9 +80,19 @@ def load(
     if tokenizer is not None or stop_ids is not None:
         raise BadValueError("tokenizer and stop_ids go with a module. A checkpoint has its own")
     vet = partial(driver.vet_download, settings=settings)
-    source = locate(hub_id_or_folder, adapter, revision, vet, trust_remote_code)
-    load_again = partial(load, weights=weights, device=device, threads=threads, context=context, long_rope=long_rope)
-    return _open(driver.compiled(source, settings), settings, Origin(source, load_again))
+    with _naming_absent_packages():
+        source = locate(hub_id_or_folder, adapter, revision, vet, trust_remote_code)
+    choices = dict(weights=weights, context=context, long_rope=long_rope, calibrate=calibrate, bits=bits)
+    origin = Origin(source, partial(load, device=device, threads=threads, **choices))  # type: ignore[arg-type]
+    try:
+        with _naming_absent_packages():
+            directory = driver.compiled(source, settings)
+    except cache.CannotStoreError as error:
+        if not source.is_export:
+            raise
+        warnings.warn(f"{error} Until then, it is compiled at every start.", stacklevel=2)
+        return _load_uncached(origin, settings)
+    return _open(directory, settings, origin, stacklevel=3)
 
 
 def load_module(
@@ -82,22 +102,25 @@ def load_module(
 
     with system.temporary_folder() as directory:
         build_module(module, directory, settings, tokenizer, stop_ids)
-        return _open(directory, settings)
+        return _open(directory, settings, None, stacklevel=4)
 
 
-def _open(directory: Path, settings: Settings, origin: Origin | None = None) -> Model:
+def _load_uncached(origin: Origin, settings: Settings) -> Model:
+    """An export is quick to compile, and may be meant for a container whose files are read-only."""
+    from tensorlift.compiler.from_export import build_checkpoint
+
+    failure = f"Cannot compile {origin.source.name} in a temporary folder either. Set TMPDIR to a writable one"
+    with reporting(failure, OSError), _naming_absent_packages(), system.temporary_folder() as directory:
+        build_checkpoint(origin.source, directory, settings, cache.uncached(directory), key=None)
+        return _open(directory, settings, origin, stacklevel=4)
+
+
+def _open(directory: Path, settings: Settings, origin: Origin | None, stacklevel: int) -> Model:
+    """`stacklevel` leads from here to the caller of `load`."""
     text, blocks = load_settings(directory), directory / BLOCKS_FILE
     engine = Engine(directory, settings.backend)
-    if engine.image.checkpoint_note:
-        name = origin.source.name if origin else ""
-        warnings.warn(f"{name} {engine.image.checkpoint_note}", stacklevel=3)
-    if engine.image.context_note:
-        warnings.warn(engine.image.context_note, stacklevel=3)
-    for notice in read_notices(directory):
-        warnings.warn(notice, stacklevel=3)
-    serial = (x for x in engine.image.calls if x.kernel.startswith("serial_scan") and x.cost.operations > _SMALL_SCAN)
-    for line in dict.fromkeys(engine.program.locations[call.specs[-1]] for call in serial):
-        warnings.warn(f"{line}  each part of this state reads all the others, so it runs on one thread.", stacklevel=3)
+    for notice in _notices(directory, engine, origin.source.name if origin else ""):
+        warnings.warn(notice, stacklevel=stacklevel)
     return Model(
         engine,
         Tokenizer.load(directory) if text.has_tokenizer else None,
@@ -106,9 +129,36 @@ def _open(directory: Path, settings: Settings, origin: Origin | None = None) -> 
         stop_strings=text.stop_strings,
         suppress_tokens=text.suppress_tokens,
         checkpoint_sampling=text.sampling,
-        repacker=Repacker(directory, engine.image, settings),
+        repacker=None if origin and origin.source.is_export else Repacker(directory, engine.image, settings),
         origin=origin,
+        held=Held(directory, engine.image, settings) if isinstance(settings.backend, CpuBackend) else None,
+        text=text,
     )
+
+
+def _notices(directory: Path, engine: Engine, name: str) -> Iterator[str]:
+    if engine.image.checkpoint_note:
+        yield f"{name} {engine.image.checkpoint_note}"
+    if engine.image.context_note:
+        yield engine.image.context_note
+    yield from read_notices(directory)
+    serial = (x for x in engine.image.calls if x.kernel.startswith("serial_scan") and x.cost.operations > _SMALL_SCAN)
+    for line in dict.fromkeys(engine.program.locations[call.specs[-1]] for call in serial):
+        yield f"{line}  each part of this state reads all the others, so it runs on one thread."
+
+
+@contextmanager
+def _naming_absent_packages() -> Iterator[None]:
+    """An installation for exports lacks some of this package's requirements."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "transformers", "gguf"):
+            raise
+        raise TensorliftError(
+            f"{error.name} is not installed. An export runs without it, but a checkpoint and calibration need it: "
+            "install tensorlift with its dependencies"
+        ) from error
 
 
 def _checked_stop_ids(stop_ids: Iterable[int] | None) -> list[int] | None:

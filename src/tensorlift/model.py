@@ -1,15 +1,22 @@
 """The Model that `load` returns."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeGuard
 
+import msgspec
 import numpy as np
 
+from tensorlift.backends import protocol
 from tensorlift.checkpoint.blocks import BlockSettings
+from tensorlift.checkpoint.text import TextSettings
+from tensorlift.compiler.held import Held
 from tensorlift.compiler.holdings import LOOSE
 from tensorlift.compiler.repacking import Repacker
+from tensorlift.compiler.settings import silent
 from tensorlift.decoding.batch import as_finished, batch_scheduler
 from tensorlift.decoding.chat import Turn, next_turn
 from tensorlift.decoding.completion import Completion
@@ -55,6 +62,8 @@ class Model:
         checkpoint_sampling: Mapping[str, float] | None = None,
         repacker: Repacker | None = None,
         origin: Origin | None = None,
+        held: Held | None = None,
+        text: TextSettings | None = None,
     ) -> None:
         self.engine = engine
         self.context = engine.image.context
@@ -65,7 +74,7 @@ class Model:
         self.checkpoint_sampling = dict(checkpoint_sampling or {})
         self.modes = Modes(blocks or BlockSettings())
         self.origin = origin
-        self._repacker = repacker
+        self._repacker, self._held, self._text = repacker, held, text
         self._as_loaded = engine, tokenizer
         self._vocabularies: dict[object, Vocabulary] = {}
 
@@ -97,11 +106,37 @@ class Model:
 
         Each tensor is converted to the type that it was loaded in. A state dict that does not fit changes nothing.
         """
+        if self.origin and self.origin.source.is_export:
+            raise BadValueError("update_weights cannot change an export, which has no state dict. Load its checkpoint")
         if self._repacker is None:
             raise BadValueError("update_weights needs a model that tensorlift.load returned")
         stored = self._repacker.packed(state_dict)
-        stored.pop(LOOSE, None)
-        self.engine.replace_weights(stored)
+        loose, in_engine = stored.pop(LOOSE), partial(self.engine.replace_weights, stored)
+        if self._held:
+            self._held.replace(stored["matrices"], loose, in_engine)
+        else:
+            in_engine()
+
+    def save(self, folder: str | os.PathLike[str], *, progress: protocol.Progress = silent) -> None:
+        """Writes an export to a new or empty folder, with the weights and stop ids that the model has now.
+
+        `load` runs it on any supported CPU, without torch or the checkpoint.
+        """
+        from tensorlift.compiler.saving import save
+
+        if self._held is None or self._text is None:
+            raise BadValueError("save needs a model that tensorlift.load returned, with device='cpu'")
+        if (self.engine, self.tokenizer) != self._as_loaded:
+            raise BadValueError("this model cannot be saved: its engine or tokenizer was replaced")
+        text = msgspec.structs.replace(
+            self._text,
+            stop_ids=self.stop_ids,
+            stop_strings=self.stop_strings,
+            suppress_tokens=self.suppress_tokens,
+            sampling=self.checkpoint_sampling,
+        )
+        blocks = self.modes.blocks if self.engine.image.previews else None
+        save(self._held, folder, text, self.tokenizer.to_json() if self.tokenizer else None, blocks, progress)
 
     def encode(self, prompt_or_messages: Prompt, *, limit: int | None = None) -> list[int]:
         """A string is raw text, messages go through the chat template, and token ids stay as they are.

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import tensorlift
-from tensorlift.cli import batch, bench, cache, explain, finetune, run, serve, verify
+from tensorlift.cli import batch, bench, cache, explain, export, finetune, run, serve, verify
 from tensorlift.errors import TensorliftError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     run.run,
     batch.batch,
     serve.serve,
+    export.export,
     explain.explain,
     verify.verify,
     bench.bench,

@@ -42,6 +42,8 @@ class Loading(NamedTuple):
     revision: Revision = None
     trust_remote_code: TrustRemoteCode = False
     long_rope: LongRope = False
+    calibrate: Calibrate = False
+    bits: Bits = None
 
 
 def grouped(without: Collection[str] = ()) -> Callable[[Command], Command]:

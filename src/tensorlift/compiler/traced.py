@@ -39,12 +39,14 @@ def write_trace(
     tables: Mapping[Symbol, Iterable[np.ndarray]],
     context_note: str | None,
 ) -> None:
-    """Tables grow with the context, so each comes in blocks of rows."""
+    """Tables grow with the context, so each comes in blocks of rows. Equal ones may share one iterable."""
     (directory / PROGRAM).write_bytes(program.to_json().encode())
     np.savez(directory / _CONSTANTS, allow_pickle=False, **{x.name: values for x, values in constants.items()})
     with (directory / TABLES).open("wb") as file:
         written: dict[object, Table] = {}
-        places = {symbol.name: _write_table(file, blocks, written) for symbol, blocks in tables.items()}
+        distinct = {id(blocks): blocks for blocks in tables.values()}
+        by_identity = {key: _write_table(file, blocks, written) for key, blocks in distinct.items()}
+        places = {symbol.name: by_identity[id(blocks)] for symbol, blocks in tables.items()}
         file.write(bytes(_ALIGNMENT))  # An empty file could not be mapped.
     (directory / _DETAILS).write_bytes(msgspec.json.encode((places, context_note)))
 

@@ -1,6 +1,8 @@
 """Checks that a Program can run a few tokens at a time: only the specs that keep state may mix tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from tensorlift import specs
 from tensorlift.specs import Program, Refusal, Shape, Spec, Tokens, product, size_at, token_axes
@@ -17,10 +19,13 @@ def token_mixing(program: Program) -> Iterator[Refusal]:
             yield Refusal(f"{reason}, so it cannot run one token at a time.", location)
 
 
-def unchecked_lookups(program: Program) -> Iterator[Refusal]:
-    """Token ids are checked before each pass and constants when compiling. A top k or a clamp stays within bounds."""
-    constant = {tensor.symbol for tensor in program.tensors if tensor.role == "constant"}
-    known = Indices(program)
+def unchecked_lookups(program: Program, read: Callable[[specs.Symbol], np.ndarray] | None = None) -> Iterator[Refusal]:
+    """Token ids are checked before each pass and constants when compiling. A top k or a clamp stays within bounds.
+
+    Constants that no trace has computed are checked here, by the values that `read` gives.
+    """
+    constant = {tensor.symbol for tensor in program.tensors if tensor.role == "constant" and not read}
+    known = Indices(program, read)
     for spec, location in zip(program.specs, program.locations, strict=True):
         if constant.issuperset(spec.inputs):
             constant.update(spec.outputs)

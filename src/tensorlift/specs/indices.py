@@ -1,7 +1,9 @@
 """What is known of the values that a Program uses as indices."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from tensorlift.specs.base import Symbol, size_at
 from tensorlift.specs.experts import TopKSpec
@@ -24,8 +26,10 @@ class Bound(NamedTuple):
 class Indices:
     """`embeddings` are the tables that token ids index, and ids from `id_limit` on would be outside one."""
 
-    def __init__(self, program: Program) -> None:
-        self._bounds = {program.inputs[0]: Bound(has_ids=True)}
+    def __init__(self, program: Program, read: Callable[[Symbol], np.ndarray] | None = None) -> None:
+        """With `read`, stored values are bounded by looking at them."""
+        self._bounds: dict[Symbol, Bound | None] = {program.inputs[0]: Bound(has_ids=True)}
+        self._program, self._read = program, read
         rows: dict[bool, list[int]] = {False: [], True: []}
         self.embeddings: set[Symbol] = set()
         # A clamp bounds any integer: first from below, and then from above.
@@ -42,20 +46,27 @@ class Indices:
                     never_negative.add(spec.output)
                 case MapSpec("min", (x, float() as highest)) if x in never_negative and _of_number(highest):
                     self._bounds[spec.output] = Bound(int(highest) + 1)
-                case EmbeddingSpec() if (bound := self._bounds.get(spec.ids, Bound())).has_ids:
+                case EmbeddingSpec() if (bound := self._bounds.get(spec.ids) or Bound()).has_ids:
                     self.embeddings.add(spec.table)
                     rows[bound.guarded].append(size_at(program.shape(spec.table)[0], 0))
         # A guard may be there to keep valid ids out of a smaller table, which therefore sets no limit.
         self.id_limit = min(rows[False]) if rows[False] else max(rows[True], default=None)
 
     def _merge(self, output: Symbol, sources: Iterable[Symbol | float], guarded: bool) -> None:
-        bounds = [self._bounds.get(x) if isinstance(x, Symbol) else _of_number(x) for x in sources]
+        bounds = [self._bound(x) if isinstance(x, Symbol) else _of_number(x) for x in sources]
         if None not in bounds:
             limits, has_ids, guards = zip(*filter(None, bounds), strict=True)
             self._bounds[output] = Bound(max(limits), any(has_ids), guarded or any(guards))
 
+    def _bound(self, symbol: Symbol) -> Bound | None:
+        if self._read and symbol not in self._bounds and self._program[symbol].role != "value":
+            values = self._read(symbol)
+            are_whole = ((values >= 0) & (values < MAX_INDEX) & (values == np.floor(values))).all()
+            self._bounds[symbol] = Bound(int(values.max()) + 1) if are_whole else None
+        return self._bounds.get(symbol)
+
     def stay_below(self, indices: Symbol, size: int) -> bool:
-        bound = self._bounds.get(indices)
+        bound = self._bound(indices)
         if bound is None or bound.limit > size:
             return False
         return not bound.has_ids or (self.id_limit is not None and self.id_limit <= size)

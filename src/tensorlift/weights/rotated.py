@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tensorlift.checkpoint.coded import Coded, Format, scale_dtype
+from tensorlift.plan.statics import FloatType
 from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels
 
 _PIECE_BYTES = 1 << 20
@@ -48,8 +49,10 @@ def unpack_rotated(
     return [from_panels(packed[:, :, number], panels, factors, outputs) for number in range(count)]
 
 
-def from_panels(packed: np.ndarray, panels: QuantisedPanels, factors: np.ndarray, outputs: int) -> Coded:
-    """One matrix or cube, from uint8 [..., panels, a panel's bytes]."""
+def from_panels(
+    packed: np.ndarray, panels: QuantisedPanels, factors: np.ndarray, outputs: int, dtype: FloatType = "bfloat16"
+) -> Coded:
+    """One matrix or cube, from uint8 [..., panels, a panel's bytes]. `dtype` is that of the original weights."""
     groups = packed.reshape(-1, panels.groups, panels.group_bytes)
 
     def by_row(x: np.ndarray) -> np.ndarray:
@@ -66,7 +69,7 @@ def from_panels(packed: np.ndarray, panels: QuantisedPanels, factors: np.ndarray
     scales = by_row(field(0, panels.multipliers_offset(0), np.uint16)).view(scale_dtype("bfloat16"))
     span = panels.multipliers_offset(0), panels.multipliers_offset(panels.blocks)
     multipliers = by_row(field(*span, np.int8)) if panels.has_multipliers else None
-    form = rotated_format(panels.bits, panels.blocks)
+    form = rotated_format(panels.bits, panels.blocks)._replace(dtype=dtype)
     return Coded(form, panels.depth, codes, scales, multipliers=multipliers, factors=factors)
 
 

@@ -81,6 +81,7 @@ def _identity(lines: Lines, asker: Asker, loading: options.Loading) -> dict[str,
         del flags[name]
     if "draft" in flags:
         flags["draft"] = _files(asker.options["draft"])
+    flags["calibrate"] = loading.calibrate or None  # Jobs that began before this flag existed must still resume.
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None}
     return {"the input": lines.digest, "the model": _files(asker.model)} | named
 
