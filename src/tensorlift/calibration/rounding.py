@@ -24,7 +24,7 @@ from tensorlift.weights.rotated import rotated_format
 # Columns count as alike until about so many rows have shown otherwise.
 _PRIOR_ROWS = 32
 # Correlations are trusted less the fewer rows there are for each column.
-_LEAST_DAMPING, _DAMPING_PER_COLUMN = 0.01, 0.5
+_LEAST_DAMPING, _DAMPING_PER_COLUMN = 0.01, 1.5
 # It stands for the rounding of the inputs to 8 bits, and keeps float32 enough for Cholesky.
 _INPUT_NOISE = 1e-3
 _LEAST_FACTOR = 2.0**-10
@@ -135,9 +135,14 @@ def _variances(batches: list[Tensor], other_costs: Tensor | None, depth: int) ->
 
 
 def _factors(column_sizes: Tensor, variances: list[_Variances], panels: QuantisedPanels) -> Tensor:
-    """They make each column's weights as large as its inputs. A rare expert has as much say as a busy one."""
+    """They balance each column's weights against its inputs. A rare expert has as much say as a busy one.
+
+    An even balance suits the rounding of the inputs. Error feedback already spares the columns with large inputs, so
+    4-bit codes, whose own error is far larger, do better with weights that are more alike.
+    """
+    lean = 3 / 4 if panels.bits == 4 else 1 / 2
     inputs = torch.stack([x.relative.sqrt() for x in variances]).mean(0)
-    roots = (column_sizes.sqrt() / inputs).sqrt()
+    roots = column_sizes.sqrt() ** lean / inputs ** (1 - lean)
     roots = pad(roots / (float(roots.max()) or 1), (0, panels.groups * panels.group_depth - len(roots)))
     return roots.clamp(min=_LEAST_FACTOR) * torch.from_numpy(np.resize(SIGNS, len(roots))).float()
 
