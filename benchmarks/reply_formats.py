@@ -9,12 +9,13 @@ Templates come without tokenizers, so each gets one with a token for every byte 
 
 import argparse
 import json
-import os
 import random
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -24,11 +25,11 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from benchmarks.tables import header, row
-from tensorlift.decoding.chat_template import render_chat
 from tensorlift.decoding.constraints.grammars import Grammars
 from tensorlift.decoding.constraints.matching import Vocabulary
 from tensorlift.decoding.formats import ReplyFormat, Tool, learn
 from tensorlift.decoding.parts import Parsed, Parser
+from tensorlift.decoding.templates.chat_template import render_chat
 from tensorlift.errors import TensorliftError
 
 MARKER = re.compile(r"""<\|"\|>|<[^<>\s{}'"]{2,40}>|\[/?[A-Z_]{3,30}\]|\[e~\[""")
@@ -110,9 +111,9 @@ class Bench:
             ]
         prompt, whole, unasked = self.chat(), self.chat(message), self.chat(asks=False)
         # Some templates put instructions after the last message, whichever it is.
-        if len(postscript := os.path.commonprefix([unasked[::-1], whole[::-1]])[::-1]) > 200:
+        if len(postscript := _common_start(unasked[::-1], whole[::-1])[::-1]) > 200:
             prompt, whole = prompt.replace(postscript, ""), whole.replace(postscript, "")
-        shared = os.path.commonprefix([prompt, whole])
+        shared = _common_start(prompt, whole)
         if shared != prompt:
             shared = re.sub(r"(<[^>]*|\w+)\Z", "", shared)
         text = re.split("|".join(map(re.escape, self.stops)), whole[len(shared) :])[0]
@@ -145,6 +146,10 @@ class Bench:
             constraint.advance(token)
             ids.append(token)
         return None
+
+
+def _common_start(first: str, second: str) -> str:
+    return first[: sum(takewhile(bool, map(eq, first, second)))]
 
 
 def parse(parser: Parser, pieces: Iterable[str], is_cut: bool = False) -> Parsed:

@@ -22,7 +22,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, TokenizersBackend
 
 from benchmarks.tables import header, row
-from tensorlift.decoding.chat_template import render_chat
+from tensorlift.decoding.templates.chat_template import render_chat
 from tensorlift.errors import TensorliftError
 from tensorlift.training.examples import Reader
 

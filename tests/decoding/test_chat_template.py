@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tensorlift.decoding.chat_template import plain_messages, render_chat
+from tensorlift.decoding.templates.chat_template import plain_messages, render_chat
 from tensorlift.errors import TensorliftError
 
 USER = {"role": "user", "content": "Hi"}

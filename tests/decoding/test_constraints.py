@@ -18,7 +18,7 @@ from tensorlift.decoding.constraints.grammars import schema_grammar
 from tensorlift.decoding.drafting.pacer import Pacer
 from tensorlift.decoding.options import Options
 from tensorlift.decoding.scheduler import Scheduler
-from tensorlift.decoding.tools import MAX_TOOLS
+from tensorlift.decoding.templates.tools import MAX_TOOLS
 from tests.decoding import templates
 from tests.decoding.scripted import END, VOCABULARY, ScriptedEngine
 

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from tensorlift.decoding import metering
-from tensorlift.decoding.chat_template import render_chat
+from tensorlift.decoding.templates import metering
+from tensorlift.decoding.templates.chat_template import render_chat
 from tensorlift.errors import TensorliftError
 
 CHAT = [{"role": "user", "content": "Hi"}]

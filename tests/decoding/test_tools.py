@@ -15,8 +15,8 @@ import tensorlift
 from benchmarks import tool_loop
 from tensorlift import Model
 from tensorlift.decoding.options import Options
+from tensorlift.decoding.templates.tools import MAX_TOOLS
 from tensorlift.decoding.tokenizer import Tokenizer
-from tensorlift.decoding.tools import MAX_TOOLS
 from tensorlift.errors import BadOptionError, PromptTooLongError, TensorliftError
 from tests.decoding.scripted import ScriptedEngine
 from tests.decoding.templates import (

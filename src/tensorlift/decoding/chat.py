@@ -28,7 +28,7 @@ def next_turn(
 ) -> Turn:
     """`answer` is the grammar of the reply's content. The vocabulary is asked for only if there is a grammar."""
     # Imported here, so that a raw prompt does not wait for the formats.
-    from tensorlift.decoding.tools import checked_choice, checked_tools
+    from tensorlift.decoding.templates.tools import checked_choice, checked_tools
 
     tools = checked_tools(options.tools)
     choice = checked_choice(options.tool_choice, tools, options.parallel_tool_calls)
@@ -40,7 +40,7 @@ def next_turn(
         continues=options.continue_final_message,
         limit=limit,
     )
-    reply_format = prompt.dialect.reply_format(has_tools=bool(tools))
+    reply_format = prompt.traits.reply_format(has_tools=bool(tools))
     ending, continued = prompt.ending, prompt.continued
     allowed = [tool.signature for tool in choice.allowed]
     grammars = None
@@ -48,7 +48,7 @@ def next_turn(
         grammars = reply_format.grammars(
             vocabulary(), ending, allowed, choice.mode, choice.is_parallel, answer=answer, continued=continued
         )
-    convention = prompt.dialect.convention if tools else None
+    convention = prompt.traits.convention if tools else None
 
     def new_parser() -> Parser:
         parser = reply_format.parser(ending, [] if choice.mode == "none" else allowed, continued, answer is not None)

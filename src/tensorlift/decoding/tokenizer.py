@@ -13,7 +13,7 @@ from tensorlift.decoding.lengths import check_text, refuse_early, within
 from tensorlift.errors import TensorliftError, reporting
 
 if TYPE_CHECKING:
-    from tensorlift.decoding.prompts import Prompts
+    from tensorlift.decoding.templates.prompts import Prompts
 
 Message = Mapping[str, Any]
 
@@ -73,7 +73,7 @@ class Tokenizer:
     @cached_property
     def prompts(self) -> "Prompts":
         # Imported here so that raw prompts do not pay for jinja2.
-        from tensorlift.decoding.prompts import Prompts
+        from tensorlift.decoding.templates.prompts import Prompts
 
         return Prompts(self._backend, self._settings)
 

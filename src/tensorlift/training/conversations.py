@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import NamedTuple
 
-from tensorlift.decoding.message_forms import Message, is_text, with_arguments
-from tensorlift.decoding.quoting import ROLES
+from tensorlift.decoding.templates.message_forms import Message, is_text, with_arguments
+from tensorlift.decoding.templates.quoting import ROLES
 from tensorlift.errors import BadValueError, TensorliftError
 
 # Each reply renders the conversation up to it.

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tensorlift.decoding.chat_template import plain_messages, render_chat
-from tensorlift.decoding.message_forms import Message
-from tensorlift.decoding.quoting import Encoded, Quoting
+from tensorlift.decoding.templates.chat_template import plain_messages, render_chat
+from tensorlift.decoding.templates.message_forms import Message
+from tensorlift.decoding.templates.quoting import Encoded, Quoting
 from tensorlift.errors import BadValueError, TensorliftError, reporting
 from tensorlift.frontend.checkpoint.config import context_length, read_config
 from tensorlift.frontend.text import read_settings

@@ -13,8 +13,8 @@ from typing import Any
 
 from transformers import AutoTokenizer, TokenizersBackend
 
-from tensorlift.decoding.message_forms import Message
-from tensorlift.decoding.quoting import Encoded
+from tensorlift.decoding.templates.message_forms import Message
+from tensorlift.decoding.templates.quoting import Encoded
 from tensorlift.frontend.checkpoint.config import context_length, read_config
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.text import read_settings

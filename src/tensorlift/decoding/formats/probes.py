@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tensorlift.decoding.formats.kinds import kind_of
 from tensorlift.decoding.formats.spellings import MARKER, common_start
 from tensorlift.decoding.formats.syntax import Tool
-from tensorlift.decoding.metering import TemplateLimitError
+from tensorlift.decoding.templates.metering import TemplateLimitError
 from tensorlift.errors import TensorliftError
 
 Message = dict[str, Any]

@@ -7,8 +7,8 @@ from msgspec import Meta
 
 from tensorlift.decoding.decoder import Decoder
 from tensorlift.decoding.sampling import Sampling
+from tensorlift.decoding.templates.tools import MAX_TOOLS
 from tensorlift.decoding.tokenizer import Tokenizer
-from tensorlift.decoding.tools import MAX_TOOLS
 from tensorlift.model import Prompt
 from tensorlift.server.dialects.body import Body
 from tensorlift.server.dialects.writer import Json, Writer

@@ -7,9 +7,9 @@ from itertools import count, groupby
 from typing import NamedTuple
 
 from tensorlift.decoding.formats import ReplyFormat, json_calls
-from tensorlift.decoding.history import Chat, function_of
-from tensorlift.decoding.message_forms import Message, is_text
 from tensorlift.decoding.parts import Parser, Part, call_id
+from tensorlift.decoding.templates.history import Chat, function_of
+from tensorlift.decoding.templates.message_forms import Message, is_text
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|\n")
 # Ends the id of a call that had the generic opening in place of the template's token. An id is all that clients keep.

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from tensorlift.decoding.metering import TemplateLimitError
+from tensorlift.decoding.templates.metering import TemplateLimitError
 from tensorlift.errors import TensorliftError
 
 Message = dict[str, Any]

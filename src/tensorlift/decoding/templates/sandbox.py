@@ -16,8 +16,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from tensorlift.decoding import metering
-from tensorlift.decoding.metering import Estimate, Meter, TemplateLimitError
+from tensorlift.decoding.templates import metering
+from tensorlift.decoding.templates.metering import Estimate, Meter, TemplateLimitError
 
 # Compiling is not metered. Published templates reach 155,000.
 MOST_SOURCE_CHARACTERS = 500_000

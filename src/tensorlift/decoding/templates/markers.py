@@ -5,8 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from tensorlift.checkpoint.text import TextSettings
-from tensorlift.decoding.chat_template import render_chat
-from tensorlift.decoding.message_forms import USER, Message, calling, result
+from tensorlift.decoding.templates.chat_template import render_chat
+from tensorlift.decoding.templates.message_forms import USER, Message, calling, result
 from tensorlift.errors import TensorliftError
 
 _WORDS = USER["content"]

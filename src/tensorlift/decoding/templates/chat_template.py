@@ -10,9 +10,9 @@ from typing import Any
 import jinja2
 import msgspec
 
-from tensorlift.decoding import sandbox
-from tensorlift.decoding.message_forms import Message, MessageForms, with_arguments
-from tensorlift.decoding.metering import TemplateLimitError
+from tensorlift.decoding.templates import sandbox
+from tensorlift.decoding.templates.message_forms import Message, MessageForms, with_arguments
+from tensorlift.decoding.templates.metering import TemplateLimitError
 from tensorlift.errors import TensorliftError, reporting
 
 _MEDIA = re.compile(r"(input_)?(image|audio|video|file)(_url)?")

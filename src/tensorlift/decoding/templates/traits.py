@@ -5,13 +5,13 @@ from functools import cached_property
 from typing import Any
 
 from tensorlift.checkpoint.text import TextSettings
-from tensorlift.decoding.chat_template import render_chat
-from tensorlift.decoding.conventions import GENERIC, Convention, instructed_call
 from tensorlift.decoding.formats import ReplyFormat, learn
-from tensorlift.decoding.history import Chat, first_dropped, linked, uses_tools
-from tensorlift.decoding.message_forms import USER, Message, calling, result
-from tensorlift.decoding.metering import TemplateLimitError
-from tensorlift.decoding.tools import Detail, Tool
+from tensorlift.decoding.templates.chat_template import render_chat
+from tensorlift.decoding.templates.conventions import GENERIC, Convention, instructed_call
+from tensorlift.decoding.templates.history import Chat, first_dropped, linked, uses_tools
+from tensorlift.decoding.templates.message_forms import USER, Message, calling, result
+from tensorlift.decoding.templates.metering import TemplateLimitError
+from tensorlift.decoding.templates.tools import Detail, Tool
 from tensorlift.errors import BadOptionError, BadValueError, TensorliftError
 
 _MARK = "70913"  # digits survive every filter
@@ -21,7 +21,7 @@ _REPLY = {"role": "assistant", "content": "Hi"}
 _USE_GENERIC = "With generic_tools=True (--generic-tools), tensorlift writes tools and calls as text of its own"
 
 
-class Dialect:
+class Traits:
     def __init__(
         self,
         settings: TextSettings,  # with the template that is meant as its `chat_template`

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tensorlift.decoding.message_forms import Message
+from tensorlift.decoding.templates.message_forms import Message
 from tensorlift.errors import BadValueError
 
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")

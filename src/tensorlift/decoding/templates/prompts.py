@@ -10,26 +10,26 @@ import tokenizers
 from msgspec import structs
 
 from tensorlift.checkpoint.text import TextSettings
-from tensorlift.decoding.chat_template import plain_messages, render_chat
-from tensorlift.decoding.conventions import text_of
-from tensorlift.decoding.dialect import Dialect
-from tensorlift.decoding.history import Chat
 from tensorlift.decoding.lengths import check_text, refuse_early, too_long, within
-from tensorlift.decoding.markers import is_sign
-from tensorlift.decoding.message_forms import Message, is_text
-from tensorlift.decoding.quoting import Quoting
-from tensorlift.decoding.template_args import checked_args
-from tensorlift.decoding.tools import Tool
+from tensorlift.decoding.templates.chat_template import plain_messages, render_chat
+from tensorlift.decoding.templates.conventions import text_of
+from tensorlift.decoding.templates.history import Chat
+from tensorlift.decoding.templates.markers import is_sign
+from tensorlift.decoding.templates.message_forms import Message, is_text
+from tensorlift.decoding.templates.quoting import Quoting
+from tensorlift.decoding.templates.template_args import checked_args
+from tensorlift.decoding.templates.tools import Tool
+from tensorlift.decoding.templates.traits import Traits
 from tensorlift.errors import BadOptionError, BadValueError, TensorliftError, reporting
 
 # One for each set of template arguments in use.
-_MOST_DIALECTS = 16
+_MOST_TRAITS = 16
 _ENDING = 256  # characters
 
 
 class Prompt(NamedTuple):
     ids: list[int]
-    dialect: Dialect
+    traits: Traits
     ending: str  # of its text, which shows where the reply starts
     continued: str | None  # the text of the message that the reply goes on with
 
@@ -41,7 +41,7 @@ class Prompts:
         self._signs = [token.content for token in added.values() if is_sign(token.content)]
         self._stops = [added[id_].content for id_ in added.keys() & settings.stop_ids]
         self._quoting = cache(self._new_quoting)
-        self._dialect = lru_cache(_MOST_DIALECTS)(self._new_dialect)
+        self._traits = lru_cache(_MOST_TRAITS)(self._new_traits)
 
     def text(self, messages: object) -> str:
         """What the template itself writes for them."""
@@ -66,11 +66,11 @@ class Prompts:
         arguments = checked_args(template_args, self._settings.special_tokens)
         quoting = self._quoting(source)
         switches = quoting.hide_data(_switches(arguments, source))
-        dialect = self._dialect(source, json.dumps(switches, sort_keys=True), allows_generic)
-        chat = dialect.chat(plain_messages(messages), list(tools), arguments)
+        traits = self._traits(source, json.dumps(switches, sort_keys=True), allows_generic)
+        chat = traits.chat(plain_messages(messages), list(tools), arguments)
 
         def write(chat: Chat) -> str:
-            return _continued(dialect, chat) if continues else dialect.render(chat)
+            return _continued(traits, chat) if continues else traits.render(chat)
 
         def encode(text: str) -> list[int]:
             return quoting.encode(text).ids
@@ -84,7 +84,7 @@ class Prompts:
             refuse_early(quoted, limit, encode, len(text))
         continued = text_of(chat.messages[-1]["content"]) if continues else None
         ending = text[-(_ENDING + len(continued or "")) :]
-        return Prompt(within(limit, encode(quoted)), dialect, ending, continued)
+        return Prompt(within(limit, encode(quoted)), traits, ending, continued)
 
     def _source(self, has_tools: bool) -> str:
         if source := (has_tools and self._settings.tool_template) or self._settings.chat_template:
@@ -94,9 +94,9 @@ class Prompts:
     def _new_quoting(self, source: str) -> Quoting:
         return Quoting(self._backend, structs.replace(self._settings, chat_template=source))
 
-    def _new_dialect(self, source: str, arguments: str, allows_generic: bool) -> Dialect:
+    def _new_traits(self, source: str, arguments: str, allows_generic: bool) -> Traits:
         settings = structs.replace(self._settings, chat_template=source)
-        return Dialect(settings, json.loads(arguments), self._signs, self._stops, allows_generic)
+        return Traits(settings, json.loads(arguments), self._signs, self._stops, allows_generic)
 
 
 def _switches(arguments: dict[str, Any], source: str) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def _hidden(chat: Chat, quoting: Quoting) -> Chat:
     return Chat(messages, quoting.hide_data(chat.tools), quoting.hide_data(chat.arguments))
 
 
-def _continued(dialect: Dialect, chat: Chat) -> str:
+def _continued(traits: Traits, chat: Chat) -> str:
     """The text up to the end of the last message's words. A tag after them shows where that is."""
     *earlier, last = chat.messages
     content, tag = last.get("content"), f"{secrets.randbits(96):030}"
@@ -126,7 +126,7 @@ def _continued(dialect: Dialect, chat: Chat) -> str:
             "continue_final_message", "needs a last message that ends with text, and has no tool calls"
         )
     tagged = chat._replace(messages=[*earlier, last | {"content": content}])
-    text, found, rest = dialect.render(tagged, asks=False).rpartition(tag)
+    text, found, rest = traits.render(tagged, asks=False).rpartition(tag)
     if not found:
         raise BadOptionError("continue_final_message", "cannot be used: the chat template leaves out the last message")
     # A template that trims the space after the tag would have trimmed the message's own.

@@ -18,8 +18,8 @@ import numpy as np
 import tokenizers
 
 from tensorlift.checkpoint.text import TextSettings
-from tensorlift.decoding.markers import reply_marks, turn_markers
-from tensorlift.decoding.message_forms import Message
+from tensorlift.decoding.templates.markers import reply_marks, turn_markers
+from tensorlift.decoding.templates.message_forms import Message
 from tensorlift.errors import BadValueError
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
