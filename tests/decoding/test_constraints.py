@@ -1,19 +1,24 @@
 import json
 import re
 import sys
+from calendar import monthrange
 from contextlib import suppress
+from datetime import date, datetime, time
 from functools import cache, reduce
 
 import jsonschema
 import numpy as np
 import pydantic
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from tokenizers import normalizers
 
 from benchmarks.schemas import random_schema
 from tensorlift import Model, TensorliftError
 from tensorlift.decoding.budget import Budget
 from tensorlift.decoding.constraints import trial
+from tensorlift.decoding.constraints.dates import DATE_FORMATS
 from tensorlift.decoding.constraints.grammars import schema_grammar
 from tensorlift.decoding.drafting.pacer import Pacer
 from tensorlift.decoding.options import Options
@@ -167,6 +172,25 @@ def spelling_model(stop_ids=(), normalizer=None):
 def test_forced_text_that_spells_a_special_token_stays_text(model, text, logprobs):
     reply = model.generate(PROMPT, schema={"const": text}, logprobs=logprobs)
     assert json.loads(reply.text) == text and not model.tokenizer.added_tokens.keys() & set(reply.token_ids)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("date", date), ("time", time), ("date-time", datetime)])
+@pytest.mark.parametrize("liked", ["", "0", "29", "6"])
+def test_every_date_exists(name, kind, liked):
+    model, schema = spelling_model(), {"type": "string", "format": name}
+    bias = dict.fromkeys(model.encode(liked), 4) if liked else None
+    for seed in range(10):
+        reply = model.generate(PROMPT, 90, 1.0, seed, schema=schema, logit_bias=bias)
+        pydantic.TypeAdapter(kind).validate_json(reply.text)
+
+
+@given(st.integers(0, 9999) | st.sampled_from([0, 1900, 2000, 2024]), st.integers(0, 13), st.integers(27, 32))
+@example(1900, 2, 29)
+@example(2000, 2, 29)
+@example(2023, 2, 29)
+def test_the_regex_of_dates_is_the_calendar(year, month, day):
+    exists = year > 0 and 1 <= month <= 12 and day <= monthrange(year, month)[1]
+    assert bool(re.fullmatch(DATE_FORMATS["date"], f"{year:04}-{month:02}-{day:02}")) == exists
 
 
 def test_forced_text_is_not_normalised():

@@ -5,7 +5,7 @@ import re
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 
-from tensorlift.decoding.constraints.schemas import MAX_CHARACTERS, checked_schema, closed, has_one_of, is_plain
+from tensorlift.decoding.constraints.schemas import MAX_CHARACTERS, checked_schema, has_one_of, is_plain, narrowed
 from tensorlift.decoding.constraints.trial import problem_in_trial
 from tensorlift.decoding.options import Options
 from tensorlift.errors import BadOptionError
@@ -41,10 +41,10 @@ def schema_grammar(
     style = {"item_separator": separators[0], "key_separator": separators[1], "whitespace_flexible": False}
     guidance = {"x-guidance": style | {"lenient": lenient}}
     given = checked_schema(schema, option)
-    ready = closed(given)
+    ready = narrowed(given)
     # Closing their objects would hide that two branches overlap.
     tried: Grammar = {"json_schema": (given if has_one_of(given) else ready) | guidance}
-    if problem := problem_with({"schema": tried}) if is_plain(ready) else _problem_in_trial(tried):
+    if problem := problem_with({"schema": tried}) if is_plain(given) else _problem_in_trial(tried):
         keyword = next((f"`{name}`: " for word, name in _KEYWORDS.items() if problem.startswith(word)), "")
         raise BadOptionError(option, f"cannot be enforced: {keyword}{problem}")
     return {"json_schema": ready | guidance}

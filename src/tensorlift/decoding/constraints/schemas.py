@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from tensorlift.decoding.constraints.dates import DATE_FORMATS
 from tensorlift.errors import BadOptionError
 
 Schema = dict[str, Any]
@@ -61,10 +62,13 @@ def checked_schema(given: object, option: str) -> Schema:
     return schema
 
 
-def closed(given: Schema) -> Schema:
-    """A copy whose objects have only the keys that they list."""
+def narrowed(given: Schema) -> Schema:
+    """A copy whose dates exist, and whose objects have only the keys that they list."""
     schema = deepcopy(given)
     parts = list(_subschemas(schema))
+    for part in parts:
+        if str(part.get("format")) in DATE_FORMATS and not part.keys() & {"pattern", "enum", "const"}:
+            part["pattern"] = f"^{DATE_FORMATS[part.pop('format')]}$"
     # Where two schemas describe one object, each would shut out the other's keys.
     if not any("allOf" in part or ("properties" in part and part.keys() & _COMBINE) for part in parts):
         for part in filter(_lists_its_keys, parts):

@@ -4,23 +4,17 @@ import re
 
 from llguidance import regex_to_lark
 
+from tensorlift.decoding.constraints.dates import DATE_FORMATS
 from tensorlift.decoding.formats.kinds import Schema
 from tensorlift.decoding.formats.lark import ANY
 
-_YEAR, _LEAP = "[12][0-9]{3}", "([12][0-9](0[48]|[2468][048]|[13579][26])|2000)"
-_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = f"({_YEAR}-{_DAY}|{_LEAP}-02-29)"
-_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
 _BYTE = "(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
 _ATOM = "[a-zA-Z0-9_+'-]+"
 _URI_TEXT = r"([a-zA-Z0-9._~!$&'()*+,;=:@?\x2f-]|%[0-9a-fA-F]{2})*"
 # Each matches only valid strings, though not the rarest of them.
 _FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
+    **DATE_FORMATS,
     "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
     "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
     "email": rf"{_ATOM}(\.{_ATOM})*@{_LABEL}(\.{_LABEL})+",
