@@ -20,7 +20,7 @@ from tables import header, row
 
 import tensorlift
 from tensorlift.errors import TensorliftError
-from tensorlift.frontend.gguf import load_gguf_reference
+from tensorlift.frontend.gguf import GgufCheckpoint
 from tensorlift.frontend.gguf.header import read_header
 from tensorlift.frontend.gguf.tokenizer import read_tokenizer
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
@@ -63,6 +63,7 @@ CASES = {
     "llama-linear": ("llama", rope("linear", factor=4.0)),
     "llama-biases": ("llama", dict(attention_bias=True)),
     "mistral": ("mistral", rope() | dict(sliding_window=None)),
+    # The converter does not write the window, so this one differs.
     "mistral-window": ("mistral", {}),
     "mixtral": ("mixtral", {}),
     "qwen2": ("qwen2", rope() | dict(rms_norm_eps=0.01)),
@@ -105,7 +106,10 @@ def save_original(folder: Path, ids: np.ndarray) -> np.ndarray:
 @torch.no_grad()
 def logits_verdict(path: Path, ids: np.ndarray, expected: np.ndarray, is_eager: bool) -> str:
     if is_eager:
-        actual = load_gguf_reference(path, torch.float32)(torch.tensor(ids)[None], use_cache=False).logits[0].numpy()
+        checkpoint = GgufCheckpoint(path)
+        for name, parameter in checkpoint.model.named_parameters():
+            parameter.copy_(checkpoint.parameter(name))
+        actual = checkpoint.model(torch.tensor(ids)[None], use_cache=False).logits[0].numpy()
     else:
         actual = tensorlift.load(path, threads=1, context=128).sequence().commit(ids, all_logits=True)
     error = relative_rms_error(actual, expected)

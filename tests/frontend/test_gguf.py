@@ -191,6 +191,7 @@ def test_rope_divisors_are_kept(path):
         (dict(shapes=LLAMA | {"blk.0.attn_q.bias": (WIDTH,)}), "attn_q.bias, which .* would drop"),
         (dict(values={"rope_freqs.weight": np.ones(3)}), "one entry for each RoPE frequency"),
         (dict(values={"rope_freqs.weight": np.zeros(HEAD_DIM // 2)}), "positive and finite"),
+        (dict(metadata={"prism.hadamard.version": 1}), "rotated weights"),
         (dict(architecture="novel"), "architecture 'novel'"),
         (dict(metadata={"general.type": "adapter"}), "'adapter', and is not a model"),
         (dict(endianess=gguf.GGUFEndian.BIG), "big-endian"),
@@ -291,12 +292,19 @@ def test_byte_level_tokenizers_split_as_the_originals_do(path, pre, text, pieces
     assert [metadata["tokenizer.ggml.tokens"][x] for x in ids] == pieces
 
 
-@pytest.mark.parametrize(("adds_space", "ids"), [(True, [1, 5]), (False, [1, 4])])
-def test_sentencepiece_adds_a_space_if_the_file_says(path, adds_space, ids):
+@pytest.mark.parametrize(
+    ("stated", "ids"),
+    [
+        ({}, [1, 5, 2, 4]),
+        ({"add_space_prefix": False}, [1, 4, 2, 4]),
+        ({"metaspace.prepend_scheme": "always"}, [1, 5, 2, 5]),
+    ],
+)
+def test_sentencepiece_adds_a_space_where_the_file_says(path, stated, ids):
     fields = dict(model="llama", tokens=["<unk>", "<s>", "</s>", "▁", "a", "▁a"], token_type=[2, 3, 3, 1, 1, 1])
-    fields |= dict(scores=[0.0] * 6, bos_token_id=1, add_space_prefix=adds_space)
+    fields |= dict(scores=[0.0] * 6, bos_token_id=1) | stated
     tokenizer = tokenizer_of(path, {f"tokenizer.ggml.{key}": x for key, x in fields.items()})
-    assert tokenizer.encode("a") == ids and tokenizer.decode(ids[1:]) == "a"
+    assert tokenizer.encode("a</s>a") == ids and tokenizer.decode(ids[1:2]) == "a"
 
 
 @pytest.mark.parametrize(
@@ -304,6 +312,7 @@ def test_sentencepiece_adds_a_space_if_the_file_says(path, adds_space, ids):
     [
         ({"tokenizer.ggml.pre": "deepseek-llm"}, "pre-tokenizer 'deepseek-llm'"),
         ({"tokenizer.ggml.pre": None}, "pre-tokenizer 'default'"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "normalizer.lowercase"),
         ({"tokenizer.ggml.model": "rwkv"}, "rwkv"),
         ({"tokenizer.ggml.eos_token_id": 9999}, "eos_token_id to 9999"),
         ({"tokenizer.ggml.token_type": [1]}, "entries in tokenizer.ggml.token_type"),
@@ -321,7 +330,9 @@ def test_templates_stop_tokens_and_sampling_come_from_the_file(path):
         "general.sampling.temp": 0.6,
     }
     assert tokenizer_of(path, byte_level_metadata() | extra).chat_template["tool_use"] == "tools"
-    assert generation_fields(read_header(path)) == {"eos_token_id": [260, 7, 259], "temperature": 0.6}
+    assert generation_fields(read_header(path)) == dict(
+        eos_token_id=[260, 7, 259], suppress_tokens=None, temperature=0.6
+    )
 
 
 @pytest.mark.parametrize("layout", ["llama", "experts", "hybrid"])

@@ -25,6 +25,8 @@ from tensorlift.frontend.gguf.header import EMBEDDING, HEAD, Header
 from tensorlift.frontend.gguf.keys import Keys
 from tensorlift.frontend.gguf.rope import set_rope
 
+# The only keys outside its architecture's that change what a model computes.
+_ROTATION = "prism.hadamard."
 _EPS_FIELDS = ("rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_epsilon")
 # Keys that mean the same in every architecture, and the fields that config classes have for them.
 _FIELDS = {
@@ -54,6 +56,7 @@ _NEUTRAL = {
     "final_logit_softcapping": (0,),
     "expert_count": (0,),
     "expert_used_count": (0,),
+    "expert_shared_feed_forward_length": (0,),
     "expert_group_count": (0, 1),
     "expert_group_used_count": (0, 1),
     "expert_weights_scale": (0, 1),
@@ -67,6 +70,8 @@ def read_config(header: Header) -> tuple[dict[str, Any], PreTrainedConfig]:
     keys = Keys(header)
     if EMBEDDING not in header.tensors:
         raise TensorliftError(f"{header.path} lacks the tensor {EMBEDDING}, so it is not a language model.")
+    if rotated := [key for key in header.metadata if key.startswith(_ROTATION)]:
+        raise TensorliftError(f"{header.path} has rotated weights ({rotated[0]:.100}), which tensorlift cannot read.")
     if type(layers := keys.peek("block_count")) is not int or not 1 <= layers <= MOST_LAYERS:
         raise keys.refusal("block_count", f"but it must be from 1 to {MOST_LAYERS:,}")
     with quietly(f"transformers cannot make a config of {header.path}"):
@@ -106,11 +111,12 @@ def _loader_fields(header: Header, keys: Keys) -> dict[str, Any]:
 
 
 def _write_outline(header: Header, keys: Keys, path: Path) -> None:
-    """The loader's older path reads only one file, and takes seconds over a vocabulary. So it gets the rest of them."""
+    """One small file with the keys and all parts' tensor names. The loader would take seconds over the vocabulary."""
     types = {bool: GGUFValueType.BOOL, int: GGUFValueType.INT64, float: GGUFValueType.FLOAT64}
     with closing(GGUFWriter(path, header.architecture)) as writer:
         for key, value in keys.values.items():
-            if not key.startswith("rope.scaling.") and value not in ([], ""):  # It misreads those, and `set_rope` not.
+            # It misreads RoPE's scaling, and the writer takes nothing empty.
+            if not key.startswith("rope.scaling.") and value not in ([], ""):
                 kind = types.get(type(value)) or GGUFValueType.get_type(value)
                 writer.add_key_value(f"{header.architecture}.{key}", value, kind)
         for name in header.tensors:

@@ -55,7 +55,7 @@ _BYTE_LEVELS = {name: _ByteLevel(name) for name in GGUF_PRE_TOKENIZER_SPLITS} | 
 
 def read_tokenizer(header: Header) -> TokenizersBackend | None:
     """None if the file has none."""
-    if header.metadata.get("tokenizer.ggml.model", "none") in ("none", "no_vocab"):
+    if not _has_tokenizer(header):
         return None
     with quietly(f"cannot load the tokenizer in {header.path}"):
         _check_vocabulary(header)
@@ -65,9 +65,14 @@ def read_tokenizer(header: Header) -> TokenizersBackend | None:
             described = _describe(architecture, vocabulary | {"pre_tokenizer_type": kind.split})
             _correct_byte_level(described, vocabulary, kind)
             options.setdefault("add_bos_token", kind.adds_bos)
+            composes = kind.composes
         else:
             described = _describe(architecture, vocabulary)
-            _correct_sentencepiece(described, vocabulary)
+            _correct_sentencepiece(described, vocabulary, header)
+            composes = False
+        if header.metadata.get("tokenizer.ggml.normalizer.nfc", composes):
+            steps = [{"type": "NFC"}, *filter(None, [described["normalizer"]])]
+            described["normalizer"] = {"type": "Sequence", "normalizers": steps}
         options["chat_template"] = _templates(header)
         return TokenizersBackend(tokenizer_object=Tokenizer.from_str(json.dumps(described)), **options)
 
@@ -76,11 +81,17 @@ def generation_fields(header: Header) -> dict[str, object]:
     """As a generation_config.json would have them."""
     metadata = header.metadata
     named = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-    spelled = [index for index, token in enumerate(metadata.get("tokenizer.ggml.tokens", ())) if token in _ENDINGS]
+    tokens = metadata["tokenizer.ggml.tokens"] if _has_tokenizer(header) else ()
+    spelled = [index for index, token in enumerate(tokens) if token in _ENDINGS]
     sampling = {field: metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
     # They are stored in float32, in which 0.6 is 0.6000000238.
     sampling = {field: round(x, 6) for field, x in sampling.items() if type(x) in (int, float)}
-    return {"eos_token_id": [x for x in named if x is not None] + spelled} | sampling
+    stop_ids = [x for x in named if x is not None] + spelled
+    return dict(eos_token_id=stop_ids, suppress_tokens=metadata.get("tokenizer.ggml.suppress_tokens"), **sampling)
+
+
+def _has_tokenizer(header: Header) -> bool:
+    return header.metadata.get("tokenizer.ggml.model", "none") not in ("none", "no_vocab")
 
 
 def _check_vocabulary(header: Header) -> None:
@@ -89,6 +100,8 @@ def _check_vocabulary(header: Header) -> None:
     if (table := header.tensors.get(EMBEDDING)) and count > table.shape[0]:
         raise TensorliftError(f"{header.path} has {count:,} tokens, but its embedding has {table.shape[0]:,} rows.")
     for key, value in metadata.items():
+        if key.startswith(f"{prefix}normalizer.") and value and not key.endswith(".nfc"):
+            raise TensorliftError(f"{header.path} sets {key:.100}, which transformers' GGUF loader would ignore.")
         if key in (f"{prefix}scores", f"{prefix}token_type") and len(value) != count:
             raise TensorliftError(f"{header.path} has {count:,} tokens, but {len(value):,} entries in {key}.")
         if key.startswith(prefix) and key.endswith("_token_id") and value not in range(count):
@@ -120,20 +133,20 @@ def _correct_byte_level(described: dict[str, Any], vocabulary: dict[str, Any], k
         if token_type in _ADDED_TYPES
     ]
     described["model"]["ignore_merges"] = kind.ignores_merges
-    if kind.composes:
-        described["normalizer"] = {"type": "NFC"}
     if kind.isolates_digits:
         digits = {"type": "Digits", "individual_digits": True}
         described["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [digits, described["pre_tokenizer"]]}
 
 
-def _correct_sentencepiece(described: dict[str, Any], vocabulary: dict[str, Any]) -> None:
+def _correct_sentencepiece(described: dict[str, Any], vocabulary: dict[str, Any], header: Header) -> None:
     # The loader's classes add their usual special tokens to a vocabulary that lacks them, past the embedding's end.
     described["added_tokens"] = [x for x in described["added_tokens"] if x["id"] < len(vocabulary["tokens"])]
-    if vocabulary.get("add_prefix_space") is False:
-        described["normalizer"] = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
-        described["pre_tokenizer"] = None
-        described["decoder"]["decoders"] = [x for x in described["decoder"]["decoders"] if x["type"] != "Strip"]
+    implied = "never" if vocabulary.get("add_prefix_space") is False else None
+    if scheme := header.metadata.get("tokenizer.ggml.metaspace.prepend_scheme", implied):
+        described["normalizer"] = None
+        described["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+        strip = [] if scheme == "never" else [{"type": "Strip", "content": " ", "start": 1, "stop": 0}]
+        described["decoder"]["decoders"] = [x for x in described["decoder"]["decoders"] if x["type"] != "Strip"] + strip
 
 
 def _templates(header: Header) -> dict[str, str] | None:
