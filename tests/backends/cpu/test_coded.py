@@ -21,8 +21,9 @@ from tests.targets import INTEGER_TARGETS, ROUNDING
 
 HOST = select_target()
 # Between them, these have every field, plane and kind of run.
-VARIED = ["q8_0", "q3_k", "q4_k", "iq4_xs", "nvfp4", "awq", "fp8_block"]
-CASES = [(name, HOST) for name in FORMATS] + [(name, x) for name in VARIED for x in INTEGER_TARGETS if x != HOST]
+VARIED = ["q3_k", "q4_k", "iq4_xs", "nvfp4", "int8", "fp8_block"]
+CASES = [pytest.param(name, HOST, id=f"{name}-host") for name in FORMATS]
+CASES += [pytest.param(name, x, id=f"{name}-{x}") for name in VARIED for x in INTEGER_TARGETS if x != HOST]
 
 
 def packed(target, matrix):
@@ -49,7 +50,7 @@ def multiplier(target, matrix):
     return multiply
 
 
-@pytest.mark.parametrize(("name", "target"), CASES, ids=str)
+@pytest.mark.parametrize(("name", "target"), CASES)
 def test_products_are_exact_even_at_the_extremes(name, target):
     """The rows are whole numbers with 127 in every group, so rounding them changes nothing."""
     matrix = random_coded(FORMATS[name], 67, 1237, extreme=True)

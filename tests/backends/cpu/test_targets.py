@@ -12,6 +12,8 @@ from tensorlift.backends.cpu.dispatch import add_team_functions
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.targets import Amx, Avx2, Avx512, Neon, Target, select_target
 from tensorlift.backends.cpu.values import Int, Pointer
+from tensorlift.weights.coded_panels import CodedPanels
+from tests.formats import FORMATS
 
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="reads x86 assembly")
 
@@ -89,7 +91,10 @@ def test_a_target_that_cannot_run_is_an_error(monkeypatch, name, message):
 
 def matmul_assembly(target, dtype):
     module = Module(target)
-    panels = target.quantised_panels(int(dtype[3:]), 768) if dtype.startswith("int") else target.panels(dtype, 577)
+    if dtype in ("q4_k", "mxfp4"):
+        panels = CodedPanels.smallest(FORMATS[dtype], target.panels("float32", 1).width, 768)
+    else:
+        panels = target.quantised_panels(int(dtype[3:]), 768) if dtype.startswith("int") else target.panels(dtype, 577)
     types = dict(tokens=Int, y=Pointer, weights=Pointer, staged=Pointer, operands={})
     module.kernel("matmul", MatmulKernel(panels, 100).emit, types)
     return jit.assembly(str(module.ir), target)
@@ -112,11 +117,13 @@ def test_code_holds_no_instruction_beyond_its_target(dtype):
         (Avx2(Avx2.needs), "int4", "vpmaddubsw", 4),
         (Avx512(Avx512.needs | {"avx512bf16"}), "bfloat16", "vdpbf16ps", 1),
         (Avx512(Avx512.needs | {"avx512vnni"}), "int8", "vpdpbusd", 4),
+        (Avx2(Avx2.needs), "q4_k", "vpmaddubsw", 8),
+        (Avx512(Avx512.needs | {"avx512vnni"}), "mxfp4", "vpdpbusd", 4),
     ],
     ids=str,
 )
 def test_a_full_tile_stays_in_registers(target, dtype, instruction, unrolled):
-    unit = target.unit(dtype)
+    unit = target.unit("int4" if dtype in ("q4_k", "mxfp4") else dtype)
     blocks = re.split(r"\n\.LBB|\tj", matmul_assembly(target, dtype))
     full = [x for x in blocks if x.count(instruction) == unrolled * unit.height * unit.width // target.lanes]
     assert any(not re.search(r"mm.*%rsp|%rsp.*mm", loop) for loop in full)

@@ -11,7 +11,7 @@ A block's steps are added up in runs. Where the unit's sums have 16 bits, a run 
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -68,6 +68,9 @@ class BlockTile(Tile):
         if self.unit.short_steps:
             fitting = (2**15 - 1) // (2 * 127 * max(reach, 1))
             self._run = math.gcd(self._block_steps, 1 << fitting.bit_length() - 1)
+        # Over more than four steps of dot products, LLVM reorders a tall tile until it spills.
+        most_steps = _MOST_UNROLLED_STEPS if self.unit.short_steps else max(4, panels.bundle_steps)
+        self._unroll = math.gcd(self._run, most_steps)
         self._has_offsets = panels.format.has_offsets or panels.format.has_zeros
         self._pairs = ceil_div(panels.blocks, 2) if self._has_offsets else 0
 
@@ -243,7 +246,7 @@ class BlockTile(Tile):
         self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], turn: Index, offset: int, half: int
     ) -> Iterator[tuple[Place, Int]]:
         """Of the run that starts `offset` steps into a turn."""
-        sums, first, unroll = self.unit.sums(k, len(rows)), turn + offset, math.gcd(self._run, _MOST_UNROLLED_STEPS)
+        sums, first, unroll = self.unit.sums(k, len(rows)), turn + offset, self._unroll
         assert isinstance(sums, IntegerSums)
         if self._centre and half == self._halves - 1:
             sums.start_from([row.starts[first // self._run] for row in rows])
@@ -267,11 +270,11 @@ class BlockTile(Tile):
         scales, row_scales = weights.scales(), [row.scale[0] for row in rows]
         offsets = weights.offsets() if self._has_offsets else []
         minima = [weights.minima(pair) for pair in range(self._pairs)]
+        block_sums = cache(lambda row: [rows[row].sums[pair].splat().split(I16) for pair in range(self._pairs)])
         for (row, vector), total in sums:
             result = (total.to_float() * row_scales[row]).fma(scales[vector], out[row, vector])
             if minima:
-                pairs = [(x[vector], rows[row].sums[pair].splat()) for pair, x in enumerate(minima)]
-                products = (k.target.pair_sums(left.split(I16), right.split(I16)) for left, right in pairs)
+                products = map(k.target.pair_sums, (x[vector].split(I16) for x in minima), block_sums(row))
                 result = (reduce(operator.add, products).to_float() * row_scales[row]).fma(offsets[vector], result)
             elif offsets:
                 result = offsets[vector].fma(rows[row].sums.cast("float32")[0], result)

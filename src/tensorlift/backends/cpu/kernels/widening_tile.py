@@ -97,10 +97,10 @@ class WideningTile(Tile):
         sums = self.unit.sums(k, 1, 2 * width)
         for number in k.range(steps.ceil_div(self.slice_steps)):
             start, left = number * self.piece_bytes, Matrix((row + number * stride).cast("float32"), 0)
-            # The two streams share the usual distance. Past a panel's end comes its place in the next pair.
+            # The two streams share the usual distance. The second one runs on into the next pair's first panel.
             pieces, ahead = [panel + start, panel + (start + size)], k.target.stream_ahead_bytes // 2
             prefetchers = [Prefetcher(k, piece + ahead, CACHE_LINE, level=1) for piece in pieces]
-            with k.when(start + self.piece_bytes >= size):
+            with k.when(start + self.piece_bytes >= size):  # Nothing leads up to that pair's second panel.
                 (panel + 3 * size).prefetch_all(min(ahead, self.piece_bytes))
             self._add(sums, left, pieces, (steps - number * self.slice_steps).min(self.slice_steps), prefetchers)
         for _, lanes, total in sums.results():
