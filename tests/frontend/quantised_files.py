@@ -189,6 +189,7 @@ METHODS = {
     "gptq int4": gptq(4, 32),
     "gptq int4 v2": gptq(4, 64, version=2),
     "gptq int4 act-order": gptq(4, 64, desc_act=True),
+    "gptq int8 act-order": gptq(8, 32, desc_act=True),
     "gptq int8 channel": gptq(8, -1),
     "awq": Method({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}, _awq),
 }

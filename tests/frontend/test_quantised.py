@@ -197,13 +197,21 @@ def test_a_damaged_tensor_is_named(llama, tmp_path, method, part, change, messag
     )
 
 
-@pytest.mark.parametrize("method", ["compressed int4 asymmetric", "compressed nvfp4", "fp8 block", "awq"])
+@pytest.mark.parametrize(
+    "method", ["compressed int4 asymmetric", "compressed nvfp4", "fp8 block", "gptq int8 act-order"]
+)
 def test_a_lost_tensor_is_named(llama, tmp_path, method):
     folder, _ = quantise(llama, tmp_path / "model", METHODS[method], f"{UP}.weight")
     for key in [key for key in Checkpoint(folder).stored if key.startswith(UP)]:
         copy = shutil.copytree(folder, tmp_path / key)
         edit_tensors(copy, lambda tensors, key=key: tensors.pop(key))
         assert_refused(read_all, copy, f"lacks the tensor {key}\\.")
+
+
+def test_awqs_scaled_activations_are_refused(llama, tmp_path):
+    folder, _ = quantise(llama, tmp_path / "model", METHODS["awq"], f"{UP}.weight")
+    edit_tensors(folder, lambda tensors: tensors.update({"model.layers.0.mlp.act_fn.scales": torch.ones(96)}))
+    assert_refused(read_all, folder, "act_fn.scales rescales an activation")
 
 
 def test_a_truncated_file_and_a_tensor_of_unknown_meaning_are_named(llama, tmp_path):
@@ -242,7 +250,7 @@ def compressed_with(**fields):
         ({"quant_method": "gptq", "bits": 3}, r"gptq \(3 bits\)"),
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*mlp": {"bits": 2}}}, r"gptq \(2 bits\)"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, r"gptq \(the format marlin\)"),
-        ({"quant_method": "gptq", "bits": 4, "group_size": 0}, "no valid quantization_config: a scale cannot serve"),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 0}, "not a valid config: a scale cannot serve"),
         ({"quant_method": "gptq", "bits": 4, "rotation": "hadamard"}, r"gptq \(rotation = hadamard\)"),
         ({"quant_method": "awq", "version": "gemv"}, r"awq \(version = gemv\)"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, r"fp8 \(fmt = e5m2\)"),
@@ -250,7 +258,8 @@ def compressed_with(**fields):
         (compressed_with(format="marlin-24"), r"compressed-tensors \(int4 in the format marlin-24\)"),
         (compressed_with(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed_with(transform_config={"config_groups": {}}), "transform_config"),
-        ("gptq", "no valid quantization_config"),
+        ({"quant_method": "gptq"}, "not a valid config: its gptq settings lack 'bits'"),
+        ("gptq", "not a valid config"),
     ],
 )
 def test_another_variant_is_refused_from_the_config_alone(llama, tmp_path, config, message):

@@ -44,6 +44,7 @@ class Scheme(NamedTuple):
     element: Element
     block: tuple[int, int]  # the rows and columns that share a scale
     needs_zeros: bool = False
+    needs_order: bool = False
 
     def __str__(self) -> str:
         rows, columns = self.block
@@ -83,7 +84,8 @@ class Layout(ABC):
         has_zeros = self.scheme.needs_zeros or self._has(self.ZEROS)
         if has_zeros:
             self._take_zeros()
-        self._order = self._read_order() if self._has(self.GROUP_INDEX) else None
+        has_index = (self.scheme.needs_order and self._groups > 1) or self._has(self.GROUP_INDEX)
+        self._order = self._read_order() if has_index else None
         if self.TENSOR_SCALE:
             self._take(self.TENSOR_SCALE, FLOAT_SCALES, [(), (1,)])
         self._refuse_other_tensors()

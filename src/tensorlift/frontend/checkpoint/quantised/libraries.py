@@ -146,6 +146,8 @@ class AwqGemm(ByInput):
     """Codes are packed along the outputs too. A word holds its four even outputs, and then its four odd ones."""
 
     def _measure(self) -> tuple[Shape, int, int]:
+        if list(self._tensors) == [self.SCALES] and len(self._take(self.SCALES, FLOAT_SCALES).shape) == 1:
+            raise self._error(self.SCALES, "rescales an activation, which tensorlift cannot do")
         depth, words = self._take_codes("I32")
         return (), 8 * words, depth
 

@@ -34,7 +34,7 @@ class _UnreadableError(Exception):
 
 def read_schemes(folder: Path) -> list[Scheme]:
     """There are none for a checkpoint in plain floats."""
-    with quietly(f"{folder / CONFIG} has no valid quantization_config"):
+    with quietly(f"{folder / CONFIG} is not a valid config"):
         if not (fields := _quantisation_fields(folder)):
             return []
         # Older bitsandbytes checkpoints have only their load_in_ flags.
@@ -44,6 +44,8 @@ def read_schemes(folder: Path) -> list[Scheme]:
             if (read := _METHODS.get(method.lower())) is None:
                 raise _UnreadableError
             return list(dict.fromkeys(read(fields)))
+        except KeyError as field:
+            raise ValueError(f"its {method} settings lack {field}") from None
         except _UnreadableError as variant:
             named = f"{method} ({variant})" if variant.args else method
             raise TensorliftError(
@@ -145,7 +147,8 @@ def _compressed_scheme(stored_as: str, weights: Fields) -> Scheme:
             block = _block([*map(int, sides.split("x"))] if isinstance(sides, str) else sides)
         case other:
             raise _UnreadableError(f"the strategy {other}")
-    return Scheme(layout, element, block, needs_zeros=not weights.get("symmetric", True))
+    needs_order = weights.get("actorder") in (True, "group", "dynamic")
+    return Scheme(layout, element, block, needs_zeros=not weights.get("symmetric", True), needs_order=needs_order)
 
 
 def _gptq(fields: Fields) -> Iterator[Scheme]:
@@ -160,7 +163,8 @@ def _gptq(fields: Fields) -> Iterator[Scheme]:
     # `dynamic` gives some modules other settings.
     for own in [{}, *(fields.get("dynamic") or {}).values()]:
         settings = {**fields, **(own or {})}
-        yield Scheme(layout, _integers(settings["bits"]), _group(settings.get("group_size", 128)), needs_zeros=True)
+        element, block = _integers(settings["bits"]), _group(settings.get("group_size", 128))
+        yield Scheme(layout, element, block, needs_zeros=True, needs_order=bool(settings.get("desc_act")))
 
 
 def _awq(fields: Fields) -> Iterator[Scheme]:
