@@ -74,7 +74,7 @@ TYPES = {
 
 
 @pytest.mark.parametrize("model_type", TYPES)
-def test_the_float32_contract(model_type):
+def test_the_float32_contract(model_type, tmp_path):
     expected_specs, options = TYPES[model_type]
     module = small_model(model_type, **options)
     model = tensorlift.load(module, threads=2)
@@ -82,6 +82,7 @@ def test_the_float32_contract(model_type):
     if "sliding_attention" in options.get("layer_types", ()) or "sliding_window" in options:
         assert titled(model.program, "Attention")[0].mask.window == WINDOW
     assert_matches_eager(model, module, random_ids(TOKENS))
+    model.save(tmp_path)  # It raises unless the export passes the checks that opening makes.
 
 
 def with_rope(**parameters):

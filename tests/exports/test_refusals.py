@@ -106,6 +106,12 @@ def test_a_wrong_program(folder, change, message):
     assert_refused(folder, message)
 
 
+def test_a_tokenizer_with_a_huge_id(folder):
+    with editing(folder / "tokenizer.json") as tokenizer:
+        tokenizer["model"]["vocab"]["far"] = 4_000_000_000
+    assert_refused(folder, "In tokenizer.json: its ids go far beyond")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no such device")
 def test_a_link_to_an_endless_file(folder):
     (folder / SHARD).unlink()

@@ -9,7 +9,7 @@ from tensorlift.specs import Program, Shape, Spec, shape_at, token_axes
 from tensorlift.specs.operands import matrix_of
 from tensorlift.specs.shapes import need
 
-# For each token: a fixed allowance, and so much more for each stored weight. Real models use under a tenth of it.
+# For each token: a fixed allowance, and so much more for each stored weight. Real models use a few percent of it.
 VALUES, VALUES_PER_WEIGHT = 1 << 23, 2
 PRODUCTS, PRODUCTS_PER_WEIGHT = 1 << 26, 64
 # Kernels count a row's columns in 32 bits.
@@ -40,7 +40,7 @@ def _size(shape: Shape) -> int:
 
 def _values(program: Program, spec: Spec) -> Iterator[int]:
     """Each count is checked before the next is made. Operands count too, since a spec may copy them."""
-    yield max(_size(program.shape(x)) for x in (spec.output, *spec.inputs) if x != matrix_of(spec) or x == spec.output)
+    yield max(_size(program.shape(x)) for x in (spec.output, *spec.inputs) if x != matrix_of(spec))
     match spec:
         case specs.GatedDeltaSpec():
             yield _DELTA_VALUES * _size(program.shape(spec.v)) * _size(program.shape(spec.k)[-1:])
@@ -57,5 +57,5 @@ def _products(program: Program, spec: Spec) -> Iterator[int]:
             yield _size(program.shape(spec.y)) * _size(program.shape(spec.x)[-1:])
         case specs.TopKSpec():
             yield _size(program.shape(spec.x)) * spec.k
-        case specs.ReductionSpec() if program.preview and any(x.y == spec.y for x in program.preview.coresets):
-            yield spec.cols**2
+        case specs.ReductionSpec(specs.ReductionKind.SOFTMAX, rows=specs.Tokens(1, 0)) if program.preview:
+            yield spec.cols**2  # A coreset compares each expert with all the others.

@@ -11,6 +11,9 @@ FORMAT = 1
 
 _Id = Annotated[int, Meta(ge=0)]
 _Width = Annotated[int, Meta(ge=0, le=1 << 24)]
+_Sampling = Literal[
+    "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+]
 _Kind = TypeVar("_Kind")
 
 
@@ -44,7 +47,7 @@ class StoredText(_Stored, frozen=True):
     stop_ids: tuple[_Id, ...]
     stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...]
     suppress_tokens: tuple[_Id, ...]
-    sampling: dict[str, int | float]
+    sampling: dict[_Sampling, int | float]
     chat_template: str | None
     tool_template: str | None
     response_template: dict[str, Any] | None

@@ -49,6 +49,7 @@ class Export:
             self.program = program = Program.from_json(_contents(folder / EXPORT_PROGRAM))
             check_program(program)
             _check_printable(*program.locations, *map(str, program.refusals))
+        self._vocabulary = size_at(program.shape(program.outputs[0])[-1], 1)
         self.statics = [x for x in program.tensors if x.role in ("parameter", "constant")]
         with _blaming(name, EXPORT):
             self._formats = self._checked_formats()
@@ -81,6 +82,9 @@ class Export:
         """As JSON, without the padding and truncation that no caller asks for."""
         with _blaming(self.name, TOKENIZER_FILE, Exception):  # The library raises no subclass.
             backend = tokenizers.Tokenizer.from_buffer(_contents(self._folder / TOKENIZER_FILE))
+            # Writing a vocabulary takes memory for each id up to its last.
+            ids = backend.get_vocab().values()
+            need(max(ids, default=0) < self._vocabulary + len(ids), "its ids go far beyond the model's vocabulary")
         backend.no_padding()
         backend.no_truncation()
         return backend.to_str()
@@ -107,7 +111,7 @@ class Export:
     def _checked_settings(self) -> tuple[TextSettings, BlockSettings | None]:
         text, stored = mirrored(self.manifest.text, TextSettings), self.manifest.blocks
         blocks = stored and mirrored(stored, BlockSettings)
-        vocabulary = size_at(self.program.shape(self.program.outputs[0])[-1], 1)
+        vocabulary = self._vocabulary
         for token in (*text.stop_ids, *text.suppress_tokens, (blocks and blocks.dllm_think_end_token_id) or 0):
             need(token < vocabulary, f"the token id {token} is outside the vocabulary, 0 to {vocabulary - 1}")
         return text, blocks

@@ -121,7 +121,7 @@ def _result(spec: Spec, operands: _Operands, y: Shape) -> Shape:
             return _delta_rule(spec, operands)
         case specs.ScanSpec():
             return _scan(spec, operands)
-    raise BadValueError("it stands for an op that was refused")
+    raise BadValueError("nothing is known of its operands, so it cannot be checked")
 
 
 def _check_map(spec: specs.MapSpec) -> None:

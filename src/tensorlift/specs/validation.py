@@ -15,13 +15,13 @@ from tensorlift.specs.operands import runs_on_tokens
 from tensorlift.specs.shapes import T, check_shapes, need, spelled
 
 MOST_AXES, MOST_NAME = 16, 256
-MOST_SPECS, MOST_BODY_SPECS = 1 << 17, 1 << 12
+MOST_TENSORS, MOST_BODY_VALUES = 1 << 16, 1 << 12
 
 
 def check_program(program: Program) -> None:
     """All that needs no values. What does not depend on the tokens must have been computed already."""
     need(program.context and 0 < program.context <= MAX_INDEX, f"its context must be 1 to {MAX_INDEX} tokens")
-    need(len(program.specs) <= MOST_SPECS, f"it has more than {MOST_SPECS} specs")
+    need(len(program.tensors) <= MOST_TENSORS, f"it has more than {MOST_TENSORS} tensors")
     _check_tensors([(x.symbol, x.shape) for x in program.tensors])
     _check_ends(program)
     given = [x.symbol for x in program.tensors if x.role != "value"]
@@ -87,7 +87,7 @@ def _check_flow(
 
 
 def _check_body(body: ScanBody) -> None:
-    need(len(body.shapes) <= MOST_BODY_SPECS, f"its body has more than {MOST_BODY_SPECS} values")
+    need(len(body.shapes) <= MOST_BODY_VALUES, f"its body has more than {MOST_BODY_VALUES} values")
     _check_tensors(body.shapes)
     shapes = dict(body.shapes)
     _check_flow(shapes, body.operands + body.states, body.specs, (*body.next_states, body.output))
