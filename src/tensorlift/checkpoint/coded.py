@@ -171,7 +171,8 @@ class Coded:
         return weights.swapaxes(-1, -2) if self.is_transposed else weights
 
 
-class CodedReader(NamedTuple):
+@dataclass(frozen=True)
+class CodedReader:
     """Reads parameters of which some are coded. `format_of` says which, without reading any weights."""
 
     read: Callable[[Symbol], np.ndarray | Coded]

@@ -31,7 +31,7 @@ from tensorlift.arithmetic import ceil_div
 from tensorlift.checkpoint.coded import E4M3, Coded, Format
 from tensorlift.weights.quantised import EACH_BYTE
 
-# Rows are rounded to 8 bits in the same groups, so a wider group is cut up, and each part repeats its scale.
+# A piece holds whole groups and must fit the cache, so a wider group is cut up, and each part repeats its scale.
 _WIDEST_GROUP, _WIDEST_WITH_BLOCKS = 128, 256
 # The most lanes of any target.
 _NARROWEST = 16

@@ -100,6 +100,14 @@ def test_rounding_the_rows_costs_what_8_bits_do(name, depth):
     assert relative_rms_error(multiplier(HOST, matrix)(x), x.astype(np.float64) @ matrix.values().T) < 0.008
 
 
+def test_an_outlier_in_a_row_costs_only_its_32_columns_their_precision():
+    matrix = random_coded(FORMATS["iq4_xs"], 5, 256)
+    matrix.multipliers[:, 0] = 0
+    x = np.random.default_rng(0).standard_normal((40, 256), np.float32)
+    x[:, 0] = 1000
+    assert relative_rms_error(multiplier(HOST, matrix)(x), x.astype(np.float64) @ matrix.values().T) < 0.008
+
+
 @pytest.mark.parametrize("name", ["mxfp4", "nvfp4", "gptq", "fp8_block"])
 def test_experts_with_interleaved_gate_and_up(name):
     sketch, count, k = CodedSketch(70), 5, 2

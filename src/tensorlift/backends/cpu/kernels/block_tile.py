@@ -1,34 +1,35 @@
-"""The tile for coded panels whose levels are small integers. A row is rounded to signed bytes x, a group at a time.
+"""The tile for coded panels whose levels are small integers.
 
-    product = Σ over groups of  row's scale · (scale · Σ multiplier · (level · x)  −  offset · Σ minimum · (1 · x))
+A row is rounded to signed bytes x, with a scale s for each span of at most 32 columns. Published weights are not
+rotated, so an outlier in a row costs its whole span precision. For each group, the product gains
 
-The inner sums run over a group's blocks, and are exact. A zero for each group is one more offset.
+    scale · Σ over spans of  s · multiplier · (level · x)   −   Σ over blocks of  offset · minimum · Σ s · x
 
-A block's steps are added up in runs. Where the unit's sums have 16 bits, a run is as long as cannot overflow them, and
-8-bit levels take one run for each of their halves. That spares the rows the half bit that rotated ones give up.
+A zero for each group is one more offset. A span's integer sums are exact, and are added up in runs. Where the unit's
+sums have 16 bits, a run is as long as cannot overflow them, and 8-bit levels take one run for each of their halves.
 """
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache, partial, reduce
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.backends.cpu.builder import Kernel
-from tensorlift.backends.cpu.kernels.coded_groups import CodedGroup, IntegerLevels
+from tensorlift.backends.cpu.kernels.coded_groups import CodedGroup, IntegerLevels, times
 from tensorlift.backends.cpu.kernels.integer_rows import rounded, start_word
 from tensorlift.backends.cpu.kernels.rotation import LEAST_ABSMAX, fold
 from tensorlift.backends.cpu.kernels.tile import Prefetcher, Tile, TileCall, each_height
 from tensorlift.backends.cpu.matrix import Matrix, odd_lines
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.targets.units import Decoded, IntegerSums, ShortSums, in_both_halves
-from tensorlift.backends.cpu.values import I8, I16, Index, Int, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.values import I8, I16, Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.weights.coded_panels import CodedPanels
 from tensorlift.weights.quantised import EACH_BYTE
 
-_MOST_UNROLLED_STEPS = 8
+_MOST_SPAN_STEPS = 8
 # More totals than this stay in memory, and leave the registers to the runs' sums.
 _MOST_TOTALS_IN_REGISTERS = 4
 
@@ -38,18 +39,17 @@ Place = tuple[int, int]
 
 class _StagedGroup(NamedTuple):
     codes: Pointer
-    scale: Pointer
+    scales: Pointer  # of each span
     starts: Pointer  # −centre · Σ x for each run, as a word of the unit's sums
-    sums: Pointer  # Σ x for each block, two in a word. Without blocks, the float scale · Σ x
+    sums: Pointer  # Σ s · x for each block, if there are offsets
 
 
 class _Weights(NamedTuple):
     """A group's terms, as the tile takes them. Each function gives the vectors of a panel's width."""
 
-    scales: Callable[[], list[Any]]
-    offsets: Callable[[], list[Any]]
+    scales: Callable[[], list[Float]]
+    offsets: Callable[[int], list[Float]]  # what a block adds to each of its weights
     multipliers: Callable[[Index], list[Int]]  # of a block
-    minima: Callable[[int], list[Int]]  # of a pair of blocks
     levels: Callable[[int, Index, int], list[Int]]  # of a half, for the step so far past the start of a bundle
 
 
@@ -64,22 +64,21 @@ class BlockTile(Tile):
         self.unit = target.vector_unit("int4" if self._halves == 2 else self.product_type)
         # Two halves are 16 · (high − 8) + low.
         self._centre, reach = (8, 15) if self._halves == 2 else (levels.centre, levels.reach)
-        self._run = self._block_steps = panels.group_steps // (panels.blocks or 1)
+        self._block_steps = panels.group_steps // (panels.blocks or 1)
+        self._run = self._span = math.gcd(self._block_steps, _MOST_SPAN_STEPS)
+        # Over more than four steps of dot products, LLVM reorders a tall tile until it spills.
+        self._unroll = min(self._run, max(4, panels.bundle_steps))
         if self.unit.short_steps:
             fitting = (2**15 - 1) // (2 * 127 * max(reach, 1))
-            self._run = math.gcd(self._block_steps, 1 << fitting.bit_length() - 1)
-        # Over more than four steps of dot products, LLVM reorders a tall tile until it spills.
-        most_steps = _MOST_UNROLLED_STEPS if self.unit.short_steps else max(4, panels.bundle_steps)
-        self._unroll = math.gcd(self._run, most_steps)
-        self._has_offsets = panels.format.has_offsets or panels.format.has_zeros
-        self._pairs = ceil_div(panels.blocks, 2) if self._has_offsets else 0
+            self._unroll = self._run = min(self._span, 1 << (fitting.bit_length() - 1))
+        self._offsets = (panels.blocks or 1) if panels.format.has_offsets or panels.format.has_zeros else 0
 
         # An unpacked group has a word for each output in each of its rows: the terms of `_Weights`, in their order.
-        self._first_levels = 1 + self._has_offsets + panels.blocks + self._pairs
+        self._first_levels = 1 + self._offsets + panels.blocks
         self._unpacked_group_bytes = 4 * panels.width * (self._first_levels + self._halves * panels.group_steps)
-        self._start_words = panels.group_steps // self._run if self._centre else 0
-        sum_words = self._pairs or self._has_offsets
-        self._staged_group_bytes = round_up(panels.group_depth + 4 * (1 + self._start_words + sum_words), 8)
+        self._spans = panels.group_steps // self._span
+        self._starts = panels.group_steps // self._run if self._centre else 0
+        self._staged_group_bytes = round_up(panels.group_depth + 4 * (self._spans + self._starts + self._offsets), 8)
 
         most_groups = max(1, self.unit.piece_bytes // self._unpacked_group_bytes)
         self._slice_groups = ceil_div(panels.groups, ceil_div(panels.groups, most_groups))
@@ -93,8 +92,9 @@ class BlockTile(Tile):
 
     def _staged_group(self, row: Pointer, number: Index) -> _StagedGroup:
         codes = row + number * self._staged_group_bytes
-        words = (codes + self.panels.group_depth).cast("int32")
-        return _StagedGroup(codes, words.cast("float32"), words + 1, words + (1 + self._start_words))
+        scales = (codes + self.panels.group_depth).cast("float32")
+        starts = scales + self._spans
+        return _StagedGroup(codes, scales, starts.cast("int32"), starts + self._starts)
 
     def stage(self, k: Kernel, staged: Matrix, row: Int, x: Pointer) -> None:
         """x is padded to whole groups."""
@@ -103,69 +103,61 @@ class BlockTile(Tile):
     def _emit_stage(self, k: Kernel, first: Pointer, stride: Int, x: Pointer, groups: Int) -> None:
         for number in k.range(groups):
             row, place = first + number // self._slice_groups * stride, number % self._slice_groups
-            self._quantise(k, self._staged_group(row, place), x + number * self.panels.group_depth)
+            staged = self._staged_group(row, place)
+            for block in range(self._offsets):
+                staged.sums[block] = 0.0
+            for span in k.range(self._spans):
+                self._quantise(k, staged, span, x + number * self.panels.group_depth)
 
-    def _quantise(self, k: Kernel, staged: _StagedGroup, x: Pointer) -> None:
-        """Sizes are compared by their bits, so a NaN in x makes the scale NaN."""
-        places = k.whole_vectors(self.panels.group_depth)
-        absmax = fold(Int.max, [abs(x[lanes]).bits() for lanes in places]).as_float().max(LEAST_ABSMAX)
+    def _quantise(self, k: Kernel, staged: _StagedGroup, span: Int, group: Pointer) -> None:
+        """Sizes are compared by their bits, so a NaN in the span makes its scale NaN."""
+        first = span * self._span
+        places = [Lanes(4 * first + offset) for offset in range(0, 4 * self._span, k.lanes)]
+        absmax = fold(Int.max, [abs(group[lanes]).bits() for lanes in places]).as_float().max(LEAST_ABSMAX)
         scale = absmax * (1 / 127)
-        staged.scale[0], inverse = scale * self._levels.unit, 1.0 / scale
-        codes = [rounded(x[lanes], inverse) for lanes in places]
+        staged.scales[span], inverse = scale * self._levels.unit, 1.0 / scale
+        codes, per_run = [rounded(group[lanes], inverse) for lanes in places], 4 * self._run // k.lanes
         for lanes, vector in zip(places, codes, strict=True):
             staged.codes[lanes] = vector.resized(I8)
-
-        def lane_sums(steps: int) -> list[Int]:
-            count = 4 * steps // k.lanes
-            return [reduce(operator.add, codes[first : first + count]) for first in range(0, len(codes), count)]
-
-        for number, total in enumerate(lane_sums(self._run) if self._centre else ()):
-            staged.starts[number] = start_word(total * -self._centre, self.unit)
-        sums = [total.across(operator.add) for total in lane_sums(self._block_steps)]
-        if self._pairs:
-            for pair in range(self._pairs):
-                staged.sums[pair] = _in_one_word(sums[2 * pair : 2 * pair + 2])
-        elif self._has_offsets:
-            staged.sums.cast("float32")[0] = sums[0].to_float() * scale
+        for run in range(len(codes) // per_run if self._centre else 0):
+            lane_sums = reduce(operator.add, codes[run * per_run :][:per_run])
+            staged.starts[first // self._run + run] = start_word(lane_sums * -self._centre, self.unit)
+        if self._offsets:
+            staged.sums[first // self._block_steps] += fold(operator.add, codes).to_float() * scale
 
     def _stored(self, k: Kernel, piece: Pointer, number: Int) -> _Weights:
         panels, form = self.panels, self.panels.format
         group = CodedGroup(k, panels, piece + number * panels.group_bytes)
 
-        def offsets() -> list[Any]:
+        def offsets(block: int) -> list[Float]:
             terms = [group.floats("offsets")] if form.has_offsets else []
             if form.has_zeros:
-                zeros = [(x - self._levels.centre).to_float() for x in group.zeros()]
-                terms.append(list(map(operator.mul, group.floats("scales"), zeros)))
-            return [-reduce(operator.add, parts) for parts in zip(*terms, strict=True)]
+                terms.append(times(group.floats("scales"), [x - self._levels.centre for x in group.zeros()]))
+            whole = [-reduce(operator.add, parts) for parts in zip(*terms, strict=True)]
+            return times(whole, group.minima(block)) if panels.blocks else whole
 
         def multipliers(block: Index) -> list[Int]:
             return [in_both_halves(x) if self.unit.short_steps else x for x in group.multipliers(block)]
-
-        def minima(pair: int) -> list[Int]:
-            blocks = range(panels.blocks)[2 * pair : 2 * pair + 2]
-            return [_in_one_word(x) for x in zip(*map(group.minima, blocks), strict=True)]
 
         def levels(half: int, bundle: Index, step: int) -> list[Int]:
             whole = group.level_bytes(self._levels, bundle, step)
             return whole if self._halves == 1 else [(x >> 4 * half) & (0xF * EACH_BYTE) for x in whole]
 
-        return _Weights(partial(group.floats, "scales"), offsets, multipliers, minima, levels)
+        return _Weights(partial(group.floats, "scales"), offsets, multipliers, levels)
 
     def _unpacked_rows(self, piece: Pointer, number: Int) -> Matrix:
         return Matrix((piece + number * self._unpacked_group_bytes).cast("int32"), self.panels.width)
 
     def _unpacked(self, k: Kernel, piece: Pointer, number: Int) -> _Weights:
-        rows, first_block = self._unpacked_rows(piece, number), 1 + self._has_offsets
+        rows, first_block = self._unpacked_rows(piece, number), 1 + self._offsets
 
         def read(row: Index, dtype: str = "int32") -> list[Any]:
             return [rows.row(row).cast(dtype)[lanes] for lanes in k.whole_vectors(self.panels.width)]
 
         return _Weights(
             scales=lambda: read(0, "float32"),
-            offsets=lambda: read(1, "float32"),
+            offsets=lambda block: read(1 + block, "float32"),
             multipliers=lambda block: read(first_block + block),
-            minima=lambda pair: read(first_block + self.panels.blocks + pair),
             levels=lambda half, bundle, step: read(self._levels_row(half, bundle + step)),
         )
 
@@ -177,16 +169,16 @@ class BlockTile(Tile):
 
     def _emit_unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
         panels, prefetcher = self.panels, Prefetcher(k, ahead, pace)
-        turn = math.gcd(panels.group_steps, _MOST_UNROLLED_STEPS)
+        turn = math.gcd(panels.group_steps, _MOST_SPAN_STEPS)
 
-        def write(row: Pointer, vectors: list[Any]) -> None:
+        def write(row: Pointer, vectors: Any) -> None:
             for lanes, vector in zip(k.whole_vectors(panels.width), vectors, strict=True):
                 row[lanes] = vector
 
         for number in k.range(steps // panels.group_steps):
             weights, rows = self._stored(k, piece, number), self._unpacked_rows(unpacked, number)
-            terms = [weights.scales(), *([weights.offsets()] if self._has_offsets else [])]
-            terms += [*map(weights.multipliers, range(panels.blocks)), *map(weights.minima, range(self._pairs))]
+            offsets = map(weights.offsets, range(self._offsets))
+            terms = chain([weights.scales()], offsets, map(weights.multipliers, range(panels.blocks)))
             for row, vectors in enumerate(terms):
                 write(rows.row(row), vectors)
             for first in self._turns(k, turn, prefetcher):
@@ -218,34 +210,40 @@ class BlockTile(Tile):
             for number in k.range(call.steps // self.panels.group_steps):
                 weights = (self._unpacked if is_unpacked else self._stored)(k, call.piece, number)
                 rows = [self._staged_group(call.rows + row * self.row_bytes, number) for row in range(height)]
-                self._rescale(k, out, weights, rows, self._group_sums(k, weights, rows, prefetcher))
+                self._rescale(out, weights, rows, self._group_sums(k, weights, rows, prefetcher))
             out.store()
 
     def _group_sums(
         self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], prefetcher: Prefetcher
-    ) -> Iterator[tuple[Place, Int]]:
-        """Σ multiplier · (level · x). The loop is emitted at once, and each result only when it is taken."""
-        width, turn = self.panels.width, max(self._run, self.panels.bundle_steps)
-        runs = list(product(range(0, turn, self._run), range(self._halves)))
-        if turn == self.panels.group_steps:
+    ) -> Iterator[tuple[Place, Float]]:
+        """Σ s · multiplier · (level · x). The loop is emitted at once, and each result only when it is taken."""
+        width, turn = self.panels.width, max(self._span, self.panels.bundle_steps)
+        if self._spans == 1:
             (first,) = self._turns(k, turn, prefetcher)
-            earlier = [dict(self._run_sums(k, weights, rows, first, *run)) for run in runs[:-1]]
-            last = self._run_sums(k, weights, rows, first, *runs[-1])
-            return ((place, sum((sums[place] for sums in earlier), total)) for place, total in last)
-        totals = _Totals(k, Matrix(k.stack("int32", len(rows) * width), width), len(rows), width, k.lane_numbers() * 0)
+            return ((place, x * scale) for place, x, scale in self._span_sums(k, weights, rows, first, 0))
+        totals = _Totals(k, Matrix(k.stack("float32", len(rows) * width), width), len(rows), width, k.vector(0.0))
         for first in self._turns(k, turn, prefetcher):
-            for run in runs:
-                sums = self._run_sums(k, weights, rows, first, *run)
+            for offset in range(0, turn, self._span):
+                sums = self._span_sums(k, weights, rows, first, offset)
                 totals.reopen()
-                for place, total in sums:
-                    totals[place] += total
+                for place, x, scale in sums:
+                    totals[place] = x.fma(scale, totals[place])
         totals.reopen()
         return ((place, totals[place]) for place in totals.places)
+
+    def _span_sums(
+        self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], turn: Index, offset: int
+    ) -> Iterator[tuple[Place, Float, Float]]:
+        """Of the span that starts `offset` steps into a turn, each with its row's scale."""
+        *others, last = product(range(offset, offset + self._span, self._run), range(self._halves))
+        earlier = [dict(self._run_sums(k, weights, rows, turn, *run)) for run in others]
+        scale = cache(lambda row: rows[row].scales[(turn + offset) // self._span])
+        sums = self._run_sums(k, weights, rows, turn, *last)
+        return ((place, sum((x[place] for x in earlier), total).to_float(), scale(place[0])) for place, total in sums)
 
     def _run_sums(
         self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], turn: Index, offset: int, half: int
     ) -> Iterator[tuple[Place, Int]]:
-        """Of the run that starts `offset` steps into a turn."""
         sums, first, unroll = self.unit.sums(k, len(rows)), turn + offset, self._unroll
         assert isinstance(sums, IntegerSums)
         if self._centre and half == self._halves - 1:
@@ -264,27 +262,25 @@ class BlockTile(Tile):
         return (((row, lanes.start // k.lanes), total) for row, lanes, total in results)  # type: ignore[misc]
 
     def _rescale(
-        self, k: Kernel, out: "_Totals", weights: _Weights, rows: list[_StagedGroup], sums: Iterator[tuple[Place, Int]]
+        self, out: "_Totals", weights: _Weights, rows: list[_StagedGroup], sums: Iterator[tuple[Place, Float]]
     ) -> None:
         out.reopen()
-        scales, row_scales = weights.scales(), [row.scale[0] for row in rows]
-        offsets = weights.offsets() if self._has_offsets else []
-        minima = [weights.minima(pair) for pair in range(self._pairs)]
-        block_sums = cache(lambda row: [rows[row].sums[pair].splat().split(I16) for pair in range(self._pairs)])
-        for (row, vector), total in sums:
-            result = (total.to_float() * row_scales[row]).fma(scales[vector], out[row, vector])
-            if minima:
-                products = map(k.target.pair_sums, (x[vector].split(I16) for x in minima), block_sums(row))
-                result = (reduce(operator.add, products).to_float() * row_scales[row]).fma(offsets[vector], result)
-            elif offsets:
-                result = offsets[vector].fma(rows[row].sums.cast("float32")[0], result)
-            out[row, vector] = result
+        scales = weights.scales()
+        results = ((place, total.fma(scales[place[1]], out[place])) for place, total in sums)
+        if self._offsets:
+            held = dict(results)
+            for block in range(self._offsets):
+                offsets, row_sums = weights.offsets(block), [row.sums[block] for row in rows]
+                held = {(row, n): offsets[n].fma(row_sums[row], total) for (row, n), total in held.items()}
+            results = (item for item in held.items())
+        for place, total in results:
+            out[place] = total
 
 
 class _Totals:
     """A tile's vectors that outlast a run. They start as `first`, or as they lie in memory."""
 
-    def __init__(self, k: Kernel, memory: Matrix, height: int, width: int, first: Int | None = None) -> None:
+    def __init__(self, k: Kernel, memory: Matrix, height: int, width: int, first: Float | None = None) -> None:
         self._k, self._home, self._memory = k, memory, memory
         self.places: list[Place] = list(product(range(height), range(width // k.lanes)))
         self._registers: dict[Place, Variable[Any]] = {}
@@ -314,8 +310,3 @@ class _Totals:
     def store(self) -> None:
         for place, register in self._registers.items():
             self._pointer(place)[Lanes(0)] = register.value
-
-
-def _in_one_word(halves: Sequence[Int]) -> Int:
-    """One or two numbers of 16 bits."""
-    return reduce(lambda low, high: low | (high << 16), halves[1:], halves[0] & 0xFFFF)

@@ -107,8 +107,8 @@ class CodedGroup:
             factors, subtracted = scales, offsets
             if form.block:
                 block = (bundle + step) // (form.block // 4)
-                factors = _times(scales, self.multipliers(block))
-                subtracted = _times(offsets, self.minima(block)) if offsets else []
+                factors = times(scales, self.multipliers(block))
+                subtracted = times(offsets, self.minima(block)) if offsets else []
             for levels in self._fp8_levels(bundle) if is_fp8 else self._levels(bundle, step):
                 products = list(map(operator.mul, factors, levels))
                 yield list(map(operator.sub, products, subtracted)) if subtracted else products
@@ -137,5 +137,5 @@ class CodedGroup:
         return list(map(k.target.from_float16, found))
 
 
-def _times(floats: list[Float], integers: list[Int]) -> list[Float]:
+def times(floats: list[Float], integers: list[Int]) -> list[Float]:
     return [x * n.to_float() for x, n in zip(floats, integers, strict=True)]
