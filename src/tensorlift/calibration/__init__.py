@@ -7,7 +7,6 @@ rounding     a forward pass rounds each stack against its inputs
 """
 
 import math
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,8 +48,6 @@ def calibrator_for(weights: str, device: str, calibrate: bool, bits: object) -> 
         raise BadValueError(f"calibrate needs weights to be {' or '.join(map(repr, BITS))}, not {weights!r}")
     if device != "cpu":
         raise BadValueError(f"calibrate works only on the CPU, and not with device={device!r}")
-    if not find_spec("torch"):
-        raise BadValueError("calibrate needs PyTorch, which is not installed. Calibrate before exporting")
     if bits is None:
         return SelfCalibration(None)
     if isinstance(bits, bool) or not isinstance(bits, int | float) or not 0 < bits < math.inf:

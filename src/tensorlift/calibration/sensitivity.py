@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from tensorlift import specs
@@ -43,6 +42,7 @@ class Sensitivity:
         return float(torch.stack(sums).square().sum()) / min(group, len(self.by_column)) * self.left / self.batches
 
 
+@torch.no_grad()
 def measure(
     network: Network, texts: list[np.ndarray], wanted: set[int], scratch: Path, advance: Callable[[], None]
 ) -> dict[int, Sensitivity]:
@@ -53,20 +53,17 @@ def measure(
         tokens, values = ids.shape[1], network.inputs(ids)
         # What crosses from one segment to the next waits on disk, and the rest is computed again.
         for number, segment in enumerate(segments):
-            save_file({x.name: y.clone().contiguous() for x, y in values.items()}, scratch / f"{number}.safetensors")
+            np.savez(scratch / f"{number}.npz", allow_pickle=False, **{x.name: y.numpy() for x, y in values.items()})
             for position in segment if number + 1 < len(segments) else ():
                 network.run(position, [values], tokens)
                 network.forget(position, [values])
         gradients: Values | None = None
         for number, segment in reversed(list(enumerate(segments))):
-            saved = load_file(scratch / f"{number}.safetensors")
-            entering = {Symbol(name): x.requires_grad_() for name, x in saved.items()}
+            with np.load(scratch / f"{number}.npz") as saved:
+                entering = {Symbol(name): torch.from_numpy(x).requires_grad_() for name, x in saved.items()}
             values, measured = dict(entering), [position for position in segment if position in wanted]
-            with torch.enable_grad():
-                for position in segment:
-                    network.run(position, [values], tokens)
-                    if position in wanted:
-                        values[network.specs[position].output].requires_grad_()
+            for position in segment:
+                _run_recording(network, position, values, tokens, position in wanted)
             if gradients is None:
                 gradients = {x: _drawn_gradient(values[x].detach(), random) for x in network.program.outputs[:1]}
             results = [network.specs[position].output for position in measured]
@@ -86,6 +83,14 @@ def _segments(all_specs: Mapping[int, Spec]) -> Iterator[list[int]]:
             segment, matmuls = [], 1
         segment.append(position)
     yield segment
+
+
+@torch.enable_grad()
+def _run_recording(network: Network, position: int, values: Values, tokens: int, is_wanted: bool) -> None:
+    network.run(position, [values], tokens)
+    if (y := values[network.specs[position].output]).requires_grad or is_wanted:
+        # A root of 0, or the unused side of a `where`, has no finite gradient, which would spoil all earlier ones.
+        y.requires_grad_().register_hook(lambda dy: None if dy is None else dy.nan_to_num(0, 0, 0))
 
 
 def _drawn_gradient(logits: Tensor, random: torch.Generator) -> Tensor:
