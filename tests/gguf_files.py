@@ -63,7 +63,8 @@ def write_gguf(
     with closing(gguf.GGUFWriter(path, architecture, **options)) as writer:
         for key, value in (own | (metadata or {})).items():
             if value is not None:
-                writer.add_key_value(key, value, GGUFValueType.get_type(value))
+                is_count = type(value) is int  # llama.cpp takes those only as unsigned.
+                writer.add_key_value(key, value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value))
         for name, shape in shapes.items():
             own_kind = (kinds or {}).get(name, kind if len(shape) > 1 else "F32")
             writer.add_tensor(name, stored(shape, own_kind, rng), raw_dtype=GGMLQuantizationType[own_kind])
