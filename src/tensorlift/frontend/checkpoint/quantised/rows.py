@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel
 
-from tensorlift.checkpoint.coded import Coded, concatenated
+from tensorlift.checkpoint.coded import BY_ROW, Coded
 from tensorlift.frontend.checkpoint.conversion import Assembly, Stored
 from tensorlift.frontend.checkpoint.quantised.layout import Layout
 
@@ -34,8 +34,7 @@ class Assembler:
         if assembly.converter is None:
             return matrices[0].coded()
         origins, is_transposed = self._moves_of(name, assembly, matrices)
-        rows = _all_rows(matrices).rearranged(lambda x: x[origins])
-        return replace(rows, is_transposed=is_transposed)
+        return replace(_gathered(matrices, origins), is_transposed=is_transposed)
 
     def _moves_of(self, name: str, assembly: Assembly, matrices: Sequence[Layout]) -> Moves:
         """A probe costs several conversions, so equal layers share one."""
@@ -54,14 +53,24 @@ def _matrices(assembly: Assembly) -> list[Layout]:
     return matrices
 
 
-def _all_rows(matrices: Sequence[Layout]) -> Coded:
-    parts = [matrix.coded().rearranged(lambda x: x.reshape(-1, x.shape[-1])) for matrix in matrices]
-    for matrix, part in zip(matrices, parts, strict=True):
-        if not part.stacks_with(parts[0]):
-            is_alike = (part.format, part.depth) == (parts[0].format, parts[0].depth)
+def _gathered(matrices: Sequence[Layout], origins: np.ndarray) -> Coded:
+    """The sources are read one at a time, so a layer's experts are in memory only once."""
+    by_origin = np.argsort(origins, axis=None)
+    wanted, first_row, whole = origins.flatten()[by_origin], 0, None
+    for matrix in matrices:
+        part = matrix.coded().rearranged(lambda x: x.reshape(-1, x.shape[-1]))
+        whole = whole or part.rearranged(lambda x: np.empty((origins.size, x.shape[-1]), x.dtype))
+        if not part.stacks_with(whole):
+            is_alike = (part.format, part.depth) == (whole.format, whole.depth)
             difference = "their order of columns (act-order)" if is_alike else "their format or width"
             raise ValueError(f"{matrices[0].key} and {matrix.key} differ in {difference}")
-    return concatenated(parts)
+        own = slice(*np.searchsorted(wanted, [first_row, first_row + len(part.codes)]))
+        for field in BY_ROW:
+            if (values := getattr(part, field)) is not None:
+                getattr(whole, field)[by_origin[own]] = values[wanted[own] - first_row]
+        first_row += len(part.codes)
+    assert whole
+    return whole.rearranged(lambda x: x.reshape(*origins.shape, -1))
 
 
 Conversion = Callable[[Callable[[Stored], torch.Tensor]], torch.Tensor]
@@ -87,7 +96,7 @@ def _converted(convert: Conversion, numbers: Mapping[str, torch.Tensor]) -> torc
     """`numbers` and the result broadcast to the real shapes. They go a byte at a time, which saves memory."""
 
     def byte(shift: int) -> torch.Tensor:
-        whole = convert(lambda x: (numbers[x.key] >> shift).to(torch.uint8).expand(x.shape).contiguous())
+        whole = convert(lambda x: (numbers[x.key] >> shift).to(torch.uint8).expand(x.shape))
         return _collapsed(whole).long() << shift
 
     bits = max(int(x.max()) for x in numbers.values()).bit_length()

@@ -161,7 +161,8 @@ def _gptq(fields: Fields) -> Iterator[Scheme]:
     _require(fields, "rotation", None)
     layout = libraries.Gptq2 if stored_as == "gptq_v2" else libraries.Gptq1
     # `dynamic` gives some modules other settings.
-    for own in [{}, *(fields.get("dynamic") or {}).values()]:
+    overrides: list[Fields | None] = [None, *(fields.get("dynamic") or {}).values()]
+    for own in overrides:
         settings = {**fields, **(own or {})}
         element, block = _integers(settings["bits"]), _group(settings.get("group_size", 128))
         yield Scheme(layout, element, block, needs_zeros=True, needs_order=bool(settings.get("desc_act")))
