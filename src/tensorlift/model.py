@@ -195,7 +195,9 @@ class Model:
     def generate_many(self, prompts: Iterable[Prompt], **options: Any) -> list[Completion]:
         """The replies that `generate` gives, in order, from shared passes. All prompts are checked before any runs."""
         asked, requests = Options.of(**options), []
-        for index, prompt in enumerate(_listed(prompts, "prompts")):
+        if _is_chat(prompts := _listed(prompts, "prompts")):
+            raise BadTypeError("prompts is one chat, and must be a list of prompts. Put it in a list")
+        for index, prompt in enumerate(prompts):
             with _naming(f"prompts[{index}]"):
                 requests.append(self.request(prompt, asked))
         replies = {}
@@ -322,4 +324,5 @@ def _naming(item: str) -> Iterator[None]:
     except BadOptionError:
         raise
     except TensorliftError as error:
-        raise type(error)(f"{item}: {error}") from error
+        kind = type(error) if isinstance(error, BadValueError | BadTypeError) else TensorliftError
+        raise kind(f"{item}: {error}") from error

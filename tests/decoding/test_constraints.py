@@ -282,6 +282,7 @@ def doubling(levels):
         ({"schema": cyclic()}, "64 levels"),
         ({"schema": {"enum": list(range(60_000))}}, "50,000 values"),
         ({"schema": {"description": "x" * (2 << 20)}}, "characters"),
+        ({"schema": {"const": float("inf")}}, "only JSON data, and has inf"),
         ({"schema": {"const": object()}}, "only JSON data"),
         ({"schema": '{"type": "object"}'}, "as a dict"),
         ({"regex": "(a"}, "regex cannot be enforced"),
@@ -305,6 +306,14 @@ def doubling(levels):
 def test_what_cannot_be_enforced_is_refused_by_name(model, options, message):
     with pytest.raises(TensorliftError, match=message):
         model.generate(PROMPT, **options)
+
+
+def test_the_schemas_of_all_tools_share_a_time_limit(model, monkeypatch):
+    tools, chat = [{"name": "first"}, {"name": "second"}], [{"role": "user", "content": "Hi"}]
+    monkeypatch.setattr("tensorlift.decoding.constraints.grammars.MAX_SECONDS_IN_ALL", -1)
+    with pytest.raises(TensorliftError, match="tools take more than -1 seconds to compile in all"):
+        model.generate(chat, tools=tools, generic_tools=True)
+    assert model.generate(chat, schema=PERSON).finish_reason == "stop"
 
 
 def test_a_grammar_needs_a_tokenizer_and_a_stop_token(model):

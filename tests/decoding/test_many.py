@@ -119,6 +119,7 @@ def test_a_bias_and_a_processor_steer_the_reply(model):
         (lambda x: x.generate_many("abc"), "prompts must be a list, not str"),
         (lambda x: x.generate_many(["a", ""]), r"prompts\[1\]: the prompt is empty"),
         (lambda x: x.generate_many(["a"], logits_processor=lambda ids, logits: logits * np.nan), r"prompts\[0\].*NaN"),
+        (lambda x: x.generate_many([{"role": "user", "content": "a"}]), "is one chat"),
         (lambda x: x.score("a", "bc"), "continuations must be a list"),
         (lambda x: x.score("a", ["b", ""]), r"continuations\[1\]: it has no tokens"),
         (lambda x: x.score("a", [ids(2048)]), "context is 2048"),

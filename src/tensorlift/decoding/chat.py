@@ -45,9 +45,13 @@ def next_turn(
     allowed = [tool.signature for tool in choice.allowed]
     grammars = None
     if tools or answer:
-        grammars = reply_format.grammars(
-            vocabulary(), ending, allowed, choice.mode, choice.is_parallel, answer=answer, continued=continued
-        )
+        from tensorlift.decoding.constraints.grammars import within_time_limit
+
+        tokens = vocabulary()
+        with within_time_limit():
+            grammars = reply_format.grammars(
+                tokens, ending, allowed, choice.mode, choice.is_parallel, answer=answer, continued=continued
+            )
     convention = prompt.traits.convention if tools else None
 
     def new_parser() -> Parser:

@@ -2,6 +2,10 @@
 
 import json
 import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark, regex_to_lark
 
@@ -16,6 +20,9 @@ Grammar = dict[str, object]
 Grammars = dict[str, Grammar]
 
 LIMITS = LLParserLimits(verbose_errors=False)
+# For all of a request's schemas, since each may take its own second. A retry gets further, as trials are remembered.
+MAX_SECONDS_IN_ALL = 10.0
+_deadline = ContextVar("deadline", default=float("inf"))
 # llguidance's messages name the keyword, except these.
 _KEYWORDS = {"regex": "pattern", "Resource": "$ref", "Pointer": "$ref", "Anchor": "$ref"}
 # As a word of a Lark rule. Strings and regexes are matched too, in the first group, so that they are passed over.
@@ -31,6 +38,15 @@ def answer_grammar(options: Options, vocabulary: LLTokenizer) -> Grammar:
     return schema_grammar(options.schema, "schema")
 
 
+@contextmanager
+def within_time_limit() -> Iterator[None]:
+    before = _deadline.set(time.monotonic() + MAX_SECONDS_IN_ALL)
+    try:
+        yield
+    finally:
+        _deadline.reset(before)
+
+
 def schema_grammar(
     schema: object, option: str, *, separators: tuple[str, str] = (", ", ": "), lenient: bool = False
 ) -> Grammar:
@@ -38,6 +54,8 @@ def schema_grammar(
 
     If `lenient`, the keywords that cannot be enforced are passed over.
     """
+    if time.monotonic() > _deadline.get():
+        raise BadOptionError(option, f"take more than {MAX_SECONDS_IN_ALL:g} seconds to compile in all")
     style = {"item_separator": separators[0], "key_separator": separators[1], "whitespace_flexible": False}
     guidance = {"x-guidance": style | {"lenient": lenient}}
     given = checked_schema(schema, option)

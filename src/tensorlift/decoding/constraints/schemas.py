@@ -1,5 +1,6 @@
 """A caller's JSON schema, checked against our limits and prepared for llguidance."""
 
+import math
 import re
 from collections.abc import Iterator
 from copy import deepcopy
@@ -35,6 +36,8 @@ def plain_json(value: object, option: str) -> Any:
         for item in level:
             if isinstance(item, str):
                 characters += len(item)
+            elif isinstance(item, float) and not math.isfinite(item):
+                raise BadOptionError(option, f"must hold only JSON data, and has {item}")
             elif isinstance(item, dict | list | tuple):
                 if (values := values + len(item)) > MAX_VALUES:
                     raise BadOptionError(option, f"has more than {MAX_VALUES:,} values")
