@@ -50,6 +50,7 @@ def rope(kind: str = "default", **fields: object) -> dict[str, object]:
 
 SCALED = dict(factor=4.0, original_max_position_embeddings=128)
 GEMMA = dict(head_dim=256, query_pre_attn_scalar=256, final_logit_softcapping=3.0)
+DEEP_GEMMA = dict(hidden_size=64, num_attention_heads=4, head_dim=8, query_pre_attn_scalar=16, layer_types=None)
 GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 700.0},
     "sliding_attention": {"rope_type": "default", "rope_theta": 90.0},
@@ -61,7 +62,7 @@ CASES = {
     "llama-tied": ("llama", dict(tie_word_embeddings=True)),
     "llama-3-rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SCALED)),
     "llama-linear": ("llama", rope("linear", factor=4.0)),
-    "llama-biases": ("llama", dict(attention_bias=True)),
+    "llama-biases": ("llama", dict(attention_bias=True, mlp_bias=True)),
     "mistral": ("mistral", rope() | dict(sliding_window=None)),
     # The converter does not write the window, so this one differs.
     "mistral-window": ("mistral", {}),
@@ -75,6 +76,9 @@ CASES = {
     "qwen3_5_moe": ("qwen3_5_moe_text", dict(head_dim=32, layer_types=["linear_attention"] * 3 + ["full_attention"])),
     "gemma2": ("gemma2", GEMMA | dict(attn_logit_softcapping=2.0)),
     "gemma2-narrow": ("gemma2", dict(query_pre_attn_scalar=20)),
+    # The 27B models' depths, at which llama.cpp scales attention by the model's width over its heads.
+    "gemma2-46": ("gemma2", DEEP_GEMMA | dict(num_hidden_layers=46)),
+    "gemma3-62": ("gemma3_text", DEEP_GEMMA | dict(num_hidden_layers=62)),
     "gemma3": ("gemma3_text", GEMMA | dict(num_hidden_layers=6, layer_types=None, rope_parameters=GEMMA3_ROPE)),
     "gemma4": ("gemma4_text", {}),
     "phi3": ("phi3", rope() | dict(sliding_window=24)),

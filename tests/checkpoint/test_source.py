@@ -388,7 +388,7 @@ def test_any_part_names_a_split_gguf_at_a_revision(hub):
         locate(source.path)
 
 
-@pytest.mark.parametrize("name", [REPO, f"{REPO}:other.gguf", "."])
+@pytest.mark.parametrize("name", [REPO, f"{REPO}:other.gguf", f"{REPO}:Q4_K_M", "."])
 def test_ggufs_are_listed_unless_one_is_named(hub, tmp_path, monkeypatch, name):
     hub.files = GGUFS | {"config.json": "{}"}
     monkeypatch.chdir(write(tmp_path, GGUFS))

@@ -20,6 +20,7 @@ from tensorlift.checkpoint.coded import Coded
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.gguf import GgufCheckpoint, load_gguf_reference
 from tensorlift.frontend.gguf.blocks import BLOCK_TYPES, FLOAT_TYPES
+from tensorlift.frontend.gguf.config import read_config
 from tensorlift.frontend.gguf.header import GgufTensor, read_header
 from tensorlift.frontend.gguf.moves import find_move, read_floats, read_moved
 from tensorlift.frontend.gguf.tokenizer import generation_fields, read_tokenizer
@@ -28,6 +29,7 @@ from tests.gguf_files import (
     ATTENTION,
     EXPERTS,
     HEAD_DIM,
+    HEADS,
     LLAMA,
     VOCABULARY,
     WIDTH,
@@ -136,6 +138,36 @@ def test_hybrid_keeps_its_blocks_through_joined_tensors_and_moved_columns(path):
     np.testing.assert_array_equal(floats(checkpoint.parameter(f"{mixer}.in_proj_a.weight")), joined[[4, 6, 5, 7]])
 
 
+def test_heads_of_keys_and_values_need_not_be_stated(path):
+    shapes = LLAMA | {f"blk.0.attn_{name}.weight": (WIDTH, WIDTH) for name in "kv"}
+    stated, unstated = (
+        GgufCheckpoint(write_gguf(path, shapes=shapes, keys={"attention.head_count_kv": x})).parameter(QUERY)
+        for x in (HEADS, None)
+    )
+    assert torch.equal(unstated, stated)
+
+
+def test_biases_are_read_in_the_order_of_their_rows(path):
+    matrices = {name: shape for name, shape in LLAMA.items() if name.startswith("blk") and len(shape) > 1}
+    biases = {name.replace("weight", "bias"): np.arange(rows) for name, (rows, _) in matrices.items()}
+    checkpoint = GgufCheckpoint(write_gguf(path, values=biases))
+    assert checkpoint.parameter(QUERY.replace("weight", "bias"))[:3].tolist() == [0, 2, 4]
+    assert checkpoint.parameter("model.layers.0.mlp.down_proj.bias")[:3].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("architecture", "layers"), [("gemma2", 46), ("gemma3", 62)])
+def test_attentions_scale_is_known_by_depth_or_refused(path, architecture, layers):
+    keys = {"attention.key_length": 32, "rope.dimension_count": None, "attention.sliding_window": 16}
+
+    def config_at(depth):
+        write_gguf(path, architecture=architecture, keys=keys | {"block_count": depth})
+        return read_config(read_header(path))[1]
+
+    assert config_at(layers).query_pre_attn_scalar == WIDTH // HEADS
+    with pytest.raises(TensorliftError, match="how attention's scores are scaled"):
+        config_at(layers + 1)
+
+
 def test_split_file_is_one_model(path, tmp_path):
     whole = GgufCheckpoint(write_gguf(path, "Q8_0", shapes=LLAMA | {"output.weight": (VOCABULARY, WIDTH)}))
     write_gguf(path, "Q8_0", shapes=LLAMA | {"output.weight": (VOCABULARY, WIDTH)}, split_max_tensors=5)
@@ -188,7 +220,8 @@ def test_rope_divisors_are_kept(path):
         (dict(keys={"embedding_length": 1 << 30}), "hidden_size to 1073741824"),
         (dict(keys={"rope.freq_base": float("nan")}), "rope_theta to nan"),
         (dict(keys={"feed_forward_length": 512}), r"ffn_gate.weight has the shape \[256, 256\]"),
-        (dict(shapes=LLAMA | {"blk.0.attn_q.bias": (WIDTH,)}), "attn_q.bias, which .* would drop"),
+        (dict(shapes=LLAMA | {"blk.0.attn_norm.bias": (WIDTH,)}), "attn_norm.bias, which .* would drop"),
+        (dict(shapes=LLAMA | {"blk.0.attn_q.bias": (WIDTH,)}), "no tensor for .*k_proj.bias"),
         (dict(values={"rope_freqs.weight": np.ones(3)}), "one entry for each RoPE frequency"),
         (dict(values={"rope_freqs.weight": np.zeros(HEAD_DIM // 2)}), "positive and finite"),
         (dict(metadata={"prism.hadamard.version": 1}), "rotated weights"),
@@ -333,6 +366,14 @@ def test_templates_stop_tokens_and_sampling_come_from_the_file(path):
     assert generation_fields(read_header(path)) == dict(
         eos_token_id=[260, 7, 259], suppress_tokens=None, temperature=0.6
     )
+
+
+@pytest.mark.parametrize(
+    ("others", "stop_ids"), [(["<a>", "<eos>"], {258, 260}), (["<|call|>", "<|return|>"], {259, 260})]
+)
+def test_a_reply_goes_on_after_harmonys_reasoning(path, others, stop_ids):
+    write_gguf(path, shapes={}, metadata=byte_level_metadata(controls=["<|end|>", *others]))
+    assert set(generation_fields(read_header(path))["eos_token_id"]) == stop_ids
 
 
 @pytest.mark.parametrize("layout", ["llama", "experts", "hybrid"])

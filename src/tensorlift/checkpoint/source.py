@@ -22,7 +22,9 @@ from tensorlift.errors import BadValueError, TensorliftError, reporting
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 # A file's name becomes part of a path in the hub's cache, so no part of it may be "..".
-_HUB_GGUF = re.compile(rf"(?P<repo>\w[\w.-]*/\w[\w.-]*):(?P<file>(\w[\w.+ -]*/)*\w[\w.+ -]*\{GGUF_SUFFIX})", re.ASCII)
+_GGUF_NAME = rf"(\w[\w.+ -]*/)*\w[\w.+ -]*\{GGUF_SUFFIX}"
+# A tag such as llama.cpp's :Q4_K_M names no file, and so gets the list of those that there are.
+_HUB_GGUF = re.compile(rf"(?P<repo>\w[\w.-]*/\w[\w.-]*):(?P<file>{_GGUF_NAME}|\w[\w-]*)", re.ASCII)
 # A revision becomes part of a path in the hub's cache, so no part of it may be "..".
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 _GGUF_CONFIG_BYTES = 1 << 16

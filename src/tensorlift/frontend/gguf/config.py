@@ -41,6 +41,10 @@ _FIELDS = {
     "expert_shared_feed_forward_length": ("shared_expert_intermediate_size",),
     "expert_weights_norm": ("norm_topk_prob",),
 }
+# No key states these fields. The first layer's tensors show them.
+_BIASES = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
+# No key states attention's scale. In files of these depths, llama.cpp takes it from the model's width and not a head's.
+_SCALED_BY_WIDTH = {("gemma2", 46), ("gemma3", 62)}
 _NEEDED = (("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"), ("attention.head_count",))
 # The tensors' names and shapes show these, and are checked. A model that has no field for its context has no limit.
 _HARMLESS = (
@@ -78,14 +82,16 @@ def read_config(header: Header) -> tuple[dict[str, Any], PreTrainedConfig]:
         fields = _loader_fields(header, keys)
         kind = CONFIG_MAPPING[fields["model_type"]]
         model_class(header.path, kind())  # Refuses an encoder as such, and not by one of its keys.
-        _complete(fields, {x.name for x in dataclasses.fields(kind)}, header, keys)
-        check_numbers(header.path, fields)  # `set_rope` divides by some.
+        known = {x.name for x in dataclasses.fields(kind)}
+        _complete(fields, known, header, keys)
+        check_numbers(header.path, fields)  # The next steps divide by some.
+        _add_unstated(fields, known, header)
         set_rope(fields, kind, header, keys)
         check_numbers(header.path, fields)
         config = kind(**{name: x for name, x in fields.items() if name != "model_type"})
         _check_layer_types(config, keys)
         keys.refuse_unread()
-        _check_defaults(config, keys)
+        _check_defaults(config, fields, keys)
     return fields, config
 
 
@@ -153,6 +159,16 @@ def _complete(fields: dict[str, Any], known: set[str], header: Header, keys: Key
             keys.take(key)
 
 
+def _add_unstated(fields: dict[str, Any], known: set[str], header: Header) -> None:
+    """What llama.cpp infers where a file has no key."""
+    fields |= {field: True for field, name in _BIASES.items() if field in known and name in header.tensors}
+    heads = fields.get("num_attention_heads")
+    if "num_key_value_heads" in known:  # Without it, the loader would leave Llama's queries and keys permuted.
+        fields.setdefault("num_key_value_heads", heads)
+    if heads and (header.architecture, fields.get("num_hidden_layers")) in _SCALED_BY_WIDTH:
+        fields["query_pre_attn_scalar"] = fields["hidden_size"] // heads
+
+
 def _check_layer_types(config: PreTrainedConfig, keys: Keys) -> None:
     """Takes a list with a flag for each layer, if the class has come to the same."""
     types = getattr(config, "layer_types", None) or ()
@@ -162,7 +178,7 @@ def _check_layer_types(config: PreTrainedConfig, keys: Keys) -> None:
             keys.take(key)
 
 
-def _check_defaults(config: PreTrainedConfig, keys: Keys) -> None:
+def _check_defaults(config: PreTrainedConfig, fields: dict[str, Any], keys: Keys) -> None:
     """A class may overrule what the file says, and fills in what it does not say."""
     # No tensor's shape would show that these are missing.
     for needed in _NEEDED:
@@ -175,8 +191,9 @@ def _check_defaults(config: PreTrainedConfig, keys: Keys) -> None:
         raise keys.refusal("attention.sliding_window")
     if not window and "sliding_attention" in (getattr(config, "layer_types", None) or ()):
         raise TensorliftError(f"{keys.path} has no sliding window, and its architecture needs one.")
-    # GGUF has no key for this scale. llama.cpp takes a head's width, except in sizes that it knows by their depth.
-    if (scalar := getattr(config, "query_pre_attn_scalar", None)) and scalar != config.head_dim:
+    # llama.cpp would take a head's width, which the original need not have done.
+    scalar = getattr(config, "query_pre_attn_scalar", None)
+    if scalar and "query_pre_attn_scalar" not in fields and scalar != config.head_dim:
         raise TensorliftError(
             f"{keys.path} does not say how attention's scores are scaled, and transformers' default is for heads of "
             f"{scalar}, not {config.head_dim}. Use the safetensors checkpoint."

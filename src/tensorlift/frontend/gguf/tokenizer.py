@@ -21,7 +21,10 @@ _ADDED_TYPES = (TokenType.CONTROL, TokenType.USER_DEFINED)
 # A file has room for few stop tokens, and often leaves out the one that ends a turn. llama.cpp knows these by sight.
 _ENDINGS = {
     "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>",
+    "<eos>", "<｜end▁of▁sentence｜>",
 }  # fmt: skip
+# In the Harmony format these end a reply, and <|end|> ends only the reasoning that comes before the answer.
+_HARMONY_ENDINGS = {"<|return|>", "<|call|>"}
 _SAMPLING = dict(temperature="temp", top_k="top_k", top_p="top_p", min_p="min_p", repetition_penalty="penalty_repeat")
 
 
@@ -82,7 +85,8 @@ def generation_fields(header: Header) -> dict[str, object]:
     metadata = header.metadata
     named = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
     tokens = metadata["tokenizer.ggml.tokens"] if _has_tokenizer(header) else ()
-    spelled = [index for index, token in enumerate(tokens) if token in _ENDINGS]
+    endings = (_ENDINGS - {"<|end|>"}) | _HARMONY_ENDINGS if _HARMONY_ENDINGS.issubset(tokens) else _ENDINGS
+    spelled = [index for index, token in enumerate(tokens) if token in endings]
     sampling = {field: metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
     # They are stored in float32, in which 0.6 is 0.6000000238.
     sampling = {field: round(x, 6) for field, x in sampling.items() if type(x) in (int, float)}
