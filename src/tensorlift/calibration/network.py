@@ -14,7 +14,7 @@ from tensorlift.backends.cpu import system
 from tensorlift.backends.files import TABLES
 from tensorlift.calibration import meanings
 from tensorlift.compiler.traced import Traced
-from tensorlift.plan.statics import BFLOAT16, Statics
+from tensorlift.plan.statics import BFLOAT16, Statics, Stored
 from tensorlift.specs import Spec, Symbol, shape_at, token_axes
 
 # The values of one batch that later specs read. Each has the texts as its first axis.
@@ -22,7 +22,8 @@ Values = dict[Symbol, Tensor]
 Matmul = specs.LinearSpec | specs.ExpertLinearSpec
 
 
-def as_tensor(stored: np.ndarray) -> Tensor:
+def as_tensor(stored: Stored) -> Tensor:
+    assert isinstance(stored, np.ndarray), "quantised checkpoints are refused first"
     stored = stored if stored.flags.writeable else stored.copy()  # PyTorch has no read-only tensors.
     return torch.from_numpy(stored).view(torch.bfloat16) if stored.dtype == BFLOAT16 else torch.from_numpy(stored)
 
@@ -108,5 +109,5 @@ class _ExpertProducts(torch.autograd.Function):
         return y.reshape(*x.shape[:-1], -1)
 
     @staticmethod
-    def backward(context: Any, dy: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         return _ExpertProducts.apply(dy, context.ids, context.weights.mT), None, None

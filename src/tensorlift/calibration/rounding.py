@@ -51,7 +51,8 @@ class Rounder:
         """The cubes are [experts, outputs, depth]."""
         (experts, outputs, depth), weights = cubes[0].shape, list(map(as_tensor, cubes))
         variances = [_variances(inputs.of(expert), inputs.other_costs, depth) for expert in range(experts)]
-        factors = _factors(sum(mean_squares(cube)[1] for cube in weights), variances, panels)
+        column_sizes = torch.stack([mean_squares(cube)[1] for cube in weights]).sum(0)
+        factors = _factors(column_sizes, variances, panels)
         coded = [_empty(cube, panels, factors.numpy()) for cube in cubes]
         turn = torch.from_numpy(rotation(panels.group_depth))
         for expert in range(experts):

@@ -76,7 +76,8 @@ def measure(
 
 
 def _segments(all_specs: Mapping[int, Spec]) -> Iterator[list[int]]:
-    segment, matmuls = [], 0
+    segment: list[int] = []
+    matmuls = 0
     for position, spec in all_specs.items():
         if isinstance(spec, Matmul) and (matmuls := matmuls + 1) > _SEGMENT_MATMULS:
             yield segment
@@ -115,7 +116,6 @@ def _record(found: dict[int, Sensitivity], position: int, network: Network, valu
     spec = network.specs[position]
     assert isinstance(spec, Matmul | specs.EmbeddingSpec)
     stored = network.statics.stored(spec.table if isinstance(spec, specs.EmbeddingSpec) else spec.weight)
-    assert isinstance(stored, np.ndarray)
     row_sizes, column_sizes = mean_squares(as_tensor(stored))
     squares = dy.reshape(-1, dy.shape[-1]).square()
     if not isinstance(spec, specs.LinearSpec):

@@ -15,7 +15,7 @@ from tensorlift.backends.cpu.backend import CpuBackend
 from tensorlift.backends.protocol import Progress
 from tensorlift.calibration import sensitivity, texts
 from tensorlift.calibration.budget import CHOICES, Budget, Size
-from tensorlift.calibration.network import Matmul, Network
+from tensorlift.calibration.network import Matmul, Network, Values
 from tensorlift.calibration.rounding import Inputs, Rounder
 from tensorlift.calibration.sensitivity import Sensitivity
 from tensorlift.compiler import cache
@@ -78,7 +78,8 @@ def calibrate(model: Unpacked, bits: float | None, directory: Path) -> None:
         return sum(found[position].effect(group) for step in uses[stack] for position in step)
 
     chosen, rounder = budget.spend({stack: effect(stack) for stack in uses}), Rounder(backend.target, backend.threads)
-    met, ready = _met(network, ids, uses, found), {}
+    met = _met(network, ids, uses, found)
+    ready: dict[Stack, Inputs] = {}
     weights = sum(size.weights for size in sizes.values())
 
     def read(stack: Stack) -> Cubes:
@@ -158,17 +159,21 @@ def _met(
 ) -> Iterator[tuple[Stack, Inputs]]:
     """Each stack's inputs, as soon as they are complete. Nothing is computed beyond the last stack that is taken."""
     readers = {min(step): stack for stack, steps in uses.items() for step in steps}
-    batches, rows = [network.inputs(batch) for batch in _in_batches(ids)], defaultdict(list)
+    batches = [network.inputs(batch) for batch in _in_batches(ids)]
+    rows: dict[Stack, list[tuple[torch.Tensor, torch.Tensor | None]]] = defaultdict(list)
     for position, spec in network.specs.items():
         if stack := readers.pop(position, None):
-            for values in batches if isinstance(spec, Matmul) else ():
-                x = values[spec.x]
-                experts = values[spec.ids].flatten() if isinstance(spec, specs.ExpertLinearSpec) else None
-                rows[stack].append((x.reshape(-1, x.shape[-1]), experts))
+            if isinstance(spec, Matmul):
+                rows[stack] += [_rows_of(spec, values) for values in batches]
             if all(min(step) not in readers for step in uses[stack]):
                 yield stack, Inputs(rows.pop(stack, []), _lookup_costs(network, uses[stack], found))
         network.run(position, batches, ids.shape[1])
         network.forget(position, batches)
+
+
+def _rows_of(spec: Matmul, values: Values) -> tuple[torch.Tensor, torch.Tensor | None]:
+    experts = values[spec.ids].flatten() if isinstance(spec, specs.ExpertLinearSpec) else None
+    return values[spec.x].flatten(end_dim=-2), experts
 
 
 def _lookup_costs(network: Network, steps: list[list[int]], found: Mapping[int, Sensitivity]) -> torch.Tensor | None:
