@@ -9,11 +9,14 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401 (NumPy learns of bfloat16)
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 import tensorlift
 from tensorlift import TensorliftError, specs
-from tensorlift.exports.limits import check_limits
+from tensorlift.backends.cpu import system
+from tensorlift.backends.image import Pool
+from tensorlift.exports.limits import check_limits, check_memory
 from tensorlift.specs.validation import check_indices, check_program
 from tests.backends.guards.fence import HAS_GUARDS
 from tests.sketch import Sketch, T
@@ -96,6 +99,7 @@ def test_a_wrong_manifest(folder, change, message):
         (lambda x: first(x, "Attention").update(group=7), r"\(Attention\): .* groups of 7"),
         (lambda x: first(x, "Attention").update(mask={}), "lets tokens see later ones"),
         (lambda x: first(x, "Attention")["mask"].update(window=0), "its window is 0 tokens"),
+        (lambda x: first(x, "Attention")["mask"].update(later=1), "In program.json: .* unknown field `later`"),
         (lambda x: first(x, "Permute").update(axes=[0, 1, 1, 9]), "its axes do not name each"),
         (lambda x: first(x, "Reduction").update(cols=1), r"\(RmsNorm\): .* must have T elements"),
     ],
@@ -110,6 +114,19 @@ def test_a_tokenizer_with_a_huge_id(folder):
     with editing(folder / "tokenizer.json") as tokenizer:
         tokenizer["model"]["vocab"]["far"] = 4_000_000_000
     assert_refused(folder, "In tokenizer.json: its ids go far beyond")
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"normalizer": {"type": "Precompiled", "precompiled_charsmap": "AAAA"}},
+        {"decoder": {"type": "Strip", "content": "a", "start": 0, "stop": 9}},
+    ],
+)
+def test_a_tokenizer_on_which_its_library_panics(folder, part):
+    with editing(folder / "tokenizer.json") as tokenizer:
+        tokenizer |= part
+    assert_refused(folder, "In tokenizer.json: (Precompiled|index out of bounds)")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It has no such device")
@@ -132,6 +149,17 @@ def test_stored_indices_are_checked_by_their_values(index):
         check_indices(program, sketch._weights.get)
 
 
+def test_token_ids_must_fit_a_table_that_stored_indices_share():
+    sketch = Sketch(100)
+    sketch.rows(4)
+    stored, small = sketch.weight(1, values=[0]), sketch.weight(2, 4)
+    zeros = sketch.add(lambda y: specs.ExpandSpec(stored, y), 1, T)
+    ids = sketch.add(lambda y: specs.ConcatSpec((sketch.input, zeros), y, 0), 2, T)
+    sketch.add(lambda y: specs.EmbeddingSpec(ids, small, y), 2, T, 4)
+    with pytest.raises(TensorliftError, match="indices of this EmbeddingSpec may be out of range"):
+        check_indices(sketch.program(), sketch._weights.get)
+
+
 def test_indices_that_are_computed_need_a_bound():
     sketch = Sketch(3)
     x = sketch.rows(4)
@@ -149,6 +177,24 @@ def test_a_small_file_cannot_ask_for_much_work(width, unit):
     check_program(program := sketch.program())
     with pytest.raises(TensorliftError, match=f"a token takes more than .* {unit}, the limit for 3 weights"):
         check_limits(program)
+
+
+def test_a_small_file_cannot_have_its_experts_packed_many_times():
+    sketch = Sketch(3)
+    x, cube = sketch.reshape(sketch.rows(1), T, 1, 1), sketch.weight(1 << 20, 1, 1)
+    ids = sketch.reshape(sketch.input, T)
+    for _ in range(200):
+        sketch.add(lambda y: specs.ExpertLinearSpec(x, ids, cube, y), T, 1, 1)
+    with pytest.raises(TensorliftError, match=r"a token takes more than .* products"):
+        check_limits(sketch.program())
+
+
+def test_working_memory_that_the_machine_lacks(monkeypatch):
+    monkeypatch.setattr(system, "available_memory", lambda: 2 * 10**9)
+    image = tensorlift.load(RELEASED, threads=1).engine.image
+    check_memory(image, 1, "it")
+    with pytest.raises(TensorliftError, match=r"needs 3\.0 GB besides its weights .* 2\.0 GB are available"):
+        check_memory(replace(image, pools=(Pool(None, 3 * 10**9),)), 1, "it")
 
 
 @pytest.mark.skipif(not HAS_GUARDS, reason="It needs guard pages")

@@ -57,6 +57,8 @@ def test_json_round_trip(program):
         (lambda fields: fields | {"specs": fields["specs"][::-1]}, "before it is defined"),
         (lambda fields: fields | {"locations": []}, "locations"),
         (lambda fields: fields | {"specs": [{"spec": "Unknown"}]}, "Unknown"),
+        (lambda fields: fields | {"later": 1}, "unknown field `later`"),
+        (lambda fields: fields | {"specs": [x | {"later": 1} for x in fields["specs"]]}, "unknown field `later`"),
         (lambda fields: [], "not a Program"),
     ],
 )

@@ -4,6 +4,9 @@ import math
 from collections.abc import Iterator
 
 from tensorlift import specs
+from tensorlift.backends.cpu import system
+from tensorlift.backends.image import Image
+from tensorlift.errors import TensorliftError
 from tensorlift.plan.scan_items import Items
 from tensorlift.specs import Program, Shape, Spec, shape_at, token_axes
 from tensorlift.specs.operands import matrix_of
@@ -16,6 +19,8 @@ PRODUCTS, PRODUCTS_PER_WEIGHT = 1 << 26, 64
 MOST_WIDTH = 1 << 24
 # The values that a delta rule computes for each element of its state.
 _DELTA_VALUES = 6
+# Short prompts touch little of a real model's working memory, so it may run where this much is not free.
+_ALWAYS_ALLOWED_BYTES = 1 << 30
 
 
 def check_limits(program: Program) -> None:
@@ -32,6 +37,17 @@ def check_limits(program: Program) -> None:
         for part in (part for spec in program.specs for part in count(program, spec)):
             total += part
             need(total <= limit, f"a token takes more than {limit:,} {unit}, the limit for {weights:,} weights")
+
+
+def check_memory(image: Image, threads: int, name: str) -> None:
+    """Kernels pad small sizes, and keep hundreds of rows of each, so only the compiled model shows what it takes."""
+    state = image.recurrent_bytes + sum(pool.page_bytes for pool in image.pools)
+    needed = image.arena_bytes + threads * image.scratch_bytes + state
+    if needed > _ALWAYS_ALLOWED_BYTES and needed > (available := system.available_memory()):
+        raise TensorliftError(
+            f"The export {name} needs {needed / 1e9:,.1f} GB besides its weights to run one sequence, "
+            f"and {available / 1e9:,.1f} GB are available."
+        )
 
 
 def _size(shape: Shape) -> int:
@@ -54,7 +70,9 @@ def _values(program: Program, spec: Spec) -> Iterator[int]:
 def _products(program: Program, spec: Spec) -> Iterator[int]:
     match spec:
         case specs.LinearSpec() | specs.ExpertLinearSpec():
-            yield _size(program.shape(spec.y)) * _size(program.shape(spec.x)[-1:])
+            products = _size(program.shape(spec.y)) * _size(program.shape(spec.x)[-1:])
+            # A token meets few experts, but each spec that reads them may pack them all again.
+            yield max(products, _size(program.shape(spec.weight)))
         case specs.TopKSpec():
             yield _size(program.shape(spec.x)) * spec.k
         case specs.ReductionSpec(specs.ReductionKind.SOFTMAX, rows=specs.Tokens(1, 0)) if program.preview:

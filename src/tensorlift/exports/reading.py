@@ -26,6 +26,7 @@ from tensorlift.specs.validation import check_indices, check_program
 
 MOST_JSON_BYTES = 256 << 20
 _MOST_MESSAGE = 500
+_TRIAL_TOKENS = 1024
 # These could command the terminal that shows a warning.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -48,7 +49,7 @@ class Export:
         with _blaming(name, EXPORT_PROGRAM):
             self.program = program = Program.from_json(_contents(folder / EXPORT_PROGRAM))
             check_program(program)
-            _check_printable(*program.locations, *map(str, program.refusals))
+            _check_printable(*program.locations, *map(str, program.refusals), *{x.dtype for x in program.tensors})
         self._vocabulary = size_at(program.shape(program.outputs[0])[-1], 1)
         self.statics = [x for x in program.tensors if x.role in ("parameter", "constant")]
         with _blaming(name, EXPORT):
@@ -80,14 +81,16 @@ class Export:
 
     def tokenizer(self) -> str:
         """As JSON, without the padding and truncation that no caller asks for."""
-        with _blaming(self.name, TOKENIZER_FILE, Exception):  # The library raises no subclass.
+        with _blaming(self.name, TOKENIZER_FILE), _catching_panics():
             backend = tokenizers.Tokenizer.from_buffer(_contents(self._folder / TOKENIZER_FILE))
             # Writing a vocabulary takes memory for each id up to its last.
             ids = backend.get_vocab().values()
             need(max(ids, default=0) < self._vocabulary + len(ids), "its ids go far beyond the model's vocabulary")
-        backend.no_padding()
-        backend.no_truncation()
-        return backend.to_str()
+            backend.no_padding()
+            backend.no_truncation()
+            # The library checks some settings only by using them.
+            backend.decode([*backend.encode("").ids, *sorted(ids)[:_TRIAL_TOKENS]])
+            return backend.to_str()
 
     def _tensor(self, name: str) -> np.ndarray:
         """A shard is mapped for one tensor at a time, so that what has been read leaves this process's memory."""
@@ -155,6 +158,17 @@ def _contents(path: Path) -> bytes:
 def _check_printable(*texts: str) -> None:
     for text in texts:
         need(not _CONTROL.search(text), f"{text[:80]!r} holds a control character")
+
+
+@contextmanager
+def _catching_panics() -> Iterator[None]:
+    """The tokenizers library raises plain Exceptions, and Rust's panics, whose class cannot be imported."""
+    try:
+        yield
+    except BaseException as error:
+        if type(error) is not Exception and type(error).__name__ != "PanicException":
+            raise
+        raise BadValueError(str(error)) from error
 
 
 @contextmanager

@@ -9,6 +9,10 @@ import msgspec
 from tensorlift.errors import BadValueError
 
 
+class Record(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An object in a Program's JSON. A field from a later release may change what it computes, and is refused."""
+
+
 class Symbol(msgspec.Struct, frozen=True, array_like=True):
     """Names a tensor. The Program holds its shape and type."""
 
@@ -31,7 +35,7 @@ class Epsilon(msgspec.Struct, frozen=True, array_like=True):
         return float(self.value)
 
 
-class Tokens(msgspec.Struct, frozen=True, omit_defaults=True):
+class Tokens(Record, frozen=True, omit_defaults=True):
     """The size `times`·T + `plus`, where T is the number of tokens in a pass."""
 
     times: int = 1
@@ -69,7 +73,7 @@ def product(sizes: Iterable[Size]) -> Size:
     raise BadValueError("the size grows with the square of the token count")
 
 
-class Spec(msgspec.Struct, frozen=True, tag_field="spec", tag=lambda name: name.removesuffix("Spec")):
+class Spec(Record, frozen=True, tag_field="spec", tag=lambda name: name.removesuffix("Spec")):
     """One typed computation. Tensors are row-major in the shapes that the Program gives them."""
 
     output_fields: ClassVar[tuple[str, ...]] = ("y",)

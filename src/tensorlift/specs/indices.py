@@ -51,6 +51,9 @@ class Indices:
                     rows[bound.guarded].append(size_at(program.shape(spec.table)[0], 0))
         # A guard may be there to keep valid ids out of a smaller table, which therefore sets no limit.
         self.id_limit = min(rows[False]) if rows[False] else max(rows[True], default=None)
+        if read:
+            # A pass checks its ids against the plan's limit, which is found without looking at any values.
+            self.id_limit = Indices(program).id_limit
 
     def _merge(self, output: Symbol, sources: Iterable[Symbol | float], guarded: bool) -> None:
         bounds = [self._bound(x) if isinstance(x, Symbol) else _of_number(x) for x in sources]

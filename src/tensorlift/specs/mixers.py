@@ -1,12 +1,11 @@
 """Idioms that mix tokens. Each implies the state that a sequence keeps for it."""
 
-import msgspec
 from msgspec import UNSET, UnsetType
 
-from tensorlift.specs.base import Spec, Symbol
+from tensorlift.specs.base import Record, Spec, Symbol
 
 
-class Mask(msgspec.Struct, frozen=True, omit_defaults=True):
+class Mask(Record, frozen=True, omit_defaults=True):
     """Query i sees key j unless j > i (causal), j ≤ i − window, or they lie in different chunks."""
 
     causal: bool = False

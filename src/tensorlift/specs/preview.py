@@ -3,10 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-import msgspec
-
 from tensorlift.errors import BadTypeError, BadValueError
-from tensorlift.specs.base import Symbol
+from tensorlift.specs.base import Record, Symbol
 
 # A block's history slot is weighed against this many rows, whatever its own size.
 HISTORY_ROWS = 32
@@ -44,7 +42,7 @@ class GdnPreviewWeights(Generic[Weight]):
         return shape[0]
 
 
-class GdnPreviewSpec(msgspec.Struct, frozen=True):
+class GdnPreviewSpec(Record, frozen=True):
     """How the CausalConvSpec that writes `conv`, and the GatedDeltaSpec that writes `y`, treat a block of n rows.
 
     The convolution adds conv_right[c, d − 1]·x[t + d] for the rows of the block. Row t then takes one softmax p over
@@ -58,7 +56,7 @@ class GdnPreviewSpec(msgspec.Struct, frozen=True):
     decay_history: bool = True
 
 
-class CoresetSpec(msgspec.Struct, frozen=True):
+class CoresetSpec(Record, frozen=True):
     """A block keeps only its heaviest experts: the softmax that writes `y` sees −∞ for the others.
 
     An expert's mass is the sum of its probability over the rows that have it in their top `k`. In falling order, with
@@ -70,7 +68,7 @@ class CoresetSpec(msgspec.Struct, frozen=True):
     top_p: float
 
 
-class Preview(msgspec.Struct, frozen=True):
+class Preview(Record, frozen=True):
     """Besides these changes, attention lets each row of a block see all the others."""
 
     layers: tuple[GdnPreviewSpec, ...]

@@ -9,7 +9,7 @@ import msgspec
 
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.specs import experts, generic, mixers, rows, scan  # noqa: F401
-from tensorlift.specs.base import Shape, Spec, Symbol
+from tensorlift.specs.base import Record, Shape, Spec, Symbol
 from tensorlift.specs.preview import Preview
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ else:
 Role = Literal["input", "parameter", "constant", "value"]
 
 
-class Tensor(msgspec.Struct, frozen=True):
+class Tensor(Record, frozen=True):
     """A constant depends on neither inputs nor parameters; one with a token axis is a table over positions."""
 
     symbol: Symbol
@@ -64,7 +64,7 @@ class _Versioned(msgspec.Struct):
     version: int
 
 
-class Program(msgspec.Struct, frozen=True, dict=True, kw_only=True):
+class Program(Record, frozen=True, dict=True, kw_only=True):
     """`locations` holds each spec's source line. `context` is the most tokens for which a loaded model is exact."""
 
     version: int = FORMAT_VERSION

@@ -1,14 +1,12 @@
 """A recurrence of any form: what one token computes from its own values and the state that the token before it left."""
 
-import msgspec
-
-from tensorlift.specs.base import Spec, Symbol
+from tensorlift.specs.base import Record, Spec, Symbol
 from tensorlift.specs.generic import ConcatSpec, ExpandSpec, FoldSpec, MapSpec, PermuteSpec, ReshapeSpec, SliceSpec
 
 BodySpec = MapSpec | FoldSpec | ReshapeSpec | ExpandSpec | PermuteSpec | SliceSpec | ConcatSpec
 
 
-class ScanBody(msgspec.Struct, frozen=True):
+class ScanBody(Record, frozen=True):
     """One token's computation. Its symbols are its own, so equal layers have equal bodies."""
 
     shapes: tuple[tuple[Symbol, tuple[int, ...]], ...]
