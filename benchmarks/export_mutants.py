@@ -45,6 +45,8 @@ MODELS: dict[str, tuple[str, dict[str, Any], str]] = {
     "hybrid": ("qwen3_5_moe_text", _MIXED, "auto"),
     "scan": ("mamba", _ONE, "auto"),
 }
+# These were built spec by spec, and have what no small model does.
+RELEASED = {name: Path(__file__).parents[1] / "tests/exports/released" / name for name in ("1-specs", "1-preview")}
 _MOST_REFITTED = 1 << 22
 _NUMBERS = (0, 1, -1, 2, 3, 17, 1 << 15, 1 << 24, (1 << 31) + 1, 1 << 64, -(1 << 40))
 _FLOATS = (0.0, -0.0, -1.0, 0.5, 1e-45, 3e38, -1e300, 1e7)
@@ -191,7 +193,8 @@ def run_between_guards(folder: Path) -> Outcome:
     layout.guard(model.engine)
     image, sequence = model.engine.image, model.sequence()
     last = image.id_limit - 1
-    ids = [last, 0, last // 2, last, 1 % image.id_limit][: image.context]
+    first = next(token for token in range(last, -1, -1) if token not in image.padding)
+    ids = [first, 0, last // 2, last, 1 % image.id_limit][: image.context]
     sequence.commit(ids[:3], all_logits=True)
     if ids[3:] and image.previews:
         sequence.preview(ids[3:])
@@ -236,12 +239,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--count", type=int, default=200, help="mutants of each model")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    parser.add_argument("--models", nargs="+", default=list(MODELS), choices=MODELS)
+    parser.add_argument("--models", nargs="+", default=[*MODELS, *RELEASED], choices=[*MODELS, *RELEASED])
     parser.add_argument("--exports", type=Path, help="keeps the originals here for the next run")
     arguments, failures = parser.parse_args(), 0
     with tempfile.TemporaryDirectory() as root:
         for name in arguments.models:
-            if not (original := (arguments.exports or Path(root)) / name).exists():
+            original = RELEASED.get(name, (arguments.exports or Path(root)) / name)
+            if not original.exists():
                 export_model(name, original)
             os.environ["TENSORLIFT_CACHE"] = root  # Guards need a compilation, and children inherit its imports.
             assert (unchanged := run_between_guards(original)).kind == "ran", unchanged
