@@ -30,8 +30,6 @@ from tensorlift.weights.coded_panels import CodedPanels
 from tensorlift.weights.quantised import EACH_BYTE
 
 _MOST_SPAN_STEPS = 8
-# More totals than this stay in memory, and leave the registers to the runs' sums.
-_MOST_TOTALS_IN_REGISTERS = 4
 
 # A vector of a tile: its row, and its number within the row.
 Place = tuple[int, int]
@@ -61,16 +59,14 @@ class BlockTile(Tile):
     def __init__(self, target: Target, panels: CodedPanels, levels: IntegerLevels) -> None:
         self.panels, self._levels, self.product_type = panels, levels, "int8" if levels.is_wide else "int4"
         self._halves = 2 if levels.is_wide and target.vector_unit("int8").adds_pairs else 1
-        self.unit = target.vector_unit("int4" if self._halves == 2 else self.product_type)
+        self.unit = target.block_unit("int4" if self._halves == 2 else self.product_type)
         # Two halves are 16 · (high − 8) + low.
         self._centre, reach = (8, 15) if self._halves == 2 else (levels.centre, levels.reach)
         self._block_steps = panels.group_steps // (panels.blocks or 1)
         self._run = self._span = math.gcd(self._block_steps, _MOST_SPAN_STEPS)
-        # Over more than four steps of dot products, LLVM reorders a tall tile until it spills.
-        self._unroll = min(self._run, max(4, panels.bundle_steps))
         if self.unit.short_steps:
             fitting = (2**15 - 1) // (2 * 127 * max(reach, 1))
-            self._unroll = self._run = min(self._span, 1 << (fitting.bit_length() - 1))
+            self._run = min(self._span, 1 << (fitting.bit_length() - 1))
         self._offsets = (panels.blocks or 1) if panels.format.has_offsets or panels.format.has_zeros else 0
 
         # An unpacked group has a word for each output in each of its rows: the terms of `_Weights`, in their order.
@@ -204,9 +200,11 @@ class BlockTile(Tile):
         call = TileCall._make(arguments)
         call.clear_unless_resumed(k, self.panels.width)
         for height in each_height(k, self.unit, call.height):
-            streams = height < self.unit.height and not is_unpacked
-            prefetcher = call.prefetcher(k, streams, lead_bytes=self.panels.plane_distance)
-            out = _Totals(k, call.sums, height, self.panels.width)
+            # Rows that are too few to unpack for read the weights in order, even if they fill a tile.
+            prefetcher = call.prefetcher(k, streams=not is_unpacked, lead_bytes=self.panels.plane_distance)
+            # A group of several spans has totals of its own, which are used more often.
+            spare = self.unit.spare_registers - (self._spans > 1) * height * self.panels.width // k.lanes
+            out = _Totals(k, call.sums, height, self.panels.width, spare)
             for number in k.range(call.steps // self.panels.group_steps):
                 weights = (self._unpacked if is_unpacked else self._stored)(k, call.piece, number)
                 rows = [self._staged_group(call.rows + row * self.row_bytes, number) for row in range(height)]
@@ -221,7 +219,8 @@ class BlockTile(Tile):
         if self._spans == 1:
             (first,) = self._turns(k, turn, prefetcher)
             return ((place, x * scale) for place, x, scale in self._span_sums(k, weights, rows, first, 0))
-        totals = _Totals(k, Matrix(k.stack("float32", len(rows) * width), width), len(rows), width, k.vector(0.0))
+        memory = Matrix(k.stack("float32", len(rows) * width), width)
+        totals = _Totals(k, memory, len(rows), width, self.unit.spare_registers, first=k.vector(0.0))
         for first in self._turns(k, turn, prefetcher):
             for offset in range(0, turn, self._span):
                 sums = self._span_sums(k, weights, rows, first, offset)
@@ -244,15 +243,15 @@ class BlockTile(Tile):
     def _run_sums(
         self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], turn: Index, offset: int, half: int
     ) -> Iterator[tuple[Place, Int]]:
-        sums, first, unroll = self.unit.sums(k, len(rows)), turn + offset, self._unroll
+        sums, first, run = self.unit.sums(k, len(rows)), turn + offset, self._run
         assert isinstance(sums, IntegerSums)
         if self._centre and half == self._halves - 1:
-            sums.start_from([row.starts[first // self._run] for row in rows])
+            sums.start_from([row.starts[first // run] for row in rows])
         # LLVM would keep the rows' words from one half for the next, and spill them.
         codes = rows[0].codes.opaque() if half and len(rows) > 1 else rows[0].codes
         left = Matrix(codes.cast("int32") + first, self.row_bytes // 4)
-        right = Decoded(unroll, lambda step: (weights.levels(half, turn + step, offset + n) for n in range(unroll)))
-        sums.add(left, right, self._run)
+        right = Decoded(run, lambda _: (weights.levels(half, turn, offset + step) for step in range(run)))
+        sums.add(left, right, run)
         multipliers = weights.multipliers(first // self._block_steps) if self.panels.blocks else []
         if isinstance(sums, ShortSums):
             ones = [k.lane_numbers() * 0 + 0x00010001] * (self.panels.width // k.lanes)
@@ -280,11 +279,14 @@ class BlockTile(Tile):
 class _Totals:
     """A tile's vectors that outlast a run. They start as `first`, or as they lie in memory."""
 
-    def __init__(self, k: Kernel, memory: Matrix, height: int, width: int, first: Float | None = None) -> None:
+    def __init__(
+        self, k: Kernel, memory: Matrix, height: int, width: int, registers: int, first: Float | None = None
+    ) -> None:
+        """If so many registers are too few for all, they stay in memory."""
         self._k, self._home, self._memory = k, memory, memory
         self.places: list[Place] = list(product(range(height), range(width // k.lanes)))
         self._registers: dict[Place, Variable[Any]] = {}
-        if len(self.places) <= _MOST_TOTALS_IN_REGISTERS:
+        if len(self.places) <= registers:
             self._registers = {place: Variable(self[place] if first is None else first) for place in self.places}
         elif first is not None:
             for place in self.places:

@@ -67,6 +67,10 @@ class Target:
             return MatrixUnit("bfloat16", *shape, partial(VectorSums, self.bfloat16_dot), 2 * rate)
         return MatrixUnit("float32", *shape, partial(VectorSums, lambda total, w, x: x.fma(w, total)), rate)
 
+    def block_unit(self, dtype: str) -> MatrixUnit:
+        """The vector unit for integer sums that are scaled and added to float32 totals every few steps."""
+        return self.vector_unit(dtype)
+
     def integer_unit(self, bits: int) -> MatrixUnit:
         width, rate = self.lanes * self.tile_vectors, self.lanes * 8
         if self.has_byte_dot:

@@ -36,6 +36,8 @@ class MatrixUnit:
     # For integers: whether two neighbouring products are added in 16 bits, and for how many steps the sums stay so.
     adds_pairs: bool = False
     short_steps: int | None = None
+    # For vectors that outlast the sums, beside a tile of any height.
+    spare_registers: int = 4
     # A piece of a panel of at most this size meets all the rows of a block of at most that size.
     piece_bytes: int = 16 << 10
     block_bytes: int = 256 << 10

@@ -1,11 +1,13 @@
 """x86-64 with 256-bit and 512-bit vectors."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from llvmlite import ir
 
 from tensorlift.backends.cpu.targets.base import TargetWithHalves
+from tensorlift.backends.cpu.targets.units import MatrixUnit
 from tensorlift.backends.cpu.values import I8, I16, I32, Float, Int
 
 
@@ -49,7 +51,9 @@ class Avx2(TargetWithHalves):
         if not self.has_byte_dot:
             return super().byte_dot(total, codes, x)
         name = self._for_width("avx512.vpdpbusd.256", "avx512.vpdpbusd.512")
-        return Int(x.k, x.k.intrinsic(name, total.raw.type, total.raw, codes.split(I8).raw, x.split(I8).raw))
+        total = Int(x.k, x.k.intrinsic(name, total.raw.type, total.raw, codes.split(I8).raw, x.split(I8).raw))
+        # Keeps the products in the order written. LLVM would finish one sum at a time, and spill the factors.
+        return total.opaque(anew=True)
 
     def look_up(self, table: Sequence[int], codes: Int) -> Int:
         k, name = codes.k, self._for_width("avx2.pshuf.b", "avx512.pshuf.b.512")
@@ -69,6 +73,11 @@ class Avx512(Avx2):
     tile_rows: ClassVar = 12
     integer_tile_rows: ClassVar = 12
     stream_ahead_bytes: ClassVar = 8192
+
+    def block_unit(self, dtype: str) -> MatrixUnit:
+        """Half as tall, which leaves a register for each sum's total."""
+        unit = self.vector_unit(dtype)
+        return replace(unit, height=unit.height // 2, spare_registers=unit.height)
 
     @property
     def has_bfloat16_dot(self) -> bool:
