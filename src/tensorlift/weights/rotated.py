@@ -22,11 +22,6 @@ def rotated_format(bits: int, blocks: int) -> Format:
     return plain._replace(block=BLOCK, multiplier_bits=signed_bits) if panels.has_multipliers else plain
 
 
-def rotated_panels(matrix: Coded, width: int) -> QuantisedPanels:
-    """The matrix keeps its groups, even if the target would have chosen others."""
-    return QuantisedPanels(matrix.format.bits, width, matrix.depth, matrix.format.group // BLOCK)
-
-
 def pack_rotated(cubes: Sequence[Coded], panels: QuantisedPanels) -> Iterator[np.ndarray]:
     """The factors, then the panels. The cubes are [experts, outputs, depth] or plain matrices, all of which stack."""
     assert cubes[0].factors is not None and all(map(cubes[0].stacks_with, cubes))
@@ -37,16 +32,6 @@ def pack_rotated(cubes: Sequence[Coded], panels: QuantisedPanels) -> Iterator[np
         for start in range(0, outputs, piece):
             rows = (*expert, slice(start, start + piece))
             yield np.stack([_to_panels(cube, rows, panels) for cube in cubes], axis=1)
-
-
-def unpack_rotated(
-    stored: np.ndarray, panels: QuantisedPanels, outputs: int, experts: int = 1, count: int = 1
-) -> list[Coded]:
-    """`count` cubes [experts, outputs, depth], from bytes that start with what `pack_rotated` gives."""
-    factors = np.array(stored[: panels.header_bytes]).view(np.float32)
-    shape = experts, panels.count(outputs), count, panels.bytes
-    packed = stored[panels.header_bytes :][: np.prod(shape)].reshape(shape)
-    return [from_panels(packed[:, :, number], panels, factors, outputs) for number in range(count)]
 
 
 def from_panels(
