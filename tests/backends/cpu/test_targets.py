@@ -118,12 +118,13 @@ def test_code_holds_no_instruction_beyond_its_target(dtype):
         (Avx512(Avx512.needs | {"avx512bf16"}), "bfloat16", "vdpbf16ps", 1),
         (Avx512(Avx512.needs | {"avx512vnni"}), "int8", "vpdpbusd", 4),
         (Avx2(Avx2.needs), "q4_k", "vpmaddubsw", 8),
-        (Avx512(Avx512.needs | {"avx512vnni"}), "mxfp4", "vpdpbusd", 4),
+        (Avx512(Avx512.needs | {"avx512vnni"}), "mxfp4", "vpdpbusd", 8),
+        (Avx512(Avx512.needs | {"avx512vnni"}), "q4_k", "vpdpbusd", 8),
     ],
     ids=str,
 )
 def test_a_full_tile_stays_in_registers(target, dtype, instruction, unrolled):
-    unit = target.unit("int4" if dtype in ("q4_k", "mxfp4") else dtype)
+    unit = target.block_unit("int4") if dtype in ("q4_k", "mxfp4") else target.unit(dtype)
     blocks = re.split(r"\n\.LBB|\tj", matmul_assembly(target, dtype))
     full = [x for x in blocks if x.count(instruction) == unrolled * unit.height * unit.width // target.lanes]
     assert any(not re.search(r"mm.*%rsp|%rsp.*mm", loop) for loop in full)

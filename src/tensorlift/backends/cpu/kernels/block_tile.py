@@ -203,13 +203,17 @@ class BlockTile(Tile):
             # Rows that are too few to unpack for read the weights in order, even if they fill a tile.
             prefetcher = call.prefetcher(k, streams=not is_unpacked, lead_bytes=self.panels.plane_distance)
             # A group of several spans has totals of its own, which are used more often.
-            spare = self.unit.spare_registers - (self._spans > 1) * height * self.panels.width // k.lanes
-            out = _Totals(k, call.sums, height, self.panels.width, spare)
+            out = _Totals(k, call.sums, height, self.panels.width, self._has_room(k, height, 1 + (self._spans > 1)))
             for number in k.range(call.steps // self.panels.group_steps):
                 weights = (self._unpacked if is_unpacked else self._stored)(k, call.piece, number)
                 rows = [self._staged_group(call.rows + row * self.row_bytes, number) for row in range(height)]
                 self._rescale(out, weights, rows, self._group_sums(k, weights, rows, prefetcher))
             out.store()
+
+    def _has_room(self, k: Kernel, height: int, tiles: int) -> bool:
+        """Whether so many tiles of totals fit in registers, beside the sums of a span's runs."""
+        tiles += self._halves > 1 or self._run < self._span
+        return tiles * height * self.panels.width // k.lanes <= self.unit.spare_registers
 
     def _group_sums(
         self, k: Kernel, weights: _Weights, rows: list[_StagedGroup], prefetcher: Prefetcher
@@ -220,7 +224,7 @@ class BlockTile(Tile):
             (first,) = self._turns(k, turn, prefetcher)
             return ((place, x * scale) for place, x, scale in self._span_sums(k, weights, rows, first, 0))
         memory = Matrix(k.stack("float32", len(rows) * width), width)
-        totals = _Totals(k, memory, len(rows), width, self.unit.spare_registers, first=k.vector(0.0))
+        totals = _Totals(k, memory, len(rows), width, self._has_room(k, len(rows), 1), first=k.vector(0.0))
         for first in self._turns(k, turn, prefetcher):
             for offset in range(0, turn, self._span):
                 sums = self._span_sums(k, weights, rows, first, offset)
@@ -280,13 +284,12 @@ class _Totals:
     """A tile's vectors that outlast a run. They start as `first`, or as they lie in memory."""
 
     def __init__(
-        self, k: Kernel, memory: Matrix, height: int, width: int, registers: int, first: Float | None = None
+        self, k: Kernel, memory: Matrix, height: int, width: int, in_registers: bool, first: Float | None = None
     ) -> None:
-        """If so many registers are too few for all, they stay in memory."""
         self._k, self._home, self._memory = k, memory, memory
         self.places: list[Place] = list(product(range(height), range(width // k.lanes)))
         self._registers: dict[Place, Variable[Any]] = {}
-        if len(self.places) <= registers:
+        if in_registers:
             self._registers = {place: Variable(self[place] if first is None else first) for place in self.places}
         elif first is not None:
             for place in self.places:
