@@ -12,7 +12,7 @@ A step is four neighbouring codes, one in each byte of a 32-bit word. A word of 
 
     4 bits:  bbbbaaaa          2 bits:  ddccbbaa
 
-FP8 codes lie column by column instead, since they are converted a vector of neighbouring bytes at a time.
+FP8 codes lie in words of 16 bits instead, two neighbours in each, since they are widened through float16.
 
 Zeros pad the outputs to whole panels, and the depth to whole groups. If the format has an order of columns, that comes
 before the panels, once for all experts and for all matrices that a kernel multiplies together.
@@ -200,7 +200,8 @@ def _fields(matrix: Coded, panels: CodedPanels, rows: int) -> Iterator[tuple[str
     yield from zip(("multipliers", "minima"), by_block, strict=False)
     codes = _padded(matrix.codes, rows, panels.groups * panels.group_depth)
     for plane in panels.planes:
-        yield plane.field, codes if panels.is_fp8 else _words(codes, plane, is_whole=len(panels.planes) == 1)
+        words = codes.view(np.uint16) if panels.is_fp8 else _words(codes, plane, is_whole=len(panels.planes) == 1)
+        yield plane.field, words
 
 
 def _words(codes: np.ndarray, plane: Plane, is_whole: bool) -> np.ndarray:

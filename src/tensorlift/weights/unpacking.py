@@ -44,15 +44,19 @@ def _coded(packed: np.ndarray, panels: CodedPanels, header: np.ndarray) -> Coded
         by_output = place.reshape(*groups.shape[:3], -1, panels.width).transpose(0, 1, 4, 2, 3)
         return np.ascontiguousarray(by_output).reshape(*rows, -1)
 
-    codes = field("plane8", np.uint8) if panels.is_fp8 else np.zeros((*rows, panels.groups * panels.group_depth), "u1")
-    for plane in () if panels.is_fp8 else panels.planes:
-        words, steps = field(plane.field, np.uint32), codes.view(np.uint32)
-        for number in range(plane.steps_per_word):
-            steps[..., number :: plane.steps_per_word] |= ((words >> plane.bits * number) & plane.mask) << plane.shift
+    if panels.is_fp8:
+        codes = field("plane8", np.uint16).view(np.uint8)
+    else:
+        codes = np.zeros((*rows, panels.groups * panels.group_depth), np.uint8)
+        for plane in panels.planes:
+            words, steps = field(plane.field, np.uint32), codes.view(np.uint32)
+            for number in range(plane.steps_per_word):
+                bits = (words >> plane.bits * number) & plane.mask
+                steps[..., number :: plane.steps_per_word] |= bits << plane.shift
     # A wide group was cut up, and each part has its scale.
     firsts = np.arange(0, depth, form.group) // panels.group_depth
     types = dict(scales=scale_dtype(form.scale_type), offsets=scale_dtype(form.scale_type), zeros=np.uint8)
-    arrays = {name: field(name, dtype)[..., firsts] for name, dtype in types.items() if name in panels.fields}
+    arrays: dict[str, Any] = {name: field(name, types[name])[..., firsts] for name in types if name in panels.fields}
     if form.block:
         by_block = [field(name, np.uint8) for name in ("multipliers", "minima") if name in panels.fields]
         by_block = [by_block[0] & 0xF, by_block[0] >> 4] if panels.minima_share_bytes else by_block

@@ -1,7 +1,7 @@
 """Reads one group of a coded panel, as its format describes it. Each result has a vector for each `Lanes`."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -13,7 +13,10 @@ from tensorlift.backends.cpu.values import I16, I32, Float, Index, Int, Lanes, P
 from tensorlift.checkpoint.coded import Format
 from tensorlift.weights.coded_panels import CodedPanels, Plane
 
-# The exponents of e4m3 and float16 differ by this in their bias.
+# An e4m3 number is widened as these bits of a float16, where even a subnormal one is converted at full speed:
+#     seeeemmm  ->  s0eeeemm m0000000
+_FP8_BITS = 0xBF80
+# The two types' exponents differ by this in their bias.
 _FP8_BIAS = 2.0**8
 _LEAST_E8M0_BITS = 1 << 22
 # Four steps of products with levels of this size still add up in 16 bits: 8 · 32 · 127 < 2¹⁵.
@@ -66,7 +69,8 @@ class CodedGroup:
             case "float8_e8m0fnu":
                 return [(x.resized(I32) << 23).max(_LEAST_E8M0_BITS).as_float() for x in self._field(name)]
             case "float8_e4m3fn":
-                return [x * _FP8_BIAS for x in self._small_fp8(self._field(name))]
+                halves = [(x.sign_extended(I16) << 7) & _FP8_BITS for x in self._field(name)]
+                return [self._k.target.from_float16(x) * _FP8_BIAS for x in halves]
             case dtype:
                 return [widened(x, dtype) for x in self._field(name, dtype)]
 
@@ -124,17 +128,23 @@ class CodedGroup:
             yield list(map(operator.sub, found, zeros))
 
     def _fp8_levels(self, step: Index) -> Iterator[list[Float]]:
-        for column in range(4):
-            yield self._small_fp8(self._field("plane8", element=4 * step + column))
+        """2⁻⁸ times their values, for each of the step's columns."""
+        k = self._k
+        for pair in range(2):
+            stored = self._field("plane8", "float16", element=2 * step + pair)
+            # Two vectors of outputs fill a register. A lone one is its own partner.
+            words = [x.joined(y) for x, y in zip(stored[::2], stored[1::2] or stored, strict=True)]
+            # A product with the bytes (128, 0) extends the low code's sign and shifts it, in one instruction.
+            low = [k.target.pair_products(k.bytes([128, 0] * 2 * k.lanes), x) for x in words]
+            high = [x.shifted_keeping_sign(1) for x in words]
+            for shifted in low, high:
+                yield list(map(k.target.from_float16, _halves(x & _FP8_BITS for x in shifted)))[: len(stored)]
 
-    def _small_fp8(self, codes: list[Int]) -> list[Float]:
-        """2⁻⁸ times their values. As the top of a float16, even subnormal ones are converted at full speed."""
-        k, found = self._k, []
-        for first in range(0, len(codes), 2):
-            pair = codes[first : first + 2]
-            halves = (reduce(Int.joined, pair).sign_extended(I16) << 7) & 0xBF80
-            found += [halves.shuffled(list(range(n * k.lanes, (n + 1) * k.lanes))) for n in range(len(pair))]
-        return list(map(k.target.from_float16, found))
+
+def _halves(vectors: Iterable[Int]) -> Iterator[Int]:
+    for x in vectors:
+        for first in 0, x.k.lanes:
+            yield x.shuffled(list(range(first, first + x.k.lanes)))
 
 
 def times(floats: list[Float], integers: list[Int]) -> list[Float]:
