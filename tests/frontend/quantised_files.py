@@ -111,6 +111,13 @@ def respelt(config, method, scale_shape):
     return Method(config, pack)
 
 
+def _transformers_mxfp8(weight):
+    tensors, _ = METHODS["compressed mxfp8"].pack(weight)
+    codes, scales = tensors["weight"], tensors["weight_scale"]
+    values = Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+    return {"weight": codes, "weight_scale_inv": scales}, values
+
+
 def _modelopt_nvfp4(weight):
     tensors, _ = METHODS["compressed nvfp4"].pack(weight)
     codes, scales, whole = tensors["weight_packed"], tensors["weight_scale"], 1 / tensors["weight_global_scale"][0]
@@ -185,6 +192,7 @@ METHODS = {
     "compressed mxfp8": compressed("mxfp8-quantized", **_FP8, **_MX),
     "fp8 block": transformers_fp8([16, 32]),
     "fp8 tensor": transformers_fp8(None),
+    "mxfp8": Method({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, _transformers_mxfp8),
     "modelopt nvfp4": Method(modelopt("NVFP4"), _modelopt_nvfp4),
     "gptq int4": gptq(4, 32),
     "gptq int4 v2": gptq(4, 64, version=2),

@@ -101,6 +101,12 @@ def test_each_module_may_have_its_own_scheme(llama, tmp_path):
     assert "lm_head.weight" in coded and len(coded) == 10
 
 
+def test_compressed_tensors_older_key_is_read(llama, tmp_path):
+    folder, twin = quantise(llama, tmp_path / "model", method := METHODS["compressed int8 channel"])
+    edit_config(folder, quantization_config=None, compression_config=method.config)
+    assert len(assert_same_weights(folder, twin)) == 14
+
+
 def test_modelopts_own_config_file_is_read(llama, tmp_path):
     folder, twin = quantise(llama, tmp_path / "model", METHODS["modelopt fp8"])
     edit_config(folder, quantization_config=None)
@@ -258,6 +264,7 @@ def compressed_with(**fields):
         (compressed_with(format="marlin-24"), r"compressed-tensors \(int4 in the format marlin-24\)"),
         (compressed_with(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed_with(transform_config={"config_groups": {}}), "transform_config"),
+        (compressed_with(moe_sparsity_config={"method": "novice", "num_experts": [3, 4]}), "moe_sparsity_config"),
         ({"quant_method": "gptq"}, "not a valid config: its gptq settings lack 'bits'"),
         ("gptq", "not a valid config"),
     ],

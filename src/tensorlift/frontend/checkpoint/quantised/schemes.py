@@ -57,6 +57,7 @@ def read_schemes(folder: Path) -> list[Scheme]:
 def _quantisation_fields(folder: Path) -> Fields | None:
     config = read_json(folder / CONFIG)
     fields = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    fields = fields or config.get("compression_config")  # compressed-tensors' first name for it
     if not fields and (folder / MODELOPT_CONFIG).is_file():
         return {"quant_method": "modelopt"} | read_json(folder / MODELOPT_CONFIG)
     # ModelOpt has not always written its name as the method.
@@ -110,6 +111,8 @@ def _modelopt(fields: Fields) -> Iterator[Scheme]:
 def _compressed_tensors(fields: Fields) -> Iterator[Scheme]:
     if fields.get("transform_config"):
         raise _UnreadableError("with the rotations of a transform_config")
+    if fields.get("moe_sparsity_config"):
+        raise _UnreadableError("with the experts that a moe_sparsity_config prunes or replaces")
     _require(fields.get("sparsity_config") or {}, "format", "dense")
     for group in (fields.get("config_groups") or {}).values():
         if weights := group.get("weights"):
@@ -182,6 +185,7 @@ def _awq(fields: Fields) -> Iterator[Scheme]:
 _METHODS: dict[str, Callable[[Fields], Iterator[Scheme]]] = {
     "mxfp4": _mxfp4,
     "fp8": _fp8,
+    "mxfp8": _fp8,
     "fbgemm_fp8": _fbgemm,
     "modelopt": _modelopt,
     "modelopt_fp4": _modelopt,
