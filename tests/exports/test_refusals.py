@@ -9,14 +9,12 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401 (NumPy learns of bfloat16)
 import numpy as np
 import pytest
-from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 import tensorlift
 from tensorlift import TensorliftError, specs
 from tensorlift.backends.cpu import system
-from tensorlift.backends.image import Pool
-from tensorlift.exports.limits import check_limits, check_memory
+from tensorlift.exports.limits import check_limits
 from tensorlift.specs.validation import check_indices, check_program
 from tests.backends.guards.fence import HAS_GUARDS
 from tests.sketch import Sketch, T
@@ -189,12 +187,18 @@ def test_a_small_file_cannot_have_its_experts_packed_many_times():
         check_limits(sketch.program())
 
 
-def test_working_memory_that_the_machine_lacks(monkeypatch):
+def test_a_small_file_cannot_take_more_memory_than_there_is(folder, monkeypatch):
     monkeypatch.setattr(system, "available_memory", lambda: 2 * 10**9)
-    image = tensorlift.load(RELEASED, threads=1).engine.image
-    check_memory(image, 1, "it")
-    with pytest.raises(TensorliftError, match=r"needs 3\.0 GB besides its weights .* 2\.0 GB are available"):
-        check_memory(replace(image, pools=(Pool(None, 3 * 10**9),)), 1, "it")
+    sketch, heads = Sketch(3), 1 << 16
+    x = sketch.rows(1)
+    q = sketch.add(lambda y: specs.ExpandSpec(x, y), heads, T, 1)
+    mixed = sketch.add(lambda y: specs.AttentionSpec(q, q, q, y, 1.0, mask=specs.Mask(causal=True)), heads, T, 1)
+    sketch.permute(mixed, 2, 1, 0)
+    (folder / "program.json").write_text(sketch.program().to_json())
+    save_file({symbol.name: values for symbol, values in sketch._weights.items()}, folder / SHARD)
+    with editing(folder / "tensorlift.json") as manifest:
+        manifest["coded"] = {}
+    assert_refused(folder, r"needs [\d.]+ GB besides its weights to run one sequence, and 2\.0 GB are available")
 
 
 @pytest.mark.skipif(not HAS_GUARDS, reason="It needs guard pages")

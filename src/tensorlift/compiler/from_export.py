@@ -7,7 +7,10 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from tensorlift.backends.cpu.backend import CpuBackend
 from tensorlift.backends.digest import digest, source_digest
+from tensorlift.backends.files import IMAGE
+from tensorlift.backends.image import Image
 from tensorlift.checkpoint.blocks import BLOCKS_FILE
 from tensorlift.checkpoint.coded import Coded, CodedReader
 from tensorlift.checkpoint.source import Source
@@ -18,6 +21,7 @@ from tensorlift.compiler.held import EXPORTED_AS
 from tensorlift.compiler.settings import Settings
 from tensorlift.compiler.traced import write_trace
 from tensorlift.errors import BadValueError, TensorliftError
+from tensorlift.exports.limits import check_memory
 from tensorlift.exports.reading import Export, read_manifest
 from tensorlift.plan.statics import widened
 from tensorlift.specs import Symbol, token_axes
@@ -55,6 +59,9 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
         raise
     except _UNPLANNED as error:
         raise TensorliftError(f"The export {source.name} cannot be compiled: {error!r:.200}") from error
+    if isinstance(settings.backend, CpuBackend):
+        image = msgspec.json.decode((directory / IMAGE).read_bytes(), type=Image)
+        check_memory(image, settings.backend.threads, source.name)
     quantised_as = settings.weights if manifest.weights == "auto" else manifest.weights
     (directory / EXPORTED_AS).write_bytes(msgspec.json.encode((quantised_as, manifest.long_rope)))
 

@@ -1,6 +1,7 @@
 """From a loaded model to an export. Weights are read back from what the kernels read, so it needs no checkpoint."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
@@ -41,7 +42,8 @@ def save(
     progress: Progress,
 ) -> None:
     """`tokenizer` is its JSON."""
-    path, (matrices, loose), traced = free_folder(folder), held.values(), read_trace(held.trace)
+    path, traced = free_folder(folder), read_trace(held.trace)
+    matrices, loose = held.values()
     holdings = msgspec.msgpack.decode(held.holdings.data, type=Holdings)
     program, names = _folded(traced.program, holdings.readers)
     with reporting("the model's settings cannot be exported", msgspec.ValidationError, TypeError):
@@ -66,7 +68,7 @@ def save(
             coded=shards.coded,
             same_tables=same_tables,
             text=stored_text,
-            blocks=blocks and mirrored(blocks, StoredBlocks),
+            blocks=mirrored(blocks, StoredBlocks) if blocks else None,
             context_note=held.image.context_note,
             checkpoint_note=held.image.checkpoint_note,
         )
@@ -118,7 +120,8 @@ def _folded(program: Program, readers: Mapping[int, int]) -> tuple[Program, Name
 def _by_symbol(program: Program, stack: tuple[Matrix, ...], cubes: list[Stored]) -> Iterator[tuple[Symbol, Stored]]:
     """Undoes the fusion of matrices. A row that nothing reads was never packed, and repeats the stack's first."""
     coded = [cube for cube in cubes if isinstance(cube, Coded)]
-    whole = concatenated(coded) if coded else np.concatenate(cubes, -2)  # type: ignore[arg-type]
+    floats = [cube for cube in cubes if isinstance(cube, np.ndarray)]
+    whole: Stored = concatenated(coded) if coded else np.concatenate(floats, -2)
     places: dict[Symbol, np.ndarray] = {}
     start = 0
     for symbol, chosen in chain.from_iterable(stack):
@@ -127,11 +130,13 @@ def _by_symbol(program: Program, stack: tuple[Matrix, ...], cubes: list[Stored])
         places.setdefault(symbol, np.zeros(count, int))[list(rows)] = range(start, start + len(rows))
         start += len(rows)
     for symbol, place in places.items():
-
-        def taken(x: np.ndarray, symbol: Symbol = symbol, place: np.ndarray = place) -> np.ndarray:
-            return x.take(place, -2).reshape(*shape_at(program.shape(symbol), 0)[:-1], -1)
-
+        taken = partial(_rows_at, place, shape_at(program.shape(symbol), 0))
         yield symbol, whole.rearranged(taken) if isinstance(whole, Coded) else taken(whole)
+
+
+def _rows_at(places: np.ndarray, shape: tuple[int, ...], cube: np.ndarray) -> np.ndarray:
+    """With the leading axes of the shape, since a plain matrix is packed as a cube of one expert."""
+    return cube.take(places, -2).reshape(*shape[:-1], -1)
 
 
 def _add_tables(shards: Shards, program: Program, tables: Mapping[Symbol, Table], stored: np.ndarray) -> dict[str, str]:

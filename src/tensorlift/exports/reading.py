@@ -75,8 +75,10 @@ class Export:
         if (form := self.format_of(symbol)) is None:
             return self.floats(symbol)
         matrix = read_coded(symbol.name, form, shape_at(self.program.shape(symbol), 0), self._tensor)
-        with _blaming(self.name, self._shards[f"{symbol}/codes"], TensorliftError):
+        try:
             matrix.check(symbol.name)
+        except TensorliftError as error:
+            raise _refusal(self.name, self._shards[f"{symbol}/codes"], error) from error
         return matrix
 
     def tokenizer(self) -> str:
@@ -112,11 +114,13 @@ class Export:
         return {Symbol(name): formats[number] for name, number in self.manifest.coded.items()}
 
     def _checked_settings(self) -> tuple[TextSettings, BlockSettings | None]:
-        text, stored = mirrored(self.manifest.text, TextSettings), self.manifest.blocks
-        blocks = stored and mirrored(stored, BlockSettings)
-        vocabulary = self._vocabulary
-        for token in (*text.stop_ids, *text.suppress_tokens, (blocks and blocks.dllm_think_end_token_id) or 0):
-            need(token < vocabulary, f"the token id {token} is outside the vocabulary, 0 to {vocabulary - 1}")
+        text = mirrored(self.manifest.text, TextSettings)
+        blocks = mirrored(self.manifest.blocks, BlockSettings) if self.manifest.blocks else None
+        tokens, last = [*text.stop_ids, *text.suppress_tokens], self._vocabulary - 1
+        if blocks and blocks.dllm_think_end_token_id is not None:
+            tokens.append(blocks.dllm_think_end_token_id)
+        for token in tokens:
+            need(token <= last, f"the token id {token} is outside the vocabulary, 0 to {last}")
         return text, blocks
 
     def _expected(self, tensor: Tensor) -> dict[str, Expected]:
@@ -172,11 +176,15 @@ def _catching_panics() -> Iterator[None]:
 
 
 @contextmanager
-def _blaming(export: str, file: str, *causes: type[Exception]) -> Iterator[None]:
-    """A message may quote the file, and so is made safe to print."""
+def _blaming(export: str, file: str) -> Iterator[None]:
     try:
         with reporting("it is truncated or damaged", SafetensorError, kind=BadValueError):
             yield
-    except (ValueError, OSError, RecursionError, *causes) as error:
-        problem = _CONTROL.sub("?", str(error)[:_MOST_MESSAGE])
-        raise TensorliftError(f"The export {export} cannot be opened. In {file}: {problem}") from error
+    except (ValueError, OSError, RecursionError) as error:
+        raise _refusal(export, file, error) from error
+
+
+def _refusal(export: str, file: str, cause: Exception) -> TensorliftError:
+    """The cause may quote the file, and so is made safe to print."""
+    problem = _CONTROL.sub("?", str(cause)[:_MOST_MESSAGE])
+    return TensorliftError(f"The export {export} cannot be opened. In {file}: {problem}")

@@ -7,7 +7,7 @@ a quantised matrix  NAME/codes, NAME/scales and so on: the arrays of a `Coded`, 
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -77,7 +77,7 @@ def read_floats(name: str, read: Callable[[str], np.ndarray]) -> np.ndarray:
 
 
 def read_coded(name: str, form: Format, shape: tuple[int, ...], read: Callable[[str], np.ndarray]) -> Coded:
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for field, expected in coded_fields(form, shape).items():
         array = read(f"{name}/{field}")
         if expected.is_bit_packed:

@@ -64,7 +64,8 @@ def _to_panels(cube: Coded, rows: tuple[int | slice, ...], panels: QuantisedPane
 
     def by_panel(x: np.ndarray, dtype: type) -> np.ndarray:
         """As [panels, groups, n, width]."""
-        padded = np.pad(np.ascontiguousarray(x[rows]).view(dtype), [(0, count * panels.width - len(x[rows])), (0, 0)])
+        words: np.ndarray = np.ascontiguousarray(x[rows]).view(dtype)
+        padded = np.pad(words, [(0, count * panels.width - len(words)), (0, 0)])
         return padded.reshape(count, panels.width, panels.groups, -1).transpose(0, 2, 3, 1)
 
     packed = np.zeros((count, panels.groups, panels.group_bytes), np.uint8)
