@@ -58,6 +58,7 @@ class CodedGroup:
         """By default, for all of the panel's outputs."""
         self._k, self._panels, self._memory = k, panels, memory.cast("byte")
         self._columns = columns or k.whole_vectors(panels.width)
+        self._level_unit = _FP8_BIAS if panels.is_fp8 else 1.0
 
     def _field(self, name: str, dtype: str = "byte", element: Index = 0) -> list[Any]:
         start = (self._memory + self._panels.offset(name)).cast(dtype) + element * self._panels.width
@@ -73,6 +74,17 @@ class CodedGroup:
                 return [self._k.target.from_float16(x) * _FP8_BIAS for x in halves]
             case dtype:
                 return [widened(x, dtype) for x in self._field(name, dtype)]
+
+    def inner_terms(self) -> tuple[list[Float], list[Float]]:
+        """The scales and offsets for which `weights` takes the fewest steps. `outer_scales` make up the rest."""
+        if self._panels.format.has_offsets:
+            return self.floats("scales"), self.floats("offsets")
+        return [self._k.vector(1 / self._level_unit)] * len(self._columns), []
+
+    def outer_scales(self) -> list[Float]:
+        if self._panels.format.has_offsets:
+            return [self._k.vector(1.0)] * len(self._columns)
+        return [x * self._level_unit for x in self.floats("scales")]
 
     def zeros(self) -> list[Int]:
         return [x.resized(I32) for x in self._field("zeros")]
@@ -106,7 +118,7 @@ class CodedGroup:
     def weights(self, scales: list[Float], offsets: list[Float], bundle: Index) -> Iterator[list[Float]]:
         """Of each column in the bundle that starts with this step, with the roundings of `Coded.values`."""
         form, is_fp8 = self._panels.format, self._panels.is_fp8
-        scales = [x * _FP8_BIAS for x in scales] if is_fp8 else scales
+        scales = [x * self._level_unit for x in scales]
         for step in range(self._panels.bundle_steps):
             factors, subtracted = scales, offsets
             if form.block:
