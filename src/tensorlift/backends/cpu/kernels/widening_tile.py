@@ -136,10 +136,8 @@ class WideningTile(Tile):
             with k.when(start + self.piece_bytes >= size):  # Nothing leads up to that pair's second panel.
                 (panel + 3 * size).prefetch_all(min(ahead, self.piece_bytes))
             for number in k.range((steps - part * self.slice_steps).min(self.slice_steps) // depth):
-                sums, group = (
-                    self.unit.sums(k, 1, 2 * panels.width),
-                    _SideBySide(k, panels, pieces, number, prefetchers),
-                )
+                sums = self.unit.sums(k, 1, 2 * panels.width)
+                group = _SideBySide(k, panels, pieces, number, prefetchers)
                 group.add_products(sums, left.starting_at(0, number * depth))
                 for (out, lanes), (*_, total), scale in zip(places, sums.results(), group.scales(), strict=True):
                     out[lanes] = total.fma(scale, out[lanes])
