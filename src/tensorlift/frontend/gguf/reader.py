@@ -104,22 +104,22 @@ class GgufCheckpoint:
         tensors = separated(self.header)
         stored = self._conversion.sources(name for name in tensors if name not in ROPE_TENSORS)
         ignored = self.model._keys_to_ignore_on_load_unexpected or ()  # such as layers that predict further tokens
-        for target, names in stored.items():
-            if target not in state and not any(re.search(pattern, target) for pattern in ignored):
+        for name, sources in stored.items():
+            if name not in state and not any(re.search(pattern, name) for pattern in ignored):
                 raise TensorliftError(
-                    f"{self.path} has the tensor {names[0]:.100}, which transformers' GGUF loader would drop. "
+                    f"{self.path} has the tensor {sources[0]:.100}, which transformers' GGUF loader would drop. "
                     "Use the safetensors checkpoint."
                 )
         aliases = defaultdict(list)
         for name, tensor in state.items():
             aliases[tensor].append(name)
-        targets = {}
+        targets: dict[str, tuple[str, list[GgufTensor]]] = {}
         for tensor, names in aliases.items():
             if (target := next((name for name in names if name in stored), None)) is None:
                 raise TensorliftError(f"{self.path} has no tensor for {names[0]}.")
-            sources = [tensors[name] for name in stored[target]]
-            self._check_sources(target, sources, tuple(tensor.shape))
-            targets |= dict.fromkeys(names, (target, sources))
+            parts = [tensors[name] for name in stored[target]]
+            self._check_sources(target, parts, tuple(tensor.shape))
+            targets |= dict.fromkeys(names, (target, parts))
         return targets
 
     def _check_sources(self, target: str, sources: list[GgufTensor], shape: tuple[int, ...]) -> None:

@@ -87,9 +87,9 @@ def generation_fields(header: Header) -> dict[str, object]:
     tokens = metadata["tokenizer.ggml.tokens"] if _has_tokenizer(header) else ()
     endings = (_ENDINGS - {"<|end|>"}) | _HARMONY_ENDINGS if _HARMONY_ENDINGS.issubset(tokens) else _ENDINGS
     spelled = [index for index, token in enumerate(tokens) if token in endings]
-    sampling = {field: metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
+    stated: dict[str, Any] = {field: metadata.get(f"general.sampling.{key}") for field, key in _SAMPLING.items()}
     # They are stored in float32, in which 0.6 is 0.6000000238.
-    sampling = {field: round(x, 6) for field, x in sampling.items() if type(x) in (int, float)}
+    sampling = {field: round(x, 6) for field, x in stated.items() if type(x) in (int, float)}
     stop_ids = [x for x in named if x is not None] + spelled
     return dict(eos_token_id=stop_ids, suppress_tokens=metadata.get("tokenizer.ggml.suppress_tokens"), **sampling)
 
