@@ -1,7 +1,11 @@
 """The base of every expected failure."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# With these, a stranger's text could move a terminal's cursor, or set its window's title or the clipboard.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class TensorliftError(Exception):

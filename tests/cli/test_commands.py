@@ -212,3 +212,9 @@ def test_the_checkpoints_sampling_is_used_only_if_asked_for_and_flags_win(comman
 
     assert reply("--sampling", "checkpoint") == reply("--temperature", 3, "--top-k", 40) != reply()
     assert reply("--sampling", "checkpoint", "--temperature", 0) == reply()
+
+
+def test_an_error_cannot_command_the_terminal(command, tmp_path):
+    (folder := tmp_path / "a\x1b[2J").mkdir()
+    message, *_ = command("explain", folder)
+    assert "a\ufffd[2J has no config.json" in message

@@ -54,6 +54,8 @@ def small_files(model: str, present: Collection[str], with_code: bool = False) -
     if not has_safetensors and (ggufs := gguf_models(present)):
         example = os.path.join(model, ggufs[0]) if os.path.isdir(model) else f"{model}:{ggufs[0]}"
         raise TensorliftError(f"{model} has only GGUF files. Name one, as in {example}. It has {joined(ggufs)}.")
+    if CONFIG not in present and EXPORT_PROGRAM in present:
+        raise TensorliftError(f"{model} is an export, but its {EXPORT} is missing. Copy the whole folder again.")
     if CONFIG not in present:
         raise TensorliftError(f"{model} has no {CONFIG}, so it is not a transformers checkpoint.")
     names = text_files(present) + (code_files(present) if with_code else [])

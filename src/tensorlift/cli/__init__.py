@@ -9,7 +9,7 @@ import typer
 
 import tensorlift
 from tensorlift.cli import batch, bench, cache, explain, export, finetune, run, serve, verify
-from tensorlift.errors import TensorliftError
+from tensorlift.errors import CONTROLS, TensorliftError
 
 app = typer.Typer(
     help="Compile a language model's PyTorch code to native kernels, and run it.",
@@ -57,6 +57,6 @@ def main() -> None:
     try:
         app(prog_name="tensorlift")
     except (TensorliftError, OSError, UnicodeEncodeError) as error:
-        sys.exit(f"error: {error}")
+        sys.exit(CONTROLS.sub("\ufffd", f"error: {error}"))
     except MemoryError as error:
         sys.exit(f"error: out of memory. {error}")

@@ -1,6 +1,5 @@
 """A reply in a terminal: its reasoning dimmed, a line for each call, and the block that is filling in after it."""
 
-import re
 from contextlib import AbstractContextManager
 from functools import cached_property
 from itertools import accumulate
@@ -9,13 +8,12 @@ from typing import TYPE_CHECKING, Any
 from tensorlift.decoding.diffusion import Block
 from tensorlift.decoding.parts import Part
 from tensorlift.decoding.tokenizer import Tokenizer
+from tensorlift.errors import CONTROLS
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _PENDING = "░"
-# With these, a model's text could move the cursor, or set the window's title or the clipboard.
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _STYLES = {"reasoning": "dim", "call": "bold"}
 
 
@@ -35,7 +33,7 @@ class ReplyView(AbstractContextManager["ReplyView"]):
             self._console.print(self._line, end="")
 
     def write(self, part: Part) -> None:
-        text = _CONTROLS.sub("\ufffd", part.text.replace("\r", ""))
+        text = CONTROLS.sub("\ufffd", part.text.replace("\r", ""))
         is_new = part.kind == "call" or part.kind not in (self._kind, "arguments")
         if is_new and self._is_in_line:
             self._put("\n")

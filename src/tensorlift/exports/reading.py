@@ -1,7 +1,6 @@
 """Opens an export, which may be a stranger's. All of it is checked before any of it is compiled."""
 
 import math
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,7 @@ from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.checkpoint.coded import Coded, Format
 from tensorlift.checkpoint.files import EXPORT, EXPORT_PROGRAM
 from tensorlift.checkpoint.text import TOKENIZER_FILE, TextSettings
-from tensorlift.errors import BadValueError, TensorliftError, reporting
+from tensorlift.errors import CONTROLS, BadValueError, TensorliftError, reporting
 from tensorlift.exports.limits import check_limits
 from tensorlift.exports.manifest import Manifest, decode_manifest, mirrored
 from tensorlift.exports.tensors import FLOAT_TYPES, Expected, coded_fields, read_coded, read_floats
@@ -27,8 +26,6 @@ from tensorlift.specs.validation import check_indices, check_program
 MOST_JSON_BYTES = 256 << 20
 _MOST_MESSAGE = 500
 _TRIAL_TOKENS = 1024
-# These could command the terminal that shows a warning.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def shard_name(number: int) -> str:
@@ -161,7 +158,7 @@ def _contents(path: Path) -> bytes:
 
 def _check_printable(*texts: str) -> None:
     for text in texts:
-        need(not _CONTROL.search(text), f"{text[:80]!r} holds a control character")
+        need(not CONTROLS.search(text), f"{text[:80]!r} holds a control character")
 
 
 @contextmanager
@@ -186,5 +183,5 @@ def _blaming(export: str, file: str) -> Iterator[None]:
 
 def _refusal(export: str, file: str, cause: Exception) -> TensorliftError:
     """The cause may quote the file, and so is made safe to print."""
-    problem = _CONTROL.sub("?", str(cause)[:_MOST_MESSAGE])
+    problem = CONTROLS.sub("?", str(cause)[:_MOST_MESSAGE])
     return TensorliftError(f"The export {export} cannot be opened. In {file}: {problem}")
