@@ -8,6 +8,7 @@ rows are held against the rate of multiplying. Each limit is read again beside e
 
 import argparse
 import time
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -46,15 +47,16 @@ class Matmul:
         x = np.random.default_rng(0).standard_normal((rows, DEPTH), np.float32)
         staged, y = system.zeroed_memory(self._tile.staged_bytes(rows)), system.zeroed_memory(4 * rows * self.outputs)
         self._stage(tokens=rows, staged=staged, x=x, vectors={}, factors=None)
+        multiply = partial(self._multiply, tokens=rows, y=y, weights=self.weights, staged=staged, operands={})
 
         def measure() -> float:
+            multiply()  # Wakes the team, which in a model never parks between matmuls.
             started = time.perf_counter()
-            self._multiply(tokens=rows, y=y, weights=self.weights, staged=staged, operands={})
+            multiply()
             rate = amount / (time.perf_counter() - started)
             time.sleep(0.01)  # Lets this team park before another needs the cores.
             return rate
 
-        measure()
         return measure
 
 
@@ -71,7 +73,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("formats", nargs="*", default=USUAL, help=f"of {', '.join(USUAL)}")
     parser.add_argument("--threads", type=int, default=system.default_threads())
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     if unknown := set(options.formats) - set(USUAL):
         parser.error(f"no such format: {', '.join(sorted(unknown))}")

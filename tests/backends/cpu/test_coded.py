@@ -62,7 +62,7 @@ def test_products_are_exact_even_at_the_extremes(name, target):
     # Integer sums are rounded once for each group, and float32 ones for each column.
     tolerance = 2e-6 if IntegerLevels.of(matrix.format) else ROUNDING["float32"]
     assert (abs(whole - x @ weights.T) <= tolerance * (abs(x) @ abs(weights).T).max(axis=1, keepdims=True)).all()
-    for rows in 1, 2, 3, 5, 13, 17:
+    for rows in 1, 2, 3, 4, 5, 8, 13, 17:
         np.testing.assert_array_equal(multiply(x[:rows]), whole[:rows])
     x[0, 700] = np.nan
     assert np.isnan(multiply(x[:2])).tolist() == [[True] * 67, [False] * 67]
