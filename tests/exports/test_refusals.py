@@ -50,9 +50,7 @@ def test_a_truncated_or_missing_file(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
     assert_refused(folder, f"In {name}: .*(truncated|EOF)")
     (folder / name).unlink()
-    assert_refused(
-        folder, "its tensorlift.json is missing" if name == "tensorlift.json" else f"In {name}: it is missing"
-    )
+    assert_refused(folder, f"its {name} is missing" if name == "tensorlift.json" else f"In {name}: it is missing")
 
 
 @pytest.mark.parametrize(
