@@ -13,6 +13,7 @@ from tensorlift import specs
 from tensorlift.backends.cpu import system
 from tensorlift.backends.files import TABLES
 from tensorlift.calibration import meanings
+from tensorlift.calibration.products import as_factor, linear
 from tensorlift.compiler.traced import Traced
 from tensorlift.plan.statics import BFLOAT16, Statics, Stored
 from tensorlift.specs import Spec, Symbol, shape_at, token_axes
@@ -67,8 +68,11 @@ class Network:
             case specs.EmbeddingSpec():
                 return lambda values: statics[spec.table][values[spec.ids].long()].float()
             case specs.LinearSpec():
-                weight, bias = statics[spec.weight].float(), statics[spec.bias].float() if spec.bias else None
-                return lambda values: torch.nn.functional.linear(values[spec.x].contiguous(), weight, bias)
+                weight = as_factor(statics[spec.weight])
+                if spec.bias is None:
+                    return lambda values: linear(values[spec.x], weight)
+                bias = statics[spec.bias].float()
+                return lambda values: linear(values[spec.x], weight) + bias
             case specs.ExpertLinearSpec():
                 return lambda values: _ExpertProducts.apply(values[spec.x], values[spec.ids], statics[spec.weight])
         floats, own = {x: value.float() for x, value in statics.items()}, [x for x in spec.inputs if x not in statics]
@@ -105,7 +109,7 @@ class _ExpertProducts(torch.autograd.Function):
         y = torch.empty(len(rows), weights.shape[1])
         for expert in chosen.unique():
             own = (chosen == expert).nonzero()[:, 0]
-            y[own] = rows[own] @ weights[int(expert)].float().T
+            y[own] = linear(rows[own], as_factor(weights[int(expert)]))
         return y.reshape(*x.shape[:-1], -1)
 
     @staticmethod

@@ -14,6 +14,7 @@ from tensorlift.backends.cpu.kernels.feedback import FeedbackKernel
 from tensorlift.backends.cpu.standalone import Standalone
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.calibration.network import as_tensor
+from tensorlift.calibration.products import gram
 from tensorlift.calibration.sensitivity import mean_squares
 from tensorlift.checkpoint.coded import Coded, rotation, scale_dtype
 from tensorlift.errors import TensorliftError
@@ -28,7 +29,7 @@ _LEAST_DAMPING, _DAMPING_PER_COLUMN = 0.01, 1.5
 # It stands for the rounding of the inputs to 8 bits, and keeps float32 enough for Cholesky.
 _INPUT_NOISE = 1e-3
 _LEAST_FACTOR = 2.0**-10
-_TILE, _PIECE_ROWS, _MOST_LANES = 512, 2048, 16
+_PIECE_ROWS, _MOST_LANES = 2048, 16
 
 
 class Inputs(NamedTuple):
@@ -149,14 +150,9 @@ def _factors(column_sizes: Tensor, variances: list[_Variances], panels: Quantise
 
 
 def _covariance(batches: list[Tensor], variances: _Variances) -> Tensor:
-    """Shrunk towards its diagonal. Half of the products are spared by its symmetry."""
+    """Shrunk towards its diagonal."""
     depth = len(variances.seen)
-    total = torch.zeros(depth, depth)
-    for start in range(0, depth, _TILE):
-        end = start + _TILE
-        for rows in batches:
-            total[start:end, :end].addmm_(rows[:, start:end].T, rows[:, :end])
-        total[:start, start:end] = total[start:end, :start].T
+    total = gram(batches, depth)
     damping = _LEAST_DAMPING + _DAMPING_PER_COLUMN * depth / max(variances.rows, 1)
     total.diagonal().add_(variances.assumed).mul_(1 + damping)
     return total.div_(total.diagonal().max())
