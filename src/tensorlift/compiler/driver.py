@@ -24,6 +24,7 @@ def compiled(source: Source, settings: Settings) -> Path:
     """The folder of the image. The model's own entry leads there from the files' metadata, and else their contents."""
     options = {"weights": settings.weights, "target": settings.backend.name}
     options |= {"context": str(settings.context)} if settings.context else {}
+    options |= {"kv": settings.kv} if settings.kv != "auto" else {}
     options |= {"code": "trusted"} if settings.trusts_code else {}
     options |= {"rope": "long"} if settings.long_rope else {}
     options |= {"calibrated": settings.calibrator.label} if settings.calibrator else {}

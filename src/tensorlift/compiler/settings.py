@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from tensorlift.backends.cpu.backend import CpuBackend
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.protocol import Backend, Progress
+from tensorlift.errors import BadValueError
 
 if TYPE_CHECKING:
     from tensorlift.compiler.generate import Unpacked
 
 DEVICES = ("cpu", "cuda")
+KV_TYPES = ("auto", "int8")
 
 
 def silent(stage: str, done: int, total: int | None) -> None:
@@ -42,6 +44,12 @@ class Settings(NamedTuple):
     trusts_code: bool = False
     long_rope: bool = False
     calibrator: Calibrator | None = None
+    kv: str = "auto"
+
+
+def check_kv(kv: str, device: str) -> None:
+    if kv != "auto" and device != "cpu":
+        raise BadValueError(f"kv={kv!r} works only on the CPU, and not with device={device!r}")
 
 
 def backend_for(device: str, target: Target, threads: int) -> Backend:
