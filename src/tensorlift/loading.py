@@ -25,6 +25,7 @@ from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import BadValueError, TensorliftError, reporting
 from tensorlift.model import Model
+from tensorlift.own_copy import Copier, check_can_copy
 from tensorlift.pickling import Origin
 from tensorlift.plan import MAX_INDEX
 from tensorlift.runtime.engine import Engine
@@ -51,6 +52,7 @@ def load(
     long_rope: bool = False,
     calibrate: bool = False,
     bits: float | None = None,
+    draft: str | None = None,
 ) -> Model:
     """Compiles a checkpoint, a GGUF file, an export, or a PyTorch module that maps token ids [1, T] to logits.
 
@@ -60,6 +62,7 @@ def load(
     `trust_remote_code` runs the checkpoint's own Python files, with all of this process's rights.
     `long_rope` gives a LongRoPE model its whole context, by using its long factors from the first token on.
     `calibrate` quantises with text that the model writes itself. `bits` is then the mean bits per weight to spend.
+    `draft="self"` also compiles a 4-bit copy, which then drafts for every reply. `calibrate` applies to it too.
     """
     _check_choice("weights", weights, *WEIGHT_TYPES)
     _check_choice("device", device, *DEVICES)
@@ -68,21 +71,30 @@ def load(
     _check_switch("trust_remote_code", trust_remote_code)
     _check_switch("long_rope", long_rope)
     _check_switch("calibrate", calibrate)
-    calibrator = calibrator_for(weights, device, calibrate, bits)
+    if draft is not None:
+        _check_choice("draft", draft, "self")
+        check_can_copy(weights, device)
+    is_for_copy = draft is not None and weights == "auto"
+    calibrator = calibrator_for("int4" if is_for_copy else weights, device, calibrate, bits)
     backend = backend_for(device, select_target(), threads or system.default_threads())
     settings = Settings(backend, weights, context, progress, trust_remote_code, long_rope, calibrator)
+    copying = settings._replace(weights="int4") if draft else None
+    if is_for_copy:
+        settings = settings._replace(calibrator=None)
+    elif copying:  # The bits are then the model's own.
+        copying = copying._replace(calibrator=calibrator_for("int4", device, calibrate, None))
     if not isinstance(hub_id_or_folder, str | os.PathLike):
         if adapter is not None:
             raise BadValueError("an adapter goes with a checkpoint. Merge it into a module with PEFT")
         if revision is not None:
             raise BadValueError("a revision goes with a hub id, and not with a module")
-        return load_module(hub_id_or_folder, settings, tokenizer, _checked_stop_ids(stop_ids))
+        return load_module(hub_id_or_folder, settings, tokenizer, _checked_stop_ids(stop_ids), copying)
     if tokenizer is not None or stop_ids is not None:
         raise BadValueError("tokenizer and stop_ids go with a module. A checkpoint has its own")
     vet = partial(driver.vet_download, settings=settings)
     with _naming_absent_packages():
         source = locate(hub_id_or_folder, adapter, revision, vet, trust_remote_code)
-    choices = dict(weights=weights, context=context, long_rope=long_rope, calibrate=calibrate, bits=bits)
+    choices = dict(weights=weights, context=context, long_rope=long_rope, calibrate=calibrate, bits=bits, draft=draft)
     origin = Origin(source, partial(load, device=device, threads=threads, **choices))  # type: ignore[arg-type]
     try:
         with _naming_absent_packages():
@@ -91,36 +103,53 @@ def load(
         if not source.is_export:
             raise
         warnings.warn(f"{error} Until then, it is compiled at every start.", stacklevel=2)
-        return _load_uncached(origin, settings)
-    return _open(directory, settings, origin, stacklevel=3)
+        return _load_uncached(origin, settings, copying)
+    return _open(directory, settings, origin, copying, stacklevel=3, is_cached=True)
 
 
 def load_module(
-    module: object, settings: Settings, tokenizer: object = None, stop_ids: list[int] | None = None
+    module: object,
+    settings: Settings,
+    tokenizer: object = None,
+    stop_ids: list[int] | None = None,
+    copying: Settings | None = None,
 ) -> Model:
     from tensorlift.compiler.build import build_module
 
     with system.temporary_folder() as directory:
         build_module(module, directory, settings, tokenizer, stop_ids)
-        return _open(directory, settings, None, stacklevel=4)
+        return _open(directory, settings, None, copying, stacklevel=4)
 
 
-def _load_uncached(origin: Origin, settings: Settings) -> Model:
+def _load_uncached(origin: Origin, settings: Settings, copying: Settings | None) -> Model:
     """An export is quick to compile, and may be meant for a container whose files are read-only."""
     from tensorlift.compiler.from_export import build_checkpoint
 
     failure = f"Cannot compile {origin.source.name} in a temporary folder either. Set TMPDIR to a writable one"
     with reporting(failure, OSError), _naming_absent_packages(), system.temporary_folder() as directory:
         build_checkpoint(origin.source, directory, settings, cache.uncached(directory), key=None)
-        return _open(directory, settings, origin, stacklevel=4)
+        return _open(directory, settings, origin, copying, stacklevel=4)
 
 
-def _open(directory: Path, settings: Settings, origin: Origin | None, stacklevel: int) -> Model:
-    """`stacklevel` leads from here to the caller of `load`."""
+def _open(
+    directory: Path,
+    settings: Settings,
+    origin: Origin | None,
+    copying: Settings | None,
+    stacklevel: int,
+    is_cached: bool = False,
+) -> Model:
+    """`copying` is for a 4-bit copy that is wanted now. `stacklevel` leads from here to the caller of `load`."""
     text, blocks = load_settings(directory), directory / BLOCKS_FILE
     engine = Engine(directory, settings.backend)
     for notice in _notices(directory, engine, origin.source.name if origin else ""):
         warnings.warn(notice, stacklevel=stacklevel)
+    held = Held(directory, engine.image, settings) if isinstance(settings.backend, CpuBackend) else None
+    plain = settings._replace(weights="int4", calibrator=None, progress=silent)
+    copier = Copier(copying or plain, origin.source if origin and is_cached else None, held, is_default=bool(copying))
+    if copying:
+        with _naming_absent_packages():
+            copier.copy_of(engine)
     return Model(
         engine,
         Tokenizer.load(directory) if text.has_tokenizer else None,
@@ -131,8 +160,9 @@ def _open(directory: Path, settings: Settings, origin: Origin | None, stacklevel
         checkpoint_sampling=text.sampling,
         repacker=None if origin and origin.source.is_export else Repacker(directory, engine.image, settings),
         origin=origin,
-        held=Held(directory, engine.image, settings) if isinstance(settings.backend, CpuBackend) else None,
+        held=held,
         text=text,
+        copier=copier,
     )
 
 

@@ -31,6 +31,7 @@ from tensorlift.decoding.steering import Steering, checked_bias
 from tensorlift.decoding.stop_strings import StopStrings
 from tensorlift.decoding.tokenizer import Message, Tokenizer
 from tensorlift.errors import BadOptionError, BadTypeError, BadValueError, PromptTooLongError, TensorliftError
+from tensorlift.own_copy import Copier
 from tensorlift.pickling import Origin, reduced
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Progress, Sequence
@@ -64,6 +65,7 @@ class Model:
         origin: Origin | None = None,
         held: Held | None = None,
         text: TextSettings | None = None,
+        copier: Copier | None = None,
     ) -> None:
         self.engine = engine
         self.context = engine.image.context
@@ -74,7 +76,7 @@ class Model:
         self.checkpoint_sampling = dict(checkpoint_sampling or {})
         self.modes = Modes(blocks or BlockSettings())
         self.origin = origin
-        self._repacker, self._held, self._text = repacker, held, text
+        self._repacker, self._held, self._text, self._copier = repacker, held, text, copier
         self._as_loaded = engine, tokenizer
         self._vocabularies: dict[object, Vocabulary] = {}
 
@@ -214,7 +216,9 @@ class Model:
         ids, wholes = self.prompt_ids(prompt), []
         for index, continuation in enumerate(_listed(continuations, "continuations")):
             with _naming(f"continuations[{index}]"):
-                wholes.append(self.request(ids + self._continuing(ids, continuation), Options(max_tokens=0)))
+                wholes.append(
+                    self.request(ids + self._continuing(ids, continuation), Options(max_tokens=0, decode="causal"))
+                )
         shared, scorers = self.sequence(), [Scorer(None, first=len(ids)) for _ in wholes]
         if wholes and ids[:-1]:
             shared.advance(ids[:-1], rewindable=0)
@@ -231,7 +235,7 @@ class Model:
 
     def request(self, prompt: Prompt, options: Options) -> Request:
         """Makes every check that needs the model, and runs nothing. The commands and the server come this way too."""
-        sampling, draft = options.sampling(self.modes.blocks), self._drafting_engine(options.draft)
+        sampling, draft = options.sampling(self.modes.blocks), self.drafting_engine(options)
         turn = self._turn(prompt, options)
         self.engine.check_start(self.engine.checked_ids(self._runnable(turn.ids)))
         constraint = self._vocabulary.constraint(turn.grammars) if turn.grammars else None
@@ -295,11 +299,19 @@ class Model:
             raise BadValueError("it has no tokens")
         return more
 
-    def _drafting_engine(self, draft: object) -> Engine | None:
+    def drafting_engine(self, options: Options) -> Engine | None:
+        """That of the draft model or the 4-bit copy, checked against this model."""
+        draft, copier = options.draft, self._copier if self.engine is self._as_loaded[0] else None
+        if draft is None and copier and copier.is_default and options.decode in ("auto", "draft"):
+            draft = "self"
         if draft is None:
             return None
+        if isinstance(draft, str) and draft == "self":
+            if copier is None:
+                raise BadValueError("draft='self' needs a model that tensorlift.load returned")
+            return copier.copy_of(self.engine)
         if not isinstance(draft, Model):
-            raise BadValueError(f"draft must be a model from tensorlift.load, not {type(draft).__name__}")
+            raise BadValueError(f"draft must be 'self' or a model from tensorlift.load, not {draft!r:.60}")
         if self.tokenizer and draft.tokenizer and not self.tokenizer.spells_like(draft.tokenizer):
             raise BadValueError("the draft model has another vocabulary, so its drafts would mean nothing to this one")
         return draft.engine

@@ -21,6 +21,7 @@ class ScriptedEngine(Engine):
         self.weight_bytes = 0
         sizes = {"context": context, "vocabulary": vocabulary, "id_limit": vocabulary, "max_rows": 512}
         self.image = SimpleNamespace(**sizes, pools=(), recurrent_bytes=0, arena_bytes=0, previews=False, padding=())
+        self.image.calls = ()
 
     def pass_rows(self, position, share=1.0):
         return 512

@@ -9,7 +9,7 @@ from tensorlift import Sequence
 from tensorlift.decoding.decoder import Reply
 from tensorlift.decoding.drafting import pacer
 from tensorlift.decoding.drafting.lookup import Lookup
-from tensorlift.decoding.drafting.source import NeuralSource, Price
+from tensorlift.decoding.drafting.source import Grant, NeuralSource, Price
 from tensorlift.decoding.drafting.speculator import Speculator, is_plausible
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.scheduler import Scheduler
@@ -31,9 +31,9 @@ class Guesser(NeuralSource):
     def chances(self):
         return self._steady_chances(31)
 
-    def propose(self, count):
+    def propose(self, grant):
         yield from ()
-        return [TEXT[n] if self.knows(n) else 3 for n in range(len(self._ids), len(self._ids) + count)]
+        return [TEXT[n] if self.knows(n) else 3 for n in range(len(self._ids), len(self._ids) + grant.count)]
 
 
 @pytest.fixture
@@ -105,6 +105,12 @@ def test_a_batch_does_not_try_its_rows_on_weak_drafts():
     assert allotted(1) and not allotted(8)
 
 
+def test_lookup_extends_another_source_s_drafts():
+    tokens, chances = zip(*Lookup([1, 2, 3, 4, 5, 9, 3, 8, 1]).extension([2, 3]), strict=True)
+    assert tokens[:3] == (4, 5, 9) and 0.3 < chances[0] < chances[-1]
+    assert not list(Lookup([1, 2]).extension([7]))
+
+
 def test_a_batch_gives_its_rows_to_the_replies_that_can_use_them(widths):
     right, wrong = (lambda ids: Guesser(ids, lambda n: True)), (lambda ids: Guesser(ids, lambda n: False))
     widths(TEXT[:1], TEXT[1:], 0.02, wrong, right, wrong)
@@ -133,7 +139,7 @@ def test_one_slow_pass_raises_no_estimate():
 )
 def test_lookup_continues_the_strongest_match(ids, drafts):
     with pytest.raises(StopIteration) as end:
-        next(Lookup(ids).propose(3))
+        next(Lookup(ids).propose(Grant(3)))
     assert end.value.value == drafts
 
 

@@ -16,8 +16,11 @@ MAX_ROWS = 512
 # Each thread holds a block's scores, which grow with the square of this.
 MAX_BLOCK_ROWS = 128
 
+# A draft may ask for only some of the logits, in chunks of this many.
+SHORTLIST_CHUNK = 64
+
 # A row space stands for the number of its rows.
-PassValue = Literal[RowSpace, Port, "wanted_rows", "segments", "owners", "tiles"]
+PassValue = Literal[RowSpace, Port, "wanted_rows", "segments", "owners", "tiles", "shortlist"]
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):

@@ -28,6 +28,8 @@ class Pass(NamedTuple):
     wanted_rows: "array[int]"
     segments: list[Segment]
     page_tables: list[list["array[int]"]]
+    # Whether each chunk of the logits is wanted, if not all are. A backend may give −∞ for the others.
+    shortlist: np.ndarray | None = None
 
 
 class Memory(Protocol):

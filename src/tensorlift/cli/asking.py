@@ -9,7 +9,7 @@ import typer
 
 from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.cli.options import Loading
-from tensorlift.cli.output import load_showing_progress
+from tensorlift.cli.output import load_with_draft
 from tensorlift.cli.prompts import parsed_json, read_text
 from tensorlift.decoding.options import Options
 from tensorlift.decoding.tokenizer import Message
@@ -51,7 +51,7 @@ class Asking(NamedTuple):
     template_args: Annotated[str | None, _flag("Variables for the chat template, as an object.", "JSON")] = None
 
     decode: Annotated[str, _flag("auto, causal or draft, which give the same reply, or denoise.")] = "auto"
-    draft: Annotated[str | None, _flag("A smaller model to draft with.", "MODEL")] = None
+    draft: Annotated[str | None, _flag("A smaller model to draft with, or 'self' for a 4-bit copy.", "MODEL")] = None
     draft_width: Annotated[int | None, _flag("Rows per pass. Defaults to what measures fastest.")] = None
     lossy: Annotated[bool, typer.Option("--lossy", help="Accept any plausible draft. Changes the reply.")] = False
 
@@ -84,10 +84,9 @@ class Asker(NamedTuple):
 
     @classmethod
     def load(cls, name: str, loading: Loading, asking: Asking, options: dict[str, Any]) -> "Asker":
-        model, is_raw = load_showing_progress(name, *loading), asking.raw
-        if asking.draft is not None:
-            own = Loading(loading.weights, loading.device, loading.threads, trust_remote_code=loading.trust_remote_code)
-            options = options | {"draft": load_showing_progress(asking.draft, *own)}
+        (model, draft), is_raw = load_with_draft(name, loading, asking.draft), asking.raw
+        if draft is not None:
+            options = options | {"draft": draft}
         if asking.sampling == "checkpoint":
             if not model.checkpoint_sampling:
                 print("This checkpoint suggests no sampling, so the defaults hold.", file=sys.stderr)

@@ -1,5 +1,6 @@
 """`tensorlift bench`."""
 
+import sys
 from collections import defaultdict
 from statistics import median
 from typing import Annotated, Any
@@ -8,6 +9,7 @@ import typer
 
 from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json, print_table
+from tensorlift.decoding.drafting.advice import self_draft_advice
 from tensorlift.errors import BadValueError
 from tensorlift.runtime import speed
 from tensorlift.runtime.sequence import Sequence
@@ -54,6 +56,8 @@ def bench(
         )
     print(f"{engine.image.target}, {engine.threads} threads: {limits}\n")
     _print_results(results)
+    if advice := self_draft_advice(engine, *(results[phase]["tokens_per_second"] for phase in ("prefill", "decode"))):
+        print(f"\n{advice}", file=sys.stderr)
 
 
 def _result(

@@ -68,9 +68,17 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
         self._stage = self._bar = None
 
 
-def load_showing_progress(name: str, *loading: Any) -> Model:
+def load_showing_progress(name: str, *loading: Any, draft: str | None = None) -> Model:
     with ProgressBar() as progress:
-        return load(name, progress=progress, **Loading(*loading)._asdict())
+        return load(name, progress=progress, draft=draft, **Loading(*loading)._asdict())
+
+
+def load_with_draft(name: str, loading: Loading, draft: str | None) -> tuple[Model, Model | str | None]:
+    """The model, and the `draft` option for the flag `--draft`."""
+    if draft is None or draft == "self":
+        return load_showing_progress(name, *loading, draft=draft), draft
+    own = Loading(loading.weights, loading.device, loading.threads, trust_remote_code=loading.trust_remote_code)
+    return load_showing_progress(name, *loading), load_showing_progress(draft, *own)
 
 
 def print_json(value: object) -> None:

@@ -12,9 +12,13 @@ from tensorlift.cli.chat import Chat
 from tensorlift.cli.output import ProgressBar, print_json
 from tensorlift.cli.prompts import whole_prompt
 from tensorlift.cli.reply_view import ReplyView
-from tensorlift.decoding.completion import Completion
-from tensorlift.model import Prompt
+from tensorlift.decoding.completion import Completion, Timings
+from tensorlift.decoding.drafting.advice import self_draft_advice
+from tensorlift.model import Model, Prompt
 from tensorlift.runtime.sequence import Sequence
+
+_LEAST_TIMED_STEPS = 16
+_WELL_DRAFTED = 1.5  # tokens per pass
 
 
 @options.grouped()
@@ -43,7 +47,7 @@ def run(
 
 
 def _reply(asker: Asker, sequence: Sequence, json: bool, prompt: Prompt) -> Completion:
-    is_watched = sys.stdout.isatty() and not json
+    is_watched, is_first = sys.stdout.isatty() and not json, not len(sequence)
     with ProgressBar() as bar, ReplyView(asker.model.tokenizer) as view:
         generation = asker.model.stream(
             prompt,
@@ -64,7 +68,17 @@ def _reply(asker: Asker, sequence: Sequence, json: bool, prompt: Prompt) -> Comp
     else:
         print(flush=True)
     _print_timings(completion)
+    if is_first and asker.options.get("decode") == "auto" and "draft" not in asker.options:
+        _suggest_drafts(asker.model, completion.timings)
     return completion
+
+
+def _suggest_drafts(model: Model, timings: Timings) -> None:
+    """Unless the reply was too short to be timed, or lookup has already done as much."""
+    if timings.decode_steps >= _LEAST_TIMED_STEPS and timings.tokens_per_pass < _WELL_DRAFTED:
+        rates = timings.prefill_tokens_per_second, timings.decode_steps / timings.decode_seconds
+        if advice := self_draft_advice(model.engine, *rates):
+            print(advice, file=sys.stderr)
 
 
 def _print_timings(completion: Completion) -> None:

@@ -7,7 +7,8 @@ import typer
 
 from tensorlift.backends.image import MAX_ROWS
 from tensorlift.cli import options
-from tensorlift.cli.output import load_showing_progress
+from tensorlift.cli.output import load_with_draft
+from tensorlift.decoding.modes import check_options
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.server.settings import Settings
 
@@ -37,6 +38,9 @@ def serve(
         int, typer.Option(min=0, help="How long open requests may go on after SIGTERM.")
     ] = _DEFAULTS.drain_seconds,
     decode: Annotated[str, typer.Option(help="auto drafts where that pays, and causal never does.")] = "auto",
+    draft: Annotated[
+        str | None, typer.Option(help="A smaller model to draft with, or 'self' for a 4-bit copy.", metavar="MODEL")
+    ] = None,
     sampling: Annotated[
         str, typer.Option(help="'checkpoint' takes the sampling defaults from generation_config.json.")
     ] = _DEFAULTS.sampling,
@@ -54,12 +58,13 @@ def serve(
         raise BadValueError("the API key must not be empty, or have white space around it")
     if decode not in ("auto", "causal"):
         raise BadValueError(f"the server's decode must be 'auto' or 'causal', not {decode!r}")
+    check_options(decode, draft is not None, None, False)
     if sampling not in ("default", "checkpoint"):
         raise BadValueError(f"sampling must be 'default' or 'checkpoint', not {sampling!r}")
     from tensorlift.server import listener
 
     with listener.bind(host, port) as bound:
-        loaded = load_showing_progress(model, *loading)
+        loaded, drafter = load_with_draft(model, loading, draft)
         settings = Settings(
             name=name or model,
             slots=slots,
@@ -69,6 +74,7 @@ def serve(
             api_key=api_key,
             memory_mb=memory_mb,
             decode=decode,
+            draft=drafter,
             sampling=sampling,
             generic_tools=generic_tools,
             request_log=request_log,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tensorlift.backends.image import FREE_REWIND
 from tensorlift.backends.protocol import DeviceArray
 from tensorlift.decoding.drafting.pacer import MAX_WIDTH
-from tensorlift.decoding.drafting.source import DraftSource
+from tensorlift.decoding.drafting.source import DraftSource, Grants
 from tensorlift.decoding.feed import Feed, Round
 from tensorlift.decoding.sampling import Sampler
 from tensorlift.decoding.scoring import Scorer
@@ -32,6 +32,7 @@ class Decoder:
     """
 
     always_drafts = False  # even where a plain step promises more
+    mixes_sources = False  # in the latest round, whose time then says nothing about either
 
     def __init__(self, reply: Reply) -> None:
         self.sequence, self.prompt, self._sampler, self.transcript, self.leader, self.scorer = reply
@@ -49,18 +50,20 @@ class Decoder:
         """The sources that could draft for the next round, and how much of `most` each may."""
         return {}
 
-    def begin(self, allotted: list[DraftSource]) -> None:
-        """Starts a round. A source is in `allotted` once for each draft that it is to make."""
-        self._round = (
-            self._scoring_round(self.scorer) if self.scorer and self.is_reading else self._next_round(allotted)
-        )
+    def begin(self, grants: Grants) -> None:
+        """Starts a round. `grants` may hold other decoders' sources too."""
+        self._round = self._scoring_round(self.scorer) if self.scorer and self.is_reading else self._next_round(grants)
         self.is_in_round = True
         self._resume(None)
+
+    def lose_state(self) -> None:
+        """Drafts that lay in the state are gone with it, so their round begins again."""
+        self.is_in_round &= self.feed.drafter is None
 
     def accept(self, work: Work, logits: DeviceArray) -> list[Piece]:
         """Takes the logits of a part of the feed. If that ends the round, returns what it adds to the reply."""
         sequence, transcript = self.feed.sequence, self.transcript
-        if not work.previews:
+        if work.commits:
             sequence.computed_tokens += len(work.ids)
             if self.feed.block or work.state.length < len(sequence):
                 return []
@@ -85,14 +88,14 @@ class Decoder:
             self.is_reading = self.is_in_round = False
             return list(end.value)
         feed.sequence.extend(feed.ids)
-        self.passes += feed.sequence is self.sequence and not self.is_reading
+        self.passes += feed.sequence is self.sequence and not (self.is_reading or feed.drafter)
         return []
 
     def _scoring_round(self, scorer: Scorer) -> Round:
         yield from scorer.read(self.sequence, self.prompt)
-        return (yield from self._next_round([])) if self.transcript.budget else []
+        return (yield from self._next_round({})) if self.transcript.budget else []
 
-    def _next_round(self, allotted: list[DraftSource]) -> Round:
+    def _next_round(self, grants: Grants) -> Round:
         return self._verify([])
 
     def _verify(self, drafts: list[int]) -> Round:

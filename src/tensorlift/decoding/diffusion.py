@@ -8,7 +8,7 @@ import numpy as np
 from tensorlift.backends.image import FREE_REWIND
 from tensorlift.checkpoint.blocks import BlockSettings, Denoising
 from tensorlift.decoding.decoder import Decoder, Reply
-from tensorlift.decoding.drafting.source import ROW_COST, DraftSource, NeuralSource, Price, id_count
+from tensorlift.decoding.drafting.source import ROW_COST, Grant, Grants, NeuralSource, Price, id_count
 from tensorlift.decoding.feed import Feed, Round
 from tensorlift.errors import BadValueError
 from tensorlift.runtime.sequence import Sequence
@@ -38,7 +38,7 @@ class Denoiser(Decoder):
         if self._on_block and self._wanted is not None:
             self._on_block(self._wanted)
 
-    def _next_round(self, allotted: list[DraftSource]) -> Round:
+    def _next_round(self, grants: Grants) -> Round:
         sequence, settings = self.sequence, self._settings
         if unread := self.ids[len(sequence) :]:
             yield Feed(sequence, unread, rewindable=FREE_REWIND if self.is_reading else 0)
@@ -100,8 +100,8 @@ class OwnPreview(NeuralSource):
         lacks_forced = len(self._sequence) < len(self._ids) - 1
         return self._steady_chances(0 if lacks_forced else self._settings.block_size - 1)
 
-    def propose(self, count: int) -> Round:
+    def propose(self, grant: Grant) -> Round:
         mask = self._settings.mask_token_id
-        logits = yield Feed(self._sequence, [], block=[self._ids[-1]] + [mask] * count, is_draft=True)
+        logits = yield Feed(self._sequence, [], block=[self._ids[-1]] + [mask] * grant.count, is_draft=True)
         logits[:, mask] = -np.inf
         return list(logits[1:].argmax(1).tolist())

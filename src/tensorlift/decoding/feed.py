@@ -3,8 +3,10 @@
 from collections.abc import Generator
 from typing import NamedTuple
 
+import numpy as np
+
 from tensorlift.backends.protocol import DeviceArray
-from tensorlift.runtime.engine import Work
+from tensorlift.runtime.engine import Engine, Work
 from tensorlift.runtime.sequence import Sequence
 
 
@@ -17,6 +19,14 @@ class Feed(NamedTuple):
     rewindable: int = 0
     block: list[int] | None = None  # to preview after them, for its logits instead
     is_draft: bool = False
+    # With this, the block is not previewed. It is drafted on the sequence's state, after so many earlier drafts.
+    drafter: Engine | None = None
+    drafted: int = 0
+    shortlist: np.ndarray | None = None
+
+    @property
+    def engine(self) -> Engine:
+        return self.drafter or self.sequence.engine
 
     @property
     def lag(self) -> int:
@@ -26,10 +36,13 @@ class Feed(NamedTuple):
     def work(self, rows: int) -> Work:
         """The next pass's part: at most `rows` tokens while there is a lag. The wanted rows are never parted."""
         lag = self.lag
+        if self.block and self.drafter:
+            return Work(self.sequence.state, self.block, 1, drafted=self.drafted, shortlist=self.shortlist)
         if self.block and not lag:
             return Work(self.sequence.state, self.block, len(self.block), previews=True)
         if not lag or lag + self.wanted <= rows:
-            return self.sequence.next_work(lag + self.wanted, self.wanted, self.rewindable)
+            work = self.sequence.next_work(lag + self.wanted, self.wanted, self.rewindable)
+            return work if self.shortlist is None else work._replace(shortlist=self.shortlist)
         later = self.wanted + max(lag - rows, 0)
         return self.sequence.next_work(min(rows, lag), 0, max(self.rewindable - later, 0))
 

@@ -9,6 +9,7 @@ from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.decoding.decoder import Decoder, Reply
 from tensorlift.decoding.diffusion import Block, Denoiser, OwnPreview
 from tensorlift.decoding.drafting.lookup import Lookup
+from tensorlift.decoding.drafting.own_copy import OwnCopy
 from tensorlift.decoding.drafting.pacer import MAX_WIDTH, Pacer
 from tensorlift.decoding.drafting.smaller_model import SmallerModel
 from tensorlift.decoding.drafting.source import DraftSource, id_count
@@ -54,19 +55,21 @@ class Modes:
             return Decoder(reply)
         if decode == "denoise":
             return Denoiser(reply, self.blocks, on_block)
-        sources = partial(self._sources, reply.sequence, draft)
+        sources = partial(self._sources, reply, draft)
         if lossy:
             return LossySpeculator(reply, sources, width=width or _LOSSY_WIDTH)
         return Speculator(reply, sources, always=decode == "draft", width=width)
 
-    def _sources(self, sequence: Sequence, draft: Engine | None, ids: list[int]) -> list[DraftSource]:
-        engine = sequence.engine
+    def _sources(self, reply: Reply, draft: Engine | None, ids: list[int]) -> list[DraftSource]:
+        sequence, engine = reply.sequence, reply.sequence.engine
         sources: list[DraftSource] = []
-        if draft:
+        if draft and draft.verifier is engine:
+            sources.append(OwnCopy(ids, reply.sampler, sequence, draft))
+        elif draft:
             beside = self._drafters.setdefault(draft, WeakKeyDictionary())
             if sequence not in beside or not draft.is_current(beside[sequence].state):
                 beside[sequence] = Sequence(draft)
-            sources.append(SmallerModel(ids, beside[sequence], engine))
+            sources.append(SmallerModel(ids, reply.sampler, beside[sequence], engine))
         if engine.image.previews and self.blocks.mask_token_id < id_count(engine):
             sources.append(OwnPreview(ids, sequence, self.blocks))
         return [*sources, Lookup(ids)]

@@ -61,7 +61,7 @@ class Options:
     continue_final_message: bool = False
 
     decode: str = "auto"
-    draft: object = None  # a Model
+    draft: object = None  # a Model, or "self"
     draft_width: int | None = None
     lossy: bool = False
     on_block: Callable[[Block], None] | None = None

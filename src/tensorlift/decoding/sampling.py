@@ -17,6 +17,8 @@ from tensorlift.errors import TensorliftError
 
 # Draws on a device. It gives −1 for a row with NaN, and −2 for one whose largest logit is infinite.
 DrawRows = Callable[..., DeviceArray]
+# A guess leaves tokens out of its probability that are less than exp(-8) times as likely as the best.
+_WEIGHED_DEPTH = 8.0
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -81,6 +83,22 @@ class Sampler:
         """The token at index `position` of the sequence, prompt included, from its float32 logits [vocab]."""
         return self.draw(self.penalised(logits), position)
 
+    @np.errstate(all="ignore")
+    def guess(self, logits: np.ndarray, position: int, is_greedy: bool = False) -> tuple[int, float]:
+        """What `pick` is likely to give, from a drafter's logits, and the probability that they give that token.
+
+        The draw takes the randomness of the token that it guesses, so logits that are alike mostly draw alike.
+        """
+        best = int(logits.argmax())
+        if is_greedy or not math.isfinite(logits[best]):
+            return best, 0.0
+        logits = self._biased(logits)
+        if not math.isfinite(largest := logits.max()):
+            return best, 0.0
+        token_id, scale = self.draw(logits, position), 1 / (self._sampling.temperature or 1)
+        near = logits[logits > largest - _WEIGHED_DEPTH / scale]
+        return token_id, float(np.exp((logits[token_id] - largest) * scale) / np.exp((near - largest) * scale).sum())
+
     def picks(self, rows: DeviceArray, position: int, drafts: Sequence[int] = ()) -> Iterator[int]:
         """`pick` for each row of a pass. The caller records each token, and goes on only while they are the drafts."""
         if self._draw_rows is None or isinstance(rows, np.ndarray):
@@ -98,6 +116,10 @@ class Sampler:
 
     def penalised(self, logits: np.ndarray) -> np.ndarray:
         """The argument is left as it is."""
+        return self._biased(logits)
+
+    def _biased(self, logits: np.ndarray) -> np.ndarray:
+        """All of `penalised` that runs no code of the caller's."""
         if not (self._suppressed or self._slots):
             return logits
         logits, sampling = logits.copy(), self._sampling

@@ -10,7 +10,7 @@ from tensorlift.backends.protocol import DeviceArray
 from tensorlift.decoding.budget import Budget, is_out_of_memory
 from tensorlift.decoding.decoder import Decoder
 from tensorlift.decoding.drafting.pacer import MAX_WIDTH, Allotment, Pacer
-from tensorlift.decoding.drafting.source import DraftSource
+from tensorlift.decoding.drafting.source import DraftSource, Grants
 from tensorlift.decoding.prefixes import SPACING, Prefixes
 from tensorlift.decoding.transcript import Piece
 from tensorlift.errors import TensorliftError
@@ -109,12 +109,14 @@ class Scheduler:
     def _preempt(self) -> None:
         """Takes the youngest out. It later reads its tokens again, or those that the prefix cache has lost."""
         self._release(decoder := self.running[-1])
+        decoder.lose_state()
         self.waiting.appendleft(decoder)
         self.counts["preempted"] += 1
 
     def _begin_rounds(self, events: Events) -> None:
         """Drafts are allotted only to a pass of replies alone, whose cost is known, and while memory is ample."""
-        beginning, allotted = [x for x in self.running if not x.is_in_round], []
+        beginning = [x for x in self.running if not x.is_in_round]
+        grants: Grants = {}
         if beginning:
             self._allotment = None
         if beginning == self.running and not any(map(attrgetter("is_reading"), beginning)):
@@ -125,10 +127,10 @@ class Scheduler:
                 always |= decoder.always_drafts
             allotment = self._pacers(len(beginning)).allot(offers, always) if offers else None
             if allotment and (not allotment.sources or self._has_reserve(*beginning)):
-                self._allotment, allotted = allotment, allotment.sources
+                self._allotment, grants = allotment, allotment.grants(offers)
         for decoder in beginning:
             try:
-                decoder.begin(allotted)
+                decoder.begin(grants)
             except TensorliftError as error:  # of its grammar, so the others go on
                 self._fail(decoder, error, events)
 
@@ -172,16 +174,16 @@ class Scheduler:
         self.prefixes.shrink(budget.room(lengths), (x.sequence.state for x in self.running))
         for work in plan.values():
             if not work.previews:
-                work.state.make_room(len(work.ids))
+                work.state.make_room((work.drafted or 0) + len(work.ids))
 
     def _plan(self) -> tuple[Engine, dict[Decoder, Work]]:
         """The replies in progress, and then chunks of prompts. Drafts are made first, for one pass to verify them."""
         decoders = list(filter(attrgetter("feed.is_draft"), self.running)) or self.running
-        engine = decoders[0].feed.sequence.engine
+        engine = decoders[0].feed.engine
         plan, readers, room = {}, [], engine.image.max_rows
         for decoder in decoders:
             feed = decoder.feed
-            if feed.sequence.engine is not engine:
+            if feed.engine is not engine:
                 continue
             # A reply lags a little by the tokens that a grammar forced, and far after it is preempted.
             rows = feed.lag + len(feed.block or ()) + feed.wanted
@@ -235,17 +237,19 @@ class Scheduler:
             is_regular &= work.wanted == len(work.ids) and not decoder.is_in_round
         # A GPU has finished the pass only now that its tokens are drawn.
         if is_regular and self._allotment and len(plan) == self._allotment.pacer.replies:
-            self._allotment.pacer.record(self._allotment, drafts=row - len(plan))
+            is_mixed = any(decoder.mixes_sources for decoder in plan)
+            timed = self._allotment._replace(costs=None) if is_mixed else self._allotment
+            timed.pacer.record(timed, drafts=row - len(plan))
 
     def _accept(self, decoder: Decoder, work: Work, logits: DeviceArray, events: Events) -> None:
         self.counts["computed_prompt_tokens"] += decoder.is_reading * len(work.ids)
-        drafted, accepted = decoder.drafted, decoder.accepted
+        drafted, accepted, is_draft = decoder.drafted, decoder.accepted, decoder.feed.is_draft
         pieces = decoder.accept(work, logits)
         events += zip(repeat(decoder), pieces)
         self.counts["generated_tokens"] += len(pieces)
         if decoder.drafted > drafted:
             self.counts.update(drafted_tokens=decoder.drafted - drafted, accepted_tokens=decoder.accepted - accepted)
-        if self.budget and _is_worth_keeping(decoder.sequence.state, len(decoder.prompt)):
+        if self.budget and not is_draft and _is_worth_keeping(decoder.sequence.state, len(decoder.prompt)):
             self.prefixes.keep(decoder.ids, decoder.sequence.state)
         if pieces and decoder.transcript.finish_reason:
             self._release(decoder)

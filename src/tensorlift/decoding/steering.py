@@ -83,12 +83,16 @@ class SteeredSampler(Sampler):
         return self.draw(logits, position)
 
     def penalised(self, logits: np.ndarray) -> np.ndarray:
-        logits = super().penalised(logits)
+        logits = self._biased(logits)
+        return self._processed(self._processor, logits) if self._processor else logits
+
+    def _biased(self, logits: np.ndarray) -> np.ndarray:
+        logits = super()._biased(logits)
         if self._bias:
             ids, values = self._bias
             logits = logits.copy()
             logits[ids] += values
-        return self._processed(self._processor, logits) if self._processor else logits
+        return logits
 
     def _processed(self, processor: LogitsProcessor, logits: np.ndarray) -> np.ndarray:
         """It gets copies, so it may change them in place."""

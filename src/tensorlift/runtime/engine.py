@@ -10,10 +10,12 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends import files
 from tensorlift.backends.cpu import system
-from tensorlift.backends.image import MAX_BLOCK_ROWS, Image
+from tensorlift.backends.image import MAX_BLOCK_ROWS, SHORTLIST_CHUNK, Image
 from tensorlift.backends.protocol import Backend, DeviceArray, Pass
+from tensorlift.backends.segment import Segment
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.forks import freed_in_children
 from tensorlift.plan import HIDDEN_STATES, LOGITS
@@ -30,18 +32,40 @@ class Work(NamedTuple):
     wanted: int
     rewindable: int | None = None
     previews: bool = False
+    drafted: int | None = None  # in a draft pass, the tokens that earlier ones have put after the state's own
+    shortlist: np.ndarray | None = None  # whether each chunk of the logits is wanted, if not all are
+
+    @property
+    def commits(self) -> bool:
+        return not self.previews and self.drafted is None
+
+    def begin(self) -> Segment:
+        if self.previews:
+            return self.state.begin_preview(len(self.ids))
+        if self.drafted is not None:
+            return self.state.begin_draft(self.drafted, len(self.ids))
+        return self.state.begin_pass(len(self.ids), self.rewindable)
 
 
 def _begin(batch: Sequence[Work]) -> Pass:
-    begun = Pass(array("i"), array("i"), array("q"), [], [])
-    for state, ids, wanted, rewindable, previews in batch:
-        segment = state.begin_preview(len(ids)) if previews else state.begin_pass(len(ids), rewindable)
+    shortlists = [work.shortlist for work in batch if work.shortlist is not None]
+    union = np.any(shortlists, axis=0) if len(shortlists) == len(batch) else None
+    begun = Pass(array("i"), array("i"), array("q"), [], [], union)
+    for work in batch:
+        segment = work.begin()
         begun.segments.append(segment._replace(first_row=len(begun.ids)))
-        begun.page_tables.append(state.page_tables)
-        begun.ids.extend(ids)
-        begun.positions.extend(range(state.length, state.length + len(ids)))
-        begun.wanted_rows.extend(range(len(begun.ids) - wanted, len(begun.ids)))
+        begun.page_tables.append(work.state.page_tables)
+        begun.ids.extend(work.ids)
+        begun.positions.extend(range(segment.position, segment.position + len(work.ids)))
+        begun.wanted_rows.extend(range(len(begun.ids) - work.wanted, len(begun.ids)))
     return begun
+
+
+def _state_layout(image: Image) -> object:
+    """Where each mixer keeps its part, and how large the whole is."""
+    mixers = [call.arguments for call in image.calls if "segments" in call.arguments]
+    offsets = [{name: x for name, x in arguments.items() if name.endswith("_offset")} for arguments in mixers]
+    return image.pools, image.recurrent_bytes, image.context, offsets
 
 
 class Engine:
@@ -50,6 +74,7 @@ class Engine:
     # Counts the replacements of the weights. A state holds what one version computed, and so goes with no other.
     weights_version = 0
     _is_half_replaced = False
+    verifier: "Engine | None" = None  # whose states this one drafts on
 
     def __init__(self, directory: Path, backend: Backend) -> None:
         self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
@@ -81,6 +106,12 @@ class Engine:
             self.weights_version += 1
             self.executable.replace_stored(stored)
             self._is_half_replaced = False
+
+    def share_states_of(self, verifier: "Engine") -> None:
+        """From now on, this engine runs only draft passes, and on the other's states."""
+        if _state_layout(self.image) != _state_layout(verifier.image) or self.memory is not verifier.memory:
+            raise TensorliftError("the model's 4-bit copy keeps its state in another layout, so it cannot draft")
+        self.verifier = verifier
 
     def is_current(self, state: State) -> bool:
         return state.weights_version == self.weights_version
@@ -132,10 +163,10 @@ class Engine:
             if self._is_half_replaced:
                 raise TensorliftError("update_weights was interrupted as it swapped the weights. Call it again")
             for work in batch:
-                self.check_current(work.state)
+                (self.verifier or self).check_current(work.state)
             output = self.executable.run(entry, _begin(batch), profile)
         for work in batch:
-            if not work.previews:
+            if work.commits:
                 work.state.end_pass(len(work.ids))
         return output
 
@@ -150,14 +181,14 @@ class Engine:
         return rows
 
     def _check(self, batch: Sequence[Work]) -> None:
-        rows, states = 0, set()
-        for state, ids, wanted, rewindable, previews in batch:
+        rows, states, owner = 0, set(), self.verifier or self
+        for state, ids, wanted, rewindable, previews, drafted, shortlist in batch:
             if (rows := rows + len(self.checked_ids(ids))) > self.image.max_rows:
                 raise BadValueError(f"a pass takes at most {self.image.max_rows} tokens")
             if state in states:
                 raise BadValueError("a pass takes each sequence once")
             states.add(state)
-            if state.image is not self.image or state.memory is not self.memory:
+            if state.image is not owner.image or state.memory is not self.memory or (self.verifier and drafted is None):
                 raise BadValueError("this state belongs to another model")
             if not state.length:
                 self.check_start(ids)
@@ -165,5 +196,9 @@ class Engine:
                 self.check_block(len(ids))
             if rewindable is not None and not (type(rewindable) is int and rewindable >= 0):
                 raise BadValueError(f"rewindable must be an integer, 0 or more, not {rewindable!r}")
-            if state.length + len(ids) > self.image.context or not 0 <= wanted <= len(ids):
+            if drafted is not None and (previews or not 0 <= drafted <= state.draft_room - len(ids)):
+                raise BadValueError(f"this state has no room to draft {len(ids)} tokens after {drafted}")
+            if shortlist is not None and shortlist.shape != (ceil_div(self.image.vocabulary, SHORTLIST_CHUNK),):
+                raise BadValueError(f"a shortlist has one entry for each {SHORTLIST_CHUNK} tokens of the vocabulary")
+            if state.length + (drafted or 0) + len(ids) > self.image.context or not 0 <= wanted <= len(ids):
                 raise BadValueError(f"cannot add {len(ids)} tokens to {state.length} and return logits for {wanted}")

@@ -91,6 +91,19 @@ class State:
             self._own_recurrent()
         return self._segment(tokens, state_pos, state_pos, previews=True)
 
+    @property
+    def draft_room(self) -> int:
+        """How many tokens draft passes may add. A ring must keep those that the recurrent matrices lack."""
+        if not self.image.recurrent_bytes:
+            return FREE_REWIND
+        return 0 if self._state_pos is None else FREE_REWIND - (self.length - self._state_pos)
+
+    def begin_draft(self, drafted: int, tokens: int) -> Segment:
+        """For tokens after so many earlier drafts. All lie past the length, where the next commit overwrites them."""
+        state_pos = self._checked_state_pos()
+        self.make_room(drafted + tokens)
+        return self._segment(tokens, state_pos, state_pos, previews=False)._replace(position=self.length + drafted)
+
     def _checked_state_pos(self) -> int:
         if self.is_lost:
             raise TensorliftError("this state was lost in a pass that did not finish")

@@ -28,3 +28,4 @@ class Settings(NamedTuple):
     sampling: str = "default"
     generic_tools: bool = False
     request_log: bool = True
+    draft: object = None  # as in `Options`

@@ -30,7 +30,8 @@ Cubes = Sequence[Stored]
 # Gives cubes in a backend's form. Arrays are quantised to so many bits, if any.
 Packer = Callable[[Cubes, int | None], Iterable[np.ndarray]]
 # The packed matrices, the tables over positions, and the small weights that remain, such as norms and biases.
-StoredFile = Literal["matrices", "tables", "vectors"]
+# A prediction head reads its model's "matrices" too, and has a file for its own.
+StoredFile = Literal["matrices", "tables", "vectors", "head_matrices"]
 
 
 class Forms(Protocol):

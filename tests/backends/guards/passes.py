@@ -10,7 +10,7 @@ from tensorlift.backends.cpu import launches as cpu_launches
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.launches import CpuLauncher
 from tensorlift.backends.cpu.team import NativeCall
-from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS
+from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, SHORTLIST_CHUNK
 from tensorlift.backends.launcher import Launcher
 from tensorlift.backends.segment import SLOTS
 from tensorlift.plan.steps import AttentionStep
@@ -184,6 +184,8 @@ class _Pass:
                 return self._once((step, "workspace"), self._workspace, launch, rows)
             case "wanted_rows":
                 return fence.copy("the wanted rows", values["wanted_rows"], 8 * values["wanted"])
+            case "shortlist":
+                return fence.copy("the shortlist", values["shortlist"], -(-self._image.vocabulary // SHORTLIST_CHUNK))
             case "segments":
                 return fence.array("the segments", np.append(len(segments), segments))
         assert not argument.is_pointer, f"{argument} has no guard"

@@ -8,12 +8,13 @@ from typing import get_args
 
 import numpy as np
 
+from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.arguments import flattened
 from tensorlift.backends.cpu import ceilings, jit, system
 from tensorlift.backends.cpu.memory import HOST
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, CallList, NativeCall, Team
-from tensorlift.backends.image import Entry, Image, PassValue
+from tensorlift.backends.image import SHORTLIST_CHUNK, Entry, Image, PassValue
 from tensorlift.backends.protocol import Meter, Pass
 
 # A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
@@ -33,6 +34,8 @@ class CpuExecutable:
         self._library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
         self.team = Team(self._library, threads, image.scratch_bytes)
         self._arena = system.zeroed_memory(image.arena_bytes)
+        self._whole_head = np.ones(ceil_div(image.vocabulary, SHORTLIST_CHUNK), bool)
+        self._whole_address = self._whole_head.ctypes.data
         self.stored: dict[str, np.ndarray] = {}
         self.replace_stored(stored)
         costs = [call.cost for call in image.calls if call.space == "tokens"]
@@ -50,6 +53,8 @@ class CpuExecutable:
     def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> np.ndarray:
         segments = array("q", chain([len(batch.segments)], *batch.segments))
         output = np.empty((len(batch.wanted_rows), self._image.entries[entry].width), np.float32)
+        if batch.shortlist is not None:
+            output.fill(-np.inf)
         values: dict[PassValue, int] = {
             "tokens": len(batch.ids),
             "wanted": len(batch.wanted_rows),
@@ -58,6 +63,7 @@ class CpuExecutable:
             "wanted_rows": batch.wanted_rows.buffer_info()[0],
             "segments": segments.buffer_info()[0],
             "output": output.ctypes.data,
+            "shortlist": self._whole_address if batch.shortlist is None else batch.shortlist.ctypes.data,
         }
         self.launch(entry, values, profile)
         return output

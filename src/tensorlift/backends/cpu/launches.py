@@ -29,7 +29,7 @@ from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.backends.image import MAX_ROWS, PAGE_TOKENS, Argument, Stream
 from tensorlift.backends.launcher import Launch, Launcher
-from tensorlift.plan import Plan, steps
+from tensorlift.plan import LOGITS, Plan, steps
 from tensorlift.plan.delta import as_scan
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.steps import stride_of
@@ -120,7 +120,9 @@ class CpuLauncher(Launcher[Emitter]):
         streamed = 0 if routing else panels.count(outputs)
         stream = Stream(offset + panels.header_bytes, streamed, len(step.matrices) * panels.bytes)
         ids, operands = self._base(step.expert_ids) if step.expert_ids else None, self.starts(step.operands)
-        self.add(multiply, cost, stream, y=y, weights=weights, expert_ids=ids, operands=operands, **rows)
+        is_head = step.output.buffer is self.plan.entries[LOGITS].output and step.is_plain
+        choices = dict(expert_ids=ids, shortlist=Argument("shortlist") if is_head else None)
+        self.add(multiply, cost, stream, y=y, weights=weights, operands=operands, **choices, **rows)
 
     def _attention(self, step: steps.AttentionStep, y: Argument) -> None:
         q, k, v = map(Runs.of, (step.q, step.k, step.v))

@@ -79,7 +79,7 @@ def _identity(lines: Lines, asker: Asker, loading: options.Loading) -> dict[str,
     flags = asker.options | loading._asdict() | {"system": asker.system, "raw": asker.is_raw}
     for name in "threads", "adapter", "revision", "trust_remote_code":
         del flags[name]
-    if "draft" in flags:
+    if isinstance(flags.get("draft"), Model):
         flags["draft"] = _files(asker.options["draft"])
     flags["calibrate"] = loading.calibrate or None  # Jobs that began before this flag existed must still resume.
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None}

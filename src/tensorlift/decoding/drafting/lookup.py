@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import count, cycle, islice
+from itertools import count, cycle, islice, takewhile
+from operator import eq
 
-from tensorlift.decoding.drafting.source import DraftSource
+from tensorlift.decoding.drafting.source import DraftSource, Grant, Odds
 from tensorlift.decoding.feed import Round
 
 # By its strength, how often a match is taken to go on, until the reply shows otherwise. The last is for any stronger.
 _PRIOR = (0.12, 0.3, 0.5, *[0.7] * 4, *[0.87] * 8, 0.97)
 _CLASS = tuple(_PRIOR.index(chance) for chance in _PRIOR)
-_PRIOR_TRIALS = 6
 # A match's strength is its length. An edited copy of the prompt resumes just past where it broke off, so a match
 # there gets more.
 _COPY_LENGTH, _RESUMES_WITHIN, _RESUMING_BONUS = 4, 12, 2
@@ -30,28 +30,39 @@ class Lookup(DraftSource):
         self._matches: dict[int, int] = {}  # strengths, by the position of a match's last token
         self._best: int | None = None
         self._copied_to = self._copied_at = -_PROMPT_TAIL
-        self._hits = [chance * _PRIOR_TRIALS for chance in _PRIOR]
-        self._trials = [_PRIOR_TRIALS] * len(_PRIOR)
+        self._odds = Odds(_PRIOR)
         while self._seen < len(ids):
             self._extend_matches()
 
     def chances(self) -> Iterator[float]:
         if self._best is not None:
-            for kind in map(_class_of, count(self._matches[self._best])):
-                yield self._hits[kind] / self._trials[kind]
+            yield from self._chances_from(self._matches[self._best])
 
-    def propose(self, count: int) -> Round:
+    def propose(self, grant: Grant) -> Round:
         yield from ()  # It needs no pass.
         assert self._best is not None
         # A copy that reaches the end of the text goes on with what it has itself copied.
-        return list(islice(cycle(self._ids[self._best + 1 : self._best + 1 + count]), count))
+        return list(islice(cycle(self._ids[self._best + 1 : self._best + 1 + grant.count]), grant.count))
+
+    def extension(self, drafts: list[int]) -> Iterator[tuple[int, float]]:
+        ids, tail = self._ids, (self._ids[-len(_PRIOR) :] + drafts)[::-1]
+
+        def strength(end: int) -> int:
+            return sum(takewhile(bool, map(eq, tail, (ids[n] for n in range(end, -1, -1)))))
+
+        end = max(self._positions.get(drafts[-1], [])[: -_MOST_MATCHES - 1 : -1], key=strength, default=None)
+        if end is not None:
+            following = (ids[n] for n in range(end + 1, len(ids)))
+            yield from zip(following, self._chances_from(strength(end)), strict=False)
+
+    def _chances_from(self, strength: int) -> Iterator[float]:
+        return (self._odds[_class_of(n)] for n in count(strength))
 
     def learn(self, hits: int, trials: int) -> None:
         while self._seen < len(self._ids):
             if self._best is not None:
-                kind = _class_of(self._matches[self._best])
-                self._hits[kind] += self._ids[self._best + 1] == self._ids[self._seen]
-                self._trials[kind] += 1
+                has_stood = self._ids[self._best + 1] == self._ids[self._seen]
+                self._odds.record(_class_of(self._matches[self._best]), has_stood)
             self._extend_matches()
 
     def _extend_matches(self) -> None:

@@ -1,5 +1,6 @@
 """How many drafts a pass takes, and whose, by what whole rounds have cost on this machine."""
 
+from collections import Counter
 from heapq import merge
 from itertools import accumulate, islice, repeat
 from operator import attrgetter, itemgetter, mul
@@ -7,7 +8,7 @@ from statistics import median_low
 from time import perf_counter
 from typing import NamedTuple
 
-from tensorlift.decoding.drafting.source import ROW_COST, DraftSource, Price
+from tensorlift.decoding.drafting.source import ROW_COST, DraftSource, Grant, Grants, Price
 
 # A round's width is one more than all its drafts. Costs are learnt at these only, so that a few rounds cover them all.
 WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -34,6 +35,9 @@ class Costs:
         if width in WIDTHS:
             self._estimate(self._samples | {width: [*self._samples[width][1 - _SAMPLES :], steps]})
 
+    def per_draft(self, width: int) -> float:
+        return (self.by_width[width] - 1) / (width - 1)
+
     def expire(self) -> None:
         self._estimate({width: samples[1:] for width, samples in self._samples.items()})
 
@@ -53,6 +57,20 @@ class Allotment(NamedTuple):
     started: float
     sources: list[DraftSource]  # each once for every draft that it is to make
     costs: Costs | None  # of which the round is a fair sample
+    # How likely to stand a further draft must be to pay: one of these sources', and one that costs only its row.
+    least_survival: float = 0.0
+    least_free_survival: float = 1.0
+
+    def grants(self, offers: dict[DraftSource, int]) -> Grants:
+        """A reply that is alone may draft further while it is sure. In a batch, all would wait for it."""
+        is_alone = self.pacer.replies == 1
+
+        def grant(source: DraftSource, count: int) -> Grant:
+            most = sum(1 for _ in islice(source.chances(), min(2 * count, offers[source]))) if is_alone else count
+            least_free = self.least_free_survival if is_alone else 1.0
+            return Grant(count, most, self.least_survival, least_free, offers[source])
+
+        return {source: grant(source, count) for source, count in Counter(self.sources).items()}
 
 
 class Pacer:
@@ -81,7 +99,10 @@ class Pacer:
                     taken.append(source)
                     tokens += survival
                 if taken and (rate := tokens / self.replies / (cost + catch_up)) > best_rate:
-                    best, best_rate = Allotment(self, best.started, taken.copy(), None if catch_up else costs), rate
+                    # A draft pays if its tokens for its cost are as many as the round's.
+                    least = (self.replies * rate * x.per_draft(width) for x in (costs, self._costs_at(Price())))
+                    best = Allotment(self, best.started, taken.copy(), None if catch_up else costs, *least)
+                    best_rate = rate
                 if len(taken) < width - 1 or survival < 0.05:
                     break
         return best

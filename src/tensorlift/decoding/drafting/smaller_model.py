@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
-from tensorlift.decoding.drafting.source import ROW_COST, NeuralSource, Price, id_count
+from tensorlift.decoding.drafting.source import ROW_COST, Grant, Price
+from tensorlift.decoding.drafting.stepwise import StepwiseSource
 from tensorlift.decoding.feed import Feed, Round
+from tensorlift.decoding.sampling import Sampler
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Sequence
 
@@ -11,15 +13,14 @@ from tensorlift.runtime.sequence import Sequence
 _ROUNDS_AHEAD = 16
 
 
-class SmallerModel(NeuralSource):
-    """Decodes greedily in a sequence of its own, which catches up with the text only when drafts are wanted."""
+class SmallerModel(StepwiseSource):
+    """Decodes in a sequence of its own, which catches up with the text only when drafts are wanted."""
 
-    def __init__(self, ids: list[int], sequence: Sequence, larger: Engine) -> None:
-        super().__init__(ids)
+    def __init__(self, ids: list[int], sampler: Sampler, sequence: Sequence, larger: Engine) -> None:
+        super().__init__(ids, sampler, sequence.engine, larger)
         self._sequence = sequence
         self.price = Price(per_draft=min(sequence.engine.weight_bytes / larger.weight_bytes, 1.0))
-        # Vocabularies are padded to different sizes, so it drafts only while the text stays within both.
-        self._shared_ids = min(id_count(larger), id_count(sequence.engine))
+        # It drafts only while the text stays within both vocabularies.
         self._can_read = max(ids) < self._shared_ids
         self._agreed: int | None = None  # how many of the sequence's tokens are known to be the text's
         self._idle_rounds = 0
@@ -27,19 +28,19 @@ class SmallerModel(NeuralSource):
     def chances(self) -> Iterator[float]:
         return self._steady_chances(self._sequence.context - len(self._ids) if self._can_read else 0)
 
-    def propose(self, count: int) -> Round:
+    def propose(self, grant: Grant) -> Round:
         sequence = self._sequence
         if self._agreed is None:
             sequence.keep_common_prefix(self._ids)
         elif self._agreed < len(sequence):
             sequence.rewind(self._agreed)
-        drafts: list[int] = []
-        for made in range(count):
-            unread = drafts[-1:] or self._ids[len(sequence) :]
-            logits = yield Feed(sequence, unread, wanted=1, rewindable=made, is_draft=True)
-            drafts.append(int(logits[0, : self._shared_ids].argmax()))
+        drafts = yield from super().propose(grant)
         self._agreed = len(self._ids)
         return drafts
+
+    def _feed(self, drafts: list[int]) -> Feed:
+        unread = drafts[-1:] or self._ids[len(self._sequence) :]
+        return Feed(self._sequence, unread, wanted=1, rewindable=len(drafts), is_draft=True)
 
     def learn(self, hits: int, trials: int) -> None:
         super().learn(hits, trials)

@@ -1,7 +1,7 @@
 """What a speculator asks of a source of drafts."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from tensorlift.runtime.engine import Engine
 ROW_COST = 0.1
 # A source starts as if it had been right about 2.4 drafts of 3. It drifts back to that, so a bad one is tried again.
 _PRIOR_HITS, _PRIOR_TRIALS, _MEMORY_PER_TOKEN = 2.4, 3.0, 0.99
+_PRIOR_TRIALS_OF_CLASS = 6
 
 
 class Price(NamedTuple):
@@ -21,10 +22,39 @@ class Price(NamedTuple):
     per_draft: float = 0.0
 
 
+class Grant(NamedTuple):
+    """What a source may draft in one round."""
+
+    count: int
+    # One that knows how sure it is may stop early, or go on to `most`: while a further draft is this likely to stand.
+    most: int = 0
+    least_survival: float = 0.0
+    # The same for drafts by lookup after them, which cost only their rows.
+    least_free_survival: float = 1.0
+    most_with_free: int = 0
+    is_greedy: bool = False  # its likeliest tokens, from the whole vocabulary
+
+
+class Odds:
+    """How often drafts of each class have stood, starting from a guess."""
+
+    def __init__(self, prior: Sequence[float]) -> None:
+        self._hits = [chance * _PRIOR_TRIALS_OF_CLASS for chance in prior]
+        self._trials = [_PRIOR_TRIALS_OF_CLASS] * len(prior)
+
+    def __getitem__(self, kind: int) -> float:
+        return self._hits[kind] / self._trials[kind]
+
+    def record(self, kind: int, has_stood: bool) -> None:
+        self._hits[kind] += has_stood
+        self._trials[kind] += 1
+
+
 class DraftSource(ABC):
     """`ids` is the decoder's own list of the prompt and the reply so far."""
 
     price = Price()
+    survival = 0.0  # the chance that all of its latest drafts stand, if it knows
 
     def __init__(self, ids: list[int]) -> None:
         self._ids = ids
@@ -38,11 +68,18 @@ class DraftSource(ABC):
         """For each draft that could be made now, the chance that it is accepted if those before it are."""
 
     @abstractmethod
-    def propose(self, count: int) -> Round: ...
+    def propose(self, grant: Grant) -> Round: ...
+
+    def extension(self, drafts: list[int]) -> Iterator[tuple[int, float]]:
+        """Tokens that could follow another source's drafts for free, each with its chance."""
+        return iter(())
 
     @abstractmethod
     def learn(self, hits: int, trials: int) -> None:
         """Called after each round, when `ids` has grown. The counts are zero if another source drafted, or none."""
+
+
+Grants = Mapping[DraftSource, Grant]
 
 
 class NeuralSource(DraftSource):
@@ -50,8 +87,12 @@ class NeuralSource(DraftSource):
 
     _hits = _trials = 0.0
 
+    @property
+    def _chance(self) -> float:
+        return (self._hits + _PRIOR_HITS) / (self._trials + _PRIOR_TRIALS)
+
     def _steady_chances(self, count: int) -> Iterator[float]:
-        return repeat((self._hits + _PRIOR_HITS) / (self._trials + _PRIOR_TRIALS), count)
+        return repeat(self._chance, count)
 
     def learn(self, hits: int, trials: int) -> None:
         kept = _MEMORY_PER_TOKEN ** (hits + 1)

@@ -1,6 +1,7 @@
 """Matmul of staged rows and packed weights, with any formula after it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from tensorlift.backends.cpu.builder import Kernel
@@ -8,7 +9,8 @@ from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRow
 from tensorlift.backends.cpu.kernels.formulas import Epilogue, RowEmitter
 from tensorlift.backends.cpu.kernels.products import BlockProduct, tile_for
 from tensorlift.backends.cpu.kernels.tile import Tile
-from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
+from tensorlift.backends.cpu.values import CACHE_LINE, I64, Int, Pointer, Variable
+from tensorlift.backends.image import SHORTLIST_CHUNK
 from tensorlift.plan.formula import X
 from tensorlift.weights.packing import AnyPanels
 
@@ -48,8 +50,12 @@ class MatmulKernel:
         staged: Pointer,
         operands: Mapping[str, Pointer],
         expert_ids: Pointer | None = None,
+        shortlist: Pointer | None = None,
     ) -> None:
-        """An item of work is a block of rows times a strip: a few neighbouring panels of each matrix."""
+        """An item of work is a block of rows times a strip: a few neighbouring panels of each matrix.
+
+        A `shortlist` has a byte for each chunk of the outputs, and a strip with only zeros there is left out.
+        """
         tile, width, panels = tile_for(k.target, self.panels), self.panels.width, self.panels.count(self.outputs)
         blocks: PlainRows | SortedRows
         if self.routing and expert_ids:
@@ -60,9 +66,16 @@ class MatmulKernel:
         product = BlockProduct(k, tile, blocks.most_rows, widest, len(self.products))
         fair = blocks.count * panels // (_STRIPS_PER_THREAD * k.threads)
         strips = k.index(panels).ceil_div(fair.max(1).min(widest))
-        for item in k.balance(blocks.count * strips):
-            block, strip = blocks.block(item // strips), item % strips
-            first, end = strip * panels // strips, (strip + 1) * panels // strips
+
+        def items() -> Iterator[tuple[Int, Int, Int]]:
+            """Each one's block, and its range of panels."""
+            for item in k.balance(blocks.count * strips):
+                first, end = ((item % strips + n) * panels // strips for n in (0, 1))
+                with k.when(self._is_listed(k, shortlist, first, end)) if shortlist else nullcontext():
+                    yield item // strips, first, end
+
+        for number, first, end in items():
+            block = blocks.block(number)
             left, columns = first * width, (end * width).min(self.outputs) - first * width
             skipped = (block.matrix * panels + first) * (len(self.products) * self.panels.bytes)
             strip_weights = weights.cast("byte") + self.panels.header_bytes + skipped
@@ -79,6 +92,13 @@ class MatmulKernel:
                         for column in k.range(0, columns, CACHE_LINE // 4):
                             for pointer in target, *beside.values():
                                 (pointer + column).prefetch()
+
+    def _is_listed(self, k: Kernel, shortlist: Pointer, first: Int, end: Int) -> Int:
+        width, listed = self.panels.width, Variable(k.index(0))
+        left, right = first * width, (end * width).min(self.outputs)
+        for chunk in k.range(left // SHORTLIST_CHUNK, right.ceil_div(SHORTLIST_CHUNK)):
+            listed.value += shortlist.cast("byte")[chunk].resized(I64)
+        return listed.value > 0
 
     def _widest_strip(self, tile: Tile) -> int:
         columns = _COLUMNS if tile.slices == 1 else _COLUMNS_OF_DEEP_ROWS // len(self.products)
