@@ -38,7 +38,7 @@ class Sketch:
         self.input = Symbol("ids")
         self._tensors = {self.input: Tensor(self.input, (1, T), "int64", "input")}
         self._specs, self._weights = [], {}
-        self.preview = None
+        self.preview, self.kv = None, "auto"
 
     def shape(self, symbol):
         return self._tensors[symbol].shape
@@ -100,7 +100,7 @@ class Sketch:
     def _engine(self, backend):
         with system.temporary_folder() as directory:
             write_trace(directory, self.program(), constants={}, tables={}, context_note=None)
-            settings = Settings(backend, self.weights)
+            settings = Settings(backend, self.weights, kv=self.kv)
             build_image(directory, self._weights.__getitem__, directory, settings, uncached(directory))
             return Engine(directory, backend)
 

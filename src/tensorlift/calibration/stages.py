@@ -144,7 +144,7 @@ def _size(model: Unpacked, stack: Stack, steps: list[list[int]]) -> Size:
 
 
 def _written(model: Unpacked, scratch: Path, count: int, meter: _Meter) -> np.ndarray:
-    plain = model.settings._replace(weights="int4", calibrator=None, progress=silent)
+    plain = model.settings._replace(weights="int4", kv="auto", calibrator=None, progress=silent)
     build_image(model.traced, model.read_parameter, scratch, plain, cache.uncached(scratch))
     engine, starts = Engine(scratch, plain.backend), texts.openings(model.directory)
     return texts.write_texts(engine, starts, count, _text_tokens(model), lambda rows: meter.advance(_WRITING * rows))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -77,7 +78,7 @@ def build_image(
     write_holdings(directory, trace.program, plan, statics, stacks, settings.weights)
     settings.progress("Generating code", 0, None)
     with (directory / files.VECTORS).open("wb") as file:
-        image, source = backend.generate(plan, settings.weights, places, file)
+        image, source = backend.generate(replace(plan, kv=settings.kv), settings.weights, places, file)
     code = stages("code", (backend.name, source), partial(backend.compile, source))
     folders = {"program": traced, "weights": packed, "code": code}
     relative = {stage: os.path.relpath(folder, directory) for stage, folder in folders.items()}

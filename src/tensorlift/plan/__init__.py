@@ -25,6 +25,7 @@ class Plan:
     id_limit: int  # token ids from here on have no embedding
     previews: bool
     padding: tuple[int, ...]  # the ids that no sequence may begin with
+    kv: str = "auto"  # or "int8", which keeps keys and values in 8 bits
 
 
 def make_plan(program: Program, statics: Statics) -> Plan:

@@ -137,7 +137,9 @@ class _Pass:
     def _segment_tables(self, step, launch):
         """A ring and a matrix lie the same distance apart in every sequence, so their kernels take one at a time."""
         if isinstance(step, AttentionStep):
-            return [self._once(step, self._with_pages, launch)]
+            # Layers that share keys and values have one place in the pages.
+            first = self._layout.launches[step][0]
+            return [self._once((first.kernel.layout.pool, first.arguments["page_offset"]), self._with_pages, first)]
         if "ring_offset" in launch.arguments:
             return self._segments[:, None]
         return [self._segments]

@@ -17,7 +17,7 @@ def rotate_blocks(k: Kernel, blocks: int, group: Pointer, x: Pointer, factors: P
     for start in k.range(0, blocks * BLOCK, BLOCK):
         places = [Lanes(start + offset) for offset in range(0, BLOCK, k.lanes)]
         values = [x[lanes] * factors[lanes] if factors else x[lanes] for lanes in places]
-        for lanes, value in zip(places, _hadamard(values), strict=True):
+        for lanes, value in zip(places, hadamard(values), strict=True):
             group[lanes] = value
 
 
@@ -38,9 +38,10 @@ def _add_multiple(total: Float, term: tuple[Float, float]) -> Float:
     return value.fma(factor, total)
 
 
-def _hadamard(block: list[Float]) -> list[Float]:
+def hadamard(block: list[Float], size: int = BLOCK) -> list[Float]:
+    """Of each `size` neighbouring elements, which is a power of two."""
     k = block[0].k
-    for span in (1 << stage for stage in range(BLOCK.bit_length() - 1)):
+    for span in (1 << stage for stage in range(size.bit_length() - 1)):
         if span < k.lanes:
             signs = k.floats([-1.0 if lane & span else 1.0 for lane in range(k.lanes)])
             block = [x.fma(signs, partners(x, span)) for x in block]

@@ -151,6 +151,11 @@ class FloatTile(Tile):
         self.unpacked_bytes = 0 if is_native else 4 * panels.width * self.slice_steps * self._spread
         self.product_type, self.takes_pairs = panels.dtype, not is_native
 
+    @property
+    def _form(self) -> str:
+        """Names its subroutines."""
+        return self.panels.dtype
+
     def steps_for(self, depth: Int) -> Int:
         return round_up(depth.ceil_div(self.panels.per_step), self.unit.steps)
 
@@ -171,7 +176,7 @@ class FloatTile(Tile):
                 place(start)[Lanes(0)] = 0
 
     def unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
-        k.call((f"unpack_{self.panels.dtype}",), self._emit_unpack, unpacked, piece, steps, ahead, pace)
+        k.call((f"unpack_{self._form}",), self._emit_unpack, unpacked, piece, steps, ahead, pace)
 
     def _emit_unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None:
         floats = Matrix(unpacked.cast("float32"), self.panels.width)
@@ -193,7 +198,7 @@ class FloatTile(Tile):
     def multiply_pair(
         self, k: Kernel, row: Matrix, panel: Pointer, steps: Int, first: Pointer, second: Pointer
     ) -> None:
-        key = f"pair_{self.panels.dtype}", self.panels, self.row_bytes
+        key = f"pair_{self._form}", self.panels, self.row_bytes
         k.call(key, self._emit_pair, row.base, row.stride, panel, steps, first, second)
 
     def _emit_pair(
@@ -217,7 +222,7 @@ class FloatTile(Tile):
             (first if lanes.start < width else second)[Lanes(lanes.start % width)] = total
 
     def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
-        key = f"tile_{self.panels.dtype}{'_unpacked' * is_unpacked}", self.row_bytes, self._left
+        key = f"tile_{self._form}{'_unpacked' * is_unpacked}", self.row_bytes, self._left
         k.call(key, partial(self._emit, is_unpacked), *call)
 
     def _emit(self, is_unpacked: bool, k: Kernel, *arguments: Pointer | Int) -> None:
