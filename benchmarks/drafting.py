@@ -1,12 +1,13 @@
-"""Decode speed of `auto` against `causal`, on ten editing and quoting prompts and ten of free prose.
+"""Decode speed of `auto` against `causal`, on ten prompts each of editing and quoting, free prose and code.
 
-python benchmarks/drafting.py MODEL [--weights int8] [--draft MODEL]
+python benchmarks/drafting.py MODEL [--weights int8] [--draft MODEL|self] [--temperature 0.7]
 
 The two replies to a prompt are made side by side, a few tokens of each in turn, so both meet the same machine.
 """
 
 import argparse
 import tomllib
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -22,13 +23,11 @@ def side_by_side(*generations):
     return [each.result() for each in generations]
 
 
-def compare(model, prompts, max_tokens, draft):
+def compare(model, prompts, max_tokens, draft, temperature):
     pairs = []
-    for prompt in prompts:
-        messages = [{"role": "user", "content": prompt}]
-        causal, auto = side_by_side(
-            model.stream(messages, max_tokens, decode="causal"), model.stream(messages, max_tokens, draft=draft)
-        )
+    for seed, prompt in enumerate(prompts):
+        stream = partial(model.stream, [{"role": "user", "content": prompt}], max_tokens, temperature, seed)
+        causal, auto = side_by_side(stream(decode="causal"), stream(draft=draft))
         assert auto.token_ids == causal.token_ids
         causal, auto = causal.timings, auto.timings
         pairs.append((causal, auto))
@@ -47,12 +46,20 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model")
     parser.add_argument("--weights", default="auto")
-    parser.add_argument("--draft", help="a smaller model, loaded in int4")
+    parser.add_argument("--draft", help="'self', or a smaller model, which is loaded in int4")
+    parser.add_argument("--calibrate", action="store_true", help="the 4-bit copy of --draft self")
+    parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--context", type=int)
     parser.add_argument("--max-tokens", type=int, default=160)
-    parser.add_argument("--only", choices=list(PROMPTS))
+    parser.add_argument("--only", nargs="+", choices=list(PROMPTS), default=list(PROMPTS))
     arguments = parser.parse_args()
-    model = tensorlift.load(arguments.model, arguments.weights)
-    draft = arguments.draft and tensorlift.load(arguments.draft, "int4")
-    model.generate("Warm up", 8, decode="causal")
-    for kind in [arguments.only] if arguments.only else PROMPTS:
-        print(f"{kind}: {compare(model, PROMPTS[kind], arguments.max_tokens, draft)}", flush=True)
+    load, draft = partial(tensorlift.load, context=arguments.context), arguments.draft
+    own = {"draft": "self", "calibrate": arguments.calibrate} if draft == "self" else {}
+    model = load(arguments.model, arguments.weights, **own)
+    if draft and not own:
+        draft = load(draft, "int4")
+    model.generate("Warm up", 8, decode="draft", draft=draft, draft_width=2)
+    for kind in arguments.only:
+        print(
+            f"{kind}: {compare(model, PROMPTS[kind], arguments.max_tokens, draft, arguments.temperature)}", flush=True
+        )
