@@ -61,7 +61,7 @@ class Statics:
         format_of: Callable[[Symbol], Format | None] | None = None,
     ) -> None:
         """`tables` says where each constant with a token axis is stored. `format_of` is a `CodedReader`'s."""
-        self._program, self._read, self._tables, self._format_of = program, read, tables, format_of
+        self.program, self._read, self._tables, self._format_of = program, read, tables, format_of
         self._codings: dict[Symbol, Coding | None] = {}
         self.widenings: dict[str, str] = {}  # the format of each large parameter that does not run at its own size
         self._definitions = {output: spec for spec in program.specs for output in spec.outputs}
@@ -71,7 +71,7 @@ class Statics:
         spec = self._definitions.get(symbol)
         if spec is None:
             return self._checked(symbol)
-        parts, shape = [self.stored(x) for x in spec.inputs], shape_at(self._program.shape(symbol), 0)
+        parts, shape = [self.stored(x) for x in spec.inputs], shape_at(self.program.shape(symbol), 0)
         coded = [part for part in parts if isinstance(part, Coded)]
         if isinstance(spec, LayoutSpec) and len(coded) == len(parts) and (moved := keeping_rows(spec, coded, shape)):
             return moved
@@ -118,7 +118,7 @@ class Statics:
             return values if values.dtype in (BFLOAT16, np.float16) else widened(values)
         assert (coding := self._coding_of(symbol)) and coding.format == values.format, "see CodedReader"
         values.check(symbol.name)
-        if values.shape != (shape := shape_at(self._program.shape(symbol), 0)):
+        if values.shape != (shape := shape_at(self.program.shape(symbol), 0)):
             raise TensorliftError(f"{symbol.name} has the shape {list(values.shape)}, not {list(shape)}")
         return values
 
@@ -126,7 +126,7 @@ class Statics:
         if spec := self._definitions.get(symbol):
             for x in spec.inputs:
                 yield from self._parameters(x)
-        elif self._program[symbol].role == "parameter":
+        elif self.program[symbol].role == "parameter":
             yield symbol
 
     def table(self, symbol: Symbol) -> Symbol:
@@ -138,7 +138,7 @@ class Statics:
 
     def origin(self, symbol: Symbol) -> Symbol:
         """A name for how a value is made. Unlike its own, it means the same in any trace, and it reads no parameter."""
-        if self._program[symbol].role == "parameter":
+        if self.program[symbol].role == "parameter":
             return symbol
         if spec := self._definitions.get(symbol):
             made_of: object = spec.renamed(lambda x: Symbol("") if x == symbol else self.origin(x))
@@ -146,4 +146,4 @@ class Statics:
             values = self._read(symbol)
             assert isinstance(values, np.ndarray), "only parameters are coded"
             made_of = values.dtype, hashlib.sha256(values.tobytes()).digest()
-        return Symbol(hashlib.sha256(repr((made_of, self._program.shape(symbol))).encode()).hexdigest())
+        return Symbol(hashlib.sha256(repr((made_of, self.program.shape(symbol))).encode()).hexdigest())

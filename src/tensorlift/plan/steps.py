@@ -144,6 +144,12 @@ class AttentionStep(MixerStep):
     def distances(self) -> int:
         return self.distance_bias.shape[-1] if self.distance_bias else 0
 
+    @property
+    def is_latent(self) -> bool:
+        """Whether it has one key head, of which the values are the first part. A cache then needs only the keys."""
+        start = View(self.k.buffer, self.k.columns[:1, : self.v.size])
+        return len(self.k.columns) == 1 and self.v.size < self.k.size and self.v.same_as(start)
+
 
 def stride_of(optional: View | None) -> int:
     return optional.stride if optional else 0

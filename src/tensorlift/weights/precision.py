@@ -17,12 +17,23 @@ def quantised_bits(plan: Plan, weights: str) -> dict[Step, int]:
     (usual, wider), steps, vocabulary = BITS[weights], plan.steps, plan.entries[LOGITS].output.width
     # A small error in a router would swap a whole expert.
     routers = _matmuls_behind(steps, {step.x.buffer for step in steps if isinstance(step, TopKStep)})
-    values = _matmuls_behind(steps, {step.v.buffer for step in steps if isinstance(step, AttentionStep)})
+    values = _value_projections(steps)
     matmuls = [step for step in steps if isinstance(step, MatmulStep) and step not in routers]
     heads = [step for step in matmuls if step.output.size >= vocabulary and step.output.buffer.space == "wanted"][-1:]
     lookups = [step for step in steps if isinstance(step, LookupStep) and step.output.buffer.width >= BLOCK]
     tables = [step for step in lookups if step.table[0].symbol in plan.embeddings]
     return dict.fromkeys(matmuls, usual) | dict.fromkeys([*heads, *tables, *values - routers], wider)
+
+
+def _value_projections(steps: list[Step]) -> set[Step]:
+    """Latent attention has absorbed its one projection of keys and values: into the queries, and into the output."""
+    attentions = [step for step in steps if isinstance(step, AttentionStep)]
+    latent = [step for step in attentions if step.is_latent]
+    outputs = {step.output.buffer for step in latent}
+    beside = _matmuls_behind(steps, {step.q.buffer for step in latent})
+    beside |= {step for step in steps if isinstance(step, MatmulStep) and step.x.buffer in outputs}
+    by_head = {step for step in beside if isinstance(step, MatmulStep) and step.expert_ids}
+    return by_head | _matmuls_behind(steps, {step.v.buffer for step in attentions if not step.is_latent})
 
 
 def _matmuls_behind(steps: list[Step], buffers: set[Buffer]) -> set[Step]:
