@@ -60,6 +60,5 @@ if __name__ == "__main__":
         draft = load(draft, "int4")
     model.generate("Warm up", 8, decode="draft", draft=draft, draft_width=2)
     for kind in arguments.only:
-        print(
-            f"{kind}: {compare(model, PROMPTS[kind], arguments.max_tokens, draft, arguments.temperature)}", flush=True
-        )
+        result = compare(model, PROMPTS[kind], arguments.max_tokens, draft, arguments.temperature)
+        print(f"{kind}: {result}", flush=True)
