@@ -80,6 +80,10 @@ class Backend(Protocol):
     @property
     def threads(self) -> int: ...
 
+    @property
+    def caches_latents(self) -> bool:
+        """If not, latent attention is expanded for it."""
+
     def packer(self) -> Packer: ...
 
     def generate(self, plan: Plan, weights: str, places: Mapping[Stack, Placed], file: BinaryIO) -> tuple[Image, bytes]:

@@ -12,6 +12,7 @@ import msgspec
 from tensorlift.backends import files
 from tensorlift.compiler.cache import Stages
 from tensorlift.compiler.holdings import write_holdings
+from tensorlift.compiler.latents import expanded
 from tensorlift.compiler.settings import Settings
 from tensorlift.compiler.traced import Traced, map_trace, read_trace
 from tensorlift.plan import Plan, make_plan
@@ -42,11 +43,19 @@ class Unpacked(NamedTuple):
     settings: Settings
 
 
-def plan_weights(traced: Traced, read_parameter: Callable[[Symbol], Stored], weights: str) -> PlannedWeights:
+def plan_weights(
+    traced: Traced, read_parameter: Callable[[Symbol], Stored], weights: str, caches_latents: bool = True
+) -> PlannedWeights:
     program, constants, tables, _ = traced
-    format_of = getattr(read_parameter, "format_of", None)
-    statics = Statics(program, lambda x: constants[x] if x in constants else read_parameter(x), tables, format_of)
+
+    def read(symbol: Symbol) -> Stored:
+        return constants[symbol] if symbol in constants else read_parameter(symbol)
+
+    program, positions = (program, range(len(program.specs))) if caches_latents else expanded(program, read)
+    statics = Statics(program, read, tables, getattr(read_parameter, "format_of", None))
     plan = make_plan(program, statics)
+    for step in plan.steps:
+        step.specs = [positions[position] for position in step.specs]
     places = {
         Stack(((Rows(symbol),),), None): Placed("tables", table.offset, table.dtype, 1, plan.context, table.width)
         for symbol, table in tables.items()
@@ -65,7 +74,8 @@ def build_image(
 ) -> None:
     """`parameters_key` stands for all that `read_parameter` may return."""
     backend, trace = settings.backend, read_trace(map_trace(traced))
-    plan, statics, stacks, places = planned = plan_weights(trace, read_parameter, settings.weights)
+    planned = plan_weights(trace, read_parameter, settings.weights, backend.caches_latents)
+    plan, statics, stacks, places = planned
     key = parameters_key, backend.name, [stack.origin(statics) for stack in stacks]
     if calibrator := settings.calibrator:
         model = Unpacked(directory, traced, trace, planned, read_parameter, settings)
@@ -86,7 +96,7 @@ def build_image(
     image = msgspec.structs.replace(image, stages=relative, **notes)
     (directory / files.IMAGE).write_bytes(msgspec.json.encode(image))
     # Among the refusals of a model that compiles, only those with advice cost its user speed or exactness.
-    notices = [str(x) for x in trace.program.refusals if x.advice] + widening_notices(packed)
+    notices = [str(x) for x in statics.program.refusals if x.advice] + widening_notices(packed)
     (directory / _NOTICES).write_bytes(msgspec.json.encode(notices))
 
 

@@ -60,7 +60,7 @@ class Repacker:
         layout = msgspec.json.decode(self._layout.tobytes(), type=StateLayout)
         needed = [parameter_name(x.symbol) for x in self._traced.program.tensors if x.role == "parameter"]
         read = array_reader(tensor_reader(layout, state_dict, needed), finite=weights != "auto")
-        plan, statics, stacks, places = plan_weights(self._traced, read, weights)
+        plan, statics, stacks, places = plan_weights(self._traced, read, weights, backend.caches_latents)
         places |= zip(stacks, self._places, strict=True)
         backend.write_vectors(plan, weights, places, vectors := io.BytesIO())
         stored = {"matrices": system.zeroed_memory(self._matrix_bytes), "vectors": system.zeroed_memory(vectors.tell())}

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorlift.backends.cpu import system
 from tensorlift.backends.files import PROGRAM, TABLES
+from tensorlift.compiler.latents import absorbed
 from tensorlift.specs import Program, Symbol
 
 _CONSTANTS, _DETAILS = "constants.npz", "details.json"
@@ -40,6 +41,8 @@ def write_trace(
     context_note: str | None,
 ) -> None:
     """Tables grow with the context, so each comes in blocks of rows. Equal ones may share one iterable."""
+    program, added = absorbed(program)
+    constants = {**constants, **added}
     (directory / PROGRAM).write_bytes(program.to_json().encode())
     np.savez(directory / _CONSTANTS, allow_pickle=False, **{x.name: values for x, values in constants.items()})
     with (directory / TABLES).open("wb") as file:

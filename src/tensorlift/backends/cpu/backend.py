@@ -20,6 +20,7 @@ from tensorlift.weights.store import Packer, Placed, Stack, in_panels
 class CpuBackend(NamedTuple):
     target: Target
     threads: int = 1
+    caches_latents: bool = True
 
     @property
     def name(self) -> str:

@@ -28,6 +28,7 @@ class GpuBackend(NamedTuple):
     host: Target
     threads: int = 1
     name: str = "cuda"
+    caches_latents: bool = False  # a head has at most MOST_HEAD_SIZE elements
 
     def packer(self) -> Packer:
         return partial(in_rows, Quantiser(self.host, self.threads))
