@@ -21,7 +21,7 @@ from tensorlift.compiler import cache, driver
 from tensorlift.compiler.generate import read_notices
 from tensorlift.compiler.held import Held
 from tensorlift.compiler.repacking import Repacker
-from tensorlift.compiler.settings import DEVICES, Settings, backend_for, silent
+from tensorlift.compiler.settings import DEVICES, KV_TYPES, Settings, backend_for, check_kv, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
 from tensorlift.errors import BadValueError, TensorliftError, reporting
 from tensorlift.model import Model
@@ -53,6 +53,7 @@ def load(
     calibrate: bool = False,
     bits: float | None = None,
     draft: str | None = None,
+    kv: str = "auto",
 ) -> Model:
     """Compiles a checkpoint, a GGUF file, an export, or a PyTorch module that maps token ids [1, T] to logits.
 
@@ -63,9 +64,12 @@ def load(
     `long_rope` gives a LongRoPE model its whole context, by using its long factors from the first token on.
     `calibrate` quantises with text that the model writes itself. `bits` is then the mean bits per weight to spend.
     `draft="self"` also compiles a 4-bit copy, which then drafts for every reply. `calibrate` applies to it too.
+    `kv="int8"` caches keys and values in 8 bits.
     """
     _check_choice("weights", weights, *WEIGHT_TYPES)
     _check_choice("device", device, *DEVICES)
+    _check_choice("kv", kv, *KV_TYPES)
+    check_kv(kv, device)
     _check_count("threads", threads, MAX_THREADS)
     _check_count("context", context, MAX_INDEX)
     _check_switch("trust_remote_code", trust_remote_code)
@@ -77,7 +81,7 @@ def load(
     is_for_copy = draft is not None and weights == "auto"
     calibrator = calibrator_for("int4" if is_for_copy else weights, device, calibrate, bits)
     backend = backend_for(device, select_target(), threads or system.default_threads())
-    settings = Settings(backend, weights, context, progress, trust_remote_code, long_rope, calibrator)
+    settings = Settings(backend, weights, context, progress, trust_remote_code, long_rope, calibrator, kv)
     copying = settings._replace(weights="int4") if draft else None
     if is_for_copy:
         settings = settings._replace(calibrator=None)
@@ -95,7 +99,7 @@ def load(
     with _naming_absent_packages():
         source = locate(hub_id_or_folder, adapter, revision, vet, trust_remote_code)
     choices = dict(weights=weights, context=context, long_rope=long_rope, calibrate=calibrate, bits=bits, draft=draft)
-    origin = Origin(source, partial(load, device=device, threads=threads, **choices))  # type: ignore[arg-type]
+    origin = Origin(source, partial(load, device=device, threads=threads, kv=kv, **choices))  # type: ignore[arg-type]
     try:
         with _naming_absent_packages():
             directory = driver.compiled(source, settings)

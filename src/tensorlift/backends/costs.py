@@ -11,12 +11,21 @@ def matmul(step: MatmulStep, experts: int, outputs: int, depth: int, row_bytes: 
     return Cost(2 * step.repeat * rows * depth, bytes=int(min(step.repeat, experts) * rows * row_bytes), dtype=dtype)
 
 
-def attention(step: AttentionStep) -> Cost:
+def reach(step: AttentionStep) -> int | None:
+    """How far it looks back."""
+    return step.mask.window or step.mask.chunk
+
+
+def attention(step: AttentionStep, kv: str = "auto", is_latent: bool = False) -> Cost:
+    """`is_latent` says that the cache holds only keys."""
     (heads, size), (key_heads, value_size) = step.q.shape, step.v.shape
+    stored = size if is_latent else size + value_size
+    # In 8 bits, a key and a value each have a bfloat16 scale.
+    head_bytes = stored + 4 if kv == "int8" else stored * (4 if step.cache_type == "float32" else 2)
     return Cost(
         operations_per_key=2 * heads * (size + value_size),
-        bytes_per_key=key_heads * (size + value_size) * (4 if step.cache_type == "float32" else 2),
-        reach=step.mask.window or step.mask.chunk,
+        bytes_per_key=key_heads * head_bytes,
+        reach=reach(step),
         dtype=step.cache_type,
     )
 

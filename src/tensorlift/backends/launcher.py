@@ -1,14 +1,17 @@
 """From a plan to an image, on any backend: where operands and state lie, and each entry point's calls."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from typing import BinaryIO, ClassVar, Generic, NamedTuple, TypeVar
 
 from tensorlift.arithmetic import round_up
+from tensorlift.backends import costs
 from tensorlift.backends.arguments import Given, Named
 from tensorlift.backends.image import Argument, Call, Cost, Entry, Image, Pool, Stream
 from tensorlift.plan import EntryPoint, Plan
-from tensorlift.plan.steps import LookupStep, MatmulStep, Step
+from tensorlift.plan.steps import AttentionStep, LookupStep, MatmulStep, Step
 from tensorlift.plan.views import Buffer, Operands, View
 from tensorlift.weights.precision import quantised_bits
 from tensorlift.weights.store import Placed, Stack, WeightFile
@@ -38,6 +41,7 @@ class Launcher(ABC, Generic[K]):
         self.plan, self.file, self._places = plan, WeightFile(file), places
         self.bits = quantised_bits(plan, weights)
         self._page_bytes: dict[int | None, int] = {}  # by the reach of a pool
+        self._sharers, self._page_offsets = _sharers(plan), dict[Step, Argument]()
         self._recurrent_bytes = 0
         self._launches: list[Launch[K]] = []  # of the step at hand
         self._buffer_bytes = self._arena_bytes = self._arena_used = 4 * self.max_rows * plan.schedule.width
@@ -115,19 +119,39 @@ class Launcher(ABC, Generic[K]):
         self._arena_bytes = max(self._arena_bytes, self._arena_used)
         return Argument("arena", start)
 
-    def pool(self, reach: int | None) -> int:
-        """The number of the pool for layers that look back this far."""
-        self._page_bytes.setdefault(reach, 0)
+    def stores_keys(self, step: AttentionStep) -> bool:
+        """Of the layers that share keys and values, only the first does."""
+        return self._sharers[step][0] is step
+
+    def pool(self, step: AttentionStep) -> int:
+        """The number of the pool that holds its keys and values."""
+        self._page_bytes.setdefault(reach := self._reach(step), 0)
         return list(self._page_bytes).index(reach)
 
-    def reserve_in_pages(self, reach: int | None, size: int) -> Argument:
+    def reserve_in_pages(self, step: AttentionStep, size: int) -> Argument:
         """An offset in bytes into each of that pool's pages."""
-        offset = self._page_bytes.get(reach, 0)
-        self._page_bytes[reach] = offset + size
-        return Argument("integer", offset)
+        first, reach = self._sharers[step][0], self._reach(step)
+        if first not in self._page_offsets:
+            offset = self._page_bytes.get(reach, 0)
+            self._page_bytes[reach], self._page_offsets[first] = offset + size, Argument("integer", offset)
+        return self._page_offsets[first]
+
+    def _reach(self, step: AttentionStep) -> int | None:
+        """The furthest that any reader of its keys looks back."""
+        return max(map(costs.reach, self._sharers[step]), key=lambda reach: reach or math.inf)
 
     def reserve_recurrent(self, floats: int) -> Argument:
         """An offset in floats into a sequence's recurrent state, on a cache line of its own."""
         offset = self._recurrent_bytes // 4
         self._recurrent_bytes += round_up(4 * floats, self.cache_line)
         return Argument("integer", offset)
+
+
+def _sharers(plan: Plan) -> dict[Step, list[AttentionStep]]:
+    """For each attention, all those that would cache the same bytes, in order."""
+    families: dict[Hashable, list[AttentionStep]] = defaultdict(list)
+    for step in plan.steps:
+        if isinstance(step, AttentionStep):
+            cached = (x and (x.buffer, x.shape, x.columns.tobytes()) for x in (step.k, step.v, step.key_bias))
+            families[step.cache_type, *cached].append(step)
+    return {step: family for family in families.values() for step in family}

@@ -13,10 +13,12 @@ from tensorlift.backends.cpu.kernels.blocks import Routing
 from tensorlift.backends.cpu.kernels.conv import ConvKernel
 from tensorlift.backends.cpu.kernels.delta import DeltaKernel
 from tensorlift.backends.cpu.kernels.formulas import Epilogue
+from tensorlift.backends.cpu.kernels.int8_cache import BytePanels
+from tensorlift.backends.cpu.kernels.latents import LatentLayout
 from tensorlift.backends.cpu.kernels.lookup import LookupKernel, SelectKernel
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.kernels.page_softmax import MergeKernel, Splitting
-from tensorlift.backends.cpu.kernels.pages import PageLayout, StoreKernel
+from tensorlift.backends.cpu.kernels.pages import Int8Layout, PageLayout, StoreKernel
 from tensorlift.backends.cpu.kernels.preview import CoresetKernel
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.ring import RememberKernel, Ring
@@ -29,6 +31,7 @@ from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.backends.image import MAX_ROWS, PAGE_TOKENS, Argument, Stream
 from tensorlift.backends.launcher import Launch, Launcher
+from tensorlift.errors import BadValueError
 from tensorlift.plan import LOGITS, Plan, steps
 from tensorlift.plan.delta import as_scan
 from tensorlift.plan.previews import CoresetStep
@@ -127,16 +130,23 @@ class CpuLauncher(Launcher[Emitter]):
     def _attention(self, step: steps.AttentionStep, y: Argument) -> None:
         q, k, v = map(Runs.of, (step.q, step.k, step.v))
         keys, values = (self._target.panels(step.cache_type, depth) for depth in (q.size, PAGE_TOKENS))
-        cost = costs.attention(step)
+        is_int8, kind = self.plan.kv == "int8", LatentLayout if step.is_latent else PageLayout
+        if is_int8 and step.is_latent:
+            raise BadValueError("kv='int8' does not take latent attention, which caches only its latent. Leave kv out")
+        if is_int8:
+            kind, keys, values = Int8Layout, BytePanels(*keys), BytePanels(*values)
+        cost = costs.attention(step, self.plan.kv, step.is_latent)
         sinks, slopes, by_distance, by_key = (
             self.start(x) if x else None for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
         )
-        layout = PageLayout(self.pool(cost.reach), keys, values, len(v), v.size, len(q) // len(v) if by_key else 0)
-        pages = dict(segments=_SEGMENTS, page_offset=self.reserve_in_pages(cost.reach, layout.bytes))
-        store = StoreKernel(layout, k, v, stride_of(step.key_bias))
-        self.add(store, keys=self._base(step.k), values=self._base(step.v), key_bias=by_key, **pages)
+        layout = kind(self.pool(step), keys, values, len(v), v.size, len(q) // len(v) if by_key else 0)
+        pages = dict(segments=_SEGMENTS, page_offset=self.reserve_in_pages(step, layout.bytes))
+        if self.stores_keys(step):
+            store = StoreKernel(layout, k, v, stride_of(step.key_bias))
+            self.add(store, keys=self._base(step.k), values=self._base(step.v), key_bias=by_key, **pages)
 
-        splitting = Splitting(len(q), v.size, step.mask, self.plan.context, bool(by_key), stride_of(step.sinks))
+        sink_stride = stride_of(step.sinks)
+        splitting = Splitting(len(q), v.size, step.mask, self.plan.context, bool(by_key), sink_stride, is_int8)
         results = dict(y=y, partials=self.workspace(splitting.bytes), sinks=sinks)
         table = DistanceTable(stride_of(step.distance_bias), step.distances)
         attend = AttentionKernel(layout, q, step.scale, step.softcap, splitting, table)

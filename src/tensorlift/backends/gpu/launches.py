@@ -165,15 +165,16 @@ class GpuLauncher(Launcher[AnyKernel]):
         sinks, slopes, by_distance, by_key = (
             self.start(x) if x else None for x in (step.sinks, step.slopes, step.distance_bias, step.key_bias)
         )
-        pages = Pages(step.cache_type, self.pool(cost.reach), k.groups, k.size, v.size, q.groups if by_key else 0)
-        state = dict(_SPANS, offset=self.reserve_in_pages(cost.reach, pages.bytes))
+        pages = Pages(step.cache_type, self.pool(step), k.groups, k.size, v.size, q.groups if by_key else 0)
+        state = dict(_SPANS, offset=self.reserve_in_pages(step, pages.bytes))
         splits = min(MOST_SPLITS, ceil_div(cost.reach or self.plan.context, PAGE_TOKENS))
         partials = self.workspace(4 * SHORT_ROWS * q.groups * splits * (v.size + 4))
         results, sink_stride = dict(y=y, partials=partials, sinks=sinks), stride_of(step.sinks)
         table = stride_of(step.distance_bias), step.distances
         attend = kernels.AttentionKernel(pages, q, step.scale, step.mask, step.softcap, splits, sink_stride, *table)
         store = kernels.StoreKernel(pages, k, v, stride_of(step.key_bias))
-        self.add(store, k=keys, v=values, key_bias=by_key, **state)
+        if self.stores_keys(step):
+            self.add(store, k=keys, v=values, key_bias=by_key, **state)
         self.add(attend, cost, tiles=_TILES, q=queries, slopes=slopes, distance_bias=by_distance, **state, **results)
         self.add(kernels.MergeKernel(q.groups, v.size, splits, sink_stride, bool(by_key)), **results)
 

@@ -8,13 +8,13 @@ from functools import partial
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.biases import Biases, DistanceTable
 from tensorlift.backends.cpu.kernels.blocks import ITEMS_PER_THREAD
-from tensorlift.backends.cpu.kernels.maths import exp2, tanh
+from tensorlift.backends.cpu.kernels.int8_cache import rotate, rotation_gain
+from tensorlift.backends.cpu.kernels.maths import exp2, tanh, widened
 from tensorlift.backends.cpu.kernels.page_softmax import BITS_PER_NAT, NO_MAX, Softmaxes, Splits, Splitting, first_key
-from tensorlift.backends.cpu.kernels.pages import PageLayout
+from tensorlift.backends.cpu.kernels.pages import Int8Layout, PageLayout
 from tensorlift.backends.cpu.kernels.products import BlockProduct
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import Span, span_items
-from tensorlift.backends.cpu.kernels.tile import FloatTile
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Pointer, Variable
 from tensorlift.backends.image import PAGE_TOKENS
 
@@ -38,7 +38,7 @@ class AttentionKernel:
 
     @property
     def name(self) -> str:
-        return f"attention_{self.layout.dtype}"
+        return f"attention_{self.layout.name}"
 
     @property
     def group(self) -> int:
@@ -63,7 +63,7 @@ class AttentionKernel:
         layout, heads, size = self.layout, len(self.queries), self.layout.value_size
         splits = Splits(k, self.splitting, segments, partials)
         biases = Biases(slopes, distance_bias, self.table) if slopes or distance_bias or layout.bias_rows else None
-        block, running = _Block(self, k, biases), Softmaxes(k, BLOCK_ROWS, size, self.splitting.may_be_empty)
+        block, running = _Block(self, k, biases), Softmaxes(k, BLOCK_ROWS, self.splitting)
         outputs = k.scratch("int64", BLOCK_ROWS)  # of each row, counting its span's tokens' heads
         # The two kinds of item differ too much in size to share a list.
         for kind in k.range(2):
@@ -118,8 +118,9 @@ class _Block:
 
     def __init__(self, kernel: AttentionKernel, k: Kernel, biases: Biases | None) -> None:
         self._kernel, self._k, self._layout, self._biases = kernel, k, kernel.layout, biases
-        self._keys = FloatTile(k.target, kernel.layout.keys, streams_rows=False)
-        self._values = FloatTile(k.target, kernel.layout.values, streams_rows=False)
+        self._keys = kernel.layout.tile(k.target, kernel.layout.keys)
+        self._values = kernel.layout.tile(k.target, kernel.layout.values)
+        self._int8 = kernel.layout if isinstance(kernel.layout, Int8Layout) else None
         self._value_panels = kernel.layout.values.count(kernel.layout.value_size)
         self._queries, self._weights = (
             tile.staged(k.scratch("byte", tile.staged_bytes(BLOCK_ROWS)), BLOCK_ROWS)
@@ -134,23 +135,30 @@ class _Block:
 
     def start(self, row: Int, q: Pointer, token: Int, head: Int, position: Int) -> None:
         """`token` counts the rows of the pass."""
-        query = self._kernel.queries.at(q, token, head)
-        self._keys.stage(self._k, self._queries, row, lambda lanes: query[lanes] * (self._kernel.scale * BITS_PER_NAT))
+        query, factor = self._kernel.queries.at(q, token, head), self._kernel.scale * BITS_PER_NAT
+        if self._int8:
+            size = self._layout.keys.depth
+            rotate(self._k, rotated := self._k.scratch("float32", size), query, size)
+            query, factor = rotated, factor / rotation_gain(size)
+        self._keys.stage(self._k, self._queries, row, lambda lanes: query[lanes] * factor)
         self.positions[row] = position
         if self._biases:
             self._tokens[row], self._heads[row] = token, head
 
     def weigh(self, rows: Int, cached: Pointer, first_position: Int, keys: Int) -> None:
         k = self._k
+        if self._int8:
+            # The tiles fetch ahead only as they read panels, which would leave a gap in the stream.
+            (cached + (k.target.stream_ahead_bytes - self._int8.scale_bytes)).prefetch_all(self._int8.scale_bytes)
         for top, height in self._scores.tiles(self._queries, rows, cached, keys.ceil_div(self._layout.keys.width)):
             # Each loop over the rows has one long chain of dependent steps, which the next row's can overlap.
             for row in k.range(top, top + height):
                 self._mask(row, cached, first_position, keys)
             for row in k.range(top, top + height):
-                self._exponentiate(row, keys)
+                self._exponentiate(row, cached, keys)
 
     def weighted_values(self, rows: Int, cached: Pointer, keys: Int) -> Iterator[tuple[Int, Pointer]]:
-        values, steps = cached + self._layout.key_bytes, self._values.steps_for(keys)
+        values, steps = self._layout.value_panels(self._k, cached, keys), self._values.steps_for(keys)
         for top, height in self._results.tiles(self._weights, rows, values, self._value_panels, steps):
             for row in self._k.range(top, top + height):
                 yield row, self._results.sums(row)
@@ -161,6 +169,9 @@ class _Block:
         last = self.positions[row] - first_position
         first = first_key(kernel.splitting.mask, self.positions[row]) - first_position
         maxima, sees_all = Variable(k.vector(NO_MAX)), (first <= 0) & (last >= PAGE_TOKENS - 1)
+        if self._int8:
+            for lanes in map(Lanes, k.range(0, keys, k.lanes)):
+                scores[lanes] *= widened(self._int8.key_scales(cached)[lanes], "bfloat16")
         if kernel.softcap:
             cap = kernel.softcap * BITS_PER_NAT
             for lanes in map(Lanes, k.range(0, keys, k.lanes)):
@@ -181,13 +192,16 @@ class _Block:
                 slots.value += k.lanes
         self.maxima[row] = maxima.value.across(Float.max)
 
-    def _exponentiate(self, row: Int, keys: Int) -> None:
+    def _exponentiate(self, row: Int, cached: Pointer, keys: Int) -> None:
         scores, row_max, totals = self._scores.sums(row), self.maxima[row], Variable(self._k.vector(0.0))
 
         def weights(lanes: Lanes) -> Float:
             weight = exp2(scores[lanes] - row_max, self._layout.dtype)
             totals.value += weight
-            return weight
+            if not self._int8:
+                return weight
+            # A hidden key's scale may be a NaN that a rewind left there.
+            return (weight > 0.0).select(weight * widened(self._int8.value_scales(cached)[lanes], "bfloat16"), 0.0)
 
         self._values.stage(self._k, self._weights, row, weights, keys)
         self.totals[row] = totals.value.across(Float.__add__)

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.int8_cache import rotate, rotation_gain
 from tensorlift.backends.cpu.kernels.maths import exp2
 from tensorlift.backends.cpu.kernels.spans import Span, span_items, spans
 from tensorlift.backends.cpu.values import Bool, Float, Index, Int, Lanes, Pointer, Variable
@@ -29,9 +30,9 @@ _MOST_SPLIT = 8192
 class Softmaxes:
     """Some rows' softmaxes over the pages so far: their weighted values, greatest scores and sums of weights."""
 
-    def __init__(self, k: Kernel, rows: int, size: int, may_be_empty: bool) -> None:
-        self._k, self._size, self._may_be_empty = k, size, may_be_empty
-        self._values = k.scratch("float32", rows * round_up(size, 16))
+    def __init__(self, k: Kernel, rows: int, splitting: "Splitting") -> None:
+        self._k, self._size, self._splitting = k, splitting.value_size, splitting
+        self._values = k.scratch("float32", rows * round_up(self._size, 16))
         self._maxima, self._totals, self._kept, self._added = (k.scratch("float32", rows) for _ in range(4))
 
     def _row(self, row: Index) -> Pointer:
@@ -58,11 +59,14 @@ class Softmaxes:
             values[lanes] = values[lanes].fma(kept, page_values[lanes] * added)
 
     def finish(self, row: Index, y: Pointer) -> None:
-        inverse = 1.0 / self._totals[row]
-        if self._may_be_empty:
+        values, inverse = self._row(row), 1.0 / self._totals[row]
+        if self._splitting.may_be_empty:
             inverse = self._totals[row].equals(0.0).select(0.0, inverse)
+        if self._splitting.is_rotated:
+            rotate(self._k, y, values, self._size)
+            values, inverse = y, inverse * (1 / rotation_gain(self._size))
         for lanes in self._k.vectors(self._size):
-            y[lanes] = self._row(row)[lanes] * inverse
+            y[lanes] = values[lanes] * inverse
 
 
 def first_key(mask: Mask, position: Int) -> Int:
@@ -88,6 +92,7 @@ class Splitting:
     context: int
     may_be_empty: bool = False  # biases may hide every key from a query
     sink_stride: int = 0
+    is_rotated: bool = False  # the cached values are, so the results are rotated back
 
     @property
     def token_pages(self) -> int:
@@ -146,10 +151,7 @@ class MergeKernel:
 
     def emit(self, k: Kernel, segments: Pointer, y: Pointer, partials: Pointer, sinks: Pointer | None) -> None:
         heads, size = self.splitting.heads, self.splitting.value_size
-        splits, running = (
-            Splits(k, self.splitting, segments, partials),
-            Softmaxes(k, 1, size, self.splitting.may_be_empty),
-        )
+        splits, running = Splits(k, self.splitting, segments, partials), Softmaxes(k, 1, self.splitting)
 
         def outputs(span: Span) -> Int:
             return splits.has(span).select(span.rows * heads, 0)

@@ -214,12 +214,15 @@ class FloatTile(Tile):
             left = Matrix((row + start // self.slice_steps * stride).cast("float32"), 0)
             right = Decoded(spread, partial(both, panel + start * self.panels.step_bytes))
             for step, _ in sums.adding(left, right, (steps - start).min(self.slice_steps) * spread):
-                ahead = (start + step // spread) * self.panels.step_bytes + k.target.stream_ahead_bytes // 2
-                # The two streams share the usual distance. Past a panel's end comes its place in the next pair.
-                for coming in panel, panel + size:
-                    (coming + (ahead < size).select(ahead, ahead + size)).prefetch_all(self.panels.step_bytes)
+                self._prefetch_pair(k, panel, (start + step // spread) * self.panels.step_bytes)
         for _, lanes, total in sums.results():
             (first if lanes.start < width else second)[Lanes(lanes.start % width)] = total
+
+    def _prefetch_pair(self, k: Kernel, panel: Pointer, offset: Int) -> None:
+        """The two streams share the usual distance. Past a panel's end comes its place in the next pair."""
+        ahead, size = offset + k.target.stream_ahead_bytes // 2, self.panels.bytes
+        for coming in panel, panel + size:
+            (coming + (ahead < size).select(ahead, ahead + size)).prefetch_all(self.panels.step_bytes)
 
     def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
         key = f"tile_{self._form}{'_unpacked' * is_unpacked}", self.row_bytes, self._left
