@@ -9,7 +9,7 @@ from tensorlift.cli import options
 from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
 
 
-@options.grouped(without=["device"])
+@options.grouped(without=["device", "kv"])
 def export(
     model: options.ModelName,
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],

@@ -29,6 +29,7 @@ Calibrate = Annotated[
     bool, typer.Option("--calibrate", help="Quantise more exactly, with text that the model writes. It takes minutes.")
 ]
 Bits = Annotated[float | None, typer.Option(help="With --calibrate: the mean bits per weight to spend, such as 4.8.")]
+Kv = Annotated[str, typer.Option(help="'int8' caches keys and values in 8 bits, which is faster in a long context.")]
 
 
 class Loading(NamedTuple):
@@ -44,6 +45,7 @@ class Loading(NamedTuple):
     long_rope: LongRope = False
     calibrate: Calibrate = False
     bits: Bits = None
+    kv: Kv = "auto"
 
 
 def grouped(without: Collection[str] = ()) -> Callable[[Command], Command]:

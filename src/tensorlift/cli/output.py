@@ -78,6 +78,7 @@ def load_with_draft(name: str, loading: Loading, draft: str | None) -> tuple[Mod
     if draft is None or draft == "self":
         return load_showing_progress(name, *loading, draft=draft), draft
     own = Loading(loading.weights, loading.device, loading.threads, trust_remote_code=loading.trust_remote_code)
+    own = own._replace(kv=loading.kv)
     return load_showing_progress(name, *loading), load_showing_progress(draft, *own)
 
 

@@ -36,7 +36,7 @@ class Verdict(NamedTuple):
     note: str | None = None
 
 
-@options.grouped(without=["long_rope"])
+@options.grouped(without=["long_rope", "kv"])
 def verify(
     model: options.ModelName,
     tokens: Annotated[

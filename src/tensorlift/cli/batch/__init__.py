@@ -82,6 +82,7 @@ def _identity(lines: Lines, asker: Asker, loading: options.Loading) -> dict[str,
     if isinstance(flags.get("draft"), Model):
         flags["draft"] = _files(asker.options["draft"])
     flags["calibrate"] = loading.calibrate or None  # Jobs that began before this flag existed must still resume.
+    flags["kv"] = None if loading.kv == "auto" else loading.kv  # Likewise.
     named = {f"--{name.replace('_', '-')}": value for name, value in flags.items() if value is not None}
     return {"the input": lines.digest, "the model": _files(asker.model)} | named
 
