@@ -1,17 +1,18 @@
 """Saves a hybrid benchmark model, with seeded random weights.
 
-python benchmarks/hybrid.py FOLDER [--previews]   # the shape of Qwen3.5-0.8B
-python benchmarks/hybrid.py FOLDER --mamba2       # the shape of Granite 4.0 H 1B
+python benchmarks/hybrid.py FOLDER [--previews] [--head]   # the shape of Qwen3.5-0.8B
+python benchmarks/hybrid.py FOLDER --mamba2                # the shape of Granite 4.0 H 1B
 
 It shows speed and agreement with transformers, never quality. The tokenizer is SmolLM2's.
 """
 
 import argparse
+import copy
 import json
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, GraniteMoeHybridConfig, Qwen3_5TextConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, GraniteMoeHybridConfig, PreTrainedModel, Qwen3_5TextConfig
 
 from tensorlift.frontend.checkpoint import clover
 
@@ -75,12 +76,21 @@ def save_mamba2_hybrid(folder: Path, config: GraniteMoeHybridConfig) -> None:
     path.write_text(json.dumps(fields, indent=2), encoding="utf-8")
 
 
-def save_hybrid(folder: Path, previews: bool = False) -> None:
+def head_tensors(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """A random prediction head, under the keys of Qwen3.5's. Its block is like the model's last layer."""
+    block, size = copy.deepcopy(model.model.layers[-1]), model.config.hidden_size
+    tensors = {f"layers.0.{name}": x for name, x in block.state_dict().items()}
+    tensors |= {f"{name}.weight": torch.zeros(size) for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    tensors["fc.weight"] = torch.randn(size, 2 * size) * model.config.initializer_range
+    return {f"mtp.{name}": x.to(model.dtype) for name, x in tensors.items()}
+
+
+def save_hybrid(folder: Path, previews: bool = False, head: bool = False) -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(hybrid()).bfloat16()
     if previews:
         clover.add_preview_weights(model)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, state_dict=model.state_dict() | (head_tensors(model) if head else {}))
     AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
 
 
@@ -90,8 +100,9 @@ if __name__ == "__main__":
     kinds = parser.add_mutually_exclusive_group()
     kinds.add_argument("--previews", action="store_true", help="add preview weights at their initial values")
     kinds.add_argument("--mamba2", action="store_true", help="save the Mamba-2 hybrid, of 1.5B parameters")
+    parser.add_argument("--head", action="store_true", help="add a prediction head to the Qwen3.5 shape")
     options = parser.parse_args()
     if options.mamba2:
         save_mamba2_hybrid(options.folder, mamba2_hybrid())
     else:
-        save_hybrid(options.folder, options.previews)
+        save_hybrid(options.folder, options.previews, options.head)

@@ -171,8 +171,8 @@ def _open(
 
 
 def _notices(directory: Path, engine: Engine, name: str) -> Iterator[str]:
-    if engine.image.checkpoint_note:
-        yield f"{name} {engine.image.checkpoint_note}"
+    for note in filter(None, (engine.image.checkpoint_note, engine.image.head_note)):
+        yield f"{name} {note}"
     if engine.image.context_note:
         yield engine.image.context_note
     yield from read_notices(directory)

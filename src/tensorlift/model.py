@@ -1,6 +1,7 @@
 """The Model that `load` returns."""
 
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from collections.abc import Sequence as Items
 from contextlib import contextmanager
@@ -130,6 +131,8 @@ class Model:
             raise BadValueError("save needs a model that tensorlift.load returned, with device='cpu'")
         if (self.engine, self.tokenizer) != self._as_loaded:
             raise BadValueError("this model cannot be saved: its engine or tokenizer was replaced")
+        if self.engine.head:
+            warnings.warn("An export leaves out the prediction head, so it may decode more slowly.", stacklevel=2)
         text = msgspec.structs.replace(
             self._text,
             stop_ids=self.stop_ids,

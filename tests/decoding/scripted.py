@@ -19,7 +19,7 @@ class ScriptedEngine(Engine):
         self.script, self.passes = script, []
         self.memory, self.to_host, self.draw_rows = HostMemory(), np.asarray, None
         self.weight_bytes = 0
-        sizes = {"context": context, "vocabulary": vocabulary, "id_limit": vocabulary, "max_rows": 512}
+        sizes = {"context": context, "vocabulary": vocabulary, "id_limit": vocabulary, "max_rows": 512, "head": None}
         self.image = SimpleNamespace(**sizes, pools=(), recurrent_bytes=0, arena_bytes=0, previews=False, padding=())
         self.image.calls = ()
 

@@ -15,12 +15,14 @@ FREE_REWIND = 32
 MAX_ROWS = 512
 # Each thread holds a block's scores, which grow with the square of this.
 MAX_BLOCK_ROWS = 128
+# The most hidden states that a reply keeps for a prediction head to read.
+MAX_HIDDEN_ROWS = 2048
 
 # A draft may ask for only some of the logits, in chunks of this many.
 SHORTLIST_CHUNK = 64
 
-# A row space stands for the number of its rows.
-PassValue = Literal[RowSpace, Port, "wanted_rows", "segments", "owners", "tiles", "shortlist"]
+# A row space stands for the number of its rows. The first "scored" of the wanted rows get logits.
+PassValue = Literal[RowSpace, Port, "scored", "wanted_rows", "segments", "owners", "tiles", "shortlist"]
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):
@@ -31,7 +33,7 @@ class Argument(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def is_pointer(self) -> bool:
-        return self.kind not in ("integer", "tokens", "wanted")
+        return self.kind not in ("integer", "tokens", "wanted", "scored")
 
 
 class Cost(msgspec.Struct, frozen=True):
@@ -92,11 +94,18 @@ class Image(msgspec.Struct, frozen=True):
     # What every load warns of: a context shorter than the config's or the one asked for, and unused tensors.
     context_note: str | None = None
     checkpoint_note: str | None = None
+    head_note: str | None = None  # why a checkpoint's prediction head is not there
     scratch_bytes: int = 0  # for each thread of a CPU
+    head: "Image | None" = None  # of the checkpoint's prediction head
 
     @property
     def calls(self) -> tuple[Call, ...]:
         return self.entries[LOGITS].calls
+
+    @property
+    def step_bytes(self) -> int:
+        """What a pass of one token reads, without keys and values."""
+        return sum(call.cost.bytes for call in self.calls)
 
     @property
     def vocabulary(self) -> int:

@@ -30,6 +30,9 @@ class Pass(NamedTuple):
     page_tables: list[list["array[int]"]]
     # Whether each chunk of the logits is wanted, if not all are. A backend may give −∞ for the others.
     shortlist: np.ndarray | None = None
+    hidden_in: np.ndarray | None = None  # for each row, if the plan takes hidden states
+    hidden_out: np.ndarray | None = None  # to be filled for each wanted row
+    unscored: int = 0  # so many of the last wanted rows get hidden states only
 
 
 class Memory(Protocol):
@@ -94,5 +97,8 @@ class Backend(Protocol):
 
     def compile(self, source: bytes, directory: Path) -> None: ...
 
-    def open(self, image: Image, stored: Mapping[str, np.ndarray], directory: Path) -> Executable:
-        """`stored` has the bytes of each `StoredFile`. The code's directory may be gone afterwards."""
+    def open(self, image: Image, stored: Mapping[str, np.ndarray], directory: Path, beside: Any = None) -> Executable:
+        """`stored` has the bytes of each `StoredFile`. The code's directory may be gone afterwards.
+
+        It takes turns with the executable `beside` it, if any, and may use that one's threads.
+        """

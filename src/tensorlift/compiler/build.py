@@ -15,6 +15,7 @@ from tensorlift.checkpoint.files import CONFIG
 from tensorlift.checkpoint.source import Source, code_hashes
 from tensorlift.compiler import cache
 from tensorlift.compiler.generate import build_image
+from tensorlift.compiler.head import add_head
 from tensorlift.compiler.settings import Settings
 from tensorlift.compiler.traced import write_trace
 from tensorlift.frontend.blocks import export_blocks
@@ -60,10 +61,12 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
         read = parameter_reader(model, checkpoint.parameter, settings.weights != "auto", checkpoint.format_of)
         export_blocks(model, folder, directory)
         traced = _program_stage(stages, folder, model, settings)
-        build_image(traced, read, directory, settings, stages, key, checkpoint.note)
+        planned = build_image(traced, read, directory, settings, stages, key, checkpoint.note)
+        if isinstance(checkpoint, Checkpoint):
+            add_head(checkpoint, planned, directory, settings)
         _write_layout(layout_of(model, checkpoint.dtype), directory)
     # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.
-    del checkpoint, model, read
+    del checkpoint, model, read, planned
     gc.collect()
 
 

@@ -71,8 +71,8 @@ def build_image(
     stages: Stages,
     parameters_key: object = None,
     checkpoint_note: str | None = None,
-) -> None:
-    """`parameters_key` stands for all that `read_parameter` may return."""
+) -> PlannedWeights:
+    """`parameters_key` stands for all that `read_parameter` may return. The result has the place of every stack."""
     backend, trace = settings.backend, read_trace(map_trace(traced))
     planned = plan_weights(trace, read_parameter, settings.weights, backend.caches_latents)
     plan, statics, stacks, places = planned
@@ -98,6 +98,7 @@ def build_image(
     # Among the refusals of a model that compiles, only those with advice cost its user speed or exactness.
     notices = [str(x) for x in statics.program.refusals if x.advice] + widening_notices(packed)
     (directory / _NOTICES).write_bytes(msgspec.json.encode(notices))
+    return planned._replace(places=places)
 
 
 def read_notices(directory: Path) -> list[str]:

@@ -54,7 +54,7 @@ def default_bytes(engine: Engine) -> int:
         return int(_SHARE_OF_FREE * free_bytes(engine.memory.block(1).device))
     free = system.available_memory()
     # Mapped weights and the untouched arena both count as free. Weights that do not fit are read again for each pass.
-    left = free - engine.weight_bytes - engine.image.arena_bytes - _HOST_RESERVE_BYTES
+    left = free - sum(x.weight_bytes + x.image.arena_bytes for x in (engine, engine.head) if x) - _HOST_RESERVE_BYTES
     return int(_SHARE_OF_FREE * max(left, free // 4))
 
 

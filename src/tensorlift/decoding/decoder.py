@@ -13,6 +13,7 @@ from tensorlift.decoding.sampling import Sampler
 from tensorlift.decoding.scoring import Scorer
 from tensorlift.decoding.transcript import Piece, Transcript
 from tensorlift.runtime.engine import Work
+from tensorlift.runtime.hidden import HiddenStates
 from tensorlift.runtime.sequence import Sequence
 
 
@@ -23,6 +24,7 @@ class Reply(NamedTuple):
     transcript: Transcript
     leader: "Decoder | None" = None  # another choice for this prompt, which reads it first
     scorer: Scorer | None = None
+    hidden: HiddenStates | None = None  # for a prediction head, which its passes then fill
 
 
 class Decoder:
@@ -35,7 +37,7 @@ class Decoder:
     mixes_sources = False  # in the latest round, whose time then says nothing about either
 
     def __init__(self, reply: Reply) -> None:
-        self.sequence, self.prompt, self._sampler, self.transcript, self.leader, self.scorer = reply
+        self.sequence, self.prompt, self._sampler, self.transcript, self.leader, self.scorer, self._hidden = reply
         self.ids = list(reply.prompt)  # and every token chosen since
         self.feed = Feed(reply.sequence, [])  # what the round is waiting for
         self.is_reading, self.is_in_round, self.is_cancelled = True, False, False
@@ -58,7 +60,9 @@ class Decoder:
 
     def lose_state(self) -> None:
         """Drafts that lay in the state are gone with it, so their round begins again."""
-        self.is_in_round &= self.feed.drafter is None
+        self.is_in_round &= self.feed.drafter is None and self.feed.hidden_in is None
+        if self._hidden:
+            self._hidden.restart(len(self.ids))
 
     def accept(self, work: Work, logits: DeviceArray) -> list[Piece]:
         """Takes the logits of a part of the feed. If that ends the round, returns what it adds to the reply."""
@@ -104,7 +108,8 @@ class Decoder:
             drafts = self._before_stop(forced[: min(self._room, MAX_WIDTH) - 1])
         # A retry drops the prompt's last token, and the next turn may drop how the template opened the reply.
         rewindable = FREE_REWIND if self.is_reading else len(drafts)
-        logits = yield Feed(self.sequence, self.ids[len(self.sequence) :] + drafts, 1 + len(drafts), rewindable)
+        unread = self.ids[len(self.sequence) :] + drafts
+        logits = yield Feed(self.sequence, unread, 1 + len(drafts), rewindable, hidden_out=self._hidden)
         tokens = []
         for token_id, draft in zip(self._picks(logits, drafts), [*drafts, None], strict=True):
             tokens.append(self._append(token_id))

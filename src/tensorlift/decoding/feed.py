@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorlift.backends.protocol import DeviceArray
 from tensorlift.runtime.engine import Engine, Work
+from tensorlift.runtime.hidden import HiddenStates
 from tensorlift.runtime.sequence import Sequence
 
 
@@ -23,6 +24,8 @@ class Feed(NamedTuple):
     drafter: Engine | None = None
     drafted: int = 0
     shortlist: np.ndarray | None = None
+    hidden_in: np.ndarray | None = None  # a row for each of `ids`, if the sequence is a prediction head's
+    hidden_out: HiddenStates | None = None
 
     @property
     def engine(self) -> Engine:
@@ -41,10 +44,16 @@ class Feed(NamedTuple):
         if self.block and not lag:
             return Work(self.sequence.state, self.block, len(self.block), previews=True)
         if not lag or lag + self.wanted <= rows:
-            work = self.sequence.next_work(lag + self.wanted, self.wanted, self.rewindable)
-            return work if self.shortlist is None else work._replace(shortlist=self.shortlist)
+            return self._part(lag + self.wanted, self.wanted, self.rewindable)
         later = self.wanted + max(lag - rows, 0)
-        return self.sequence.next_work(min(rows, lag), 0, max(self.rewindable - later, 0))
+        return self._part(min(rows, lag), 0, max(self.rewindable - later, 0))
+
+    def _part(self, rows: int, wanted: int, rewindable: int) -> Work:
+        work = self.sequence.next_work(rows, wanted, rewindable)
+        if self.shortlist is None and self.hidden_out is None:
+            return work
+        hidden_in = None if self.hidden_in is None else self.hidden_in[-(self.lag + self.wanted) :][:rows]
+        return work._replace(shortlist=self.shortlist, hidden_in=hidden_in, hidden_out=self.hidden_out)
 
 
 # Yields feeds, is sent the logits [rows, vocab] of each, and returns tokens.

@@ -11,16 +11,20 @@ from tensorlift.decoding.diffusion import Block, Denoiser, OwnPreview
 from tensorlift.decoding.drafting.lookup import Lookup
 from tensorlift.decoding.drafting.own_copy import OwnCopy
 from tensorlift.decoding.drafting.pacer import MAX_WIDTH, Pacer
+from tensorlift.decoding.drafting.prediction_head import HeadRecord, PredictionHead
 from tensorlift.decoding.drafting.smaller_model import SmallerModel
 from tensorlift.decoding.drafting.source import DraftSource, id_count
 from tensorlift.decoding.drafting.speculator import LossySpeculator, Speculator
 from tensorlift.errors import BadValueError
 from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.hidden import HiddenStates
 from tensorlift.runtime.sequence import Sequence
 
 MODES = ("auto", "causal", "draft", "denoise")
 # Which drafts pass the lossy rule depends on where rounds begin, so a width that followed the clock would not repeat.
 _LOSSY_WIDTH = 8
+# The first token comes from the prompt, and a draft must leave room for the token after it.
+_TOKENS_WITHOUT_DRAFTS = 2
 
 
 def check_options(decode: str, has_draft: bool, draft_width: int | None, lossy: bool) -> None:
@@ -39,6 +43,7 @@ def check_options(decode: str, has_draft: bool, draft_width: int | None, lossy: 
 class Modes:
     def __init__(self, blocks: BlockSettings) -> None:
         self.blocks, self.pacers = blocks, cache(Pacer)
+        self._head_record = HeadRecord()
         # A smaller model's sequence beside each of the larger one's, so that a chat reuses both.
         self._drafters: WeakKeyDictionary[Engine, WeakKeyDictionary[Sequence, Sequence]] = WeakKeyDictionary()
 
@@ -55,6 +60,9 @@ class Modes:
             return Decoder(reply)
         if decode == "denoise":
             return Denoiser(reply, self.blocks, on_block)
+        # A lossy reply depends on its drafts, and a head's depend on earlier replies.
+        if reply.sequence.engine.head and not lossy and reply.transcript.budget > _TOKENS_WITHOUT_DRAFTS:
+            reply = reply._replace(hidden=HiddenStates(len(reply.prompt), self._head_record.reach))
         sources = partial(self._sources, reply, draft)
         if lossy:
             return LossySpeculator(reply, sources, width=width or _LOSSY_WIDTH)
@@ -70,6 +78,8 @@ class Modes:
             if sequence not in beside or not draft.is_current(beside[sequence].state):
                 beside[sequence] = Sequence(draft)
             sources.append(SmallerModel(ids, reply.sampler, beside[sequence], engine))
+        if engine.head and reply.hidden:
+            sources.append(PredictionHead(ids, reply, engine.head, self._head_record))
         if engine.image.previews and self.blocks.mask_token_id < id_count(engine):
             sources.append(OwnPreview(ids, sequence, self.blocks))
         return [*sources, Lookup(ids)]

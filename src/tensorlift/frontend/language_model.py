@@ -62,9 +62,14 @@ def lift_language_model(
         program = with_preview(program, Logits(model), text_fields(model))
         if has_weights and length > 1:
             _check_single_token(model)
+    return with_values(program, constants, _context_note(length, context, trained, shortened_by))
+
+
+def with_values(program: Program, constants: dict[Symbol, Constant], context_note: str | None) -> LanguageModel:
+    length = program.context or 0
     tables = {symbol: _rows(x, length) for symbol, x in constants.items() if token_axes(x.shape)}
     values = {symbol: _as_floats(x.at(length)) for symbol, x in constants.items() if symbol not in tables}
-    return LanguageModel(program, values, tables, _context_note(length, context, trained, shortened_by))
+    return LanguageModel(program, values, tables, context_note)
 
 
 def _rows(table: Constant, context: int) -> Iterator[np.ndarray]:

@@ -6,6 +6,8 @@ from tensorlift.plan.steps import MatmulStep, MixerStep, RowStep, Step
 from tensorlift.plan.views import Buffer, Operands, View
 
 LOGITS, HIDDEN_STATES = "logits", "hidden_states"
+# Both from one pass. Only a model with a prediction head has it, and so does the head.
+LOGITS_AND_HIDDEN = "logits_and_hidden"
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,10 @@ class Translator:
         self._steps: list[Step] = []
         self._current: list[int] = []
         self._positions = View.whole(Buffer(1, "int32", port="positions"))
-        self._views: dict[Symbol, View] = dict.fromkeys(
-            program.inputs, View.whole(Buffer(1, "int32", port="ids")).reshaped(1, 1)
-        )
+        ids, *hidden_states = program.inputs
+        self._views = {ids: View.whole(Buffer(1, "int32", port="ids")).reshaped(1, 1)}
+        for x in hidden_states:
+            self._views[x] = View.whole(Buffer(self._shape(x)[-1], port="hidden_in")).reshaped(*self._shape(x))
         # For each value, the weight of the latest projection on the way to it.
         self._projections: dict[Symbol, tuple[int, Symbol]] = {}
 

@@ -12,7 +12,8 @@ RowSpace = Literal["tokens", "wanted"]
 # Indices are integers. Formulas compute in float32, and convert whatever they read and write.
 ElementType = Literal["float32", "int32"]
 # The buffers that each pass brings with it: a plan's inputs, and the output of the entry point that it runs.
-Port = Literal["ids", "positions", "output"]
+# A prediction head also takes hidden states, which a pass may give beside its output.
+Port = Literal["ids", "positions", "output", "hidden_in", "hidden_out"]
 
 
 @dataclass(eq=False)

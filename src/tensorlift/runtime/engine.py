@@ -14,11 +14,13 @@ from tensorlift.arithmetic import ceil_div
 from tensorlift.backends import files
 from tensorlift.backends.cpu import system
 from tensorlift.backends.image import MAX_BLOCK_ROWS, SHORTLIST_CHUNK, Image
-from tensorlift.backends.protocol import Backend, DeviceArray, Pass
+from tensorlift.backends.protocol import Backend, DeviceArray, Executable, Pass
 from tensorlift.backends.segment import Segment
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.forks import freed_in_children
 from tensorlift.plan import HIDDEN_STATES, LOGITS
+from tensorlift.plan.entries import LOGITS_AND_HIDDEN
+from tensorlift.runtime.hidden import HiddenStates
 from tensorlift.runtime.state import State
 from tensorlift.specs import Program
 from tensorlift.weights.store import MATRICES
@@ -34,6 +36,8 @@ class Work(NamedTuple):
     previews: bool = False
     drafted: int | None = None  # in a draft pass, the tokens that earlier ones have put after the state's own
     shortlist: np.ndarray | None = None  # whether each chunk of the logits is wanted, if not all are
+    hidden_in: np.ndarray | None = None  # a prediction head's input: a row for each token
+    hidden_out: HiddenStates | None = None  # takes those of the tokens that it wants
 
     @property
     def commits(self) -> bool:
@@ -50,7 +54,9 @@ class Work(NamedTuple):
 def _begin(batch: Sequence[Work]) -> Pass:
     shortlists = [work.shortlist for work in batch if work.shortlist is not None]
     union = np.any(shortlists, axis=0) if len(shortlists) == len(batch) else None
-    begun = Pass(array("i"), array("i"), array("q"), [], [], union)
+    given = [work.hidden_in for work in batch if work.hidden_in is not None]
+    hidden_in = np.ascontiguousarray(np.concatenate(given), np.float32) if given else None
+    begun = Pass(array("i"), array("i"), array("q"), [], [], union, hidden_in)
     for work in batch:
         segment = work.begin()
         begun.segments.append(segment._replace(first_row=len(begun.ids)))
@@ -59,6 +65,20 @@ def _begin(batch: Sequence[Work]) -> Pass:
         begun.positions.extend(range(segment.position, segment.position + len(work.ids)))
         begun.wanted_rows.extend(range(len(begun.ids) - work.wanted, len(begun.ids)))
     return begun
+
+
+def _wanting_hidden(begun: Pass, batch: Sequence[Work], width: int) -> tuple[Pass, list[list[int]]]:
+    """Adds the rows that are wanted only for their hidden states. Also gives each work's rows of `hidden_out`."""
+    scored, places = 0, []
+    for work, segment in zip(batch, begun.segments, strict=True):
+        skipped = max(work.hidden_out.first - segment.position, 0) if work.hidden_out else segment.rows
+        unscored = range(segment.first_row + skipped, segment.first_row + segment.rows - work.wanted)
+        start, scored = len(begun.wanted_rows), scored + work.wanted
+        begun.wanted_rows.extend(unscored)
+        with_logits = range(scored - min(work.wanted, segment.rows - skipped), scored)
+        places.append([*range(start, len(begun.wanted_rows)), *with_logits])
+    hidden_out = np.empty((len(begun.wanted_rows), width), np.float32)
+    return begun._replace(hidden_out=hidden_out, unscored=len(hidden_out) - scored), places
 
 
 def _state_layout(image: Image) -> object:
@@ -71,13 +91,21 @@ def _state_layout(image: Image) -> object:
 class Engine:
     """Threads may share an engine: their passes take turns."""
 
+    image: Image
     # Counts the replacements of the weights. A state holds what one version computed, and so goes with no other.
     weights_version = 0
     _is_half_replaced = False
     verifier: "Engine | None" = None  # whose states this one drafts on
+    head: "Engine | None" = None  # the checkpoint's prediction head
+    _hidden_in_width: int | None = None
 
-    def __init__(self, directory: Path, backend: Backend) -> None:
-        self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
+    def __init__(self, directory: Path, backend: Backend, head_of: "tuple[Engine, np.ndarray] | None" = None) -> None:
+        """A prediction head shares a model's matrices and its threads, and so takes turns with it."""
+        model, shared = head_of or (None, None)
+        if model and model.image.head:
+            self.image, self._hidden_in_width = model.image.head, model.image.entries[HIDDEN_STATES].width
+        else:
+            self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
         self.threads = backend.threads
         traced, packed, code = (directory / self.image.stages[stage] for stage in ("program", "weights", "code"))
         # Mapped now, since the directory may be gone by the time it is read.
@@ -86,9 +114,14 @@ class Engine:
         stored = {kind: system.map_file(path) for kind, path in paths.items()}
         self._stored_bytes = {kind: len(values) for kind, values in stored.items()}
         self.weight_bytes = sum(self._stored_bytes.values())
-        self._lock = freed_in_children(threading.Lock())
-        self.executable = executable = backend.open(self.image, stored, code)
+        if shared is not None:
+            stored |= {"matrices": shared, "head_matrices": stored["matrices"]}
+        self._lock: threading.Lock = model._lock if model else freed_in_children(threading.Lock())
+        self.executable: Executable = backend.open(self.image, stored, code, model and model.executable)
+        executable = self.executable
         self.memory, self.to_host, self.draw_rows = executable.memory, executable.to_host, executable.draw_rows
+        if self.image.head:
+            self.head = Engine(directory / self.image.stages["head"], backend, (self, stored["matrices"]))
 
     @cached_property
     def program(self) -> Program:
@@ -105,6 +138,8 @@ class Engine:
             self._is_half_replaced = True
             self.weights_version += 1
             self.executable.replace_stored(stored)
+            if self.head and "matrices" in stored:
+                self.head.executable.replace_stored({"matrices": stored["matrices"]})
             self._is_half_replaced = False
 
     def share_states_of(self, verifier: "Engine") -> None:
@@ -164,11 +199,23 @@ class Engine:
                 raise TensorliftError("update_weights was interrupted as it swapped the weights. Call it again")
             for work in batch:
                 (self.verifier or self).check_current(work.state)
-            output = self.executable.run(entry, _begin(batch), profile)
+            begun = _begin(batch)
+            if any(work.hidden_out for work in batch):
+                output = self._run_giving_hidden(batch, begun)
+            else:
+                output = self.executable.run(entry, begun, profile)
         for work in batch:
             if work.commits:
                 work.state.end_pass(len(work.ids))
         return output
+
+    def _run_giving_hidden(self, batch: Sequence[Work], begun: Pass) -> DeviceArray:
+        begun, places = _wanting_hidden(begun, batch, self.image.entries[HIDDEN_STATES].width)
+        logits = self.executable.run(LOGITS_AND_HIDDEN, begun, None)
+        for work, rows in zip(batch, places, strict=True):
+            if work.hidden_out and begun.hidden_out is not None and rows:
+                work.hidden_out.put(work.state.length + len(work.ids) - len(rows), begun.hidden_out[rows])
+        return logits
 
     def hidden_states(self, ids: list[int]) -> np.ndarray:
         if HIDDEN_STATES not in self.image.entries:
@@ -182,7 +229,7 @@ class Engine:
 
     def _check(self, batch: Sequence[Work]) -> None:
         rows, states, owner = 0, set(), self.verifier or self
-        for state, ids, wanted, rewindable, previews, drafted, shortlist in batch:
+        for state, ids, wanted, rewindable, previews, drafted, shortlist, hidden_in, hidden_out in batch:
             if (rows := rows + len(self.checked_ids(ids))) > self.image.max_rows:
                 raise BadValueError(f"a pass takes at most {self.image.max_rows} tokens")
             if state in states:
@@ -200,5 +247,9 @@ class Engine:
                 raise BadValueError(f"this state has no room to draft {len(ids)} tokens after {drafted}")
             if shortlist is not None and shortlist.shape != (ceil_div(self.image.vocabulary, SHORTLIST_CHUNK),):
                 raise BadValueError(f"a shortlist has one entry for each {SHORTLIST_CHUNK} tokens of the vocabulary")
+            if getattr(hidden_in, "shape", None) != (self._hidden_in_width and (len(ids), self._hidden_in_width)):
+                raise BadValueError("a prediction head takes a hidden state with each token, and a model takes none")
+            if hidden_out and (previews or drafted is not None or LOGITS_AND_HIDDEN not in self.image.entries):
+                raise BadValueError("only a model with a prediction head gives hidden states, and only as it commits")
             if state.length + (drafted or 0) + len(ids) > self.image.context or not 0 <= wanted <= len(ids):
                 raise BadValueError(f"cannot add {len(ids)} tokens to {state.length} and return logits for {wanted}")

@@ -5,15 +5,19 @@ from array import array
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.cpu.memory import HOST, MOST_SLAB_PAGES
-from tensorlift.backends.image import FREE_REWIND, PAGE_TOKENS, Image, Pool
+from tensorlift.backends.image import FREE_REWIND, MAX_HIDDEN_ROWS, PAGE_TOKENS, Image, Pool
 from tensorlift.backends.protocol import DeviceArray, Memory
 from tensorlift.backends.segment import Segment
 from tensorlift.errors import TensorliftError
+from tensorlift.plan import HIDDEN_STATES
 
 
 def peak_bytes(image: Image, tokens: int) -> int:
     """The most that a state without slabs holds on its way to so many tokens, while it copies what a fork shares."""
     total = 2 * image.recurrent_bytes
+    if head := image.head:
+        total += peak_bytes(head, min(tokens, head.context))
+        total += 4 * image.entries[HIDDEN_STATES].width * min(tokens, MAX_HIDDEN_ROWS)
     for pool in image.pools:
         # A window need not start at a page's first token.
         held = tokens if pool.reach is None else min(tokens, pool.reach + FREE_REWIND + image.max_rows + PAGE_TOKENS)

@@ -47,6 +47,8 @@ class CpuBackend(NamedTuple):
         (directory / files.CODE).write_bytes(jit.object_code(source.decode(), self.target))
         (directory / files.SOURCE).write_bytes(source)
 
-    def open(self, image: Image, stored: Mapping[str, np.ndarray], directory: Path) -> CpuExecutable:
+    def open(
+        self, image: Image, stored: Mapping[str, np.ndarray], directory: Path, beside: CpuExecutable | None = None
+    ) -> CpuExecutable:
         code, source = (directory / files.CODE).read_bytes(), system.map_file(directory / files.SOURCE)
-        return CpuExecutable(image, code, source, stored, self.target, self.threads)
+        return CpuExecutable(image, code, source, stored, self.target, beside.team if beside else self.threads)

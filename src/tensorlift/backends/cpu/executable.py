@@ -14,7 +14,7 @@ from tensorlift.backends.cpu import ceilings, jit, system
 from tensorlift.backends.cpu.memory import HOST
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, CallList, NativeCall, Team
-from tensorlift.backends.image import SHORTLIST_CHUNK, Entry, Image, PassValue
+from tensorlift.backends.image import SHORTLIST_CHUNK, Argument, Entry, Image, PassValue
 from tensorlift.backends.protocol import Meter, Pass
 
 # A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
@@ -27,12 +27,19 @@ class CpuExecutable:
     memory, draw_rows = HOST, None
 
     def __init__(
-        self, image: Image, code: bytes, ir: np.ndarray, stored: Mapping[str, np.ndarray], target: Target, threads: int
+        self,
+        image: Image,
+        code: bytes,
+        ir: np.ndarray,
+        stored: Mapping[str, np.ndarray],
+        target: Target,
+        team: Team | int,
     ) -> None:
+        """`team` is a number of threads, or another image's team. Two teams would spin on each other's cores."""
         self._image, self._ir, self._target = image, ir, target
         kernels = {call.kernel for entry in image.entries.values() for call in entry.calls}
         self._library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
-        self.team = Team(self._library, threads, image.scratch_bytes)
+        self.team = team if isinstance(team, Team) else Team(self._library, team, image.scratch_bytes)
         self._arena = system.zeroed_memory(image.arena_bytes)
         self._whole_head = np.ones(ceil_div(image.vocabulary, SHORTLIST_CHUNK), bool)
         self._whole_address = self._whole_head.ctypes.data
@@ -52,7 +59,8 @@ class CpuExecutable:
 
     def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> np.ndarray:
         segments = array("q", chain([len(batch.segments)], *batch.segments))
-        output = np.empty((len(batch.wanted_rows), self._image.entries[entry].width), np.float32)
+        scored = len(batch.wanted_rows) - batch.unscored
+        output = np.empty((scored, self._image.entries[entry].width), np.float32)
         if batch.shortlist is not None:
             output.fill(-np.inf)
         values: dict[PassValue, int] = {
@@ -65,6 +73,10 @@ class CpuExecutable:
             "output": output.ctypes.data,
             "shortlist": self._whole_address if batch.shortlist is None else batch.shortlist.ctypes.data,
         }
+        if batch.hidden_in is not None:
+            values["hidden_in"] = batch.hidden_in.ctypes.data
+        if batch.hidden_out is not None:
+            values["hidden_out"], values["scored"] = batch.hidden_out.ctypes.data, scored
         self.launch(entry, values, profile)
         return output
 
@@ -102,7 +114,9 @@ class _CallTable:
 
         calls, address = [], self._arguments.ctypes.data
         for call, own in zip(entry.calls, by_call, strict=True):
-            stream = bases["matrices"] + call.stream.offset, call.stream.items, call.stream.item_bytes
+            weights = call.arguments.get("weights")
+            file = weights.kind if isinstance(weights, Argument) and call.stream.items else "matrices"
+            stream = bases[file] + call.stream.offset, call.stream.items, call.stream.item_bytes
             calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
             address += 8 * len(own)
         self.schedule = CallList(calls)

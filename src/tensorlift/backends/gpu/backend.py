@@ -45,6 +45,8 @@ class GpuBackend(NamedTuple):
     def compile(self, source: bytes, directory: Path) -> None:
         (directory / files.DESCRIPTIONS).write_bytes(source)
 
-    def open(self, image: Image, stored: Mapping[str, np.ndarray], directory: Path) -> GpuExecutable:
+    def open(
+        self, image: Image, stored: Mapping[str, np.ndarray], directory: Path, beside: object = None
+    ) -> GpuExecutable:
         kernels = msgspec.msgpack.decode((directory / files.DESCRIPTIONS).read_bytes(), type=dict[str, AnyKernel])
         return GpuExecutable(image, kernels, stored, self.device)

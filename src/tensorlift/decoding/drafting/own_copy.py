@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from tensorlift.backends.image import Image
 from tensorlift.decoding.drafting.source import Price
 from tensorlift.decoding.drafting.stepwise import StepwiseSource
 from tensorlift.decoding.feed import Feed
@@ -17,7 +16,7 @@ class OwnCopy(StepwiseSource):
     def __init__(self, ids: list[int], sampler: Sampler, sequence: Sequence, copy: Engine) -> None:
         super().__init__(ids, sampler, copy, sequence.engine)
         self._sequence, self._copy = sequence, copy
-        self.price = Price(per_draft=_step_bytes(copy.image) / _step_bytes(sequence.engine.image))
+        self.price = Price(per_draft=copy.image.step_bytes / sequence.engine.image.step_bytes)
 
     def chances(self) -> Iterator[float]:
         state = self._sequence.state
@@ -34,7 +33,3 @@ class OwnCopy(StepwiseSource):
     def _unread(self) -> list[int]:
         """The last token, and any that a grammar forced."""
         return self._ids[len(self._sequence) :]
-
-
-def _step_bytes(image: Image) -> int:
-    return sum(call.cost.bytes for call in image.calls)

@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator
 
-from tensorlift.decoding.drafting.source import ROW_COST, Grant, Price
+from tensorlift.decoding.drafting.source import ROUNDS_AHEAD, ROW_COST, Grant, Price
 from tensorlift.decoding.drafting.stepwise import StepwiseSource
 from tensorlift.decoding.feed import Feed, Round
 from tensorlift.decoding.sampling import Sampler
 from tensorlift.runtime.engine import Engine
 from tensorlift.runtime.sequence import Sequence
-
-# A reply is taken to last at least this many more rounds.
-_ROUNDS_AHEAD = 16
 
 
 class SmallerModel(StepwiseSource):
@@ -52,4 +49,4 @@ class SmallerModel(StepwiseSource):
     def catch_up_cost(self) -> float:
         """Catching up pays only over later rounds, and the longer a reply has lasted, the longer it may go on."""
         lag = max(len(self._ids) - len(self._sequence) - 2, 0)  # An ordinary round may have two tokens to read.
-        return lag * ROW_COST * self.price.per_draft / (_ROUNDS_AHEAD + self._idle_rounds)
+        return lag * ROW_COST * self.price.per_draft / (ROUNDS_AHEAD + self._idle_rounds)

@@ -10,6 +10,8 @@ from tensorlift.runtime.engine import Engine
 
 # Until it is measured, a further row is taken to cost this share of a pass of one.
 ROW_COST = 0.1
+# A reply is taken to last at least this many more rounds.
+ROUNDS_AHEAD = 16
 # A source starts as if it had been right about 2.4 drafts of 3. It drifts back to that, so a bad one is tried again.
 _PRIOR_HITS, _PRIOR_TRIALS, _MEMORY_PER_TOKEN = 2.4, 3.0, 0.99
 _PRIOR_TRIALS_OF_CLASS = 6
@@ -62,6 +64,9 @@ class DraftSource(ABC):
     def catch_up_cost(self) -> float:
         """What the next round would cost beyond the price."""
         return 0.0
+
+    def lose_state(self) -> None:  # noqa: B027
+        """The reply is preempted, and gives up the memory that a server's budget counts for it."""
 
     @abstractmethod
     def chances(self) -> Iterable[float]:

@@ -23,6 +23,12 @@ class Speculator(Decoder):
         """`width` is the rows per pass, if they are not to be chosen by measurement."""
         super().__init__(reply)
         self._make_sources, self.always_drafts, self._width = sources, always, width
+        self._sources: list[DraftSource] = []
+
+    def lose_state(self) -> None:
+        super().lose_state()
+        for source in self._sources:
+            source.lose_state()
 
     def offers(self, most: int) -> dict[DraftSource, int]:
         if self._width:

@@ -12,10 +12,19 @@ from typing import Protocol
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    WeightTransform,
+    dot_natural_key,
+    rename_source_key,
+)
 
 _MULTI_TOKEN_PREDICTION = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head|\w*(mtp|nextn)\w*)\.")
 _read_whole = methodcaller("read")
+
+# None stands for those that transformers has registered for the model.
+Transforms = list[WeightTransform] | None
 
 
 class Stored(Protocol):
@@ -81,8 +90,8 @@ class Assembly:
 class Renamer:
     """From a key as a checkpoint has it to the model's name for that tensor."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
-        transforms = get_model_conversion_mapping(model)
+    def __init__(self, model: PreTrainedModel, transforms: Transforms = None) -> None:
+        transforms = transforms or get_model_conversion_mapping(model)
         self._renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         self._converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
         self._prefix = model.base_model_prefix
@@ -95,9 +104,11 @@ class Renamer:
         return (key, None) if name not in self.state and key in self.state else (name, pattern)
 
 
-def plan_assemblies(model: PreTrainedModel, tensors: Mapping[str, Stored]) -> dict[str, Assembly]:
+def plan_assemblies(
+    model: PreTrainedModel, tensors: Mapping[str, Stored], transforms: Transforms = None
+) -> dict[str, Assembly]:
     """An assembly for each name in the model's state dict that the checkpoint supplies. Reads no weights."""
-    renamer = Renamer(model)
+    renamer = Renamer(model, transforms)
     assemblies: dict[str, Assembly] = {}
     # Experts are stacked in the order they are added, so expert 2 must come before expert 10.
     for key in sorted(tensors, key=dot_natural_key):

@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from pathlib import Path
 
 import torch
+from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from tensorlift.checkpoint.coded import Coded, Format
@@ -15,7 +16,7 @@ from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
 from tensorlift.frontend.checkpoint.config import model_class, read_config
-from tensorlift.frontend.checkpoint.conversion import Assembly, plan_assemblies, unused_parts
+from tensorlift.frontend.checkpoint.conversion import Assembly, Stored, Transforms, plan_assemblies, unused_parts
 from tensorlift.frontend.checkpoint.quantised.layout import Layout
 from tensorlift.frontend.checkpoint.quantised.matrices import with_matrices
 from tensorlift.frontend.checkpoint.quantised.rows import Assembler
@@ -25,43 +26,24 @@ from tensorlift.frontend.checkpoint.skeleton import allocate_parameters, build_o
 from tensorlift.frontend.checkpoint.tensors import FLOAT_TYPES, StoredTensor, stored_tensors
 
 
-class Checkpoint:
-    """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values."""
+class Weights:
+    """The values of a model's tensors, read one at a time from the stored ones that make them."""
 
-    def __init__(self, folder: Path, adapter: Path | None = None, trusts_code: bool = False) -> None:
-        self.folder = folder
-        config = read_config(folder, trusts_code)
-        self.stored = stored_tensors(folder)
-        with quietly(f"transformers cannot build the model in {folder}"):
-            self.model = build_on_meta(model_class(folder, config, trusts_code), config)
-            if clover.has_preview(config, self.stored):
-                clover.add_preview_weights(self.model)
-            self.tensors = with_matrices(self.model, self.stored, read_schemes(folder))
-            self._assemblies, self._assembler = plan_assemblies(self.model, self.tensors), Assembler(self.model)
-            self._refuse_undeclared_formats()
-            self._tie_parameters()
-            self._check_empty_parameters()
-            self._check_last_layers()
-            compute_buffers(self.model)
-            self._adapter = Adapter(adapter, self.model, folder) if adapter else None
-            self._read_persistent_buffers()
-            allocate_parameters(self.model)
-            unused = unused_parts(self.model, self.tensors)
-        # For the user, about a checkpoint that runs nonetheless. The cache keeps the note, which a copy shares.
-        self.unused_note: str | None = None
-        if unused:
-            parts = unused[0] if len(unused) == 1 else f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
-            self.unused_note = f"stores {parts}, which its config.json leaves unused."
+    _adapter: Adapter | None = None
 
-    @property
-    def note(self) -> str | None:
-        """All that the user should know of, to follow the model's name."""
-        widened = [form for name in self._state if (form := self._stored_format(name)) and not self.format_of(name)]
-        if not widened:
-            return self.unused_note
-        changed = f"{len(widened)} of its {widened[0].name} matrices"
-        note = f"has an adapter that changes {changed}, which are widened to float32."
-        return f"{note} It {self.unused_note}" if self.unused_note else note
+    def __init__(
+        self, folder: Path, model: PreTrainedModel, tensors: Mapping[str, Stored], transforms: Transforms = None
+    ) -> None:
+        self.folder, self.model, self.tensors = folder, model, tensors
+        self._assemblies, self._assembler = plan_assemblies(model, tensors, transforms), Assembler(model)
+        self._refuse_undeclared_formats()
+
+    def _find_aliases(self) -> None:
+        """Once the model is tied, and before anything is read by name."""
+        self._state = self.model.state_dict(keep_vars=True)
+        self._names: dict[torch.Tensor, list[str]] = defaultdict(list)
+        for name, tensor in self._state.items():
+            self._names[tensor].append(name)
 
     def shape(self, name: str) -> torch.Size:
         return self._state[name].shape
@@ -179,6 +161,42 @@ class Checkpoint:
                     if isinstance(stored, StoredTensor) and not stored.is_plain_float:
                         raise self._quantised(stored)
 
+
+class Checkpoint(Weights):
+    """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values."""
+
+    def __init__(self, folder: Path, adapter: Path | None = None, trusts_code: bool = False) -> None:
+        config = read_config(folder, trusts_code)
+        self.stored = stored_tensors(folder)
+        with quietly(f"transformers cannot build the model in {folder}"):
+            model = build_on_meta(model_class(folder, config, trusts_code), config)
+            if clover.has_preview(config, self.stored):
+                clover.add_preview_weights(model)
+            super().__init__(folder, model, with_matrices(model, self.stored, read_schemes(folder)))
+            self._tie_parameters()
+            self._check_empty_parameters()
+            self._check_last_layers()
+            compute_buffers(self.model)
+            self._adapter = Adapter(adapter, self.model, folder) if adapter else None
+            self._read_persistent_buffers()
+            allocate_parameters(self.model)
+            unused = unused_parts(self.model, self.tensors)
+        # For the user, about a checkpoint that runs nonetheless. The cache keeps the note, which a copy shares.
+        self.unused_note: str | None = None
+        if unused:
+            parts = unused[0] if len(unused) == 1 else f"{len(unused)} parts, from {unused[0]} to {unused[-1]}"
+            self.unused_note = f"stores {parts}, which its config.json leaves unused."
+
+    @property
+    def note(self) -> str | None:
+        """All that the user should know of, to follow the model's name."""
+        widened = [form for name in self._state if (form := self._stored_format(name)) and not self.format_of(name)]
+        if not widened:
+            return self.unused_note
+        changed = f"{len(widened)} of its {widened[0].name} matrices"
+        note = f"has an adapter that changes {changed}, which are widened to float32."
+        return f"{note} It {self.unused_note}" if self.unused_note else note
+
     def _check_empty_parameters(self) -> None:
         """Nothing reads a parameter without elements, so a size of 0 would never be compared with the stored one."""
         for name, parameter in self.model.named_parameters():
@@ -206,11 +224,7 @@ class Checkpoint:
                 if is_quantised or not torch.equal(*(self._assemble(name, state[name].shape) for name in pair)):
                     del ties[pair[0]]
         self.model.tie_weights(recompute_mapping=False)
-
-        self._state = self.model.state_dict(keep_vars=True)
-        self._names: dict[torch.Tensor, list[str]] = defaultdict(list)
-        for name, tensor in self._state.items():
-            self._names[tensor].append(name)
+        self._find_aliases()
 
     def _read_persistent_buffers(self) -> None:
         optional = self.model._keys_to_ignore_on_load_missing or ()
