@@ -33,7 +33,7 @@ class Guesser(NeuralSource):
 
     def propose(self, grant):
         yield from ()
-        return [TEXT[n] if self.knows(n) else 3 for n in range(len(self._ids), len(self._ids) + grant.count)]
+        return [TEXT[n] if self.knows(n) else 3 for n in range(len(self._ids), len(self._ids) + grant.drafts)]
 
 
 @pytest.fixture

@@ -102,6 +102,6 @@ class OwnPreview(NeuralSource):
 
     def propose(self, grant: Grant) -> Round:
         mask = self._settings.mask_token_id
-        logits = yield Feed(self._sequence, [], block=[self._ids[-1]] + [mask] * grant.count, is_draft=True)
+        logits = yield Feed(self._sequence, [], block=[self._ids[-1]] + [mask] * grant.drafts, is_draft=True)
         logits[:, mask] = -np.inf
         return list(logits[1:].argmax(1).tolist())

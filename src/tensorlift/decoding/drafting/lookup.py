@@ -42,7 +42,7 @@ class Lookup(DraftSource):
         yield from ()  # It needs no pass.
         assert self._best is not None
         # A copy that reaches the end of the text goes on with what it has itself copied.
-        return list(islice(cycle(self._ids[self._best + 1 : self._best + 1 + grant.count]), grant.count))
+        return list(islice(cycle(self._ids[self._best + 1 : self._best + 1 + grant.drafts]), grant.drafts))
 
     def extension(self, drafts: list[int]) -> Iterator[tuple[int, float]]:
         ids, tail = self._ids, (self._ids[-len(_PRIOR) :] + drafts)[::-1]

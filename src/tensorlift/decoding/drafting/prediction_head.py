@@ -66,7 +66,7 @@ class PredictionHead(StepwiseSource):
         sequence = self._sequence
         sequence.rewind(self._agreed)
         follows_on = self._hidden.first == self._next_position and sequence.state.length == self._agreed
-        if not follows_on or self._agreed + self._unread + max(grant.count, grant.most) - 1 > sequence.context:
+        if not follows_on or self._agreed + self._unread + max(grant.drafts, grant.most) - 1 > sequence.context:
             self.lose_state()
         self._agreed, self._next_position = self._agreed + self._unread, len(self._ids) - 1
         return (yield from super().propose(grant))

@@ -27,7 +27,7 @@ class Price(NamedTuple):
 class Grant(NamedTuple):
     """What a source may draft in one round."""
 
-    count: int
+    drafts: int
     # One that knows how sure it is may stop early, or go on to `most`: while a further draft is this likely to stand.
     most: int = 0
     least_survival: float = 0.0

@@ -35,7 +35,7 @@ class StepwiseSource(NeuralSource):
         drafts: list[int] = []
         self._classes, self.survival = [], 1.0
         shortlist = None if grant.is_greedy else self._shortlist.chunks()
-        while len(drafts) < max(grant.count, grant.most):
+        while len(drafts) < max(grant.drafts, grant.most):
             logits = yield self._feed(drafts)._replace(shortlist=shortlist)
             # Vocabularies are padded to different sizes.
             row = np.full(self._vocabulary, -np.inf, np.float32)

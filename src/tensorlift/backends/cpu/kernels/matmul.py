@@ -9,7 +9,7 @@ from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRow
 from tensorlift.backends.cpu.kernels.formulas import Epilogue, RowEmitter
 from tensorlift.backends.cpu.kernels.products import BlockProduct, tile_for
 from tensorlift.backends.cpu.kernels.tile import Tile
-from tensorlift.backends.cpu.values import CACHE_LINE, I64, Int, Pointer, Variable
+from tensorlift.backends.cpu.values import CACHE_LINE, I64, Bool, Int, Pointer, Variable
 from tensorlift.backends.image import SHORTLIST_CHUNK
 from tensorlift.plan.formula import X
 from tensorlift.weights.packing import AnyPanels
@@ -93,7 +93,7 @@ class MatmulKernel:
                             for pointer in target, *beside.values():
                                 (pointer + column).prefetch()
 
-    def _is_listed(self, k: Kernel, shortlist: Pointer, first: Int, end: Int) -> Int:
+    def _is_listed(self, k: Kernel, shortlist: Pointer, first: Int, end: Int) -> Bool:
         width, listed = self.panels.width, Variable(k.index(0))
         left, right = first * width, (end * width).min(self.outputs)
         for chunk in k.range(left // SHORTLIST_CHUNK, right.ceil_div(SHORTLIST_CHUNK)):
