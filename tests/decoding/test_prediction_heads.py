@@ -1,10 +1,12 @@
 """Prediction heads, from a checkpoint's tensors to replies."""
 
+import json
 import re
 import shutil
 from functools import cache
 
 import numpy as np
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -70,9 +72,9 @@ def model(saved, request):
 
 
 @torch.no_grad()
-def expected_logits(folder, text, dtype=torch.float32):
+def expected_logits(folder, text):
     """By transformers' own loader and loop, for each token but the first."""
-    main = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    main = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     main.config.num_mtp_layers, main.config.mtp_layer_types = 1, ["full_attention"]
     main._keys_to_ignore_on_load_unexpected = [r"^mtp\.", r"model\.layers\.2\."]
     head, text = MtpModel.from_pretrained(main).eval(), torch.tensor([text])
@@ -92,6 +94,19 @@ def head_logits(model, text):
 def test_a_heads_logits_are_those_of_transformers(saved, kind):
     found = head_logits(tensorlift.load(saved(kind), threads=1), ids(150))
     assert relative_rms_error(found, expected_logits(saved(kind), ids(150))) <= FLOAT32_LIMIT
+
+
+def test_qwen3_5_has_its_head_in_the_published_multimodal_layout(saved, tmp_path):
+    text = saved("qwen3_5_text")
+    config = {"model_type": "qwen3_5", "architectures": ["Qwen3_5ForConditionalGeneration"]}
+    config["tie_word_embeddings"] = True
+    config["text_config"] = json.loads((text / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tensors = load_file(text / "model.safetensors")
+    tensors = {re.sub(r"^model\.(language_model\.)?", "model.language_model.", key): x for key, x in tensors.items()}
+    save_file(tensors | {"model.visual.merger.norm.weight": torch.ones(8)}, tmp_path / "model.safetensors")
+    found = head_logits(tensorlift.load(tmp_path, threads=1), ids(60))
+    assert relative_rms_error(found, expected_logits(text, ids(60))) <= FLOAT32_LIMIT
 
 
 def test_the_head_stores_no_matrix_of_the_models(model):
@@ -247,6 +262,30 @@ def test_new_weights_reach_the_matrices_that_the_head_shares(saved):
     logits = head.run([Work(head.new_state(), [3], 1, hidden_in=np.ones((1, 54)), hidden_out=hidden)])
     assert relative_rms_error(logits, hidden.take(1) @ new.lm_head.weight.detach().numpy().T) <= FLOAT32_LIMIT
     assert model.generate(ids(9), 20, decode="draft").token_ids == model.generate(ids(9), 20, decode="causal").token_ids
+
+
+def test_an_adapter_leaves_the_head_to_draft_for_the_merged_model(saved, tmp_path):
+    config = peft.LoraConfig(init_lora_weights=False, target_modules=["up_proj", "lm_head"])
+    tuned = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(saved("llama")), config)
+    tuned.save_pretrained(tmp_path, save_embedding_layers=False)
+    head, hidden = tensorlift.load(saved("llama"), adapter=tmp_path, threads=1).engine.head, HiddenStates(0, 0)
+    logits = head.run([Work(head.new_state(), [3], 1, hidden_in=np.ones((1, 54)), hidden_out=hidden)])
+    expected = tuned.lm_head(torch.from_numpy(hidden.take(1))).detach().numpy()
+    assert relative_rms_error(logits, expected) <= FLOAT32_LIMIT
+
+
+def test_a_head_drafts_beside_the_models_own_copy_and_an_8_bit_cache(saved, first_drafts):
+    model = tensorlift.load(saved("llama"), threads=1, kv="int8")
+    for options in {"decode": "draft"}, {"draft": "self"}, {"decode": "draft", "draft": "self"}:
+        reply = model.generate(ids(40), 60, 1.0, 0, frequency_penalty=0.5, **options)
+        assert reply.token_ids == alone(model, ids(40), 60)
+    assert first_drafts
+
+
+def test_a_gpu_says_that_it_runs_no_head(saved):
+    pytest.importorskip("triton")
+    with pytest.warns(match="makes no drafts: heads run only on a CPU"):
+        assert tensorlift.load(saved("llama"), device="cuda").engine.head is None
 
 
 def test_a_head_starts_again_at_the_end_of_its_context(saved, monkeypatch, first_drafts):
