@@ -34,7 +34,8 @@ def seconds(action: Action) -> float:
 
 
 def report(name: str, ratios: list[float]) -> None:
-    print(f"{name}: {median(ratios):.3f} ({min(ratios):.3f}–{max(ratios):.3f})", flush=True)
+    lower, middle, upper = np.percentile(ratios, [25, 50, 75])
+    print(f"{name}: {middle:.3f}, with quartiles of {lower:.3f} and {upper:.3f}", flush=True)
 
 
 def commit(engine: Engine, state: State, rows: int, wanted: int, kept: int, width: int = 0, **options: object) -> None:
@@ -56,12 +57,17 @@ def passes(engine: Engine, head: Engine, repeats: int) -> None:
     actions = {"A step that gives its hidden state": partial(commit, engine, state, 1, 1, 1), "A draft": draft}
     for parts in 4, 8:
         actions[f"A draft from 1/{parts} of the vocabulary"] = partial(draft, shortlist=chunks < len(chunks) / parts)
-    for rows in 2, 3, 4, 8:
+    for rows in 2, 4, 8:
         actions[f"Verifying {rows} rows"] = partial(commit, engine, state, rows, rows, rows // 2)
-    print(f"A step: {1e3 * median(seconds(step) for _ in range(repeats)):.1f} ms")
-    for name, action in actions.items():
-        times = [[seconds(each) for each in (step, action, step)] for _ in range(repeats)]
-        report(name, [(itself + after) / before - 1 for before, itself, after in times])
+    actions["A step"] = step
+    times: dict[str, list[float]] = defaultdict(list)
+    for _ in range(repeats):
+        for name, action in actions.items():
+            is_verifying = name.startswith("Verifying")
+            times[name].append(seconds(action) + (seconds(step) - seconds(step) if is_verifying else 0))
+    print(f"A step takes {1e3 * median(times['A step']):.1f} ms")
+    for name, each in times.items():
+        report(f"{name}, in steps", [x / median(times["A step"]) for x in each])
 
 
 def replies(model: tensorlift.Model, repeats: int, prompt_tokens: int, tokens: int) -> None:
@@ -84,7 +90,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model")
     parser.add_argument("--weights", default="auto")
-    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--repeats", type=int, default=15)
     parser.add_argument("--replies", action="store_true", help="time whole replies instead of single passes")
     arguments = parser.parse_args()
     loaded = tensorlift.load(arguments.model, arguments.weights)
