@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.pages import PageLayout
-from tensorlift.backends.cpu.ops.matrices import transposed
+from tensorlift.backends.cpu.shuffles import transposed
 from tensorlift.backends.cpu.values import I16, I32, Int, Lanes, Pointer
 
 
