@@ -10,7 +10,7 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.factors import Depths, factor, unit_for
-from tensorlift.backends.cpu.ops.matrices import transposed
+from tensorlift.backends.cpu.shuffles import transposed
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Variable
 
 # Whole tiles and whole vectors on every target.

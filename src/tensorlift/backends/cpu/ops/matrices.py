@@ -1,11 +1,12 @@
 """Small float32 matrices in a thread's own memory: their products and transposes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.formulas import row_sum
 from tensorlift.backends.cpu.matrix import Matrix
+from tensorlift.backends.cpu.shuffles import transposed
 from tensorlift.backends.cpu.targets.units import Sums
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
 
@@ -73,23 +74,3 @@ def _transpose(k: Kernel, target: Pointer, down: Int, source: Pointer, across: I
             block = [source[Lanes((top + row) * across + left)] for row in range(k.lanes)]
             for row, vector in enumerate(transposed(block)):
                 target[Lanes((left + row) * down + top)] = vector
-
-
-def transposed(block: list[Float]) -> list[Float]:
-    """A square of vectors. Within groups of four lanes, shuffles are cheap; between them, whole groups move."""
-    size = len(block)
-
-    def exchanged(distance: int, pick: Callable[[int, int], int]) -> list[Float]:
-        return [
-            block[row & ~distance].shuffled(
-                [pick(lane, bool(row & distance)) for lane in range(size)], block[row | distance]
-            )
-            for row in range(size)
-        ]
-
-    block = exchanged(1, lambda lane, upper: (lane & ~3) + 2 * upper + lane % 4 // 2 + lane % 2 * size)
-    block = exchanged(2, lambda lane, upper: (lane & ~3) + 2 * upper + lane % 2 + lane % 4 // 2 * size)
-    block = [block[(row & ~3) + (0, 2, 1, 3)[row % 4]] for row in range(size)]
-    for bit in (4, 8)[: size // 8]:
-        block = exchanged(bit, lambda lane, upper: (lane & ~bit) + bit * upper + bool(lane & bit) * size)  # noqa: B023
-    return block
