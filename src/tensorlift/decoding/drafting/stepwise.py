@@ -13,7 +13,7 @@ from tensorlift.runtime.engine import Engine
 
 # Drafts fall into classes by the probability that their source gives them. Each class has a chance to begin with.
 _CONFIDENCES = (0.1, 0.25, 0.4, 0.6, 0.8)
-_PRIOR = (0.4, 0.55, 0.68, 0.8, 0.92, 0.97)
+_PRIOR = (0.5, 0.6, 0.68, 0.82, 0.92, 0.98)
 
 
 class StepwiseSource(NeuralSource):
