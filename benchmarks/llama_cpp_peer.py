@@ -17,6 +17,9 @@ from tensorlift.checkpoint.source import locate
 TYPES = {"auto": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 WARM_UP_TOKENS = 16
 SHORT_CONTEXT = 512
+_GGML_F16, _GGML_Q8_0 = 1, 8
+# The cache's types lie within so many words of a context's parameters.
+_CONTEXT_WORDS = 20
 
 
 def _run(*command: object) -> bytes:
@@ -49,6 +52,15 @@ def _call(library: ctypes.CDLL, name: str, result: type | None, *arguments: obje
     function = library[f"llama_{name}"]
     function.restype = result
     return function(*arguments)
+
+
+def _cache_in_q8_0(parameters: _Parameters) -> None:
+    """The types of keys and values move between versions. They follow a null callback and its null argument."""
+    words, both = list(parameters.words), 1 << 32 | 1
+    places = [n for n in range(2, _CONTEXT_WORDS) if words[n - 2 : n + 1] == [0, 0, _GGML_F16 * both]]
+    if len(places) != 1:
+        sys.exit("cannot find the cache's types among this llama.cpp's parameters")
+    parameters.words[places[0]] = _GGML_Q8_0 * both
 
 
 class LlamaCpp:
@@ -96,13 +108,16 @@ class LlamaCpp:
             print(f"llama.cpp made {path.name} in {time.perf_counter() - started:.1f} s", file=sys.stderr)
         return path
 
-    def logits(self, gguf: Path, threads: int, texts: list[list[int]]) -> Iterator[np.ndarray]:
-        """[tokens, vocab] for each list of up to 512 ids."""
+    def logits(self, gguf: Path, threads: int, texts: list[list[int]], kv: str = "auto") -> Iterator[np.ndarray]:
+        """[tokens, vocab] for each list of up to 512 ids. The cache is in float16, or for "int8" in q8_0."""
         call = partial(_call, ctypes.CDLL(str(next(self._bench.parent.glob("libllama.[sd]*")))))
         call("log_set", None, _NO_LOG, None)
         call("backend_init", None)
         model = call("model_load_from_file", _Handle, bytes(gguf), call("model_default_params", _Parameters))
-        context = model and call("init_from_model", _Handle, model, call("context_default_params", _Parameters))
+        parameters = call("context_default_params", _Parameters)
+        if kv == "int8":
+            _cache_in_q8_0(parameters)
+        context = model and call("init_from_model", _Handle, model, parameters)
         if not context:
             sys.exit(f"llama.cpp cannot load {gguf}")
         call("set_n_threads", None, context, threads, threads)
