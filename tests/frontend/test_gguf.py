@@ -138,6 +138,20 @@ def test_hybrid_keeps_its_blocks_through_joined_tensors_and_moved_columns(path):
     np.testing.assert_array_equal(floats(checkpoint.parameter(f"{mixer}.in_proj_a.weight")), joined[[4, 6, 5, 7]])
 
 
+def test_a_prediction_head_is_left_out_with_a_note(path):
+    plain = GgufCheckpoint(write_gguf(path.with_stem("plain"), **HYBRID))
+    keys = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [True, False, False]}
+    head = {name.replace("blk.1", "blk.2"): shape for name, shape in HYBRID["shapes"].items() if "blk.1" in name}
+    head |= {f"blk.2.nextn.{name}.weight": (WIDTH,) for name in ("enorm", "hnorm", "shared_head_norm")}
+    head["blk.2.nextn.eh_proj.weight"] = WIDTH, 2 * WIDTH
+    layout = HYBRID | dict(keys=HYBRID["keys"] | keys, shapes=HYBRID["shapes"] | head)
+    headed = GgufCheckpoint(write_gguf(path, **layout))
+    assert plain.note is None and "prediction head, which makes no drafts" in headed.note
+    assert headed.fields == plain.fields
+    for name, _ in headed.model.named_parameters():
+        assert torch.equal(headed.parameter(name), plain.parameter(name))
+
+
 def test_heads_of_keys_and_values_need_not_be_stated(path):
     shapes = LLAMA | {f"blk.0.attn_{name}.weight": (WIDTH, WIDTH) for name in "kv"}
     stated, unstated = (

@@ -26,8 +26,6 @@ from tensorlift.frontend.gguf.rope import ROPE_TENSORS, finish_rope
 class GgufCheckpoint:
     """`model` is the float32 causal LM with real buffers and unwritten parameters; `parameter` gives their values."""
 
-    note = None  # A tensor that the model has no place for is refused, so there is nothing to warn of.
-
     def __init__(self, path: Path) -> None:
         self.path, self.header = path, read_header(path)
         self.fields, config = read_config(self.header)
@@ -44,6 +42,13 @@ class GgufCheckpoint:
         for name, buffer in self.model.named_buffers():
             if name in self._targets:
                 buffer.copy_(self.dequantised(name))
+
+    @property
+    def note(self) -> str | None:
+        """Any other tensor that the model has no place for is refused."""
+        if not self.header.metadata.get(f"{self.header.architecture}.nextn_predict_layers"):
+            return None
+        return "has a prediction head, which makes no drafts: heads are read only from safetensors checkpoints."
 
     def dtype(self, name: str) -> torch.dtype:
         """The type that `parameter` gives, or float32 for a quantised matrix."""
