@@ -207,7 +207,8 @@ class Model:
                 requests.append(self.request(prompt, asked))
         replies = {}
         decoders = enumerate(request.decoder() for request in requests)
-        for index, reply in as_finished(batch_scheduler(self.engine, self.modes.pacers), decoders):
+        scheduler = batch_scheduler(self.engine, self.modes.pacers, draft=self.drafting_engine(asked))
+        for index, reply in as_finished(scheduler, decoders):
             with _naming(f"prompts[{index}]"):
                 if isinstance(reply, Exception):
                     raise reply

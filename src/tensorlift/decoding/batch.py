@@ -19,9 +19,9 @@ SLOTS = 64
 _PREFIX_BYTES = 256 << 20
 
 
-def batch_scheduler(engine: Engine, pacers: Pacers, slots: int = SLOTS) -> Scheduler:
+def batch_scheduler(engine: Engine, pacers: Pacers, slots: int = SLOTS, draft: Engine | None = None) -> Scheduler:
     """It keeps within the free memory, and reads a start that prompts share once."""
-    budget = Budget(engine.image, default_bytes(engine), _PREFIX_BYTES)
+    budget = Budget(engine.image, default_bytes(engine, draft), _PREFIX_BYTES)
     return Scheduler(engine, pacers, slots, budget, has_streams=False)
 
 

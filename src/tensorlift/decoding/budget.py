@@ -46,7 +46,7 @@ class Budget:
         self.bytes = min(self._limit, self.bytes + self.bytes // 8 + self._needs(1))
 
 
-def default_bytes(engine: Engine) -> int:
+def default_bytes(engine: Engine, draft: Engine | None = None) -> int:
     """Most of what is free where the engine keeps its states."""
     if not isinstance(engine.memory, HostMemory):
         from tensorlift.backends.gpu.device import free_bytes
@@ -54,7 +54,8 @@ def default_bytes(engine: Engine) -> int:
         return int(_SHARE_OF_FREE * free_bytes(engine.memory.block(1).device))
     free = system.available_memory()
     # Mapped weights and the untouched arena both count as free. Weights that do not fit are read again for each pass.
-    left = free - sum(x.weight_bytes + x.image.arena_bytes for x in (engine, engine.head) if x) - _HOST_RESERVE_BYTES
+    engines = {x for x in (engine, engine.head, draft) if x}
+    left = free - sum(x.weight_bytes + x.image.arena_bytes for x in engines) - _HOST_RESERVE_BYTES
     return int(_SHARE_OF_FREE * max(left, free // 4))
 
 

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 from tensorlift.decoding.budget import Budget, default_bytes
 from tensorlift.decoding.decoder import Decoder
+from tensorlift.decoding.options import Options
 from tensorlift.decoding.scheduler import Events, Scheduler
 from tensorlift.decoding.transcript import Piece
 from tensorlift.model import Model
@@ -20,7 +21,8 @@ class Runner:
     """Its methods are for the event loop's thread."""
 
     def __init__(self, model: Model, settings: Settings) -> None:
-        limit = settings.memory_mb << 20 if settings.memory_mb else default_bytes(model.engine)
+        draft = model.drafting_engine(Options(decode=settings.decode, draft=settings.draft))
+        limit = settings.memory_mb << 20 if settings.memory_mb else default_bytes(model.engine, draft)
         self.budget = Budget(model.engine.image, limit, settings.prefix_cache_mb << 20)
         self.scheduler = Scheduler(model.engine, model.modes.pacers, settings.slots, self.budget)
         self.capacity, self.reserved = settings.slots + settings.queue, 0

@@ -31,7 +31,6 @@ class Served:
         sampling = _OPENAI_SAMPLING | (model.checkpoint_sampling if settings.sampling == "checkpoint" else {})
         chosen = {"max_tokens": model.context, "decode": settings.decode, "generic_tools": settings.generic_tools}
         self._defaults: Json = {**chosen, **sampling, "draft": settings.draft}
-        model.drafting_engine(Options(decode=settings.decode, draft=settings.draft))  # A bad one stops the start.
 
     def is_called(self, name: str) -> bool:
         return name in ("", self.name, PurePath(self.name).name)

@@ -15,6 +15,7 @@ from tensorlift.cli.batch.rows import Row, error_row, heading, reply_row, reques
 from tensorlift.cli.output import ProgressBar
 from tensorlift.decoding.batch import SLOTS, as_finished, batch_scheduler
 from tensorlift.decoding.decoder import Decoder
+from tensorlift.decoding.options import Options
 from tensorlift.errors import TensorliftError
 from tensorlift.model import Model
 
@@ -64,7 +65,8 @@ def _answer(asker: Asker, lines: Iterable[Line], slots: int, keep: Callable[[Lin
             except TensorliftError as error:
                 keep(line, start | error_row(error))
 
-    scheduler = batch_scheduler(asker.model.engine, asker.model.modes.pacers, slots)
+    draft = asker.model.drafting_engine(Options(draft=asker.options.get("draft")))
+    scheduler = batch_scheduler(asker.model.engine, asker.model.modes.pacers, slots, draft)
     for (line, start), result in as_finished(scheduler, decoders()):
         if isinstance(result, TensorliftError | MemoryError):
             keep(line, start | error_row(result))
