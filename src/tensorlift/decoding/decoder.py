@@ -35,6 +35,7 @@ class Decoder:
 
     always_drafts = False  # even where a plain step promises more
     mixes_sources = False  # in the latest round, whose time then says nothing about either
+    _round: Round | None = None
 
     def __init__(self, reply: Reply) -> None:
         self.sequence, self.prompt, self._sampler, self.transcript, self.leader, self.scorer, self._hidden = reply
@@ -64,6 +65,11 @@ class Decoder:
         if self._hidden:
             self._hidden.restart(len(self.ids))
 
+    def abandon(self) -> None:
+        """An unfinished round is a cycle, which would keep its sources' states until a full collection."""
+        if self._round:
+            self._round.close()
+
     def accept(self, work: Work, logits: DeviceArray) -> list[Piece]:
         """Takes the logits of a part of the feed. If that ends the round, returns what it adds to the reply."""
         sequence, transcript = self.feed.sequence, self.transcript
@@ -86,6 +92,7 @@ class Decoder:
         return self.transcript.budget - len(self.transcript.token_ids)
 
     def _resume(self, logits: DeviceArray | None) -> list[int]:
+        assert self._round
         try:
             self.feed = feed = self._round.send(logits)
         except StopIteration as end:

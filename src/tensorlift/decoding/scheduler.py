@@ -76,6 +76,7 @@ class Scheduler:
     def _admit(self) -> None:
         for decoder in filter(attrgetter("is_cancelled"), (*self.running, *self.waiting)):
             (self._release if decoder in self.running else self.waiting.remove)(decoder)
+            decoder.abandon()
             self.counts["cancelled"] += 1
         # The oldest always runs, so each one finishes in the end.
         while len(self.running) > 1 and self.budget and self.budget.room(len(x.ids) for x in self.running) < 0:
@@ -105,6 +106,7 @@ class Scheduler:
         events.append((decoder, error))
         self.running.remove(decoder)
         self._forget(decoder)
+        decoder.abandon()
 
     def _preempt(self) -> None:
         """Takes the youngest out. It later reads its tokens again, or those that the prefix cache has lost."""
@@ -164,6 +166,8 @@ class Scheduler:
             for decoder in self.running:
                 if decoder.sequence.state.is_lost:
                     self._forget(decoder)
+                elif (drafting := decoder.feed.sequence).state.is_lost:
+                    drafting.rewind(len(drafting))
             return False
         self._deliver(plan, logits, events)
         return True
