@@ -35,12 +35,14 @@ class Copier:
 
     def copy_of(self, engine: Engine) -> Engine:
         with self._lock:
-            if self._copy is None or self._copy[0] != engine.weights_version:
+            # No copy can be made of updated int8 weights. The old one is still safe, since it only drafts.
+            can_follow = self.held is not None and self.held.weights == "auto"
+            if self._copy is None or (can_follow and self._copy[0] != engine.weights_version):
                 self._copy, version = None, engine.weights_version
                 copy = self._compiled(self.source if version == 0 else None)
                 copy.share_states_of(engine)
-                # The caller that watched the first one being made has returned.
-                self._copy, self.settings = (version, copy), self.settings._replace(progress=silent)
+                # The caller that watched the first one being made has returned, and no reply should wait for minutes.
+                self._copy, self.settings = (version, copy), self.settings._replace(progress=silent, calibrator=None)
             return self._copy[1]
 
     def _compiled(self, source: Source | None) -> Engine:

@@ -1,5 +1,6 @@
 """A model that drafts for itself gives the causal reply, and its drafts leave no trace in the state."""
 
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,9 +11,12 @@ from hypothesis import strategies as st
 
 import tensorlift
 from tensorlift import Model, TensorliftError
+from tensorlift.backends.collector import collector_paused
+from tensorlift.backends.cpu import system
 from tensorlift.backends.image import FREE_REWIND, SHORTLIST_CHUNK
-from tensorlift.decoding.budget import Budget
+from tensorlift.decoding.budget import Budget, default_bytes
 from tensorlift.decoding.drafting.shortlist import Shortlist
+from tensorlift.decoding.options import Options
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.scheduler import Scheduler
 from tensorlift.runtime.engine import Work
@@ -123,6 +127,52 @@ def test_the_copy_follows_new_weights():
         model.update_weights(other.state_dict())
     timings = same_reply(model, random_ids(30).tolist(), 30, {}, draft="self", draft_width=2).timings
     assert copy_of(model) is not first and timings.accepted_tokens > 0.5 * timings.drafted_tokens
+
+
+def test_a_model_in_int8_keeps_its_copy_after_new_weights(tmp_path):
+    small_model(num_hidden_layers=1).save_pretrained(tmp_path)
+    model = tensorlift.load(tmp_path, "int8", threads=1, context=CONTEXT, draft="self")
+    model.update_weights(small_model(seed=1, num_hidden_layers=1).state_dict())
+    assert same_reply(model, PROMPT, 9, {}, draft_width=2).timings.drafted_tokens
+
+
+def test_a_cancelled_reply_frees_its_draft_models_state_at_once(models):
+    model = models["dense"]
+    decoder = model.request(PROMPT, Options(draft=model, draft_width=5)).decoder()
+    scheduler = Scheduler(model.engine, model.modes.pacers, 4, Budget(model.engine.image, 1 << 30, 0))
+    scheduler.add(decoder)
+    while not decoder.feed.is_draft:
+        scheduler.step()
+    state, decoder.is_cancelled = weakref.ref(decoder.feed.sequence.state), True
+    with collector_paused():
+        scheduler.step()
+        del decoder
+        assert state() is None
+
+
+def test_a_draft_models_pass_that_fails_for_memory_changes_no_reply(models, monkeypatch):
+    model = models["hybrid"]
+    decoders = [model.stream(PROMPT[n:], 20, draft=model, draft_width=5)._decoder for n in range(2)]
+    scheduler = Scheduler(model.engine, model.modes.pacers, 4, Budget(model.engine.image, 1 << 30, 0))
+    scheduler.add(*decoders)
+    while not decoders[0].feed.is_draft:
+        scheduler.step()
+
+    def fail_once(*_):
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr(model.engine.executable, "run", fail_once)
+    while scheduler.running or scheduler.waiting:
+        assert not any(isinstance(event, Exception) for _, event in scheduler.step())
+    for decoder in decoders:
+        assert decoder.transcript.token_ids == model.generate(decoder.prompt, 20, decode="causal").token_ids
+
+
+def test_the_default_budget_leaves_room_for_the_copy(model, monkeypatch):
+    monkeypatch.setattr(system, "available_memory", lambda: 2 << 30)
+    copy = copy_of(model)
+    assert default_bytes(model.engine, copy) < default_bytes(model.engine) - 0.8 * copy.weight_bytes
 
 
 def test_what_cannot_draft_for_itself_says_why(models):
