@@ -77,6 +77,12 @@ def test_raw_prompts_and_a_lines_own_shape(batch, out, model):
     ]
 
 
+def test_a_model_may_draft_for_itself(batch, out, model):
+    assert batch(jsonl(PROMPTS), "--raw", "--draft", "self") == 0
+    expected = [model.generate(x["prompt"], x["max_tokens"], decode="causal").token_ids for x in PROMPTS]
+    assert [row["token_ids"] for row in rows_in(out)] == expected
+
+
 def test_a_call_is_in_its_row(batch, out, tmp_path):
     parameters = {"type": "object", "properties": {"on": {"const": True}}, "required": ["on"]}
     tools = [{"type": "function", "function": {"name": "lamp", "parameters": parameters}}]

@@ -179,6 +179,13 @@ def test_drafts_change_neither_replies_nor_logprobs(server, start):
     assert before < server.metrics()["accepted_tokens_total"] <= server.metrics()["drafted_tokens_total"]
 
 
+def test_a_model_that_drafts_for_itself_serves_the_same_replies(server, start):
+    body = {"prompt": "one", "max_tokens": 40, "logprobs": 2, "seed": 3, "temperature": 0.002}
+    with start("--draft", "self") as drafting:
+        for variant in {"n": 2}, {"echo": True, "max_tokens": 0}:
+            assert drafting.call(TEXT, body | variant)[1]["choices"] == server.call(TEXT, body | variant)[1]["choices"]
+
+
 def test_a_special_token_in_a_message_stays_text(server):
     def prompt_tokens(content):
         _, answer = server.call(CHAT, {"messages": [{"role": "user", "content": content}], "max_tokens": 1})
