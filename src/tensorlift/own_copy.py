@@ -56,7 +56,7 @@ class Copier:
                 f"{published[0] if published else held.weights}"
             )
         if source:
-            return Engine(driver.compiled(source, self.settings), backend)
+            return Engine(driver.compiled(source, self.settings._replace(with_head=False)), backend)
         with system.temporary_folder() as folder:
             return Engine(self._from_held(held, folder), backend)
 

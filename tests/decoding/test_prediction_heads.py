@@ -21,6 +21,7 @@ from tensorlift.backends.image import MAX_HIDDEN_ROWS
 from tensorlift.compiler import head as head_compiler
 from tensorlift.decoding.drafting.prediction_head import PredictionHead
 from tensorlift.decoding.feed import Feed
+from tensorlift.decoding.options import Options
 from tensorlift.errors import BadValueError
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
 from tensorlift.runtime.engine import Work
@@ -280,6 +281,7 @@ def test_a_head_drafts_beside_the_models_own_copy_and_an_8_bit_cache(saved, firs
         reply = model.generate(ids(40), 60, 1.0, 0, frequency_penalty=0.5, **options)
         assert reply.token_ids == alone(model, ids(40), 60)
     assert first_drafts
+    assert model.drafting_engine(Options(draft="self")).head is None
 
 
 def test_a_gpu_says_that_it_runs_no_head(saved):

@@ -62,7 +62,7 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
         export_blocks(model, folder, directory)
         traced = _program_stage(stages, folder, model, settings)
         planned = build_image(traced, read, directory, settings, stages, key, checkpoint.note)
-        if isinstance(checkpoint, Checkpoint):
+        if settings.with_head and isinstance(checkpoint, Checkpoint):
             add_head(checkpoint, planned, directory, settings)
         _write_layout(layout_of(model, checkpoint.dtype), directory)
     # The kernels' IR is cyclic, and a process that only generates may never reach a full collection.

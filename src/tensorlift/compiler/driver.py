@@ -25,6 +25,7 @@ def compiled(source: Source, settings: Settings) -> Path:
     options = {"weights": settings.weights, "target": settings.backend.name}
     options |= {"context": str(settings.context)} if settings.context else {}
     options |= {"kv": settings.kv} if settings.kv != "auto" else {}
+    options |= {} if settings.with_head else {"head": "none"}
     options |= {"code": "trusted"} if settings.trusts_code else {}
     options |= {"rope": "long"} if settings.long_rope else {}
     options |= {"calibrated": settings.calibrator.label} if settings.calibrator else {}

@@ -45,6 +45,7 @@ class Settings(NamedTuple):
     long_rope: bool = False
     calibrator: Calibrator | None = None
     kv: str = "auto"
+    with_head: bool = True  # the prediction head, if the checkpoint has one
 
 
 def check_kv(kv: str, device: str) -> None:
