@@ -39,13 +39,12 @@ class Copier:
             can_follow = self.held is not None and self.held.weights == "auto"
             if self._copy is None or (can_follow and self._copy[0] != engine.weights_version):
                 self._copy, version = None, engine.weights_version
-                copy = self._compiled(self.source if version == 0 else None)
-                copy.share_states_of(engine)
+                copy = self._compiled(self.source if version == 0 else None, engine)
                 # The caller that watched the first one being made has returned, and no reply should wait for minutes.
                 self._copy, self.settings = (version, copy), self.settings._replace(progress=silent, calibrator=None)
             return self._copy[1]
 
-    def _compiled(self, source: Source | None) -> Engine:
+    def _compiled(self, source: Source | None, engine: Engine) -> Engine:
         held, backend = self.held, self.settings.backend
         check_can_copy(held.weights if held else "auto", "cpu" if held else "cuda")
         assert held, "only the CPU holds weights"
@@ -56,9 +55,9 @@ class Copier:
                 f"{published[0] if published else held.weights}"
             )
         if source:
-            return Engine(driver.compiled(source, self.settings._replace(with_head=False)), backend)
+            return Engine(driver.compiled(source, self.settings._replace(with_head=False)), backend, verifier=engine)
         with system.temporary_folder() as folder:
-            return Engine(self._from_held(held, folder), backend)
+            return Engine(self._from_held(held, folder), backend, verifier=engine)
 
     def _from_held(self, held: Held, folder: Path) -> Path:
         """A module may have changed or gone since it was loaded, so the weights that run are exported."""

@@ -77,8 +77,7 @@ def _with_head(
     backend.compile(source, folder)
     head_image = replace(_giving_hidden_states(head_image), stages=dict.fromkeys(image.stages, "."))
     # The two share a team, and so its scratch memory.
-    scratch_bytes = max(image.scratch_bytes, head_image.scratch_bytes)
-    return replace(image, head=head_image, scratch_bytes=scratch_bytes, stages=image.stages | {"head": _FOLDER})
+    return replace(image, head=head_image, stages=image.stages | {"head": _FOLDER})
 
 
 def _contents(stack: Stack, statics: Statics) -> str:

@@ -99,13 +99,25 @@ class Engine:
     head: "Engine | None" = None  # the checkpoint's prediction head
     _hidden_in_width: int | None = None
 
-    def __init__(self, directory: Path, backend: Backend, head_of: "tuple[Engine, np.ndarray] | None" = None) -> None:
-        """A prediction head shares a model's matrices and its threads, and so takes turns with it."""
+    def __init__(
+        self,
+        directory: Path,
+        backend: Backend,
+        head_of: "tuple[Engine, np.ndarray] | None" = None,
+        verifier: "Engine | None" = None,
+    ) -> None:
+        """A drafter shares a model's threads, and so takes turns with it.
+
+        A prediction head shares its matrices too. With a `verifier`, it runs only draft passes, on that one's states.
+        """
         model, shared = head_of or (None, None)
         if model and model.image.head:
             self.image, self._hidden_in_width = model.image.head, model.image.entries[HIDDEN_STATES].width
         else:
             self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
+        if verifier and _state_layout(self.image) != _state_layout(verifier.image):
+            raise TensorliftError("the model's 4-bit copy keeps its state in another layout, so it cannot draft")
+        self.verifier, beside = verifier, model or verifier
         self.threads = backend.threads
         traced, packed, code = (directory / self.image.stages[stage] for stage in ("program", "weights", "code"))
         # Mapped now, since the directory may be gone by the time it is read.
@@ -116,8 +128,9 @@ class Engine:
         self.weight_bytes = sum(self._stored_bytes.values())
         if shared is not None:
             stored |= {"matrices": shared, "head_matrices": stored["matrices"]}
-        self._lock: threading.Lock = model._lock if model else freed_in_children(threading.Lock())
-        self.executable: Executable = backend.open(self.image, stored, code, model and model.executable)
+        self._lock: threading.Lock = beside._lock if beside else freed_in_children(threading.Lock())
+        with self._lock:
+            self.executable: Executable = backend.open(self.image, stored, code, beside and beside.executable)
         executable = self.executable
         self.memory, self.to_host, self.draw_rows = executable.memory, executable.to_host, executable.draw_rows
         if self.image.head:
@@ -141,12 +154,6 @@ class Engine:
             if self.head and "matrices" in stored:
                 self.head.executable.replace_stored({"matrices": stored["matrices"]})
             self._is_half_replaced = False
-
-    def share_states_of(self, verifier: "Engine") -> None:
-        """From now on, this engine runs only draft passes, and on the other's states."""
-        if _state_layout(self.image) != _state_layout(verifier.image) or self.memory is not verifier.memory:
-            raise TensorliftError("the model's 4-bit copy keeps its state in another layout, so it cannot draft")
-        self.verifier = verifier
 
     def is_current(self, state: State) -> bool:
         return state.weights_version == self.weights_version

@@ -40,6 +40,7 @@ class CpuExecutable:
         kernels = {call.kernel for entry in image.entries.values() for call in entry.calls}
         self._library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
         self.team = team if isinstance(team, Team) else Team(self._library, team, image.scratch_bytes)
+        self.team.reserve(image.scratch_bytes)
         self._arena = system.zeroed_memory(image.arena_bytes)
         self._whole_head = np.ones(ceil_div(image.vocabulary, SHORTLIST_CHUNK), bool)
         self._whole_address = self._whole_head.ctypes.data

@@ -98,19 +98,25 @@ class Team:
     def __init__(self, library: Library, threads: int, scratch_bytes: int) -> None:
         self.threads = threads
         self._library = library
-        self._scratch_bytes = scratch_bytes
-        self._start()
+        self._start(scratch_bytes)
 
-    def _start(self) -> None:
-        crew = _Crew(self._library, self.threads, self._scratch_bytes)
+    def reserve(self, scratch_bytes: int) -> None:
+        """For the kernels of a further image."""
+        if scratch_bytes > self._scratch_bytes:
+            outgrown = self._crew
+            self._start(scratch_bytes)
+            outgrown.dismiss()
+
+    def _start(self, scratch_bytes: int) -> None:
+        crew = _Crew(self._library, self.threads, scratch_bytes)
         weakref.finalize(self, crew.dismiss)
         crew.start()
-        self._crew = crew
+        self._crew, self._scratch_bytes = crew, scratch_bytes
 
     def run(self, calls: CallList, profile: np.ndarray | None = None) -> None:
         """`profile` receives the cycle counter at the start and after each call, at the price of a barrier each."""
         if self._crew.process != os.getpid():  # Threads do not survive a fork.
-            self._start()
+            self._start(self._scratch_bytes)
         self._crew.run(calls.phases if profile is None else calls.profiled_phases, profile)
 
 
