@@ -4,9 +4,12 @@ PROMPT ?= Why is the sky blue?
 # A build of PyTorch as uv names it, such as cpu or auto. Without one, pip takes the CUDA build on Linux.
 TORCH =
 PYTEST = .venv/bin/python -m pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
-# These train, start several ranks, compile for a GPU, load whole checkpoints or trace many models.
+# These train, calibrate, start several ranks, are for a GPU, load whole checkpoints or compile many models.
 LONG = tests/test_tiny_diffusion.py tests/test_guides.py tests/test_mutants.py tests/compiler/test_stages.py \
-	tests/training/test_ranks.py tests/backends/gpu/test_compilation.py \
+	tests/training/test_ranks.py tests/training/test_finetune.py tests/pytorch/test_optimized_models.py \
+	tests/backends/gpu tests/calibration/test_models.py tests/exports/test_refusals.py tests/cli/test_batch.py \
+	$(addprefix tests/backends/cpu/test_,quantised.py coded.py latents.py preview.py) \
+	$(addprefix tests/decoding/test_,own_copy.py prediction_heads.py) \
 	$(addprefix tests/frontend/test_,loops.py chunked.py biases.py attention_spellings.py advice.py expert_loops.py)
 export MODEL PROMPT
 # Bytecode is written for what is imported, which is a small part of what pip would compile.

@@ -29,7 +29,7 @@ from tests.support import eager_logits, random_ids, small_model
 from tests.test_architectures import TYPES
 
 IDS = random_ids(200)
-WIDE = dict(hidden_size=128, intermediate_size=256, head_dim=32, tie_word_embeddings=True)
+WIDE = dict(hidden_size=128, intermediate_size=256, num_attention_heads=4, head_dim=32, tie_word_embeddings=True)
 
 
 def divergence(model, module):
@@ -72,12 +72,16 @@ def test_sensitivities_foretell_the_divergence_that_noise_causes(tmp_path):
     exact = module(torch.from_numpy(ids)).logits.flatten(0, 1).numpy()
     torch.manual_seed(0)
     for position, found in sensitivity.measure(network, [ids], positions(network, LinearSpec), tmp_path, list).items():
-        weight = module.get_parameter(network.specs[position].weight.name.removeprefix("model."))
-        original = weight.clone()
-        weight += 0.02 * torch.randn_like(weight) * weight.square().mean(1, keepdim=True).sqrt()
-        noisy = module(torch.from_numpy(ids)).logits.flatten(0, 1).numpy()
-        weight.copy_(original)
+        name = network.specs[position].weight.name.removeprefix("model.").removesuffix(".weight")
+        with module.get_submodule(name).register_forward_hook(with_noisy_weights):
+            noisy = module(torch.from_numpy(ids)).logits.flatten(0, 1).numpy()
         assert kl_divergences(noisy, exact).sum() == pytest.approx(0.02**2 * float(found.by_column.sum()), rel=0.35)
+
+
+def with_noisy_weights(layer, inputs, y):
+    """As if each token met noise of its own, which is what the measure assumes."""
+    sizes = layer.weight.square().mean(1).sqrt() * inputs[0].norm(dim=-1, keepdim=True)
+    return y + 0.02 * sizes * torch.randn_like(y)
 
 
 @pytest.fixture(scope="module")

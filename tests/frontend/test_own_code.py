@@ -13,7 +13,7 @@ from transformers import dynamic_module_utils
 import tensorlift
 from tensorlift import TensorliftError
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
-from tests.cli.test_commands import command  # noqa: F401
+from tests.cli.conftest import command  # noqa: F401
 from tests.frontend.test_checkpoint import edit_config
 from tests.support import randn
 

@@ -316,7 +316,7 @@ def test_a_prompt_far_past_the_context_is_refused_before_it_is_tokenised_whole(m
 
 def test_every_load_warns_of_a_short_context_and_the_command_prints_one_line(folder, model, tmp_path, monkeypatch):
     entries = []
-    monkeypatch.setattr("tensorlift.loading._open", lambda entry, settings, name: entries.append(entry))
+    monkeypatch.setattr("tensorlift.loading._open", lambda entry, *_, **__: entries.append(entry))
     tensorlift.load(folder, threads=1)
     image = shutil.copytree(entries[0], tmp_path / "entry") / files.IMAGE
     fields = json.loads(image.read_text())

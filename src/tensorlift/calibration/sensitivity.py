@@ -2,6 +2,8 @@
 
 To second order, a small change Δ of a layer's outputs adds ½·E[(g·Δ)²] to the KL divergence, where g is the gradient of
 the log-probability of a token drawn from the model itself. So one backward pass measures every matrix.
+Each token's change is taken as independent, which
+underrates matrices whose errors add up over the tokens that attention mixes.
 """
 
 import math

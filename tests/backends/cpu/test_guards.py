@@ -9,6 +9,7 @@ from tensorlift import Mask, specs
 from tensorlift.backends.cpu import kernels
 from tensorlift.backends.cpu.kernels import pages, ring, scan
 from tensorlift.backends.cpu.kernels.blocks import most_block_rows
+from tensorlift.backends.cpu.kernels.feedback import FeedbackKernel
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.rows import Access
 from tensorlift.backends.cpu.targets import Target
@@ -42,6 +43,23 @@ def test_every_kernel_runs_between_guards():
     with assert_guarded(names):
         for sketch in sketches:
             sketch.compile(Target()).sequence().commit(sketch.ids)
+        for bits in 4, 6, 8:
+            round_with_feedback(Target().quantised_panels(bits, 128))
+
+
+def round_with_feedback(panels, rows=16):
+    size, random = panels.group_depth, np.random.default_rng(0)
+    weights = random.standard_normal((size, rows), np.float32)
+    GuardedStandalone(Target(), 2, FeedbackKernel(panels).emit)(
+        codes=np.zeros((size, rows), np.uint8),
+        scales=np.zeros(rows, np.float32),
+        multipliers=np.zeros((panels.blocks, rows), np.float32),
+        weights=weights,
+        targets=weights.copy(),
+        feedback=np.tril(0.01 * random.standard_normal((size, size), np.float32)),
+        costs=np.ones(size, np.float32),
+        rows=rows,
+    )
 
 
 def test_a_kernel_that_never_ran_is_named():
