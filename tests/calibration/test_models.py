@@ -131,6 +131,12 @@ def test_a_module_with_experts(model_type, weights):
     assert divergence(model, module) < 3 * divergence(plain, module)
 
 
+def test_a_matmul_that_adds_anothers_bias_meets_its_own_rows():
+    module = small_models.small_model("gpt_neox", num_hidden_layers=1)
+    plain, model = (tensorlift.load(module, "int8", threads=1, context=256, calibrate=x) for x in (False, True))
+    assert divergence(model, module) < 3 * divergence(plain, module)
+
+
 def test_no_layers_rows_outlive_it(monkeypatch):
     met, most, original = [], [], rounding.Rounder.__call__
 

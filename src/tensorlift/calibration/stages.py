@@ -20,6 +20,7 @@ from tensorlift.calibration.rounding import Inputs, Rounder
 from tensorlift.calibration.sensitivity import Sensitivity
 from tensorlift.compiler import cache
 from tensorlift.compiler.generate import Unpacked, build_image
+from tensorlift.compiler.holdings import reading_specs
 from tensorlift.compiler.settings import silent
 from tensorlift.errors import BadValueError
 from tensorlift.plan import LOGITS
@@ -125,11 +126,10 @@ def _refuse_quantised(model: Unpacked) -> None:
 
 
 def _uses(model: Unpacked) -> Uses:
-    plan, all_specs, uses = model.planned.plan, model.trace.program.specs, defaultdict(list)
-    for step in (bits := quantised_bits(plan, model.settings.weights)):
+    uses = defaultdict(list)
+    for step in (bits := quantised_bits(model.planned.plan, model.settings.weights)):
         assert isinstance(step, LookupStep | MatmulStep)
-        reading = [n for n in step.specs if isinstance(all_specs[n], Matmul | specs.EmbeddingSpec)]
-        uses[Stack.of(step, bits)].append(reading)
+        uses[Stack.of(step, bits)].append(reading_specs(model.trace.program, step))
     return {stack: uses[stack] for stack in model.planned.stacks if stack in uses}
 
 

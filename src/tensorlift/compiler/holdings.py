@@ -30,11 +30,16 @@ def write_holdings(
         position: numbers[Stack.of(step, bits)]
         for step in plan.steps
         if isinstance(step, LookupStep | MatmulStep)
-        for position in step.specs
-        if matrix_of(program.specs[position])
+        for position in reading_specs(program, step)
     }
     (directory / HOLDINGS).write_bytes(msgspec.msgpack.encode(Holdings([x.matrices for x in stacks], readers)))
     (directory / LOOSE).write_bytes(loose_values(program, statics).data)
+
+
+def reading_specs(program: Program, step: LookupStep | MatmulStep) -> list[int]:
+    """The positions of those whose matrices the step reads. It may also add the bias of another matmul's spec."""
+    symbols = {rows.symbol for matrix in Stack.of(step, {}).matrices for rows in matrix}
+    return [position for position in step.specs if matrix_of(program.specs[position]) in symbols]
 
 
 def loose_values(program: Program, statics: Statics) -> np.ndarray:
