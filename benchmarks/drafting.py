@@ -23,16 +23,29 @@ def side_by_side(*generations):
     return [each.result() for each in generations]
 
 
-def compare(model, prompts, max_tokens, draft, temperature):
+def paired(stream, draft, is_swapped):
+    """The timings of `causal` and of `auto`."""
+    generations = [stream(decode="causal"), stream(draft=draft)]
+    side_by_side(*(generations[::-1] if is_swapped else generations))
+    causal, auto = (each.result() for each in generations)
+    assert auto.token_ids == causal.token_ids
+    return causal.timings, auto.timings
+
+
+def gain(pair):
+    return pair[0].decode_seconds / pair[1].decode_seconds
+
+
+def compare(model, prompts, max_tokens, draft, temperature, repeats=1):
+    """Each prompt counts with its median pair."""
     pairs = []
     for seed, prompt in enumerate(prompts):
         stream = partial(model.stream, [{"role": "user", "content": prompt}], max_tokens, temperature, seed)
-        causal, auto = side_by_side(stream(decode="causal"), stream(draft=draft))
-        assert auto.token_ids == causal.token_ids
-        causal, auto = causal.timings, auto.timings
-        pairs.append((causal, auto))
+        runs = sorted((paired(stream, draft, is_swapped=(seed + n) % 2) for n in range(repeats)), key=gain)
+        pairs.append(runs[(repeats - 1) // 2])
+        auto = pairs[-1][1]
         print(
-            f"  {causal.decode_seconds / auto.decode_seconds:5.2f}×  {auto.generated_tokens:3} tokens, "
+            f"  {gain(pairs[-1]):5.2f}×  {auto.generated_tokens:3} tokens, "
             f"{auto.tokens_per_pass:5.2f} per pass, {auto.accepted_tokens:3} of {auto.drafted_tokens:3} drafts  "
             f"{prompt.splitlines()[0][:50]}",
             flush=True,
@@ -49,6 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--draft", help="'self', or a smaller model, which is loaded in int4")
     parser.add_argument("--calibrate", action="store_true", help="the 4-bit copy of --draft self")
     parser.add_argument("--temperature", type=float, default=0.0)
+    parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--context", type=int)
     parser.add_argument("--max-tokens", type=int, default=160)
     parser.add_argument("--only", nargs="+", choices=list(PROMPTS), default=list(PROMPTS))
@@ -60,5 +74,5 @@ if __name__ == "__main__":
         draft = load(draft, "int4")
     model.generate("Warm up", 8, decode="draft", draft=draft, draft_width=2)
     for kind in arguments.only:
-        result = compare(model, PROMPTS[kind], arguments.max_tokens, draft, arguments.temperature)
+        result = compare(model, PROMPTS[kind], arguments.max_tokens, draft, arguments.temperature, arguments.repeats)
         print(f"{kind}: {result}", flush=True)
