@@ -15,6 +15,7 @@ from tensorlift.backends.collector import collector_paused
 from tensorlift.backends.cpu import system
 from tensorlift.backends.image import FREE_REWIND, SHORTLIST_CHUNK
 from tensorlift.decoding.budget import Budget, default_bytes
+from tensorlift.decoding.drafting import advice
 from tensorlift.decoding.drafting.shortlist import Shortlist
 from tensorlift.decoding.options import Options
 from tensorlift.decoding.sampling import Sampler, Sampling
@@ -118,6 +119,15 @@ def test_a_guess_draws_with_the_randomness_of_its_token():
 
     assert agreement(is_greedy=False) > 0.85 > 0.6 > agreement(is_greedy=True)
     assert sampler.guess(np.full(8, np.nan, np.float32), 0) == (0, 0.0)
+
+
+def test_it_is_suggested_for_large_models_whose_rows_are_cheap(models, monkeypatch):
+    engine = models["dense"].engine
+    assert advice.self_draft_advice(engine) is None
+    monkeypatch.setattr(advice, "_LEAST_STEP_BYTES", 0)
+    for verification, is_suggested in (1.1, True), (3.0, False):
+        monkeypatch.setattr(advice, "perf_counter", iter([0, 9, 0, 1, 0, verification]).__next__)
+        assert ("--draft self" in (advice.self_draft_advice(engine) or "")) == is_suggested
 
 
 def test_the_copy_follows_new_weights():

@@ -56,7 +56,7 @@ def bench(
         )
     print(f"{engine.image.target}, {engine.threads} threads: {limits}\n")
     _print_results(results)
-    if advice := self_draft_advice(engine, *(results[phase]["tokens_per_second"] for phase in ("prefill", "decode"))):
+    if advice := self_draft_advice(engine):
         print(f"\n{advice}", file=sys.stderr)
 
 

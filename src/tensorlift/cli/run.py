@@ -17,7 +17,7 @@ from tensorlift.decoding.drafting.advice import self_draft_advice
 from tensorlift.model import Model, Prompt
 from tensorlift.runtime.sequence import Sequence
 
-_LEAST_TIMED_STEPS = 16
+_LEAST_STEPS = 16
 _WELL_DRAFTED = 1.5  # tokens per pass
 
 
@@ -74,11 +74,10 @@ def _reply(asker: Asker, sequence: Sequence, json: bool, prompt: Prompt) -> Comp
 
 
 def _suggest_drafts(model: Model, timings: Timings) -> None:
-    """Unless the reply was too short to be timed, or lookup has already done as much."""
-    if timings.decode_steps >= _LEAST_TIMED_STEPS and timings.tokens_per_pass < _WELL_DRAFTED:
-        rates = timings.prefill_tokens_per_second, timings.decode_steps / timings.decode_seconds
-        if advice := self_draft_advice(model.engine, *rates):
-            print(advice, file=sys.stderr)
+    """Unless the reply was too short to matter, or lookup has already done as much."""
+    was_slow = timings.decode_steps >= _LEAST_STEPS and timings.tokens_per_pass < _WELL_DRAFTED
+    if was_slow and (advice := self_draft_advice(model.engine)):
+        print(advice, file=sys.stderr)
 
 
 def _print_timings(completion: Completion) -> None:
