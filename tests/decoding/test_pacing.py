@@ -111,6 +111,15 @@ def test_lookup_extends_another_source_s_drafts():
     assert not list(Lookup([1, 2]).extension([7]))
 
 
+def test_lookup_promises_less_after_a_miss_until_a_draft_stands():
+    lookup = Lookup([1, 2, 3, 4, 5, 9, 1, 2, 3, 4])
+    first = next(lookup.chances())
+    lookup.learn(hits=0, trials=1)
+    assert next(lookup.chances()) < first
+    lookup.learn(hits=1, trials=1)
+    assert next(lookup.chances()) == first
+
+
 def test_a_batch_gives_its_rows_to_the_replies_that_can_use_them(widths):
     right, wrong = (lambda ids: Guesser(ids, lambda n: True)), (lambda ids: Guesser(ids, lambda n: False))
     widths(TEXT[:1], TEXT[1:], 0.02, wrong, right, wrong)

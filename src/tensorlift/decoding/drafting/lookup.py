@@ -9,11 +9,14 @@ from tensorlift.decoding.drafting.source import DraftSource, Grant, Odds
 from tensorlift.decoding.feed import Round
 
 # By its strength, how often a match is taken to go on, until the reply shows otherwise. The last is for any stronger.
-_PRIOR = (0.12, 0.3, 0.5, *[0.7] * 4, *[0.87] * 8, 0.97)
+# These lie between what edits and prose show. An edit soon proves better, and in prose each miss costs a row.
+_PRIOR = (0.12, 0.25, 0.35, *[0.55] * 4, *[0.85] * 8, 0.97)
 _CLASS = tuple(_PRIOR.index(chance) for chance in _PRIOR)
 # A match's strength is its length. An edited copy of the prompt resumes just past where it broke off, so a match
 # there gets more.
 _COPY_LENGTH, _RESUMES_WITHIN, _RESUMING_BONUS = 4, 12, 2
+# A round whose drafts all miss lowers every chance by this factor, and each round without drafts restores a little.
+_TRUST_AFTER_MISS, _TRUST_PER_ROUND = 0.8, 0.02
 # These bound the work per token, however long and repetitive the text.
 _MOST_MATCHES, _PROMPT_TAIL = 64, 32
 
@@ -30,7 +33,7 @@ class Lookup(DraftSource):
         self._matches: dict[int, int] = {}  # strengths, by the position of a match's last token
         self._best: int | None = None
         self._copied_to = self._copied_at = -_PROMPT_TAIL
-        self._odds = Odds(_PRIOR)
+        self._odds, self._trust = Odds(_PRIOR), 1.0
         while self._seen < len(ids):
             self._extend_matches()
 
@@ -56,9 +59,13 @@ class Lookup(DraftSource):
             yield from zip(following, self._chances_from(strength(end)), strict=False)
 
     def _chances_from(self, strength: int) -> Iterator[float]:
-        return (self._odds[_class_of(n)] for n in count(strength))
+        return (self._trust * self._odds[_class_of(n)] for n in count(strength))
 
     def learn(self, hits: int, trials: int) -> None:
+        if trials:
+            self._trust = 1.0 if hits else self._trust * _TRUST_AFTER_MISS
+        else:
+            self._trust = min(self._trust + _TRUST_PER_ROUND, 1.0)
         while self._seen < len(self._ids):
             if self._best is not None:
                 has_stood = self._ids[self._best + 1] == self._ids[self._seen]

@@ -13,6 +13,8 @@ from tensorlift.runtime.sequence import Sequence
 class OwnCopy(StepwiseSource):
     """The copy runs on the reply's own state, so it never reads the prompt, and its errors never add up."""
 
+    _prior_chance = 0.9
+
     def __init__(self, ids: list[int], sampler: Sampler, sequence: Sequence, copy: Engine) -> None:
         super().__init__(ids, sampler, copy, sequence.engine)
         self._sequence, self._copy = sequence, copy

@@ -12,8 +12,8 @@ from tensorlift.runtime.engine import Engine
 ROW_COST = 0.1
 # A reply is taken to last at least this many more rounds.
 ROUNDS_AHEAD = 16
-# A source starts as if it had been right about 2.4 drafts of 3. It drifts back to that, so a bad one is tried again.
-_PRIOR_HITS, _PRIOR_TRIALS, _MEMORY_PER_TOKEN = 2.4, 3.0, 0.99
+# A source's prior chance counts as so many drafts. It drifts back to that, so a bad source is tried again.
+_PRIOR_TRIALS, _MEMORY_PER_TOKEN = 3.0, 0.99
 _PRIOR_TRIALS_OF_CLASS = 6
 
 
@@ -90,11 +90,12 @@ Grants = Mapping[DraftSource, Grant]
 class NeuralSource(DraftSource):
     """Its drafts cost passes, so its chances are known only from those that were verified."""
 
+    _prior_chance = 0.8
     _hits = _trials = 0.0
 
     @property
     def _chance(self) -> float:
-        return (self._hits + _PRIOR_HITS) / (self._trials + _PRIOR_TRIALS)
+        return (self._hits + self._prior_chance * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
 
     def _steady_chances(self, count: int) -> Iterator[float]:
         return repeat(self._chance, count)
