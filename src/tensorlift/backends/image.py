@@ -79,6 +79,13 @@ class Pool(msgspec.Struct, frozen=True):
     page_bytes: int
 
 
+class Encoding(msgspec.Struct, frozen=True):
+    """An encoder's further inputs, each with the limit of its values, and whether its output is pooled."""
+
+    marks: dict[str, int]
+    is_pooled: bool
+
+
 class Image(msgspec.Struct, frozen=True):
     target: str
     entries: dict[str, Entry]
@@ -97,6 +104,7 @@ class Image(msgspec.Struct, frozen=True):
     head_note: str | None = None  # why a checkpoint's prediction head is not there
     scratch_bytes: int = 0  # for each thread of a CPU
     head: "Image | None" = None  # of the checkpoint's prediction head
+    encoding: Encoding | None = None  # of an encoder
 
     @property
     def calls(self) -> tuple[Call, ...]:

@@ -26,7 +26,10 @@ def evaluate(program: Program, given: Mapping[Symbol, np.ndarray], tokens: int =
     """The Program's outputs, given its inputs, parameters and constants."""
     values = {symbol: np.asarray(value, np.float64) for symbol, value in given.items()}
     for spec in program.specs:
-        values[spec.output] = apply(spec, values.__getitem__, shape_at(program.shape(spec.output), tokens))
+        if isinstance(spec, specs.PoolSpec):  # The values alone do not show which axis is the tokens'.
+            values[spec.y] = mixers.pool(spec.op, values[spec.x], *specs.token_axes(program.shape(spec.x)))
+        else:
+            values[spec.output] = apply(spec, values.__getitem__, shape_at(program.shape(spec.output), tokens))
     return [values[output] for output in program.outputs]
 
 

@@ -4,6 +4,9 @@ import numpy as np
 
 from tensorlift.reference.rows import Reader, softmax
 from tensorlift.specs import AttentionSpec, Mask
+from tensorlift.specs.mixers import PoolOp
+
+BIASES = "slopes", "distance_bias", "key_bias", "key_distance_bias"
 
 
 def visible(mask: Mask, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -12,6 +15,8 @@ def visible(mask: Mask, queries: np.ndarray, keys: np.ndarray) -> np.ndarray:
     seen = j <= i if mask.causal else np.ones((len(queries), len(keys)), bool)
     if mask.window is not None:
         seen &= j > i - mask.window
+    if mask.ahead is not None:
+        seen &= j < i + mask.ahead
     if mask.chunk is not None:
         seen &= j // mask.chunk == i // mask.chunk
     return seen
@@ -24,14 +29,19 @@ def score_bias(
     slopes: np.ndarray | None = None,
     distance_bias: np.ndarray | None = None,
     key_bias: np.ndarray | None = None,
+    key_distance_bias: np.ndarray | None = None,
+    buckets: tuple[int, ...] | None = None,
 ) -> np.ndarray:
     """[heads or 1, queries, keys]: all that is added to the scores, with −∞ for the keys that the mask hides."""
     i, j = np.arange(queries), np.arange(keys)
     bias, distances = np.zeros((1, queries, keys)), (i[:, None] - j)[None]
     if slopes is not None:
-        bias = bias - slopes[:, None, None] * distances
+        bias = bias - slopes[:, None, None] * np.abs(distances)
+    columns = np.take(buckets, distances + len(buckets) // 2, mode="clip") if buckets else distances
     if distance_bias is not None:
-        bias = bias + np.take_along_axis(distance_bias, distances.clip(0, distance_bias.shape[-1] - 1), axis=-1)
+        bias = bias + np.take_along_axis(distance_bias, columns.clip(0, distance_bias.shape[-1] - 1), axis=-1)
+    if key_distance_bias is not None:
+        bias = bias + np.take_along_axis(key_distance_bias, columns.mT.clip(0, key_distance_bias.shape[-1] - 1), -1).mT
     if key_bias is not None:
         bias = bias + key_bias
     return np.where(visible(mask, i, j), bias, -np.inf)
@@ -43,13 +53,19 @@ def attention(spec: AttentionSpec, read: Reader) -> np.ndarray:
     scores = spec.scale * (q @ k.mT)
     if spec.softcap is not None:
         scores = spec.softcap * np.tanh(scores / spec.softcap)
-    biases = (read(x) if x else None for x in (spec.slopes, spec.distance_bias, spec.key_bias))
-    bias = score_bias(spec.mask, q.shape[1], k.shape[1], *biases)
+    biases = {name: read(symbol) for name in BIASES if (symbol := getattr(spec, name))}
+    bias = score_bias(spec.mask, q.shape[1], k.shape[1], buckets=spec.buckets or None, **biases)
     scores = np.where(bias == -np.inf, -np.inf, scores + bias)
     if spec.sinks is None:
         return np.where((bias == -np.inf).all(-1, keepdims=True), 0, softmax(scores)) @ v
     sink_column = np.broadcast_to(read(spec.sinks).reshape(len(q), -1, 1), (*scores.shape[:2], 1))
     return softmax(np.concatenate([scores, sink_column], axis=-1))[..., :-1] @ v
+
+
+def pool(op: PoolOp, x: np.ndarray, axis: int) -> np.ndarray:
+    if op in ("first", "last"):
+        return x.take([0 if op == "first" else -1], axis)
+    return getattr(np, op)(x, axis, keepdims=True)
 
 
 def causal_conv(x: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -1,28 +1,23 @@
 """A compiled model, ready to run passes."""
 
-import threading
 from array import array
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div
-from tensorlift.backends import files
 from tensorlift.backends.cpu import system
 from tensorlift.backends.image import MAX_BLOCK_ROWS, SHORTLIST_CHUNK, Image
-from tensorlift.backends.protocol import Backend, DeviceArray, Executable, Pass
+from tensorlift.backends.protocol import Backend, DeviceArray, Pass
 from tensorlift.backends.segment import Segment
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.forks import freed_in_children
 from tensorlift.plan import HIDDEN_STATES, LOGITS
 from tensorlift.plan.entries import LOGITS_AND_HIDDEN
 from tensorlift.runtime.hidden import HiddenStates
+from tensorlift.runtime.loaded import LoadedImage, read_image
 from tensorlift.runtime.state import State
-from tensorlift.specs import Program
 from tensorlift.weights.store import MATRICES
 
 
@@ -88,10 +83,9 @@ def _state_layout(image: Image) -> object:
     return image.pools, image.recurrent_bytes, image.context, offsets
 
 
-class Engine:
+class Engine(LoadedImage):
     """Threads may share an engine: their passes take turns."""
 
-    image: Image
     # Counts the replacements of the weights. A state holds what one version computed, and so goes with no other.
     weights_version = 0
     _is_half_replaced = False
@@ -112,33 +106,18 @@ class Engine:
         """
         model, shared = head_of or (None, None)
         if model and model.image.head:
-            self.image, self._hidden_in_width = model.image.head, model.image.entries[HIDDEN_STATES].width
+            image, self._hidden_in_width = model.image.head, model.image.entries[HIDDEN_STATES].width
         else:
-            self.image = msgspec.json.decode((directory / files.IMAGE).read_bytes(), type=Image)
-        if verifier and _state_layout(self.image) != _state_layout(verifier.image):
+            image = read_image(directory)
+        if verifier and _state_layout(image) != _state_layout(verifier.image):
             raise TensorliftError("the model's 4-bit copy keeps its state in another layout, so it cannot draft")
-        self.verifier, beside = verifier, model or verifier
-        self.threads = backend.threads
-        traced, packed, code = (directory / self.image.stages[stage] for stage in ("program", "weights", "code"))
-        # Mapped now, since the directory may be gone by the time it is read.
-        self._program = system.map_file(traced / files.PROGRAM)
-        paths = {"matrices": packed / MATRICES, "tables": traced / files.TABLES, "vectors": directory / files.VECTORS}
-        stored = {kind: system.map_file(path) for kind, path in paths.items()}
-        self._stored_bytes = {kind: len(values) for kind, values in stored.items()}
-        self.weight_bytes = sum(self._stored_bytes.values())
-        if shared is not None:
-            stored |= {"matrices": shared, "head_matrices": stored["matrices"]}
-        self._lock: threading.Lock = beside._lock if beside else freed_in_children(threading.Lock())
-        with self._lock:
-            self.executable: Executable = backend.open(self.image, stored, code, beside and beside.executable)
+        super().__init__(directory, image, backend, model or verifier, shared)
+        self.verifier = verifier
         executable = self.executable
         self.memory, self.to_host, self.draw_rows = executable.memory, executable.to_host, executable.draw_rows
         if self.image.head:
-            self.head = Engine(directory / self.image.stages["head"], backend, (self, stored["matrices"]))
-
-    @cached_property
-    def program(self) -> Program:
-        return Program.from_json(self._program.tobytes())
+            matrices = system.map_file(directory / image.stages["weights"] / MATRICES)
+            self.head = Engine(directory / image.stages["head"], backend, (self, matrices))
 
     def new_state(self, in_slabs: bool = True) -> State:
         return State(self.image, self.memory, in_slabs, self.weights_version)

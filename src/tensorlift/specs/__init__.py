@@ -14,7 +14,7 @@ from tensorlift.specs.generic import (
     TakeSpec,
     UnloweredSpec,
 )
-from tensorlift.specs.mixers import AttentionSpec, CausalConvSpec, GatedDeltaSpec, Mask
+from tensorlift.specs.mixers import AttentionSpec, CausalConvSpec, GatedDeltaSpec, Mask, PoolSpec
 from tensorlift.specs.preview import CoresetSpec, GdnPreviewSpec, GdnPreviewWeights, Preview
 from tensorlift.specs.program import Program, Refusal, RefusedError, Tensor
 from tensorlift.specs.rows import *  # noqa: F403

@@ -1,16 +1,19 @@
 """Idioms that mix tokens. Each implies the state that a sequence keeps for it."""
 
+from typing import Literal
+
 from msgspec import UNSET, UnsetType
 
 from tensorlift.specs.base import Record, Spec, Symbol
 
 
 class Mask(Record, frozen=True, omit_defaults=True):
-    """Query i sees key j unless j > i (causal), j ≤ i − window, or they lie in different chunks."""
+    """Query i sees key j unless j > i (causal), j ≤ i − window, j ≥ i + ahead, or they lie in different chunks."""
 
     causal: bool = False
     window: int | None = None
     chunk: int | None = None
+    ahead: int | None = None
 
 
 class AttentionSpec(Spec, frozen=True):
@@ -19,11 +22,15 @@ class AttentionSpec(Spec, frozen=True):
     Leading axes count as heads, and query head h reads head ⌊h/group⌋ of k [..., Tk, D] and v [..., Tk, Dv].
     cap(s) is softcap·tanh(s/softcap). `sinks` [H] or [H, Tq] are one more logit per query head, whose value is zero.
 
-    Biases need a causal mask. To the score of query i for key j, in head h, they add:
+    To the score of query i for key j, in head h, the biases add:
 
-        slopes [H]                       −slopes[h]·(i − j), which is ALiBi
-        distance_bias [H, 1 or Tq, R]    its entry at min(i − j, R − 1)
+        slopes [H]                       −slopes[h]·|i − j|, which is ALiBi
+        distance_bias [H, 1 or Tq, R]    its entry in the bucket of i − j
+        key_distance_bias [H, Tk, R]     the entry of its row j in that bucket. Only an encoder has it
         key_bias [H, 1, Tk]              its entry at j. A query for which these hide every key gives zeros
+
+    An encoder's 2n + 1 `buckets` are those of the distances −n to n, and the outermost serve for any beyond.
+    Without them, the bucket is i − j, clipped to the table.
 
     No sequence may begin with an id in `padding`. Such a token sees no key, and the code lets it see later ones.
     """
@@ -42,6 +49,19 @@ class AttentionSpec(Spec, frozen=True):
     distance_bias: Symbol | UnsetType = UNSET
     key_bias: Symbol | UnsetType = UNSET
     padding: tuple[int, ...] | UnsetType = UNSET
+    key_distance_bias: Symbol | UnsetType = UNSET
+    buckets: tuple[int, ...] | UnsetType = UNSET
+
+
+PoolOp = Literal["first", "last", "sum", "mean", "amax"]
+
+
+class PoolSpec(Spec, frozen=True):
+    """y = x with its token axis, of size T, reduced to size 1. Only an encoder has it."""
+
+    op: PoolOp
+    x: Symbol
+    y: Symbol
 
 
 class CausalConvSpec(Spec, frozen=True):

@@ -13,6 +13,8 @@ from tensorlift.specs.base import Record, Shape, Spec, Symbol
 from tensorlift.specs.preview import Preview
 
 FORMAT_VERSION = 1
+# JSON leaves these out where they are unset, so that earlier releases still read what they can run.
+_OPTIONAL = ("preview", "is_encoder")
 
 
 def _kinds(base: type[Spec]) -> list[type[Spec]]:
@@ -65,7 +67,11 @@ class _Versioned(msgspec.Struct):
 
 
 class Program(Record, frozen=True, dict=True, kw_only=True):
-    """`locations` holds each spec's source line. `context` is the most tokens for which a loaded model is exact."""
+    """`locations` holds each spec's source line. `context` is the most tokens for which a loaded model is exact.
+
+    An encoder reads whole texts. Its inputs are the token ids, and then any other integers [1, T]. Its one output has a
+    row for each token or, after pooling, one for the text.
+    """
 
     version: int = FORMAT_VERSION
     tensors: tuple[Tensor, ...]
@@ -76,6 +82,7 @@ class Program(Record, frozen=True, dict=True, kw_only=True):
     refusals: tuple[Refusal, ...] = ()
     context: int | None = None
     preview: Preview | None = None
+    is_encoder: bool = False
 
     @cached_property
     def _by_symbol(self) -> dict[Symbol, Tensor]:
@@ -89,7 +96,7 @@ class Program(Record, frozen=True, dict=True, kw_only=True):
 
     def to_json(self) -> str:
         fields = msgspec.structs.asdict(self)
-        return msgspec.json.encode({name: x for name, x in fields.items() if name != "preview" or x}).decode()
+        return msgspec.json.encode({name: x for name, x in fields.items() if x or name not in _OPTIONAL}).decode()
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Program":
