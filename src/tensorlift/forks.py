@@ -9,13 +9,20 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 _Lock = TypeVar("_Lock")
+_Owner = TypeVar("_Owner")
 _freed: weakref.WeakSet[Any] = weakref.WeakSet()
+_renewed: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
 
 
 def freed_in_children(lock: _Lock) -> _Lock:
     """For a lock on data that is usable wherever its holder stops. A fork does not wait for it."""
     _freed.add(lock)
     return lock
+
+
+def renewed_in_children(owner: _Owner, renew: Callable[[_Owner], None]) -> None:
+    """For a record of the threads that wait, which a child does not have."""
+    _renewed[owner] = renew
 
 
 def awaited_by_forks(lock: AbstractContextManager[object]) -> None:
@@ -30,6 +37,8 @@ def _free_locks() -> None:
             lock.release()
         else:
             lock._at_fork_reinit()
+    for owner, renew in list(_renewed.items()):
+        renew(owner)
 
 
 def _property_locks() -> Iterator[Any]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div
-from tensorlift.backends.cpu import system
 from tensorlift.backends.image import MAX_BLOCK_ROWS, SHORTLIST_CHUNK, Image
 from tensorlift.backends.protocol import Backend, DeviceArray, Pass
 from tensorlift.backends.segment import Segment
@@ -18,7 +17,6 @@ from tensorlift.plan.entries import LOGITS_AND_HIDDEN
 from tensorlift.runtime.hidden import HiddenStates
 from tensorlift.runtime.loaded import LoadedImage, read_image
 from tensorlift.runtime.state import State
-from tensorlift.weights.store import MATRICES
 
 
 class Work(NamedTuple):
@@ -92,32 +90,31 @@ class Engine(LoadedImage):
     verifier: "Engine | None" = None  # whose states this one drafts on
     head: "Engine | None" = None  # the checkpoint's prediction head
     _hidden_in_width: int | None = None
+    longest_pass = 1.0  # as a share of the usual time. A server lowers it while other models want the threads
 
     def __init__(
         self,
         directory: Path,
         backend: Backend,
-        head_of: "tuple[Engine, np.ndarray] | None" = None,
+        head_of: "Engine | None" = None,
         verifier: "Engine | None" = None,
     ) -> None:
         """A drafter shares a model's threads, and so takes turns with it.
 
         A prediction head shares its matrices too. With a `verifier`, it runs only draft passes, on that one's states.
         """
-        model, shared = head_of or (None, None)
-        if model and model.image.head:
-            image, self._hidden_in_width = model.image.head, model.image.entries[HIDDEN_STATES].width
+        if head_of and head_of.image.head:
+            image, self._hidden_in_width = head_of.image.head, head_of.image.entries[HIDDEN_STATES].width
         else:
             image = read_image(directory)
         if verifier and _state_layout(image) != _state_layout(verifier.image):
             raise TensorliftError("the model's 4-bit copy keeps its state in another layout, so it cannot draft")
-        super().__init__(directory, image, backend, model or verifier, shared)
+        super().__init__(directory, image, backend, head_of or verifier, shares_matrices=head_of is not None)
         self.verifier = verifier
         executable = self.executable
         self.memory, self.to_host, self.draw_rows = executable.memory, executable.to_host, executable.draw_rows
         if self.image.head:
-            matrices = system.map_file(directory / image.stages["weights"] / MATRICES)
-            self.head = Engine(directory / image.stages["head"], backend, (self, matrices))
+            self.head = Engine(directory / image.stages["head"], backend, head_of=self)
 
     def new_state(self, in_slabs: bool = True) -> State:
         return State(self.image, self.memory, in_slabs, self.weights_version)
@@ -145,7 +142,7 @@ class Engine(LoadedImage):
             )
 
     def pass_rows(self, position: int, share: float = 1.0) -> int:
-        return self.executable.pass_rows(position, share)
+        return self.executable.pass_rows(position, min(share, self.longest_pass))
 
     def checked_ids(self, ids: object) -> list[int]:
         # After a pass NumPy's code has left the caches, and its checks would cost a few percent of a small step.
