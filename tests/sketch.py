@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import numpy as np
+from msgspec.structs import replace
 
 from tensorlift import reference, specs
 from tensorlift.backends.cpu import system
@@ -16,6 +17,7 @@ from tensorlift.compiler.traced import write_trace
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
+from tensorlift.runtime.encoding import EncoderEngine
 from tensorlift.runtime.engine import Engine, Work
 from tensorlift.specs import Program, Symbol, Tensor, Tokens
 from tests.backends.guards.fence import HAS_GUARDS
@@ -31,6 +33,8 @@ def stored(values, dtype):
 
 
 class Sketch:
+    engine_type = Engine
+
     def __init__(self, tokens, seed=0, weights="auto"):
         self.weights = weights
         self.ids = np.arange(tokens)
@@ -102,7 +106,7 @@ class Sketch:
             write_trace(directory, self.program(), constants={}, tables={}, context_note=None)
             settings = Settings(backend, self.weights, kv=self.kv)
             build_image(directory, self._weights.__getitem__, directory, settings, uncached(directory))
-            return Engine(directory, backend)
+            return self.engine_type(directory, backend)
 
     def on_gpu(self):
         engine = self._engine(backend_for("cuda", select_target(), 1))
@@ -110,9 +114,10 @@ class Sketch:
         return Model(engine)
 
     def compile(self, target, threads=3):
+        return self.on_gpu() if target == "cuda" else Model(self.guarded(target, threads))
+
+    def guarded(self, target, threads=3):
         """With NaN in all working memory, so that reading what was never written shows, and with guard pages."""
-        if target == "cuda":
-            return self.on_gpu()
         layout = Layout()
         with layout.recording() if HAS_GUARDS else nullcontext():
             engine = self._engine(backend_for("cpu", target, threads))
@@ -120,7 +125,7 @@ class Sketch:
             layout.guard(engine)
         engine.executable._arena[:] = 0xFF
         engine.executable.team._crew._scratch.reshape(threads, -1)[:, SCRATCH_HEADER_BYTES:] = 0xFF
-        return Model(engine)
+        return engine
 
     def check(self, target, tolerance=2e-5):
         """Agrees with the reference, and gives the same bits in any passes. Returns the kernels' names."""
@@ -154,3 +159,47 @@ class Sketch:
         together = sequence.fork().commit(last, all_logits=True)
         np.testing.assert_allclose(together, expected[len(earlier) :], rtol=tolerance, atol=tolerance * scale)
         np.testing.assert_array_equal(np.array([sequence.commit([token]) for token in last]), together)
+
+
+class EncoderSketch(Sketch):
+    """Its longest text has `tokens` tokens."""
+
+    engine_type = EncoderEngine
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self._marks = {}
+
+    def mark(self, name, limit):
+        symbol = Symbol(name)
+        self._tensors[symbol], self._marks[name] = Tensor(symbol, (1, T), "int64", "input"), limit
+        return symbol
+
+    def pool(self, op, x):
+        return self.add(lambda y: specs.PoolSpec(op, x, y), *(1 if size == T else size for size in self.shape(x)))
+
+    def program(self, output=None):
+        return replace(super().program(output), inputs=(self.input, *map(Symbol, self._marks)), is_encoder=True)
+
+    def text(self, length):
+        limits = dict(ids=len(self.ids), **self._marks)
+        return {name: self.random.integers(limit, size=length) for name, limit in limits.items()}
+
+    def expected(self, text):
+        given = {symbol: widened(values) for symbol, values in self._weights.items()}
+        given |= {Symbol(name): values[None] for name, values in text.items()}
+        (y,) = reference.evaluate(self.program(), given, len(text["ids"]))
+        return y.reshape(len(text["ids"]) if specs.token_axes(self.shape(self._specs[-1].output)) else 1, -1)
+
+    def check(self, target, tolerance=2e-5, lengths=(1, 2, 65, 13, 97)):
+        """Agrees with the reference, and gives the same bits alone, in a batch and step by step."""
+        engine, lengths = self.guarded(target), [*lengths, len(self.ids)]
+        texts = list(map(self.text, lengths))
+        joined = {name: np.concatenate([text[name] for text in texts]) for name in texts[0]}
+        actual, expected = engine.encode(lengths, **joined), np.concatenate(list(map(self.expected, texts)))
+        np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * np.abs(expected).max())
+        alone = [engine.encode([length], **text) for length, text in zip(lengths, texts, strict=True)]
+        np.testing.assert_array_equal(np.concatenate(alone), actual)
+        engine._most_rows = lambda: 1
+        np.testing.assert_array_equal(engine.encode(lengths, **joined), actual)
+        return [call.kernel.partition(".")[0] for call in engine.image.calls]

@@ -30,6 +30,12 @@ def attention(step: AttentionStep, kv: str = "auto", is_latent: bool = False) ->
     )
 
 
+def text_attention(step: AttentionStep, dtype: str) -> Cost:
+    """An encoder's, which reads no cache."""
+    seen = step.mask.window and step.mask.window + (step.mask.ahead or 1) - 1
+    return Cost(operations_per_key=attention(step).operations_per_key, reach=seen or step.mask.chunk, dtype=dtype)
+
+
 def conv(step: ConvStep) -> Cost:
     elements = step.weights.columns[step.right_taps :].size
     return Cost(2 * elements, bytes=8 * elements)

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from tensorlift.plan import LOGITS
+from tensorlift.plan.encoding import Encoding
 from tensorlift.plan.views import Port, RowSpace
 from tensorlift.weights.store import StoredFile
 
@@ -22,7 +23,7 @@ MAX_HIDDEN_ROWS = 2048
 SHORTLIST_CHUNK = 64
 
 # A row space stands for the number of its rows. The first "scored" of the wanted rows get logits.
-PassValue = Literal[RowSpace, Port, "scored", "wanted_rows", "segments", "owners", "tiles", "shortlist"]
+PassValue = Literal[RowSpace, Port, "scored", "wanted_rows", "segments", "lengths", "owners", "tiles", "shortlist"]
 
 
 class Argument(msgspec.Struct, frozen=True, array_like=True):
@@ -30,6 +31,7 @@ class Argument(msgspec.Struct, frozen=True, array_like=True):
 
     kind: Literal["integer", "arena"] | StoredFile | PassValue
     value: int = 0
+    stride: int = 0  # the bytes from one row to the next, of a buffer with a row for each token
 
     @property
     def is_pointer(self) -> bool:
@@ -63,6 +65,7 @@ class Call(msgspec.Struct, frozen=True):
     cost: Cost
     space: RowSpace
     stream: Stream
+    starts_step: bool = True
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -77,13 +80,6 @@ class Pool(msgspec.Struct, frozen=True):
 
     reach: int | None
     page_bytes: int
-
-
-class Encoding(msgspec.Struct, frozen=True):
-    """An encoder's further inputs, each with the limit of its values, and whether its output is pooled."""
-
-    marks: dict[str, int]
-    is_pooled: bool
 
 
 class Image(msgspec.Struct, frozen=True):

@@ -44,7 +44,9 @@ class Launcher(ABC, Generic[K]):
         self._sharers, self._page_offsets = _sharers(plan), dict[Step, Argument]()
         self._recurrent_bytes = 0
         self._launches: list[Launch[K]] = []  # of the step at hand
-        self._buffer_bytes = self._arena_bytes = self._arena_used = 4 * self.max_rows * plan.schedule.width
+        # An encoder's buffers hold a whole text.
+        self._buffer_rows = max(self.max_rows, plan.context if plan.encoding else 0)
+        self._buffer_bytes = self._arena_bytes = self._arena_used = 4 * self._buffer_rows * plan.schedule.width
 
     @abstractmethod
     def choose(self, step: Step, rows: Argument, y: Argument) -> None:
@@ -85,23 +87,26 @@ class Launcher(ABC, Generic[K]):
             arena_bytes=self._arena_bytes,
             previews=plan.previews,
             padding=plan.padding,
+            encoding=plan.encoding,
         )
 
     def _entry(self, entry: EntryPoint, launches: dict[Step, list[Launch[K]]]) -> Entry:
         calls = []
         for step in entry.steps:
-            for x in launches[step]:
-                waits, space = x.waits or step in entry.waits, step.output.buffer.space
-                calls.append(Call(self.define(x), dict(x.arguments), waits, tuple(step.specs), x.cost, space, x.stream))
+            specs, space = tuple(step.specs), step.output.buffer.space
+            for number, x in enumerate(launches[step]):
+                waits = x.waits or step in entry.waits
+                calls.append(Call(self.define(x), dict(x.arguments), waits, specs, x.cost, space, x.stream, not number))
         return Entry(tuple(calls), entry.output.width)
 
     def place(self, step: LookupStep | MatmulStep) -> Placed:
         return self._places[Stack.of(step, self.bits)]
 
     def address(self, buffer: Buffer, column: int = 0) -> Argument:
+        stride = 4 * buffer.width if buffer.space == "tokens" else 0
         if buffer.port:
-            return Argument(buffer.port)
-        return Argument("arena", 4 * (self.max_rows * self.plan.schedule.offsets[buffer] + column))
+            return Argument(buffer.port, 4 * column, stride)
+        return Argument("arena", 4 * (self._buffer_rows * self.plan.schedule.offsets[buffer] + column), stride)
 
     def start(self, view: View) -> Argument:
         """The address of a view's first element. A shared view is stored contiguously."""

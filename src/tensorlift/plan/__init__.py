@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from tensorlift.plan.encoding import Encoding, encoding_of
 from tensorlift.plan.entries import HIDDEN_STATES, LOGITS, EntryPoint, entry_point, hidden_states_step
 from tensorlift.plan.fusion import fuse
 from tensorlift.plan.previews import with_previews
-from tensorlift.plan.schedule import Schedule, narrow_to_wanted_rows, schedule
+from tensorlift.plan.schedule import Schedule, narrow_after_pooling, narrow_to_wanted_rows, schedule
 from tensorlift.plan.statics import Statics
 from tensorlift.plan.steps import Step
 from tensorlift.plan.translate import Translator
@@ -25,6 +26,7 @@ class Plan:
     id_limit: int  # token ids from here on have no embedding
     previews: bool
     padding: tuple[int, ...]  # the ids that no sequence may begin with
+    encoding: Encoding | None = None  # of an encoder
     kv: str = "auto"  # or "int8", which keeps keys and values in 8 bits
 
 
@@ -33,9 +35,11 @@ def make_plan(program: Program, statics: Statics) -> Plan:
     steps = Translator(program, statics).translate()
     if program.preview:
         steps = list(with_previews(steps, program, program.preview, statics))
-    steps = narrow_to_wanted_rows(fuse(steps))
+    encoding = encoding_of(program) if program.is_encoder else None
+    narrow = narrow_after_pooling if encoding and not encoding.token else narrow_to_wanted_rows
+    steps = narrow(fuse(steps))
     outputs = {LOGITS: steps[-1].output.buffer}
-    if hidden := hidden_states_step(steps, outputs[LOGITS]):
+    if not encoding and (hidden := hidden_states_step(steps, outputs[LOGITS])):
         steps.append(hidden)
         outputs[HIDDEN_STATES] = hidden.output.buffer
     for output in outputs.values():
@@ -49,6 +53,7 @@ def make_plan(program: Program, statics: Statics) -> Plan:
         embeddings=indices.embeddings,
         id_limit=min(MAX_INDEX, indices.id_limit or MAX_INDEX),
         previews=program.preview is not None,
+        encoding=encoding,
         padding=tuple(
             sorted({x for spec in program.specs if isinstance(spec, AttentionSpec) for x in spec.padding or ()})
         ),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tensorlift.plan.steps import MixerStep, SelectStep, Step
+from tensorlift.plan.steps import MixerStep, PoolStep, SelectStep, Step
 from tensorlift.plan.views import Buffer, View
 
 
@@ -34,6 +34,13 @@ def narrow_to_wanted_rows(steps: list[Step]) -> list[Step]:
     if not head:
         narrowed(steps[-1].output)
     return [*body, *(SelectStep(View.whole(x), output=View.whole(y)) for x, y in selected.items()), *head]
+
+
+def narrow_after_pooling(steps: list[Step]) -> list[Step]:
+    for step in steps:
+        if isinstance(step, PoolStep) or any(view.buffer.space == "wanted" for view in step.inputs):
+            step.output.buffer.space = "wanted"
+    return steps
 
 
 def schedule(steps: list[Step]) -> Schedule:

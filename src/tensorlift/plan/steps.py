@@ -9,6 +9,7 @@ from tensorlift.plan.statics import Coding, FloatType
 from tensorlift.plan.sweeps import Sweeps
 from tensorlift.plan.views import Operands, View
 from tensorlift.specs import Mask, Symbol
+from tensorlift.specs.mixers import PoolOp
 
 
 class Rows(NamedTuple):
@@ -125,7 +126,7 @@ class MixerStep(Step):
 class AttentionStep(MixerStep):
     """q, k and v are [heads, size]. Keys and values are kept in `cache_type`.
 
-    The sinks and the biases are contiguous, with a number for each query head, or in `distance_bias` a row.
+    The sinks and the biases are contiguous, with a number for each query head, or in a distance's bias a row.
     """
 
     q: View
@@ -139,6 +140,8 @@ class AttentionStep(MixerStep):
     slopes: View | None = None
     distance_bias: View | None = None
     key_bias: View | None = None
+    key_distance_bias: View | None = None
+    buckets: tuple[int, ...] = ()
 
     @property
     def distances(self) -> int:
@@ -149,6 +152,14 @@ class AttentionStep(MixerStep):
         """Whether it has one key head, of which the values are the first part. A cache then needs only the keys."""
         start = View(self.k.buffer, self.k.columns[:1, : self.v.size])
         return len(self.k.columns) == 1 and self.v.size < self.k.size and self.v.same_as(start)
+
+
+@dataclass(eq=False)
+class PoolStep(MixerStep):
+    """Gives one row for each text. x is contiguous."""
+
+    x: View
+    op: PoolOp
 
 
 def stride_of(optional: View | None) -> int:

@@ -1,6 +1,7 @@
 """Turns each spec into unfused steps, and each layout spec into a view."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial, reduce
 
 import numpy as np
@@ -8,12 +9,14 @@ from msgspec import UnsetType
 
 from tensorlift import specs
 from tensorlift.plan import rows, steps
+from tensorlift.plan.encoding import pooled_token
 from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.scan import scan_step
 from tensorlift.plan.statics import FloatType, Statics
 from tensorlift.plan.steps import Step
 from tensorlift.plan.views import Buffer, ElementType, Operands, View
 from tensorlift.reference.layout import rearrange
+from tensorlift.reference.mixers import BIASES
 from tensorlift.reference.rows import rotation_partners
 from tensorlift.specs import Program, Spec, Symbol, shape_at, token_axes
 
@@ -27,10 +30,15 @@ class Translator:
         self._steps: list[Step] = []
         self._current: list[int] = []
         self._positions = View.whole(Buffer(1, "int32", port="positions"))
-        ids, *hidden_states = program.inputs
+        ids, *others = program.inputs
         self._views = {ids: View.whole(Buffer(1, "int32", port="ids")).reshaped(1, 1)}
-        for x in hidden_states:
-            self._views[x] = View.whole(Buffer(self._shape(x)[-1], port="hidden_in")).reshaped(*self._shape(x))
+        marks = Buffer(len(others), "int32", port="marks")
+        for column, x in enumerate(others):
+            if program.is_encoder:
+                self._views[x] = View(marks, np.array([[column]], np.int32))
+            else:
+                self._views[x] = View.whole(Buffer(self._shape(x)[-1], port="hidden_in")).reshaped(*self._shape(x))
+        self._per_text: set[Symbol] = set()
         # For each value, the weight of the latest projection on the way to it.
         self._projections: dict[Symbol, tuple[int, Symbol]] = {}
 
@@ -38,7 +46,7 @@ class Translator:
         """The last step fills a buffer that holds the logits and nothing else."""
         for position, spec in enumerate(self._program.specs):
             self._current, y = [position], spec.output
-            if token_axes(self._program.shape(y)):
+            if self._is_per_text(spec) or token_axes(self._program.shape(y)):
                 self._views[y] = self._translate(spec, View.fresh(*self._shape(y)))
                 if isinstance(spec, specs.LinearSpec | specs.ExpertLinearSpec):
                     self._projections[y] = position, spec.weight
@@ -49,6 +57,16 @@ class Translator:
         if not (is_last and logits.is_whole and logits.buffer.dtype == "float32"):
             self._copy(logits)
         return self._steps
+
+    def _is_per_text(self, spec: Spec) -> bool:
+        if isinstance(spec, specs.PoolSpec) or self._per_text.intersection(spec.inputs):
+            if token_axes(self._program.shape(spec.output)):
+                raise self._refusal("this spreads a pooled value over the tokens again.")
+            self._per_text.add(spec.output)
+        return spec.output in self._per_text
+
+    def _refusal(self, reason: str) -> specs.RefusedError:
+        return specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
 
     def _translate(self, spec: Spec, y: View) -> View:
         """Gives y, or another view that holds the spec's result."""
@@ -88,6 +106,10 @@ class Translator:
                 return self._add(steps.GatherStep(groups(spec.x), groups(spec.indices, "int32"), output=y))
             case specs.AttentionSpec():
                 return self._attention(spec, y)
+            case specs.PoolSpec() if pooled_token(self._program):
+                return view(spec.x)  # That token's row is then the wanted one.
+            case specs.PoolSpec():
+                return self._add(steps.PoolStep(self._in_runs(view(spec.x)), spec.op, output=y))
             case specs.CausalConvSpec():
                 weights = View.shared(self._statics.floats(spec.weight).T)
                 return self._add(steps.ConvStep(self._in_runs(view(spec.x)), weights, output=y))
@@ -116,18 +138,15 @@ class Translator:
 
         q, k, v = self._groups(spec.q), self._groups(spec.k), self._groups(spec.v)
         sinks, cache_type = per_head(spec.sinks), self._projected_type(spec.k, spec.v)
-        biases = per_head(spec.slopes), per_head(spec.distance_bias), per_head(spec.key_bias)
-        if any(biases) and self._program.preview:
-            reason = "a block's preview is not defined for attention with a bias."
-            raise specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
-        return self._add(
-            steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, *biases, output=y)
-        )
+        step = steps.AttentionStep(q, k, v, sinks, spec.scale, spec.mask, spec.softcap, cache_type, output=y)
+        biases = {name: view for name in BIASES if (view := per_head(getattr(spec, name)))}
+        if biases and self._program.preview:
+            raise self._refusal("a block's preview is not defined for attention with a bias.")
+        return self._add(replace(step, buckets=spec.buckets or (), **biases))  # type: ignore[arg-type]
 
     def _scan(self, spec: specs.ScanSpec, y: View) -> View:
         if self._program.preview:
-            reason = "a block's preview is not defined for this recurrence."
-            raise specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
+            raise self._refusal("a block's preview is not defined for this recurrence.")
         operands, initial = (list(map(self._view, symbols)) for symbols in (spec.operands, spec.initial))
         firsts = zip(spec.body.states, spec.initial, strict=True)
         learned = [state for state, x in firsts if self._statics.reads_parameter(x)]

@@ -8,12 +8,14 @@ import numpy as np
 from tensorlift.plan.formula import Formula
 
 # Which rows a buffer has: one for each token of a pass, or only for the tokens whose results are wanted.
+# After pooling, each text has one wanted row.
 RowSpace = Literal["tokens", "wanted"]
 # Indices are integers. Formulas compute in float32, and convert whatever they read and write.
 ElementType = Literal["float32", "int32"]
 # The buffers that each pass brings with it: a plan's inputs, and the output of the entry point that it runs.
 # A prediction head also takes hidden states, which a pass may give beside its output.
-Port = Literal["ids", "positions", "output", "hidden_in", "hidden_out"]
+# An encoder's "marks" are its further integers for each token, such as token types.
+Port = Literal["ids", "positions", "marks", "output", "hidden_in", "hidden_out"]
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.rows import Access
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import Lanes
+from tests.backends.cpu import test_encoders as encoders
 from tests.backends.cpu import test_experts as experts
 from tests.backends.cpu import test_kernels as dense
 from tests.backends.cpu import test_preview as previews
@@ -21,7 +22,7 @@ from tests.backends.cpu import test_recurrent as recurrent
 from tests.backends.guards.census import assert_guarded, members
 from tests.backends.guards.fence import GuardFault
 from tests.backends.guards.standalone import GuardedStandalone
-from tests.sketch import Sketch, T
+from tests.sketch import EncoderSketch, Sketch, T
 
 
 def test_every_kernel_runs_between_guards():
@@ -40,7 +41,10 @@ def test_every_kernel_runs_between_guards():
         recurrent.scans.running_softmax(3, 2),
         previews.router(np.zeros((3, 2)), 1, 0.5),
     ]
+    encoder = EncoderSketch(3)
+    encoder.pool("mean", encoders.attending(encoder, Mask()))
     with assert_guarded(names):
+        encoder.guarded(Target()).encode([3], encoder.ids)
         for sketch in sketches:
             sketch.compile(Target()).sequence().commit(sketch.ids)
         for bits in 4, 6, 8:

@@ -89,7 +89,8 @@ class Layout:
                 for threads in teams
             ]
             run(entry, values, profile)
-            output = view(values["output"], values["wanted"] * image.entries[entry].width, np.float32).tobytes()
+            buffer = self.plan.entries[entry].output
+            output = view(values["output"], values[buffer.space] * buffer.width, np.float32).tobytes()
             assert all(result == output for result in results), "the results differ between guards"
 
         executable.launch = guarded_run
@@ -107,9 +108,9 @@ class _Pass:
         self._layout, self._executable, self._image = layout, executable, image
         self._values, self._segments, self._fence = values, segments, fence
         self._addresses = {
-            buffer: fence.copy(buffer.port, values[buffer.port], 4 * values["tokens"])
+            buffer: fence.copy(buffer.port, values[buffer.port], 4 * values["tokens"] * buffer.width)
             for _, buffer, _ in layout.buffers.values()
-            if buffer.port in ("ids", "positions")
+            if buffer.port in ("ids", "positions", "marks")
         }
 
     def run(self, entry, threads):
@@ -127,7 +128,7 @@ class _Pass:
                     name = f"{type(launch.kernel).__name__} ({call.kernel})"
                     fence.run(name, NativeCall(*native).function, arguments, threads)
         output = layout.plan.entries[entry].output
-        return view(self._addresses[output], self._values["wanted"] * output.width, np.float32).tobytes()
+        return view(self._addresses[output], self._values[output.space] * output.width, np.float32).tobytes()
 
     def _once(self, key, make, *arguments):
         if key not in self._addresses:
@@ -136,7 +137,7 @@ class _Pass:
 
     def _segment_tables(self, step, launch):
         """A ring and a matrix lie the same distance apart in every sequence, so their kernels take one at a time."""
-        if isinstance(step, AttentionStep):
+        if isinstance(step, AttentionStep) and not self._image.encoding:
             # Layers that share keys and values have one place in the pages.
             first = self._layout.launches[step][0]
             return [self._once((first.kernel.layout.pool, first.arguments["page_offset"]), self._with_pages, first)]
@@ -186,6 +187,8 @@ class _Pass:
                 return self._once((step, "workspace"), self._workspace, launch, rows)
             case "wanted_rows":
                 return fence.copy("the wanted rows", values["wanted_rows"], 8 * values["wanted"])
+            case "lengths":
+                return fence.copy("the texts' lengths", values["lengths"], 8 * len(segments))
             case "shortlist":
                 return fence.copy("the shortlist", values["shortlist"], -(-self._image.vocabulary // SHORTLIST_CHUNK))
             case "segments":

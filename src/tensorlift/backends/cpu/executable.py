@@ -1,9 +1,10 @@
 """An image bound to its machine code, weights and memory."""
 
 from array import array
-from collections.abc import Mapping, Sequence
-from functools import cache
-from itertools import chain
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, cached_property
+from itertools import chain, pairwise
 from typing import get_args
 
 import numpy as np
@@ -86,6 +87,13 @@ class CpuExecutable:
         table.fill(values)
         self.team.run(table.schedule, profile)
 
+    def launch_step(self, entry: str, step: int, values: dict[PassValue, int], first_row: int) -> None:
+        """Runs one step alone, on buffers that begin at this row."""
+        table = self.table(entry)
+        table.fill(values)
+        with table.starting_at(first_row):
+            self.team.run(table.steps[step])
+
     def pass_rows(self, position: int, share: float) -> int:
         per_row = 1 + self._cycles_per_row + position * self._cycles_per_key
         rows = int(share * PASS_CYCLES_PER_THREAD * self.team.threads / per_row)
@@ -110,6 +118,7 @@ class _CallTable:
         arguments = [argument for own in by_call for argument in own]
         self._arguments = np.array([bases.get(x.kind, 0) + x.value for x in arguments], np.int64)
         kinds = np.array([argument.kind for argument in arguments])
+        self._offsets, self._strides = self._arguments.copy(), np.array([x.stride for x in arguments], np.int64)
         self._slots = {kind: np.flatnonzero(kinds == kind) for kind in get_args(PassValue)}
         self._values: dict[PassValue, int] = {}
 
@@ -120,10 +129,25 @@ class _CallTable:
             stream = bases[file] + call.stream.offset, call.stream.items, call.stream.item_bytes
             calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
             address += 8 * len(own)
-        self.schedule = CallList(calls)
+        self.schedule, self._calls = CallList(calls), calls
+        self._step_starts = [number for number, call in enumerate(entry.calls) if call.starts_step]
+
+    @cached_property
+    def steps(self) -> list[CallList]:
+        return [CallList(self._calls[start:end]) for start, end in pairwise([*self._step_starts, len(self._calls)])]
 
     def fill(self, values: dict[PassValue, int]) -> None:
         for kind, value in values.items():
             if value != self._values.pop(kind, None):
-                self._arguments[self._slots[kind]] = value
+                slots = self._slots[kind]
+                self._arguments[slots] = self._offsets[slots] + value if kind == "marks" else value
             self._values[kind] = value
+
+    @contextmanager
+    def starting_at(self, row: int) -> Iterator[None]:
+        unmoved = self._arguments.copy()
+        try:
+            self._arguments += row * self._strides
+            yield
+        finally:
+            self._arguments[:] = unmoved

@@ -19,6 +19,7 @@ from tensorlift.backends.cpu.kernels.lookup import LookupKernel, SelectKernel
 from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.kernels.page_softmax import MergeKernel, Splitting
 from tensorlift.backends.cpu.kernels.pages import Int8Layout, PageLayout, StoreKernel
+from tensorlift.backends.cpu.kernels.pooling import PoolKernel
 from tensorlift.backends.cpu.kernels.preview import CoresetKernel
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.ring import RememberKernel, Ring
@@ -27,6 +28,7 @@ from tensorlift.backends.cpu.kernels.rows import RowKernel
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.scan import ScanKernel
 from tensorlift.backends.cpu.kernels.staging import StageKernel
+from tensorlift.backends.cpu.kernels.text_attention import TextAttentionKernel
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.backends.image import MAX_ROWS, PAGE_TOKENS, Argument, Stream
@@ -37,6 +39,7 @@ from tensorlift.plan.delta import as_scan
 from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.steps import stride_of
 from tensorlift.plan.views import View
+from tensorlift.reference.mixers import BIASES
 from tensorlift.weights.packing import Panels
 from tensorlift.weights.store import Placed, Stack
 
@@ -94,6 +97,10 @@ class CpuLauncher(Launcher[Emitter]):
                 self.add(CoresetKernel(Runs.of(x), step.count, step.top_p), segments=_SEGMENTS, y=y, x=self._base(x))
             case steps.MatmulStep():
                 self._matmul(step, rows, y)
+            case steps.PoolStep(x, op):
+                self.add(PoolKernel(op, x.size, x.stride), segments=_SEGMENTS, y=y, x=self.start(x))
+            case steps.AttentionStep() if self.plan.encoding:
+                self._text_attention(step, y)
             case steps.AttentionStep():
                 self._attention(step, y)
             case steps.ConvStep():
@@ -123,7 +130,7 @@ class CpuLauncher(Launcher[Emitter]):
         streamed = 0 if routing else panels.count(outputs)
         stream = Stream(offset + panels.header_bytes, streamed, len(step.matrices) * panels.bytes)
         ids, operands = self._base(step.expert_ids) if step.expert_ids else None, self.starts(step.operands)
-        is_head = step.output.buffer is self.plan.entries[LOGITS].output and step.is_plain
+        is_head = step.output.buffer is self.plan.entries[LOGITS].output and step.is_plain and not self.plan.encoding
         choices = dict(expert_ids=ids, shortlist=Argument("shortlist") if is_head else None)
         self.add(multiply, cost, stream, y=y, weights=weights, operands=operands, **choices, **rows)
 
@@ -152,6 +159,18 @@ class CpuLauncher(Launcher[Emitter]):
         attend = AttentionKernel(layout, q, step.scale, step.softcap, splitting, table)
         self.add(attend, cost, q=self._base(step.q), slopes=slopes, distance_bias=by_distance, **pages, **results)
         self.add(MergeKernel(splitting), segments=_SEGMENTS, **results)
+
+    def _text_attention(self, step: steps.AttentionStep, y: Argument) -> None:
+        q, k, v = map(Runs.of, (step.q, step.k, step.v))
+        biases = {name: x.reshaped(len(q), -1) for name in ("sinks", *BIASES) if (x := getattr(step, name))}
+        runs = tuple((name, Runs.of(View.shared(x.columns) if x.is_shared else x)) for name, x in biases.items())
+        bases = {name: self.start(x) if x.is_shared else self._base(x) for name, x in biases.items()}
+        # Beside quantised matmuls, the rounding to bfloat16 is too small to show.
+        dtype = "bfloat16" if self.bits or step.cache_type == "bfloat16" else "float32"
+        kernel = TextAttentionKernel(q, k, v, step.scale, step.softcap, step.mask, dtype, runs, step.buckets)
+        operands = dict(q=self._base(step.q), keys=self._base(step.k), values=self._base(step.v))
+        cost = costs.text_attention(step, dtype)
+        self.add(kernel, cost, segments=_SEGMENTS, lengths=Argument("lengths"), y=y, biases=bases, **operands)
 
     def _conv(self, step: steps.ConvStep, y: Argument) -> None:
         taps, channels = step.weights.shape

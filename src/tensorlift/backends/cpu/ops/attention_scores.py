@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.flash import HELD, STREAMED, Held
+from tensorlift.backends.cpu.kernels.matrices import transpose
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.attention_blocks import HELD, STREAMED, Held, Tokens, held_blocks, streamed_blocks
-from tensorlift.backends.cpu.ops.matrices import transpose
+from tensorlift.backends.cpu.ops.attention_blocks import Tokens, held_blocks, streamed_blocks
 from tensorlift.backends.cpu.values import I32, Float, Int, Lanes, Variable
 from tensorlift.backends.op_records import T
 
@@ -41,16 +42,16 @@ class Scores:
 
     def holding(self, array: Array) -> Iterator[tuple[Tokens, Held]]:
         for tokens in held_blocks(self._k, array):
-            yield tokens, Held(self._k, tokens, self._shape.size, array.base.dtype)
+            yield tokens, Held(self._k, tokens.length, self._shape.size, array.base.dtype)
 
     def of_queries(self, queries: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
-        x, loaded = self._operands, held.load(self._operands.query)
+        x, loaded = self._operands, held.load(queries.rows(self._operands.query))
         stop = x.key.shape[2].min(queries.first + queries.length) if self._shape.is_causal else x.key.shape[2]
         for keys in streamed_blocks(self._k, queries.batch, queries.head // self._group, 0, stop):
             yield from self._block(queries, keys, held, loaded, holds_queries=True)
 
     def of_keys(self, keys: Tokens, held: Held) -> Iterator[tuple[Tokens, Matrix]]:
-        x, loaded = self._operands, held.load(self._operands.key)
+        x, loaded = self._operands, held.load(keys.rows(self._operands.key))
         start = keys.first if self._shape.is_causal else 0
         for head in self._k.range(keys.head * self._group, (keys.head + 1) * self._group):
             for queries in streamed_blocks(self._k, keys.batch, head, start, x.query.shape[2]):
@@ -75,7 +76,7 @@ class Scores:
                     matters.value |= lanes.only(bias, 0.0).differs(0.0)
         with k.when(~masked | shows.value.across(operator.or_)):
             has_bias = matters.value.across(operator.or_)
-            scores = held.dots(loaded, source, streamed, self._scale)
+            scores = held.dots(loaded, streamed.block(source), self._scale)
             with k.when(has_bias):
                 if holds_queries:
                     by_query, biases = biases, Matrix.scratch(k, STREAMED, HELD)
@@ -89,7 +90,7 @@ class Scores:
     def _bias(self, queries: Tokens, row: Int, keys: Tokens, lanes: Lanes) -> Float:
         k, bias = self._k, self._k.vector(0.0)
         if mask := self._operands.mask:
-            given = queries.factor(mask, True).at(row, keys.first)[lanes]
+            given = queries.rows(mask).at(row, keys.first)[lanes]
             bias = given if isinstance(given, Float) else given.differs(0).select(bias, -math.inf)
         if self._shape.is_causal:
             last_lane = (queries.first + row - keys.first - lanes.start).min(k.lanes).resized(I32)

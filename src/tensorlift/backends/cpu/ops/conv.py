@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.formulas import RowEmitter
+from tensorlift.backends.cpu.kernels.matrices import transpose
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.matrices import transpose
 from tensorlift.backends.cpu.values import Bool, Float, Index, Int, Lanes, Pointer, Variable
 from tensorlift.backends.op_records import ConvShape
 from tensorlift.plan.rows import SILU, SILU_SLOPE

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.maths import exp
+from tensorlift.backends.cpu.kernels.matrices import TILE_ROWS, Factors, dot, products, row_product, transpose
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.matrices import TILE_ROWS, Factors, dot, products, row_product, transpose
 from tensorlift.backends.cpu.values import I32, Bool, Float, Int, Lanes, Pointer, Variable
 from tensorlift.backends.op_records import L2_EPS, DeltaOperands, DeltaShape
 

@@ -11,10 +11,10 @@ reverse. With D the gradient of the state at a chunk's end, and dY already scale
 
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.matrices import Factors, dot, products, row_product, transpose
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
 from tensorlift.backends.cpu.ops.delta import CHUNK, Chunk
-from tensorlift.backends.cpu.ops.matrices import Factors, dot, products, row_product, transpose
 from tensorlift.backends.cpu.values import Float, Int, Pointer, Variable
 from tensorlift.backends.op_records import DeltaGradients, DeltaOperands, DeltaShape
 

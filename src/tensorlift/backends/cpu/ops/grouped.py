@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.factors import factor
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array, Floats
-from tensorlift.backends.cpu.ops.factors import factor
 from tensorlift.backends.cpu.ops.matmul import BLOCK_COLS, BLOCK_ROWS, Block
 from tensorlift.backends.cpu.values import Int, Pointer
 

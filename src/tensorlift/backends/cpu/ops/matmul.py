@@ -7,9 +7,9 @@ second-level cache, and a few rows of the left one at a time for the first.
 from collections.abc import Iterator
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.factors import Depths, factor, unit_for
 from tensorlift.backends.cpu.matrix import Matrix
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.factors import Depths, factor, unit_for
 from tensorlift.backends.cpu.shuffles import transposed
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Variable
 

@@ -1,8 +1,8 @@
 """Between tokens [T, H] and their experts' rows x [T·K, H]. The rows x[places[t]] belong to token t alone."""
 
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.matrices import dot
 from tensorlift.backends.cpu.ops.arrays import Array
-from tensorlift.backends.cpu.ops.matrices import dot
 from tensorlift.backends.cpu.values import Int, Variable
 
 

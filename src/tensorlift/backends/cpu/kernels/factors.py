@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tensorlift.arithmetic import round_up
 from tensorlift.backends.cpu.builder import Kernel
+from tensorlift.backends.cpu.kernels.matrices import transpose
 from tensorlift.backends.cpu.matrix import Matrix
-from tensorlift.backends.cpu.ops.matrices import transpose
 from tensorlift.backends.cpu.targets.units import MatrixUnit
 from tensorlift.backends.cpu.values import Float, Index, Int, Lanes, Pointer
 
