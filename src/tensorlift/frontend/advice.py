@@ -23,6 +23,7 @@ class Advice(NamedTuple):
     section: str
     reasons: str  # a pattern
     change: str
+    suits_encoders: bool = True
 
 
 # The first whose pattern occurs in a reason counts.
@@ -47,6 +48,7 @@ ADVICE = (
         "one-result-for-all-tokens",
         r"a model maps token ids|`(select|index)` is not supported: it mixes tokens",
         "Keep every token up to the logits. The head runs only on the rows that are asked for.",
+        suits_encoders=False,
     ),
     Advice(
         "state-in-a-buffer",
@@ -81,7 +83,8 @@ ADVICE = (
     Advice(
         "attention-that-looks-ahead",
         r"lets tokens see later ones",
-        "Pass is_causal=True, or hide the later keys with a mask.",
+        "Pass is_causal=True, or hide the later keys with a mask. An encoder loads with load_encoder.",
+        suits_encoders=False,
     ),
     Advice(
         "other-masks",
@@ -102,6 +105,7 @@ ADVICE = (
         "reductions-over-the-tokens",
         r"reduces over the tokens|mixes tokens|moves values between tokens|interleaves the tokens",
         "Let each token read only itself and earlier ones: reduce over its channels, or keep a running sum.",
+        suits_encoders=False,
     ),
     Advice(
         "computed-indices",
@@ -122,18 +126,19 @@ ADVICE = (
 
 
 @contextmanager
-def advising(model: torch.nn.Module) -> Iterator[None]:
+def advising(model: torch.nn.Module, is_encoder: bool = False) -> Iterator[None]:
     try:
         yield
     except RefusedError as error:
-        raise type(error)(_completed(refusal, model) for refusal in error.refusals) from error.__cause__
+        raise type(error)(_completed(refusal, model, is_encoder) for refusal in error.refusals) from error.__cause__
 
 
-def _completed(refusal: Refusal, model: torch.nn.Module) -> Refusal:
+def _completed(refusal: Refusal, model: torch.nn.Module, is_encoder: bool) -> Refusal:
     refusal = replace(refusal, reason=refusal.reason.replace(_WRAPPERS, ""))
     if refusal.location in ("", IN_TORCH):
         refusal = replace(refusal, location=forward_line(model))
     if refusal.advice or refusal.nearest == "ScanSpec":  # It has a change of its own, which knows more of the case.
         return refusal
-    advice = next((x for x in ADVICE if re.search(x.reasons, refusal.reason)), None)
+    suitable = (x for x in ADVICE if x.suits_encoders or not is_encoder)
+    advice = next((x for x in suitable if re.search(x.reasons, refusal.reason)), None)
     return replace(refusal, advice=f"{advice.change} ({PAGE}#{advice.section})") if advice else refusal

@@ -22,7 +22,7 @@ from tensorlift.frontend.evaluate import evaluate
 from tensorlift.frontend.graph import COMMUTATIVE_OPS, Node, ancestors
 from tensorlift.frontend.last_token import for_every_token
 from tensorlift.frontend.lengths import TRACED_TOKENS, WHOLE_MASK_TOKENS, Limit
-from tensorlift.frontend.lowering import Lowered, lower
+from tensorlift.frontend.lowering import Lowered, Marks, lower
 from tensorlift.frontend.sparse import dense_length
 from tensorlift.frontend.trace import UNKNOWN_SIZE, LengthRange, Trace, trace
 from tensorlift.specs import RefusedError, Size, Tokens, shape_at, token_axes
@@ -32,13 +32,15 @@ MAX_TRACES = 4
 
 
 class _Branch:
-    def __init__(self, module: torch.nn.Module, length: int, context: int) -> None:
-        self._trace = trace(module, [torch.zeros(1, length, dtype=torch.int64)], token_axis=1)
+    def __init__(self, module: torch.nn.Module, length: int, context: int, marks: Marks) -> None:
+        self._marks = marks
+        examples = [torch.zeros(1, length, dtype=torch.int64) for _ in range(1 + len(marks or ()))]
+        self._trace = trace(module, examples, token_axis=1)
         self.lengths = self._trace.lengths(length, context)
 
     @cached_property
     def lowered(self) -> Lowered:
-        return lower(_Within.of(self._trace, self.lengths))
+        return lower(_Within.of(self._trace, self.lengths), self._marks)
 
     def dense_limit(self) -> Limit:
         return dense_length(ancestors(self.lowered.outputs), self.lengths.first, Limit(self.lengths.last))
@@ -80,15 +82,15 @@ class _Within(Trace):
         return Tokens(-found.times, -found.plus) if isinstance(found, Tokens) else UNKNOWN_SIZE
 
 
-def lower_longest(module: torch.nn.Module, context: int) -> tuple[Lowered, Limit]:
+def lower_longest(module: torch.nn.Module, context: int, marks: Marks = None) -> tuple[Lowered, Limit]:
     """A graph that is the module's for every length up to its limit."""
-    branches = [_Branch(module, TRACED_TOKENS, context)]
+    branches = [_Branch(module, TRACED_TOKENS, context, marks)]
     # A length that cannot be traced is where the context ends.
     with suppress(RefusedError):
         while len(branches) < MAX_TRACES and sum(x.lengths.is_fixed for x in branches) < 2:
             if (length := _first_uncovered(branches)) > max(context, 2):
                 break
-            branches.append(_Branch(module, length, context))
+            branches.append(_Branch(module, length, context, marks))
     for branch in sorted(branches, key=lambda branch: -branch.lengths.last):
         first, last, _, after, is_fixed = branch.lengths
         shorter = [other for other in branches if other.lengths.last < last]

@@ -11,6 +11,7 @@
 | permute, slice, take, concat                  | as in the layout specs                |
 | conv                                          | the padding before the first token    |
 | top_k, gather, gated_delta                    | as in their specs                     |
+| pool                                          | its spec's op                         |
 | scan                                          | its `ScanBody`                        |
 | unlowered                                     | an `Unlowered`                        |
 """
@@ -48,6 +49,7 @@ class Node:
     graph: Graph
     index: int
     fixed: bool  # depends on neither inputs nor parameters
+    pooled: bool  # depends on a pool, so it differs from text to text even without a token axis
 
     @property
     def rank(self) -> int:
@@ -97,10 +99,13 @@ Operand = Node | float
 
 
 class Graph:
-    """Makes nodes. `simplify` gives a node's canonical form, or None if it is canonical already."""
+    """Makes nodes. `simplify` gives a node's canonical form, or None if it is canonical already.
 
-    def __init__(self, simplify: Callable[[Node], Node | None]) -> None:
-        self._simplify = simplify
+    An encoder's graph sees all of a text at once, so it may look ahead and pool.
+    """
+
+    def __init__(self, simplify: Callable[[Node], Node | None], is_encoder: bool = False) -> None:
+        self._simplify, self.is_encoder = simplify, is_encoder
         self._nodes: dict[Hashable, Node] = {}
         self._made = 0
         # What rules have worked out about nodes. It goes when the graph does.
@@ -115,9 +120,10 @@ class Graph:
         if key not in self._nodes:
             self._made += 1
             fixed = all(x.fixed for x in inputs) if inputs else op in ("scalar", "constant")
-            fixed &= op not in ("unlowered", "scan")
+            fixed &= op not in ("unlowered", "scan", "pool")
+            pooled = op == "pool" or any(x.pooled for x in inputs)
             dtype = next(x.dtype for x in inputs) if op in LAYOUT_OPS else self.dtype
-            node = Node(op, inputs, attr, shape, dtype, self.location, self, self._made, fixed)
+            node = Node(op, inputs, attr, shape, dtype, self.location, self, self._made, fixed, pooled)
             self._nodes[key] = self._simplify(node) or node
         return self._nodes[key]
 

@@ -5,7 +5,7 @@ Kernels hold integers as float32, so they must stay small enough to be exact. An
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +14,10 @@ from tensorlift.frontend.evaluate import evaluate_in_blocks
 from tensorlift.frontend.experts.facts import is_truth
 from tensorlift.frontend.graph import LAYOUT_OPS, Node, lookups
 from tensorlift.frontend.lengths import Limit
-from tensorlift.specs import MapSpec, Refusal, ScanBody, size_at
+from tensorlift.specs import MapSpec, Refusal, ScanBody, Symbol, size_at
 from tensorlift.specs.indices import MAX_INDEX
 
-_ARITHMETIC = ("add", "mul", "pow", "sum")
+_ARITHMETIC = ("add", "mul", "pow", "sum", "pool")
 
 
 class Range(NamedTuple):
@@ -41,10 +41,10 @@ class Range(NamedTuple):
 
 
 class Ranges:
-    """For up to `context` tokens, whose ids are below `id_limit`."""
+    """For up to `context` tokens, whose ids and marks are below their `limits`."""
 
-    def __init__(self, context: int, id_limit: int = MAX_INDEX) -> None:
-        self._context, self._id_limit = context, id_limit
+    def __init__(self, context: int, limits: Mapping[Symbol, int] | None = None) -> None:
+        self._context, self._limits = context, limits or {}
         self._known: dict[Node, Range] = {}
 
     def of(self, node: Node) -> Range:
@@ -66,7 +66,7 @@ class Ranges:
             case _ if "float" in node.dtype:
                 return Range()
             case "input", _:
-                return Range(0, self._id_limit - 1)
+                return Range(0, self._limits.get(Symbol(node.attr), MAX_INDEX) - 1)
             case "top_k", [x]:
                 return Range(0, size_at(x.shape[-1], 1) - 1)
             case "where", [_, *choices]:
@@ -89,6 +89,8 @@ class Ranges:
             case "sum", [x]:
                 count = size_at(x.shape[node.attr], 1)
                 return self.of(x).times(Range(count, count))
+            case "pool", [x]:
+                return self.of(x).times(Range(1, self._context if node.attr == "sum" else 1))
             case "scan", [x, initial] if _is_running_sum(node.attr):
                 return self.of(x).times(Range(1, self._context)).plus(self.of(initial))
             case "scan", inputs if not node.attr.specs:  # It only hands values on, as a shift does.
@@ -103,9 +105,9 @@ def _is_running_sum(body: ScanBody) -> bool:
     return False
 
 
-def inexact_integers(nodes: list[Node], id_limit: int, context: int) -> Iterator[Refusal]:
+def inexact_integers(nodes: list[Node], limits: Mapping[Symbol, int], context: int) -> Iterator[Refusal]:
     """`nodes` come after their inputs."""
-    ranges = Ranges(context, id_limit)
+    ranges = Ranges(context, limits)
     for node in nodes:
         is_arithmetic = node.op in _ARITHMETIC or (node.op == "scan" and _is_running_sum(node.attr))
         if node.fixed or "int" not in node.dtype or not is_arithmetic:

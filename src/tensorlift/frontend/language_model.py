@@ -62,14 +62,14 @@ def lift_language_model(
         program = with_preview(program, Logits(model), text_fields(model))
         if has_weights and length > 1:
             _check_single_token(model)
-    return with_values(program, constants, _context_note(length, context, trained, shortened_by))
+    return with_values(program, constants, context_note(length, context, trained, shortened_by))
 
 
-def with_values(program: Program, constants: dict[Symbol, Constant], context_note: str | None) -> LanguageModel:
+def with_values(program: Program, constants: dict[Symbol, Constant], note: str | None) -> LanguageModel:
     length = program.context or 0
     tables = {symbol: _rows(x, length) for symbol, x in constants.items() if token_axes(x.shape)}
     values = {symbol: _as_floats(x.at(length)) for symbol, x in constants.items() if symbol not in tables}
-    return LanguageModel(program, values, tables, context_note)
+    return LanguageModel(program, values, tables, note)
 
 
 def _rows(table: Constant, context: int) -> Iterator[np.ndarray]:
@@ -84,7 +84,7 @@ def _as_floats(values: np.ndarray) -> np.ndarray:
     return values if values.dtype == np.float16 else values.astype(np.float32, copy=False)
 
 
-def _context_note(context: int, asked: int | None, trained: int | None, cause: Refusal | None) -> str | None:
+def context_note(context: int, asked: int | None, trained: int | None, cause: Refusal | None) -> str | None:
     expected = asked or trained or DEFAULT_CONTEXT_LIMIT
     if context >= expected:
         return None

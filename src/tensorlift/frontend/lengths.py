@@ -45,7 +45,9 @@ def exact_length(nodes: list[Node], limit: Limit, long_rope: bool = False) -> tu
                 return limit, []
             reason += " To use the later table from the first token on, pass long_rope=True or --long-rope."
         limit = Limit(length - 1, Refusal(reason, next(_changing(nodes, length)).location))
-    reason = "this depends on the total number of tokens, so it cannot run one token at a time."
+    is_encoder = any(node.graph.is_encoder for node in nodes)
+    outcome = "which only a pooled value may" if is_encoder else "so it cannot run one token at a time"
+    reason = f"this depends on the total number of tokens, {outcome}."
     return limit, [Refusal(reason, node.location) for node in _changing(nodes, limit.tokens)]
 
 

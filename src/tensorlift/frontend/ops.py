@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 
 from tensorlift.frontend.graph import Node, apply
-from tensorlift.specs import Size, Tokens
+from tensorlift.specs import Size, Tokens, token_axes
+from tensorlift.specs.mixers import PoolOp
 
 exp = partial(apply, "exp")
 log = partial(apply, "log")
@@ -37,6 +38,16 @@ def fold(op: str, x: Node, axis: int) -> Node:
         return x
     axis %= x.rank
     return x.graph.node(op, (x,), resized(x, axis, 1), axis)
+
+
+def can_pool(x: Node, axis: int) -> bool:
+    """Whether the axis is an encoder's tokens, and the only one that counts them."""
+    return x.graph.is_encoder and len(token_axes(x.shape)) == 1 and x.shape[axis] == Tokens()
+
+
+def pool(op: PoolOp, x: Node) -> Node:
+    (axis,) = token_axes(x.shape)
+    return x.graph.node("pool", (x,), resized(x, axis, 1), op)
 
 
 def resized(x: Node, axis: int, size: Size) -> list[Size]:

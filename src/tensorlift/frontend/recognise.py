@@ -93,6 +93,7 @@ class _Recogniser:
             locations=tuple(node.location for node in computed),
             refusals=tuple(dict.fromkeys(reversed(self._refusals))),
             context=self._context or None,
+            is_encoder=any(x.graph.is_encoder for x in lowered.inputs),
         )
         constants = {symbol_of(node): _constant(node) for node in order if _LEAVES.get(node.op) == "constant"}
         return Recognised(program, constants, self._fatal[::-1])
@@ -144,7 +145,7 @@ class _Recogniser:
     def _define_generically(self, node: Node, near_miss: Refusal | None) -> None:
         if node.op in ("matmul", "conv", "unlowered"):
             self._refuse(node, near_miss)
-        elif near_miss:
+        elif near_miss and not node.pooled:  # One row for each text costs nothing that is worth a notice.
             outcome = "Compiled as generic maps and reductions."
             self._refusals.append(Refusal(f"{near_miss.reason} {outcome}", near_miss.location, near_miss.nearest))
         match node:

@@ -91,7 +91,7 @@ class Match:
             return None
         vector, cols = self[variable], self.node.shape[self.axis]
         expected = (1,) * (vector.rank + self.axis) + (cols,) + (1,) * (-self.axis - 1)
-        if vector.shape != expected:
+        if vector.shape != expected or vector.pooled:
             raise NoMatch
         return self.operand(ops.reshape(vector, (cols,)), vector)
 
@@ -143,6 +143,8 @@ def generic_spec(node: Node) -> Spec:
         return specs.MapSpec(op, tuple(inline), y)
     if op in FOLD_OPS:
         return specs.FoldSpec(op, symbol_of(node.only_input), y)
+    if op == "pool":
+        return specs.PoolSpec(node.attr, symbol_of(node.only_input), y)
     if op == "concat":
         return specs.ConcatSpec(inputs, y, node.attr)
     if op == "scan":

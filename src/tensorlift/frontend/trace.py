@@ -136,8 +136,7 @@ class Trace:
 
     def _where_fixed(self) -> str:
         """The line that turned the token count into a plain number. No guard follows that one."""
-        (ids,) = self.inputs
-        guards = ids.meta["val"].fake_mode.shape_env.guards
+        guards = self.inputs[0].meta["val"].fake_mode.shape_env.guards
         return self._origin(guards[-1]).line if guards else ""
 
     def _origin(self, guard: ShapeGuard) -> Origin:
@@ -166,7 +165,7 @@ def _first_failing(holds: Callable[[np.ndarray], np.ndarray], lengths: range) ->
 
 
 def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None = None) -> Trace:
-    """`token_axis` names an axis of the one example, whose size then stays symbolic.
+    """`token_axis` names an axis that the examples share, whose size then stays symbolic.
 
     A loop over tokens fixes that size. The code is then traced again with its loops recovered, which the first trace
     confirms.
@@ -186,8 +185,8 @@ def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None
 def _exported(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None, calls: CallLog) -> Trace:
     # Export would take one tensor given twice for one input.
     examples = tuple(example.detach() for example in examples)
-    dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},),)
-    located = _Located(function, calls, reads_buffers=token_axis is not None)
+    dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},) * len(examples),)
+    located = _Located(function, calls, token_axis)
     replaced, origins, settled = located.replaced_buffers, located.origins, located.settled
     with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
         # Export swaps a module's lists and dicts for copies.
@@ -205,17 +204,20 @@ def name_of(target: object) -> str:
 
 
 class _Located(torch.nn.Module):
-    def __init__(self, function: Op, calls: CallLog, reads_buffers: bool) -> None:
-        """Only a model that is loaded `reads_buffers`. Code that goes on running in PyTorch may see them change."""
+    def __init__(self, function: Op, calls: CallLog, token_axis: int | None) -> None:
         super().__init__()
-        self.function, self._call_log = function, calls
-        real = dict(self.named_buffers(remove_duplicate=False)) if reads_buffers else {}
+        self.function, self._call_log, self._token_axis = function, calls, token_axis
+        # Only a model that is loaded has a token axis. Code that goes on running in PyTorch may see its buffers change.
+        real = dict(self.named_buffers(remove_duplicate=False)) if token_axis is not None else {}
         self._constants = partial(buffers_readable, self, real) if real else contextlib.nullcontext
         self.replaced_buffers: dict[str, str] = {}
         self.origins: dict[object, Origin] = {}
         self.settled: list[str] = []
 
     def forward(self, *inputs: torch.Tensor) -> object:
+        if (axis := self._token_axis) is not None:
+            for x in inputs[1:]:  # Export gives each input a symbol of its own.
+                torch._check(x.shape[axis] == inputs[0].shape[axis])
         sizes: list[object] = [size for x in inputs for size in x.shape]
         shapes = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
         recorder = RecordLines(_Located.forward.__code__, shapes, self.origins)

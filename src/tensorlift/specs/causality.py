@@ -1,4 +1,7 @@
-"""Checks that a Program can run a few tokens at a time: only the specs that keep state may mix tokens."""
+"""Checks that a Program can run a few tokens at a time: only the specs that keep state may mix tokens.
+
+An encoder has all of a text at once, so its attention may look ahead, and it may pool.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -7,16 +10,18 @@ import numpy as np
 from tensorlift import specs
 from tensorlift.specs import Program, Refusal, Shape, Spec, Tokens, product, size_at, token_axes
 from tensorlift.specs.indices import Indices
+from tensorlift.specs.operands import weights_of
 
 
 def token_mixing(program: Program) -> Iterator[Refusal]:
     tainted: set[specs.Symbol] = set()
+    outcome = "which an encoder's kernels cannot do" if program.is_encoder else "so it cannot run one token at a time"
     for spec, location in zip(program.specs, program.locations, strict=True):
         if tainted.intersection(spec.inputs):
             tainted.update(spec.outputs)
         elif reason := _fault(spec, program):
             tainted.update(spec.outputs)
-            yield Refusal(f"{reason}, so it cannot run one token at a time.", location)
+            yield Refusal(f"{reason}, {outcome}.", location)
 
 
 def unchecked_lookups(program: Program, read: Callable[[specs.Symbol], np.ndarray] | None = None) -> Iterator[Refusal]:
@@ -52,14 +57,21 @@ def _fault(spec: Spec, program: Program) -> str | None:
             return "this holds a value for each pair of tokens"
         if any(size.plus for size in sizes):
             return "this adds or drops tokens"
+    if pooled := program.pooled.intersection(spec.inputs):
+        if token_axes(shape_of(spec.output)):
+            return "this hands a pooled value back to the tokens"
+        if pooled.intersection(weights_of(spec)):
+            return "this takes its weights from a pooled value"
     match spec:
         case specs.AttentionSpec(q=q, k=k, v=v):
             if not any(map(token_axes, shapes)):
                 return "this attention reads no tokens"
             if any(token_axes(x) != [len(x) - 2] or x[-2] != Tokens() for x in map(shape_of, (q, k, v))):
                 return "this attention does not run along the tokens"
-            if not spec.mask.causal:
+            if not (spec.mask.causal or program.is_encoder):
                 return "this attention lets tokens see later ones"
+        case specs.PoolSpec() if not program.is_encoder:
+            return "this reduces over the tokens"
         case specs.FoldSpec(x=x) if isinstance(shape_of(x)[-1], Tokens):
             return "this reduces over the tokens"
         case specs.SliceSpec(axis=axis) | specs.TakeSpec(axis=axis) | specs.ConcatSpec(axis=axis):

@@ -16,19 +16,28 @@ MAX_INDEX = 1 << 24
 
 
 class Bound(NamedTuple):
-    """Each value is a whole number below `limit` or, with `has_ids`, a token id. `guarded` ones were chosen from."""
+    """Each value is a whole number below `limit`, a token id if `has_ids`, or a value of one of the `marks`.
+
+    `guarded` ones were chosen from.
+    """
 
     limit: int = 0
     has_ids: bool = False
     guarded: bool = False
+    marks: frozenset[Symbol] = frozenset()
 
 
 class Indices:
-    """`embeddings` are the tables that token ids index, and ids from `id_limit` on would be outside one."""
+    """`embeddings` are the tables that token ids index, and ids from `id_limit` on would be outside one.
+
+    An encoder's inputs after the ids are its marks. The values of each must be below its entry in `mark_limits`.
+    """
 
     def __init__(self, program: Program, read: Callable[[Symbol], np.ndarray] | None = None) -> None:
         """With `read`, stored values are bounded by looking at them."""
         self._bounds: dict[Symbol, Bound | None] = {program.inputs[0]: Bound(has_ids=True)}
+        self._bounds |= {mark: Bound(marks=frozenset([mark])) for mark in program.inputs[1:]}
+        self.mark_limits = dict.fromkeys(program.inputs[1:], MAX_INDEX)
         self._program, self._read = program, read
         rows: dict[bool, list[int]] = {False: [], True: []}
         self.embeddings: set[Symbol] = set()
@@ -46,20 +55,24 @@ class Indices:
                     never_negative.add(spec.output)
                 case MapSpec("min", (x, float() as highest)) if x in never_negative and _of_number(highest):
                     self._bounds[spec.output] = Bound(int(highest) + 1)
-                case EmbeddingSpec() if (bound := self._bounds.get(spec.ids) or Bound()).has_ids:
-                    self.embeddings.add(spec.table)
-                    rows[bound.guarded].append(size_at(program.shape(spec.table)[0], 0))
+                case EmbeddingSpec() if bound := self._bounds.get(spec.ids):
+                    size = size_at(program.shape(spec.table)[0], 0)
+                    self.mark_limits |= {mark: min(self.mark_limits[mark], size) for mark in bound.marks}
+                    if bound.has_ids:
+                        self.embeddings.add(spec.table)
+                        rows[bound.guarded].append(size)
         # A guard may be there to keep valid ids out of a smaller table, which therefore sets no limit.
         self.id_limit = min(rows[False]) if rows[False] else max(rows[True], default=None)
         if read:
             # A pass checks its ids against the plan's limit, which is found without looking at any values.
-            self.id_limit = Indices(program).id_limit
+            unread = Indices(program)
+            self.id_limit, self.mark_limits = unread.id_limit, unread.mark_limits
 
     def _merge(self, output: Symbol, sources: Iterable[Symbol | float], guarded: bool) -> None:
         bounds = [self._bound(x) if isinstance(x, Symbol) else _of_number(x) for x in sources]
         if None not in bounds:
-            limits, has_ids, guards = zip(*filter(None, bounds), strict=True)
-            self._bounds[output] = Bound(max(limits), any(has_ids), guarded or any(guards))
+            limits, has_ids, guards, marks = zip(*filter(None, bounds), strict=True)
+            self._bounds[output] = Bound(max(limits), any(has_ids), guarded or any(guards), frozenset().union(*marks))
 
     def _bound(self, symbol: Symbol) -> Bound | None:
         if self._read and symbol not in self._bounds and self._program[symbol].role != "value":
@@ -70,7 +83,7 @@ class Indices:
 
     def stay_below(self, indices: Symbol, size: int) -> bool:
         bound = self._bound(indices)
-        if bound is None or bound.limit > size:
+        if bound is None or bound.limit > size or any(self.mark_limits[mark] > size for mark in bound.marks):
             return False
         return not bound.has_ids or (self.id_limit is not None and self.id_limit <= size)
 

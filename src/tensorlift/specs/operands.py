@@ -15,14 +15,24 @@ def matrix_of(spec: Spec) -> Symbol | None:
     return getattr(spec, field) if (field := MATRIX_FIELDS.get(type(spec))) else None
 
 
+def weights_of(spec: Spec) -> list[Symbol]:
+    """The operands that all of its rows share."""
+    return [symbol for field in ("weight", "bias", "table") if (symbol := getattr(spec, field, None))]
+
+
 def runs_on_tokens(program: Program, spec: Spec) -> bool:
     """Any other spec is computed once, while loading."""
-    return bool(token_axes(program.shape(spec.output)))
+    return not is_static(program, spec.output)
+
+
+def is_static(program: Program, symbol: Symbol) -> bool:
+    """Whether the value is the same for every token and every text."""
+    return not token_axes(program.shape(symbol)) and symbol not in program.pooled
 
 
 def loose_statics(program: Program) -> list[Symbol]:
-    """The values without a token axis that are read at run time, and not as a matrix."""
-    return [symbol for symbol in dict.fromkeys(_loose_operands(program)) if not token_axes(program.shape(symbol))]
+    """The static values that are read at run time, and not as a matrix."""
+    return [symbol for symbol in dict.fromkeys(_loose_operands(program)) if is_static(program, symbol)]
 
 
 def _loose_operands(program: Program) -> Iterator[Symbol]:

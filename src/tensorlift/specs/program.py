@@ -88,6 +88,15 @@ class Program(Record, frozen=True, dict=True, kw_only=True):
     def _by_symbol(self) -> dict[Symbol, Tensor]:
         return {tensor.symbol: tensor for tensor in self.tensors}
 
+    @cached_property
+    def pooled(self) -> frozenset[Symbol]:
+        """The values that pooling gives, and all that is computed from them. Each text has its own."""
+        found: set[Symbol] = set()
+        for spec in self.specs:
+            if isinstance(spec, mixers.PoolSpec) or found.intersection(spec.inputs):
+                found.update(spec.outputs)
+        return frozenset(found)
+
     def __getitem__(self, symbol: Symbol) -> Tensor:
         return self._by_symbol[symbol]
 

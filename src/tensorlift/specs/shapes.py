@@ -112,6 +112,9 @@ def _result(spec: Spec, operands: _Operands, y: Shape) -> Shape:
             return shape(indices)
         case specs.AttentionSpec():
             return _attention(spec, operands)
+        case specs.PoolSpec(x=x):
+            operands.require(x, T in shape(x), "have an axis of size T")
+            return tuple(1 if size == T else size for size in shape(x))
         case specs.CausalConvSpec():
             channels, taps = operands.fixed(spec.weight, 2)
             need(taps <= _MOST_TAPS, f"it has {taps} taps, and the limit is {_MOST_TAPS}")
@@ -178,11 +181,22 @@ def _attention(spec: specs.AttentionSpec, operands: _Operands) -> Shape:
     if isinstance(spec.distance_bias, Symbol):
         distances = operands.along(spec.distance_bias, -1)
         operands.expect(spec.distance_bias, (heads, 1, distances), (heads, T, distances))
-    for name, reach in ("window", spec.mask.window), ("chunk", spec.mask.chunk):
+    if isinstance(spec.key_distance_bias, Symbol):
+        need(spec.buckets, "its `key_distance_bias` has no buckets")
+        operands.expect(spec.key_distance_bias, (heads, T, operands.along(spec.key_distance_bias, -1)))
+    if isinstance(spec.buckets, tuple):
+        _check_buckets(spec.buckets, [operands.along(x, -1) for x in (spec.distance_bias, spec.key_distance_bias) if x])
+    for name, reach in ("window", spec.mask.window), ("chunk", spec.mask.chunk), ("reach ahead", spec.mask.ahead):
         need(reach is None or 1 <= reach <= _MOST_REACH, f"its {name} is {reach} tokens")
     need(abs(spec.scale) <= _MOST_FACTOR, f"its scale is {spec.scale}")
     need(spec.softcap is None or 1 / _MOST_FACTOR <= spec.softcap <= _MOST_FACTOR, f"its softcap is {spec.softcap}")
     return *q[:-1], v[-1]
+
+
+def _check_buckets(buckets: tuple[int, ...], table_sizes: list[int]) -> None:
+    need(len(buckets) % 2, f"it has {len(buckets)} buckets, and must have as many for each side of distance 0")
+    need(len(set(table_sizes)) == 1, "its buckets need a table of distances, or two of one size")
+    need(0 <= min(buckets) <= max(buckets) < table_sizes[0], f"a bucket is outside 0 to {table_sizes[0] - 1}")
 
 
 def _delta_rule(spec: specs.GatedDeltaSpec, operands: _Operands) -> Shape:

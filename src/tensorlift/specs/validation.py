@@ -1,10 +1,11 @@
-"""Checks a language model's Program that no frontend has vouched for. Kernels may run one that passes."""
+"""Checks a Program that no frontend has vouched for. Kernels may run one that passes."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 import numpy as np
+from msgspec import UNSET
 
 from tensorlift import specs
 from tensorlift.errors import BadValueError, reporting
@@ -31,11 +32,14 @@ def check_program(program: Program) -> None:
             need(runs_on_tokens(program, spec), f"{spec.output} has no token axis")
             if isinstance(spec, specs.ScanSpec):
                 _check_body(spec.body)
+            if isinstance(spec, specs.AttentionSpec):
+                _check_attention(spec, program.is_encoder)
             check_shapes(spec, program.shape)
     for refusal in token_mixing(program):
         raise BadValueError(str(refusal))
     if program.preview:
         with reporting("its preview", BadValueError, kind=BadValueError):
+            need(not program.is_encoder, "an encoder has none")
             _check_preview(program, program.preview)
 
 
@@ -63,12 +67,27 @@ def _check_once(symbols: Iterable[Symbol], verb: str) -> None:
 
 def _check_ends(program: Program) -> None:
     inputs = tuple(x.symbol for x in program.tensors if x.role == "input")
-    has_ids = program.inputs == inputs and [program.shape(x) for x in inputs] == [(1, T)]
-    need(has_ids, "its one input must be token ids [1, T]")
+    are_rows = Counter(program.inputs) == Counter(inputs) and {program.shape(x) for x in inputs} == {(1, T)}
     outputs = [x.shape[:-1] for x in program.tensors if (x.symbol,) == program.outputs]
-    need(outputs in ([(1, T)], [(T,)]), "its one output must be logits [1, T, vocabulary]")
+    if program.is_encoder:
+        need(are_rows, "its inputs must be token ids and marks, each [1, T]")
+        is_pooled = outputs == [(1,)] and program.outputs[0] in program.pooled
+        need(is_pooled or outputs == [(1, T)], "its one output must be [1, T, size], or [1, size] after pooling")
+    else:
+        need(are_rows and len(inputs) == 1, "its one input must be token ids [1, T]")
+        need(outputs in ([(1, T)], [(T,)]), "its one output must be logits [1, T, vocabulary]")
     for x in program.tensors:
         need(x.role != "parameter" or not token_axes(x.shape), f"the parameter {x.symbol} has a token axis")
+
+
+def _check_attention(spec: specs.AttentionSpec, is_encoder: bool) -> None:
+    if is_encoder:
+        need(not spec.padding, "an encoder's texts may begin with any id, so it has no `padding`")
+        has_sides = spec.mask.causal or spec.buckets or not spec.distance_bias
+        need(has_sides, "it sees later tokens, so its `distance_bias` needs buckets")
+    else:
+        is_one_sided = spec.mask.ahead is None and spec.buckets is UNSET and spec.key_distance_bias is UNSET
+        need(is_one_sided, "only an encoder has `ahead`, `buckets` and `key_distance_bias`")
 
 
 def _check_flow(

@@ -18,9 +18,16 @@ from tensorlift.specs import Refusal, RefusedError, Tokens, token_axes
 
 _FILLS = {"zeros": 0, "new_zeros": 0, "zeros_like": 0, "ones": 1, "new_ones": 1, "ones_like": 1}
 _FILLS_BY_ARGUMENT = {"full": 1, "full_like": 1, "new_full": 2}
+_ARITHMETIC = frozenset({"add", "sub", "mul", "div"})
 _TAKES_COMPLEX = frozenset({"mul", "view_as_real", "clone", "contiguous"})
+# A value that stays the same up to here is taken for a constant, which is then checked up to the context.
+_COUNTED_TOKENS = 7
 # What users call the ops that decomposing renames.
 _SPELLINGS = {"_local_scalar_dense": "item", "_native_batch_norm_legit_functional": "batch_norm"}
+
+
+# The names of an encoder's inputs after the ids. None for anything but an encoder.
+Marks = tuple[str, ...] | None
 
 
 class Lowered(NamedTuple):
@@ -28,9 +35,9 @@ class Lowered(NamedTuple):
     outputs: list[Node]
 
 
-def lower(trace: Trace) -> Lowered:
+def lower(trace: Trace, marks: Marks = None) -> Lowered:
     known = {name.partition(".")[0] for name in LOWERINGS} - {"copy"}
-    return _Driver(trace.decomposed(keep=known) if _needs_decomposing(trace, known) else trace).run()
+    return _Driver(trace.decomposed(keep=known) if _needs_decomposing(trace, known) else trace, marks).run()
 
 
 def _needs_decomposing(trace: Trace, known: set[str]) -> bool:
@@ -53,10 +60,11 @@ def _dtype(value: torch.Tensor) -> str:
 
 
 class _Driver:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, marks: Marks) -> None:
         self._trace = trace
         self._static = StaticNodes(trace)
-        self._graph = Graph(canonical.simplify)
+        self._graph = Graph(canonical.simplify, is_encoder=marks is not None)
+        self._input_names = ["input0", *marks] if marks else [f"input{place}" for place in range(len(trace.inputs))]
         self._values: dict[fx.Node, Any] = {}
         # Rounding to a type that inputs or parameters already have is the working precision, not part of the maths.
         self._working_types = {_dtype(node.meta["val"]) for node in (*trace.inputs, *trace.parameters)}
@@ -102,15 +110,25 @@ class _Driver:
         if node in self._trace.parameters:
             return self._graph.node("parameter", (), out.shape, self._trace.parameters[node])
         if node in self._trace.inputs:
-            return self._graph.node("input", (), out.shape, f"input{self._trace.inputs.index(node)}")
+            return self._graph.node("input", (), out.shape, self._input_names[self._trace.inputs.index(node)])
         static = node in self._static and UNKNOWN_SIZE not in out.shape
         # A mask stays in the graph where it can, since a whole one is too large to compute.
-        if static and len(token_axes(out.shape)) < 2:
+        if static and len(token_axes(out.shape)) < 2 and not self._counts_tokens(node, out):
             return self._constant(node, out)
         try:
             return self._lower_op(node, out)
         except Unlowerable as error:
             return self._constant(node, out) if static else self._unlowered(node, str(error))
+
+    def _counts_tokens(self, node: fx.Node, out: Result) -> bool:
+        """Whether an encoder must pool this for each text, as it must the sum of a table over positions."""
+        if not self._graph.is_encoder or token_axes(out.shape) or not isinstance(node.meta["val"], torch.Tensor):
+            return False
+        constant = self._static.constant(node)
+        try:
+            return constant.varies and not constant.ignores_length(_COUNTED_TOKENS)
+        except (IndexError, RuntimeError):  # Its tables are shorter.
+            return True
 
     def _constant(self, node: fx.Node, out: Result) -> object:
         if not isinstance(node.meta["val"], torch.Tensor):
@@ -140,7 +158,18 @@ class _Driver:
             raise Unlowerable("its result is a value read out of a tensor")
         lowering = table.lowering_of(node.target)
         self._check_operands(node, out)
+        if self._takes_count(node):
+            args = [self._count(x) if isinstance(x, Tokens) else x for x in args]
         return self._conformed(table.call_lowering(lowering, out, args, kwargs), out)
+
+    def _takes_count(self, node: fx.Node) -> bool:
+        """Whether the number of an encoder's tokens may be an operand, as in `x.sum(1) / x.shape[1]`."""
+        is_arithmetic = name_of(node.target) in _ARITHMETIC and not node.kwargs
+        return self._graph.is_encoder and is_arithmetic and not token_axes(self._result(node.meta["val"]).shape)
+
+    def _count(self, size: Tokens) -> Node:
+        ones = ops.expand(self._graph.lift(1), (Tokens(),))
+        return ops.reshape(ops.pool("sum", ones), ()) * size.times + size.plus
 
     def _check_operands(self, node: fx.Node, out: Result) -> None:
         name = name_of(node.target)
@@ -157,7 +186,7 @@ class _Driver:
                 raise Unlowerable("the size of its operand is no multiple of the token count")
             if not isinstance(traced, torch.Tensor):
                 is_size = isinstance(value, Tokens | int) and value != UNKNOWN_SIZE
-                if not (is_size and name in TAKES_SIZES):
+                if not (is_size and (name in TAKES_SIZES or self._takes_count(node))):
                     cause = "the number of tokens" if self._trace.is_size(traced) else "a value read out of a tensor"
                     raise Unlowerable(f"it depends on {cause}")
 

@@ -53,6 +53,8 @@ def _slice(out: Result, x: Node, axis: int = 0, start: Size | None = None, end: 
         return x
     if size == Tokens() and count == 1 and start in (-1, Tokens(plus=-1)):
         return _last_token(x, axis)
+    if ops.can_pool(x, axis) and count == 1 and not start:
+        return ops.pool("first", x)
     if x.op == "constant" and len(token_axes(x.shape)) > 1 and isinstance(size, Tokens) and size != count:
         raise Unlowerable("it cuts a mask")  # The part is then the constant, and the rest may depend on the length.
     start = fixed_size(start or 0)
@@ -66,7 +68,7 @@ def _slice(out: Result, x: Node, axis: int = 0, start: Size | None = None, end: 
 
 
 def _last_token(x: Node, axis: int) -> Node:
-    return ops.take(x, axis, [-1])
+    return ops.pool("last", x) if ops.can_pool(x, axis) else ops.take(x, axis, [-1])
 
 
 def _rows_at(x: Node, axis: int, index: Node) -> Node:
@@ -120,6 +122,8 @@ def reading_caches(roots: Sequence[Node]) -> set[Node]:
 def _select(out: Result, x: Node, axis: int, index: int) -> Node:
     if x.shape[axis] == Tokens() and index == -1:
         return ops.reshape(_last_token(x, axis), out.shape)
+    if ops.can_pool(x, axis) and index == 0:
+        return ops.reshape(ops.pool("first", x), out.shape)
     return ops.reshape(ops.narrow(x, axis, index % fixed_size(x.shape[axis]), 1), out.shape)
 
 

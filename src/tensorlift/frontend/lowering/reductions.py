@@ -10,6 +10,7 @@ from tensorlift.frontend.experts.facts import is_truth
 from tensorlift.frontend.graph import Node, apply
 from tensorlift.frontend.lowering.table import Result, Unlowerable, fixed_size, lowers
 from tensorlift.frontend.ops import exp, log, reshape, rsqrt
+from tensorlift.specs.generic import FoldOp
 
 Axes = int | Sequence[int] | None
 
@@ -18,9 +19,9 @@ def _axes(x: Node, axes: Axes) -> list[int]:
     return [axes] if isinstance(axes, int) else list(axes or range(x.rank))
 
 
-def fold_axes(op: str, x: Node, axes: Axes) -> Node:
+def fold_axes(op: FoldOp, x: Node, axes: Axes) -> Node:
     for axis in _axes(x, axes):
-        x = ops.fold(op, x, axis)
+        x = ops.pool(op, x) if ops.can_pool(x, axis) else ops.fold(op, x, axis)
     return x
 
 
@@ -29,6 +30,10 @@ def _count(x: Node, axes: Axes) -> int:
 
 
 def _mean(x: Node, axes: Axes) -> Node:
+    if any(ops.can_pool(x, axis) for axis in _axes(x, axes)):
+        x = ops.pool("mean", x)
+        if all(x.shape[axis] == 1 for axis in _axes(x, axes)):
+            return x
     return fold_axes("sum", x, axes) / _count(x, axes)
 
 

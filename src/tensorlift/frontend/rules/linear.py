@@ -11,11 +11,11 @@ x, matrix, bias, table, ids = variables("x matrix bias table ids")
 @rule("LinearSpec", "a linear layer", x @ matrix + bias, x @ matrix)
 def linear(match: Match) -> LinearSpec:
     right, offset = match[matrix], None
-    if right.rank != 2 or token_axes(right.shape):
+    if right.rank != 2 or token_axes(right.shape) or right.pooled:
         raise NoMatch
     if bias in match:
         vector, outputs = match[bias], right.shape[1]
-        if vector.shape[::-1] != (outputs, *[1] * (vector.rank - 1)) or vector.rank > match[x].rank:
+        if vector.shape[::-1] != (outputs, *[1] * (vector.rank - 1)) or vector.rank > match[x].rank or vector.pooled:
             raise NoMatch
         offset = match.operand(ops.reshape(vector, (outputs,)), vector)
     return LinearSpec(match.operand(match[x]), match.operand(ops.transpose(right), right), match.output(), offset)

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 
@@ -39,7 +40,15 @@ def _classify(bias: Node, queries: Size, keys: Size, context: int) -> Mask:
         return _seen(evaluate(bias, {}, np.array(positions), context), len(positions), len(positions))
 
     reach = bisect_left(range(context), True, key=lambda position: not seen(0, position)[1, 0])
-    return _fitting(((seen(*block), block, block) for block in sampled_blocks(bias, reach, context)), reach)
+    masks = _one_sided(reach)
+    blocks = sampled_blocks(bias, reach, context)
+    if bias.graph.is_encoder:
+        ahead = bisect_left(range(context), True, key=lambda position: not seen(0, position)[0, 1])
+        window, reach_ahead = (x if x < context else None for x in (reach, ahead))
+        masks += [Mask(window=window, ahead=reach_ahead), Mask(chunk=max(reach, 1))]
+        if ahead not in (1, reach):
+            blocks = chain(blocks, sampled_blocks(bias, ahead, context))
+    return _fitting(((seen(*block), block, block) for block in blocks), masks)
 
 
 def sampled_blocks(node: Node, reach: int, context: int) -> Iterator[np.ndarray]:
@@ -84,7 +93,7 @@ def _bends(constant: Constant, block: np.ndarray, context: int) -> np.ndarray:
 
 def _classify_whole(bias: Node, queries: int, keys: int) -> Mask:
     seen = _seen(evaluate(bias, {}), queries, keys)
-    return _fitting([(seen, np.arange(queries), np.arange(keys))], int(seen[:, :1].sum()))
+    return _fitting([(seen, np.arange(queries), np.arange(keys))], _one_sided(int(seen[:, :1].sum())))
 
 
 def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
@@ -100,9 +109,13 @@ def _seen(bias: np.ndarray, queries: int, keys: int) -> np.ndarray:
     return heads[0]
 
 
-def _fitting(blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], reach: int) -> Mask:
+def _one_sided(reach: int) -> list[Mask]:
+    """The masks that hide no key, or all later ones."""
+    return [Mask(True), Mask(), Mask(True, window=reach), Mask(True, chunk=max(reach, 1))]
+
+
+def _fitting(blocks: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]], masks: list[Mask]) -> Mask:
     """Each block says which of some keys each of some queries sees, and gives the positions of both."""
-    masks = [Mask(True), Mask(), Mask(True, window=reach), Mask(True, chunk=max(reach, 1))]
     for seen, queries, keys in blocks:
         masks = [x for x in masks if seen.any(axis=1).all() and np.array_equal(seen, visible(x, queries, keys))]
         if not masks:
