@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 from tensorlift.decoding.completion import Completion, Timings
 from tensorlift.decoding.logprobs import Logprob
 from tensorlift.decoding.parts import ToolCall
-from tensorlift.errors import TensorliftError
-from tensorlift.loading import load
+from tensorlift.encoding.encoder import Encoder
+from tensorlift.errors import TensorliftError, TruncationWarning
+from tensorlift.loading import load, load_encoder
 from tensorlift.model import Model
 from tensorlift.pytorch.findings import report
 from tensorlift.runtime.sequence import Sequence

@@ -35,6 +35,18 @@ class BadTypeError(TensorliftError, TypeError):
     """An argument of a type that its function does not take."""
 
 
+class TruncationWarning(UserWarning):
+    """`cut` of a call's `total` texts were longer than an encoder's `context`."""
+
+    def __init__(self, cut: int, total: int, context: int) -> None:
+        super().__init__(cut, total, context)
+        self.cut, self.total, self.context = cut, total, context
+
+    def __str__(self) -> str:
+        were = "was" if self.cut == 1 else "were"
+        return f"{self.cut:,} of {self.total:,} texts {were} cut to the model's context of {self.context:,} tokens."
+
+
 @contextmanager
 def reporting(failure: str, *causes: type[Exception], kind: type[TensorliftError] = TensorliftError) -> Iterator[None]:
     """Raises any of the `causes` again as one of ours, worded `failure: cause`."""

@@ -1,10 +1,10 @@
-"""`load`: from a checkpoint or a module to a Model."""
+"""`load` and `load_encoder`: from a checkpoint or a module to a Model or an Encoder."""
 
 import operator
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -16,20 +16,26 @@ from tensorlift.backends.cpu.targets import select_target
 from tensorlift.backends.protocol import Progress
 from tensorlift.calibration import calibrator_for
 from tensorlift.checkpoint.blocks import BLOCKS_FILE, BlockSettings
-from tensorlift.checkpoint.source import locate
+from tensorlift.checkpoint.encoder import ENCODER_ADVICE
+from tensorlift.checkpoint.files import GGUF_SUFFIX
+from tensorlift.checkpoint.pipeline import holds_encoder
+from tensorlift.checkpoint.source import Source, locate
 from tensorlift.compiler import cache, driver
 from tensorlift.compiler.generate import read_notices
 from tensorlift.compiler.held import Held
 from tensorlift.compiler.repacking import Repacker
 from tensorlift.compiler.settings import DEVICES, KV_TYPES, Settings, backend_for, check_kv, silent
 from tensorlift.decoding.tokenizer import Tokenizer, load_settings
-from tensorlift.errors import BadValueError, TensorliftError, reporting
+from tensorlift.encoding.encoder import Encoder
+from tensorlift.errors import BadTypeError, BadValueError, TensorliftError, reporting
 from tensorlift.model import Model
 from tensorlift.own_copy import Copier, check_can_copy
 from tensorlift.pickling import Origin
 from tensorlift.plan import MAX_INDEX
+from tensorlift.runtime.encoding import EncoderEngine
 from tensorlift.runtime.engine import Engine
-from tensorlift.weights.precision import WEIGHT_TYPES
+from tensorlift.runtime.loaded import LoadedImage
+from tensorlift.weights.precision import BITS, ENCODER_WEIGHT_TYPES, WEIGHT_TYPES
 
 MAX_THREADS = 1024
 # A recurrence of fewer operations for each token would gain nothing from more threads.
@@ -58,6 +64,7 @@ def load(
     """Compiles a checkpoint, a GGUF file, an export, or a PyTorch module that maps token ids [1, T] to logits.
 
     All but modules are cached. A GGUF file on the hub is named as "org/name:file.gguf".
+    `weights` is "bfloat16" to round float32 matrices, or "int8" or "int4" to quantise them.
     `adapter` is the folder of a LoRA adapter, which is merged into the checkpoint's weights.
     `revision` is a branch, tag or commit on the hub. `tokenizer` and `stop_ids` go with a module.
     `trust_remote_code` runs the checkpoint's own Python files, with all of this process's rights.
@@ -78,7 +85,7 @@ def load(
     if draft is not None:
         _check_choice("draft", draft, "self")
         check_can_copy(weights, device)
-    is_for_copy = draft is not None and weights == "auto"
+    is_for_copy = draft is not None and weights not in BITS
     calibrator = calibrator_for("int4" if is_for_copy else weights, device, calibrate, bits)
     backend = backend_for(device, select_target(), threads or system.default_threads())
     settings = Settings(backend, weights, context, progress, trust_remote_code, long_rope, calibrator, kv)
@@ -100,15 +107,91 @@ def load(
         source = locate(hub_id_or_folder, adapter, revision, vet, trust_remote_code)
     choices = dict(weights=weights, context=context, long_rope=long_rope, calibrate=calibrate, bits=bits, draft=draft)
     origin = Origin(source, partial(load, device=device, threads=threads, kv=kv, **choices))  # type: ignore[arg-type]
+    with ExitStack() as on_exit:
+        with _advising_on_encoders(source):
+            directory, is_cached = _compiled(source, settings, on_exit)
+        return _open(directory, settings, origin, copying, stacklevel=3, is_cached=is_cached)
+
+
+def load_encoder(
+    hub_id_or_folder: str | os.PathLike[str],
+    weights: str = "auto",
+    threads: int | None = None,
+    *,
+    context: int | None = None,
+    progress: Progress = silent,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Encoder:
+    """Compiles an embedder, a reranker or a classifier, from a checkpoint or an export. It is cached as by `load`.
+
+    `context` is the most tokens that are read of a text, in place of the checkpoint's maximum length.
+    """
+    _check_choice("weights", weights, *ENCODER_WEIGHT_TYPES)
+    _check_count("threads", threads, MAX_THREADS)
+    _check_count("context", context, MAX_INDEX)
+    _check_switch("trust_remote_code", trust_remote_code)
+    if not isinstance(hub_id_or_folder, str | os.PathLike):
+        raise BadTypeError(
+            f"an encoder is a hub id or a folder, not {type(hub_id_or_folder).__name__}. Save it with save_pretrained"
+        )
+    backend = CpuBackend(select_target(), threads or system.default_threads())
+    settings = Settings(backend, weights, context, progress, trust_remote_code, is_encoder=True)
+    with _naming_absent_packages():
+        source = locate(
+            hub_id_or_folder, None, revision, partial(driver.vet_download, settings=settings), trust_remote_code
+        )
+    if source.gguf:
+        raise BadValueError(
+            f"{source.name} is a GGUF file, which only tensorlift.load reads. Use its original checkpoint"
+        )
+    origin = Origin(
+        source, partial(load_encoder, weights=weights, threads=threads, context=context), takes_adapter=False
+    )
+    with ExitStack() as on_exit:
+        directory, _ = _compiled(source, settings, on_exit)
+        engine = EncoderEngine(directory, backend)
+        for notice in _notices(directory, engine, source.name):
+            warnings.warn(notice, stacklevel=2)
+        return Encoder(directory, engine, Held(directory, engine.image, settings), origin)
+
+
+def is_encoder(hub_id_or_folder: str | os.PathLike[str], *, revision: str | None = None) -> bool:
+    """Whether it is meant for `load_encoder` rather than `load`. It imports no torch, and downloads no weights."""
+
+    def stop(folder: Path) -> None:
+        raise _WithoutWeightsError(folder)
+
+    if os.fspath(hub_id_or_folder).endswith(GGUF_SUFFIX):
+        return False
     try:
-        with _naming_absent_packages():
-            directory = driver.compiled(source, settings)
-    except cache.CannotStoreError as error:
-        if not source.is_export:
+        source = locate(hub_id_or_folder, revision=revision, vet=stop)
+    except _WithoutWeightsError as stopped:
+        return _holds_encoder(stopped.args[0])
+    return not source.gguf and _holds_encoder(source.folder)
+
+
+class _WithoutWeightsError(TensorliftError):
+    """Ends a download once the folder that it names has all but the weights."""
+
+
+def _holds_encoder(folder: Path) -> bool:
+    try:
+        return holds_encoder(folder)
+    except TensorliftError:  # Loading names what is wrong with a file.
+        return False
+
+
+@contextmanager
+def _advising_on_encoders(source: Source) -> Iterator[None]:
+    """A causal embedder may load as a language model too, so only a failure shows that `load` was the wrong call."""
+    try:
+        yield
+    except TensorliftError as error:
+        is_advised = ENCODER_ADVICE in str(error) or isinstance(error, cache.CannotStoreError | BadValueError)
+        if is_advised or source.gguf or not _holds_encoder(source.folder):
             raise
-        warnings.warn(f"{error} Until then, it is compiled at every start.", stacklevel=2)
-        return _load_uncached(origin, settings, copying)
-    return _open(directory, settings, origin, copying, stacklevel=3, is_cached=True)
+        raise TensorliftError(f"{source.name} is no language model. {ENCODER_ADVICE} ({error})") from error
 
 
 def load_module(
@@ -125,14 +208,23 @@ def load_module(
         return _open(directory, settings, None, copying, stacklevel=4)
 
 
-def _load_uncached(origin: Origin, settings: Settings, copying: Settings | None) -> Model:
-    """An export is quick to compile, and may be meant for a container whose files are read-only."""
+def _compiled(source: Source, settings: Settings, on_exit: ExitStack) -> tuple[Path, bool]:
+    """The image's folder, and whether that is in the cache. A temporary one stays until `on_exit` closes."""
+    try:
+        with _naming_absent_packages():
+            return driver.compiled(source, settings), True
+    except cache.CannotStoreError as error:
+        if not source.is_export:
+            raise
+        warnings.warn(f"{error} Until then, it is compiled at every start.", stacklevel=3)
+    # An export is quick to compile, and may be meant for a container whose files are read-only.
     from tensorlift.compiler.from_export import build_checkpoint
 
-    failure = f"Cannot compile {origin.source.name} in a temporary folder either. Set TMPDIR to a writable one"
-    with reporting(failure, OSError), _naming_absent_packages(), system.temporary_folder() as directory:
-        build_checkpoint(origin.source, directory, settings, cache.uncached(directory), key=None)
-        return _open(directory, settings, origin, copying, stacklevel=4)
+    failure = f"Cannot compile {source.name} in a temporary folder either. Set TMPDIR to a writable one"
+    with reporting(failure, OSError), _naming_absent_packages():
+        directory = on_exit.enter_context(system.temporary_folder())
+        build_checkpoint(source, directory, settings, cache.uncached(directory), key=None)
+    return directory, False
 
 
 def _open(
@@ -170,7 +262,7 @@ def _open(
     )
 
 
-def _notices(directory: Path, engine: Engine, name: str) -> Iterator[str]:
+def _notices(directory: Path, engine: LoadedImage, name: str) -> Iterator[str]:
     for note in filter(None, (engine.image.checkpoint_note, engine.image.head_note)):
         yield f"{name} {note}"
     if engine.image.context_note:

@@ -21,6 +21,7 @@ class Origin(NamedTuple):
 
     source: Source
     load: Callable[..., Any]  # `load`, with the arguments that do not say which files to read
+    takes_adapter: bool = True
 
     def hashes(self) -> Hashes:
         """Of the files as they were loaded. Raises if they have changed since."""
@@ -48,7 +49,7 @@ def reduced(origin: Origin | None, weights_version: int) -> tuple[Callable[..., 
     source = origin.source
     is_local = source.name == str(source.path)
     where = {
-        "adapter": str(source.adapter) if source.adapter else None,
+        **({"adapter": str(source.adapter) if source.adapter else None} if origin.takes_adapter else {}),
         "revision": None if is_local else source.folder.name,  # A snapshot is named after its commit.
         "trust_remote_code": source.trusts_code,
     }
@@ -63,7 +64,7 @@ def unpickled(version: int, *stored: Any) -> Any:
     # The warnings were given when the model was first loaded.
     with warnings.catch_warnings(action="ignore"):
         # Compared first, so that changed code is never run, and changed weights are not compiled in vain.
-        found = locate(name, where["adapter"], where["revision"], trusts_code=where["trust_remote_code"])
+        found = locate(name, where.get("adapter"), where["revision"], trusts_code=where["trust_remote_code"])
         _check_same(name, hashes, _hashes(found), "pickled")
         model = load(name, **where)
     if model.origin.source.fingerprint != found.fingerprint:

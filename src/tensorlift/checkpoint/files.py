@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Collection
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -24,6 +25,12 @@ _CONFIG_OR_TOKENIZER = re.compile(
     | chat_template\.(jinja|json) | {TEMPLATES}/[^/]+\.jinja""",
     re.VERBOSE,
 )
+# sentence-transformers' list of modules, its settings for them all, and the names that the first one's have had.
+MODULES, PIPELINE_CONFIG = "modules.json", "config_sentence_transformers.json"
+TRANSFORMER_CONFIGS = tuple(
+    f"sentence_{x}_config.json"
+    for x in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 EXPORT = "tensorlift.json"
 EXPORT_PROGRAM = "program.json"
 _EXPORT_SHARD = re.compile(r"weights-\d{5}\.safetensors")
@@ -32,9 +39,69 @@ _GGUF_PART = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gg
 _MOST_LISTED = 40
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 
+T = TypeVar("T")
+
 
 class _Index(msgspec.Struct):
     weight_map: dict[str, str]
+
+
+class Module(msgspec.Struct, frozen=True):
+    """One of sentence-transformers' steps from a text to its result, with the subfolder of its files."""
+
+    type: str
+    path: str
+
+    @property
+    def kind(self) -> str | None:
+        """The class, if it is that library's own. Its releases keep one class under different paths."""
+        return self.type.rpartition(".")[2] if self.type.startswith("sentence_transformers.") else None
+
+    @property
+    def prefix(self) -> str:
+        return "".join(f"{part}/" for part in PurePosixPath(self.path).parts)
+
+
+def read_document(path: Path, kind: type[T], is_optional: bool = False) -> T:
+    """A JSON file. An optional one that is absent has no fields."""
+    if is_optional and not path.exists():
+        return converted(path, {}, kind)
+    if not path.is_file():
+        raise TensorliftError(f"{path} is missing. Download or copy the checkpoint again.")
+    with (
+        reporting(f"Cannot read {path}", OSError),
+        reporting(f"{path} is truncated or damaged", ValueError, RecursionError),
+    ):
+        fields = json.loads(path.read_bytes())
+    return converted(path, fields, kind)
+
+
+def converted(path: Path, fields: object, kind: type[T]) -> T:
+    with reporting(f"{path} is invalid", msgspec.ValidationError):
+        return msgspec.convert(fields, kind)
+
+
+def read_modules(folder: Path) -> list[Module]:
+    """There are none in a plain checkpoint."""
+    if not (path := folder / MODULES).is_file() or (folder / EXPORT).is_file():
+        return []
+    modules: list[Module] = read_document(path, Annotated[list[Module], msgspec.Meta(min_length=1)])  # type: ignore[arg-type]
+    for module in modules:
+        if (given := PureWindowsPath(module.path)).anchor or ".." in given.parts or "\0" in module.path:
+            raise TensorliftError(f"{path} names {module.path!r:.200}, which is not a subfolder.")
+    return modules
+
+
+def unknown_module(model: str, module: Module) -> TensorliftError:
+    return TensorliftError(
+        f"{model} has the module {module.type!r:.200}, which tensorlift cannot run. It runs a Transformer that is "
+        "followed by sentence-transformers' Pooling, Dense, LayerNorm, Dropout and Normalize."
+    )
+
+
+def trunk_prefix(modules: Sequence[Module]) -> str:
+    """Early releases of sentence-transformers kept the transformers checkpoint in a subfolder."""
+    return modules[0].prefix if modules else ""
 
 
 def text_files(present: Collection[str]) -> list[str]:
@@ -46,8 +113,27 @@ def code_files(present: Collection[str]) -> list[str]:
     return sorted(name for name in present if name.endswith(".py") and "/" not in name)
 
 
-def small_files(model: str, present: Collection[str], with_code: bool = False) -> list[str]:
-    """The config, tokenizer, template and index among a checkpoint's files. Raises unless it is one we can read."""
+def small_files(
+    model: str, present: Collection[str], with_code: bool = False, modules: Sequence[Module] = ()
+) -> list[str]:
+    """The config, tokenizer, template, index and later modules among a checkpoint's files.
+
+    Raises unless it is one we can read.
+    """
+    trunk = trunk_prefix(modules)
+    if modules and modules[0].kind != "Transformer" and trunk + CONFIG not in present:
+        raise unknown_module(model, modules[0])
+    later = [x.prefix + name for x in modules[1:] if x.prefix != trunk for name in (CONFIG, WEIGHTS)]
+    optional = [MODULES, PIPELINE_CONFIG, *(trunk + x for x in TRANSFORMER_CONFIGS), *later] if modules else []
+    own = _small_files(model, _under(trunk, present), with_code)
+    return [trunk + name for name in own] + [name for name in optional if name in present]
+
+
+def _under(prefix: str, names: Collection[str]) -> list[str]:
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+def _small_files(model: str, present: Collection[str], with_code: bool) -> list[str]:
     if EXPORT in present:
         return [name for name in (EXPORT, EXPORT_PROGRAM, "tokenizer.json") if name in present]
     has_safetensors = CONFIG in present and any(name.endswith(".safetensors") for name in present)
@@ -99,8 +185,10 @@ def joined(names: list[str]) -> str:
     return ", ".join(names[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
 
 
-def weight_files(folder: Path, listed: Collection[str] = ()) -> list[str]:
+def weight_files(folder: Path, listed: Collection[str] = (), modules: Sequence[Module] = ()) -> list[str]:
     """`listed` stands for the folder's own files, where some are yet to be downloaded."""
+    if trunk := trunk_prefix(modules):
+        return [trunk + name for name in weight_files(folder / trunk, _under(trunk, listed))]
     present = listed or os.listdir(folder)
     if EXPORT in present:
         return sorted(filter(_EXPORT_SHARD.fullmatch, present))

@@ -9,7 +9,16 @@ from pathlib import Path
 
 import msgspec
 
-from tensorlift.checkpoint.files import CONFIG, gguf_models, gguf_parts, joined, small_files, weight_files
+from tensorlift.checkpoint.files import (
+    CONFIG,
+    MODULES,
+    gguf_models,
+    gguf_parts,
+    joined,
+    read_modules,
+    small_files,
+    weight_files,
+)
 from tensorlift.errors import TensorliftError
 
 # With a snapshot in hand, a silent hub may delay the start only this long. Without one, waiting is all there is.
@@ -98,8 +107,9 @@ def _lacks_files(repo: str, snapshot: Path, revision: _Revision, with_code: bool
     """Another program may have fetched only part of this revision, such as the weights without the tokenizer."""
     listed = [file.rfilename for file in revision.siblings]
     try:
-        small = small_files(repo, listed, with_code)
-        return bool(_absent(snapshot, small) or _absent(snapshot, weight_files(snapshot, listed)))
+        modules = read_modules(snapshot)
+        small = small_files(repo, listed, with_code, modules) + ([MODULES] if MODULES in listed else [])
+        return bool(_absent(snapshot, small) or _absent(snapshot, weight_files(snapshot, listed, modules)))
     except TensorliftError:
         return True
 
@@ -134,11 +144,12 @@ def _download(
         if gguf:
             snapshot, weights = _storage(repo) / "snapshots" / str(info.sha), _listed_parts(repo, gguf, listed)
         else:
-            small = small_files(repo, listed, with_code)
-            snapshot = Path(fetch(CONFIG if CONFIG in small else small[0])).parent
+            modules = read_modules(Path(fetch(MODULES)).parent) if MODULES in listed else []
+            small = small_files(repo, listed, with_code, modules)
+            snapshot = Path(fetch(next((x for x in (CONFIG, MODULES) if x in small), small[0]))).parent
             for name in _absent(snapshot, small):
                 fetch(name)
-            if _absent(snapshot, weights := weight_files(snapshot, listed)) and vet:
+            if _absent(snapshot, weights := weight_files(snapshot, listed, modules)) and vet:
                 vet(snapshot)
         for name in _absent(snapshot, weights):
             print(f"Downloading {repo}: {name}", file=sys.stderr)

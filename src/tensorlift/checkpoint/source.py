@@ -167,9 +167,11 @@ def fingerprint(
         if gguf:
             parts = enumerate(files.gguf_parts(gguf), 1)
             return {f"part-{number}{GGUF_SUFFIX}": _stamp(folder / name) for number, name in parts}
-        present = _listing(folder)
-        own = files.small_files(str(folder), present, with_code) + files.weight_files(folder, present)
-        paths = {name: folder / name for name in own}
+        modules = files.read_modules(folder)
+        subfolders = {"", *(x.prefix for x in modules if (folder / x.prefix).is_dir())}
+        present = [prefix + name for prefix in subfolders for name in _listing(folder / prefix)]
+        own = files.small_files(str(folder), present, with_code, modules) + files.weight_files(folder, present, modules)
+        paths = {name.removeprefix(files.trunk_prefix(modules)): folder / name for name in own}
         if adapter:
             names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS, *files.text_files(_listing(adapter))]
             paths |= {f"adapter/{name}": adapter / name for name in names}
@@ -182,7 +184,7 @@ def fingerprint(
 
 def defines_parameters(name: str) -> bool:
     """Of a file in a fingerprint. Code says which tensor is which parameter. The other files are about text."""
-    configs = CONFIG, MODELOPT_CONFIG, f"adapter/{ADAPTER_CONFIG}"
+    configs = CONFIG, MODELOPT_CONFIG, files.MODULES, f"adapter/{ADAPTER_CONFIG}"
     return name.endswith((".safetensors", GGUF_SUFFIX, ".py")) or name in configs
 
 

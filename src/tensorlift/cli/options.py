@@ -10,7 +10,10 @@ import typer
 Command = Callable[..., None]
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder, a GGUF file or an export.")]
-Weights = Annotated[str, typer.Option(help="'auto' keeps the checkpoint's type; 'int8' and 'int4' quantise it.")]
+Weights = Annotated[
+    str,
+    typer.Option(help="'auto' keeps the checkpoint's type, 'bfloat16' rounds it, and 'int8' and 'int4' quantise it."),
+]
 Device = Annotated[str, typer.Option(help="'cpu', or 'cuda' for an NVIDIA GPU.")]
 Threads = Annotated[int | None, typer.Option(help="Defaults to the cores that this process may use.")]
 Context = Annotated[

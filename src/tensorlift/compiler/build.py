@@ -1,7 +1,7 @@
 """The part of compiling that needs the frontend. It runs on a cache miss only, and is what imports torch."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,18 +22,19 @@ from tensorlift.frontend.blocks import export_blocks
 from tensorlift.frontend.checkpoint import Checkpoint
 from tensorlift.frontend.checkpoint.vetting import stand_in, vet_config
 from tensorlift.frontend.gguf import GgufCheckpoint
-from tensorlift.frontend.language_model import lift_language_model, trace_key
+from tensorlift.frontend.language_model import LanguageModel, lift_language_model, trace_key
 from tensorlift.frontend.parameters import check_module, parameter_reader
 from tensorlift.frontend.state_dicts import StateLayout, layout_of
 from tensorlift.frontend.text import export_gguf_text, export_module_text, export_text
 from tensorlift.frontend.threads import torch_threads
+from tensorlift.weights.precision import BITS
 
 
 def vet_download(folder: Path, settings: Settings) -> None:
     """Raises what a build would, as far as a folder without its weights shows it. The build reuses the trace."""
     settings.progress("Checking the config", 0, None)
     if stand_in(folder, model := vet_config(folder, settings.trusts_code)):
-        with _torch_threads(settings), cache.building(str(folder)) as builder:
+        with limited_threads(settings), cache.building(str(folder)) as builder:
             _program_stage(builder.stage, folder, model, settings)
     settings.progress("Checking the config", 1, 1)
 
@@ -42,7 +43,7 @@ def vet_checkpoint(source: Source, settings: Settings) -> None:
     """The same for a whole checkpoint, before its weights are hashed."""
     settings.progress("Reading the checkpoint", 0, None)
     with (
-        _torch_threads(settings),
+        limited_threads(settings),
         cache.building(source.name, source.check_unchanged) as builder,
         _opened(source) as (checkpoint, folder),
     ):
@@ -52,13 +53,13 @@ def vet_checkpoint(source: Source, settings: Settings) -> None:
 def build_checkpoint(source: Source, directory: Path, settings: Settings, stages: cache.Stages, key: object) -> None:
     """`key` stands for the files that the parameters are read from."""
     settings.progress("Reading the checkpoint", 0, None)
-    with _torch_threads(settings), _opened(source) as (checkpoint, folder):
+    with limited_threads(settings), _opened(source) as (checkpoint, folder):
         model = checkpoint.model
         if isinstance(checkpoint, GgufCheckpoint):
             export_gguf_text(checkpoint.header, directory)
         else:
             export_text(folder, directory, source.adapter, settings.trusts_code)
-        read = parameter_reader(model, checkpoint.parameter, settings.weights != "auto", checkpoint.format_of)
+        read = parameter_reader(model, checkpoint.parameter, settings.weights in BITS, checkpoint.format_of)
         export_blocks(model, folder, directory)
         traced = _program_stage(stages, folder, model, settings)
         planned = build_image(traced, read, directory, settings, stages, key, checkpoint.note)
@@ -76,8 +77,8 @@ def build_module(
     """A module has no files to tell whether it changed, so it is never cached."""
     module = check_module(given)
     export_module_text(module, tokenizer, stop_ids, directory)
-    with _torch_threads(settings):
-        read = parameter_reader(module, module.get_parameter, finite=settings.weights != "auto")
+    with limited_threads(settings):
+        read = parameter_reader(module, module.get_parameter, finite=settings.weights in BITS)
         export_blocks(module, None, directory)
         _trace(module, settings, directory, has_weights=True)
         build_image(directory, read, directory, settings, cache.uncached(directory))
@@ -108,14 +109,19 @@ def _program_stage(stages: cache.Stages, folder: Path, model: object, settings: 
 
 
 def _trace(model: object, settings: Settings, directory: Path, has_weights: bool = False) -> None:
+    lift = partial(lift_language_model, check_module(model), settings.context, has_weights, settings.long_rope)
+    trace(lift, settings, directory)
+
+
+def trace(lift: Callable[[], LanguageModel], settings: Settings, directory: Path) -> None:
     settings.progress("Tracing", 0, None)
     with collector_paused():
-        lifted = lift_language_model(check_module(model), settings.context, has_weights, settings.long_rope)
+        lifted = lift()
         # A trace is full of cycles and holds the module's weights. It is still young here, so freeing it is quick.
         gc.collect(0)
     write_trace(directory, **lifted._asdict())
 
 
-def _torch_threads(settings: Settings) -> AbstractContextManager[None]:
+def limited_threads(settings: Settings) -> AbstractContextManager[None]:
     """PyTorch counts the host's cores, of which a container's quota may allow only a few."""
     return torch_threads(min(settings.backend.threads, system.default_threads()))

@@ -38,7 +38,16 @@ SHARED_STAGES = ("image", "program", "weights", "code")
 # What makes each stage: our modules, with all that they import, and the libraries whose output it stores.
 MAKERS = {
     "image": (("compiler",), ("torch", "transformers", "tokenizers", "gguf", "llvmlite")),
-    "program": (("frontend.language_model", "frontend.parameters", "compiler.traced"), ("torch", "transformers")),
+    "program": (
+        (
+            "frontend.language_model",
+            "frontend.encoder",
+            "frontend.checkpoint.stages",
+            "frontend.parameters",
+            "compiler.traced",
+        ),
+        ("torch", "transformers"),
+    ),
     "weights": (
         (
             "frontend.checkpoint",

@@ -23,6 +23,7 @@ def vet_download(folder: Path, settings: Settings) -> None:
 def compiled(source: Source, settings: Settings) -> Path:
     """The folder of the image. The model's own entry leads there from the files' metadata, and else their contents."""
     options = {"weights": settings.weights, "target": settings.backend.name}
+    options |= {"kind": "encoder"} if settings.is_encoder else {}
     options |= {"context": str(settings.context)} if settings.context else {}
     options |= {"kv": settings.kv} if settings.kv != "auto" else {}
     options |= {} if settings.with_head else {"head": "none"}
@@ -78,5 +79,4 @@ def _build_steps(settings: Settings, is_export: bool) -> ModuleType:
     if "tensorlift.compiler.build" not in sys.modules:
         settings.progress("Importing PyTorch", 0, None)
     with collector_paused():
-        from tensorlift.compiler import build
-    return build
+        return import_module(f"tensorlift.compiler.{'build_encoder' if settings.is_encoder else 'build'}")

@@ -13,6 +13,7 @@ from tensorlift.backends.files import IMAGE
 from tensorlift.backends.image import Image
 from tensorlift.checkpoint.blocks import BLOCKS_FILE
 from tensorlift.checkpoint.coded import Coded, CodedReader
+from tensorlift.checkpoint.encoder import ENCODER_ADVICE, ENCODER_FILE
 from tensorlift.checkpoint.source import Source
 from tensorlift.checkpoint.text import SETTINGS_FILE, TOKENIZER_FILE
 from tensorlift.compiler.cache import Stages
@@ -25,6 +26,7 @@ from tensorlift.exports.limits import check_memory
 from tensorlift.exports.reading import Export, read_manifest
 from tensorlift.plan.statics import widened
 from tensorlift.specs import Symbol, token_axes
+from tensorlift.weights.precision import BITS, quantised_as
 
 # What the plan raises for a Program that is valid, but that no trace gives and no kernel takes.
 _UNPLANNED = (AssertionError, LookupError, ArithmeticError, RecursionError, StopIteration, TypeError, ValueError)
@@ -47,12 +49,14 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
     if export.text.has_tokenizer:
         (directory / TOKENIZER_FILE).write_text(export.tokenizer(), encoding="utf-8")
     (directory / SETTINGS_FILE).write_bytes(msgspec.json.encode(export.text))
+    if export.encoder:
+        (directory / ENCODER_FILE).write_bytes(msgspec.json.encode(export.encoder))
     if export.blocks:
         (directory / BLOCKS_FILE).write_bytes(msgspec.json.encode(export.blocks))
     # What was left as floats when the export was quantised stays so.
     weights = settings.weights if manifest.weights == "auto" else "auto"
     traced = stages("program", (key, settings.context), partial(_write_trace, export, settings.context))
-    read = CodedReader(partial(_read, export, weights != "auto"), export.format_of)
+    read = CodedReader(partial(_read, export, weights in BITS), export.format_of)
     try:
         build_image(traced, read, directory, settings._replace(weights=weights), stages, key, manifest.checkpoint_note)
     except TensorliftError:
@@ -62,14 +66,18 @@ def build_checkpoint(source: Source, directory: Path, settings: Settings, stages
     if isinstance(settings.backend, CpuBackend):
         image = msgspec.json.decode((directory / IMAGE).read_bytes(), type=Image)
         check_memory(image, settings.backend.threads, source.name)
-    quantised_as = settings.weights if manifest.weights == "auto" else manifest.weights
-    (directory / EXPORTED_AS).write_bytes(msgspec.json.encode((quantised_as, manifest.long_rope)))
+    exported_as = quantised_as(settings.weights) if manifest.weights == "auto" else manifest.weights
+    (directory / EXPORTED_AS).write_bytes(msgspec.json.encode((exported_as, manifest.long_rope)))
 
 
 def _opened(source: Source, settings: Settings) -> Export:
     settings.progress("Checking the export", 0, None)
     export, name = Export(source.folder, source.name), source.name
     manifest, context = export.manifest, export.program.context or 0
+    if export.encoder and not settings.is_encoder:
+        raise BadValueError(f"The export {name} is no language model. {ENCODER_ADVICE}")
+    if settings.is_encoder and not export.encoder:
+        raise BadValueError(f"The export {name} is a language model, and no encoder. Use tensorlift.load")
     if source.adapter:
         raise BadValueError(f"an adapter cannot be merged into the export {name}. Export its checkpoint with it")
     if (settings.context or 0) > context:

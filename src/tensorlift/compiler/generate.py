@@ -19,6 +19,8 @@ from tensorlift.plan import Plan, make_plan
 from tensorlift.plan.statics import Statics, Stored
 from tensorlift.plan.steps import Rows
 from tensorlift.specs import Symbol
+from tensorlift.weights.precision import BITS
+from tensorlift.weights.rounding import in_bfloat16, matrix_parameters
 from tensorlift.weights.store import Placed, Stack, pack_stacks, read_places, stacks_of, widening_notices
 
 # What every load warns of. They are kept apart from the Program, which a load need not parse.
@@ -47,9 +49,12 @@ def plan_weights(
     traced: Traced, read_parameter: Callable[[Symbol], Stored], weights: str, caches_latents: bool = True
 ) -> PlannedWeights:
     program, constants, tables, _ = traced
+    rounded = matrix_parameters(program) if weights == "bfloat16" else set()
 
     def read(symbol: Symbol) -> Stored:
-        return constants[symbol] if symbol in constants else read_parameter(symbol)
+        if symbol in constants:
+            return constants[symbol]
+        return in_bfloat16(read_parameter(symbol)) if symbol in rounded else read_parameter(symbol)
 
     program, positions = (program, range(len(program.specs))) if caches_latents else expanded(program, read)
     statics = Statics(program, read, tables, getattr(read_parameter, "format_of", None))
@@ -76,12 +81,14 @@ def build_image(
     backend, trace = settings.backend, read_trace(map_trace(traced))
     planned = plan_weights(trace, read_parameter, settings.weights, backend.caches_latents)
     plan, statics, stacks, places = planned
-    key = parameters_key, backend.name, [stack.origin(statics) for stack in stacks]
+    key = parameters_key, backend.name, settings.weights == "bfloat16", [stack.origin(statics) for stack in stacks]
     if calibrator := settings.calibrator:
         model = Unpacked(directory, traced, trace, planned, read_parameter, settings)
         packed = stages("weights", (key, calibrator.key, calibrator.inputs(model)), partial(calibrator.pack, model))
     else:
-        progress = partial(settings.progress, "Packing weights" if settings.weights == "auto" else "Quantising weights")
+        progress = partial(
+            settings.progress, "Packing weights" if settings.weights not in BITS else "Quantising weights"
+        )
         packed = stages("weights", key, lambda to: pack_stacks(stacks, statics, backend.packer(), to, progress))
     places |= zip(stacks, read_places(packed), strict=True)
 

@@ -16,6 +16,7 @@ from tensorlift.compiler.settings import Settings
 from tensorlift.compiler.traced import map_trace
 from tensorlift.errors import TensorliftError
 from tensorlift.forks import freed_in_children
+from tensorlift.weights.precision import quantised_as
 from tensorlift.weights.store import MATRICES, read_places
 
 # In the image of an export: the `weights` and `long_rope` that it stands for, whatever `load` was given.
@@ -30,7 +31,7 @@ class Held:
         self.image, self.target, self.places = image, settings.backend.target, read_places(packed)
         self.trace, self.tables = map_trace(traced), system.map_file(traced / files.TABLES)
         self.holdings = system.map_file(directory / HOLDINGS)
-        self.weights, self.long_rope = settings.weights, settings.long_rope
+        self.weights, self.long_rope = quantised_as(settings.weights), settings.long_rope
         if (record := directory / EXPORTED_AS).is_file():
             self.weights, self.long_rope = msgspec.json.decode(record.read_bytes())
         self._values: tuple[np.ndarray, np.ndarray] | None

@@ -19,6 +19,7 @@ from tensorlift.compiler.traced import Traced, map_trace, read_trace
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.forks import freed_in_children
 from tensorlift.plan.statics import Statics, float_type
+from tensorlift.weights.precision import BITS
 from tensorlift.weights.store import MATRICES, Packer, Placed, Stack, read_cubes, read_places
 
 # Packing only moves memory, which a few threads keep busy. Each of them holds a copy of one stack.
@@ -59,14 +60,14 @@ class Repacker:
         backend, weights = self._settings.backend, self._settings.weights
         layout = msgspec.json.decode(self._layout.tobytes(), type=StateLayout)
         needed = [parameter_name(x.symbol) for x in self._traced.program.tensors if x.role == "parameter"]
-        read = array_reader(tensor_reader(layout, state_dict, needed), finite=weights != "auto")
+        read = array_reader(tensor_reader(layout, state_dict, needed), finite=weights in BITS)
         plan, statics, stacks, places = plan_weights(self._traced, read, weights, backend.caches_latents)
         places |= zip(stacks, self._places, strict=True)
         backend.write_vectors(plan, weights, places, vectors := io.BytesIO())
         stored = {"matrices": system.zeroed_memory(self._matrix_bytes), "vectors": system.zeroed_memory(vectors.tell())}
         stored["vectors"][:] = np.frombuffer(vectors.getbuffer(), np.uint8)
         # The quantiser has threads of its own, and serves one caller at a time.
-        threads = min(backend.threads, _MOST_THREADS) if weights == "auto" else 1
+        threads = min(backend.threads, _MOST_THREADS) if weights not in BITS else 1
         with self._lock, ThreadPoolExecutor(threads) as pool:
             list(pool.map(partial(_pack, self._packer, statics, stored["matrices"]), stacks, self._places))
         return stored | {LOOSE: loose_values(self._traced.program, statics)}

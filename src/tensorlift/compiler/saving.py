@@ -14,13 +14,23 @@ from msgspec.structs import replace
 from tensorlift.backends.protocol import Progress
 from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.checkpoint.coded import Coded, concatenated
+from tensorlift.checkpoint.encoder import EncoderSettings
 from tensorlift.checkpoint.files import EXPORT, EXPORT_PROGRAM
 from tensorlift.checkpoint.text import TOKENIZER_FILE, TextSettings
 from tensorlift.compiler.held import Held
 from tensorlift.compiler.holdings import Holdings
 from tensorlift.compiler.traced import Table, read_trace
 from tensorlift.errors import TensorliftError, reporting
-from tensorlift.exports.manifest import FORMAT, Manifest, StoredBlocks, StoredFormat, StoredText, mirrored
+from tensorlift.exports.manifest import (
+    ENCODER_FORMAT,
+    LANGUAGE_MODEL_FORMAT,
+    Manifest,
+    StoredBlocks,
+    StoredEncoder,
+    StoredFormat,
+    StoredText,
+    mirrored,
+)
 from tensorlift.exports.reading import Export
 from tensorlift.exports.writing import PACKAGES, REQUIREMENTS, Shards, appearing, free_folder
 from tensorlift.plan.statics import Stored
@@ -40,6 +50,7 @@ def save(
     tokenizer: str | None,
     blocks: BlockSettings | None,
     progress: Progress,
+    encoder: EncoderSettings | None = None,
 ) -> None:
     """`tokenizer` is its JSON."""
     path, traced = free_folder(folder), read_trace(held.trace)
@@ -48,6 +59,7 @@ def save(
     program, names = _folded(traced.program, holdings.readers)
     with reporting("the model's settings cannot be exported", msgspec.ValidationError, TypeError):
         stored_text = mirrored(_within(text, held.image.vocabulary), StoredText)
+        stored_encoder = mirrored(encoder, StoredEncoder) if encoder else None
     with appearing(path, last=EXPORT) as directory:
         shards = Shards(directory)
         for number, (stack, place) in enumerate(zip(holdings.stacks, held.places, strict=True)):
@@ -59,7 +71,7 @@ def save(
         same_tables = _add_tables(shards, program, traced.tables, held.tables)
         shards.flush()
         manifest = Manifest(
-            format=FORMAT,
+            format=ENCODER_FORMAT if encoder else LANGUAGE_MODEL_FORMAT,
             written_by=version("tensorlift"),
             weights=held.weights,  # type: ignore[arg-type]
             long_rope=held.long_rope,
@@ -71,6 +83,7 @@ def save(
             blocks=mirrored(blocks, StoredBlocks) if blocks else None,
             context_note=held.image.context_note,
             checkpoint_note=held.image.checkpoint_note,
+            encoder=stored_encoder,
         )
         _write_documents(directory, manifest, program, tokenizer)
         with reporting("this model cannot be exported, since the result would be refused", TensorliftError):

@@ -46,6 +46,7 @@ class Settings(NamedTuple):
     calibrator: Calibrator | None = None
     kv: str = "auto"
     with_head: bool = True  # the prediction head, if the checkpoint has one
+    is_encoder: bool = False
 
 
 def check_kv(kv: str, device: str) -> None:

@@ -31,14 +31,7 @@ class Tokenizer:
     @classmethod
     def load(cls, entry: Path) -> Self:
         settings = load_settings(entry)
-        if not settings.has_tokenizer:
-            raise TensorliftError(
-                "this model has no tokenizer files (such as tokenizer.json), so it takes token ids but not text"
-            )
-        path = entry / TOKENIZER_FILE
-        with reporting(f"{path} is truncated or unreadable", Exception):  # the tokenizers library raises no subclass
-            backend = tokenizers.Tokenizer.from_file(str(path))
-        return cls(backend, settings)
+        return cls(load_backend(entry, settings), settings)
 
     @property
     def has_chat_template(self) -> bool:
@@ -106,6 +99,18 @@ class Tokenizer:
     def _encode(self, text: str) -> list[int]:
         # Unlike `encode`, this lets other threads run meanwhile.
         return self._backend.encode_batch_fast([text])[0].ids
+
+
+def load_backend(entry: Path, settings: TextSettings) -> tokenizers.Tokenizer:
+    if not settings.has_tokenizer:
+        raise TensorliftError(
+            "this model has no tokenizer files (such as tokenizer.json), so it takes token ids but not text"
+        )
+    path = entry / TOKENIZER_FILE
+    with reporting(f"{path} is truncated or unreadable", Exception):  # the tokenizers library raises no subclass
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    backend.encode_special_tokens = settings.split_special_tokens
+    return backend
 
 
 def load_settings(entry: Path) -> TextSettings:

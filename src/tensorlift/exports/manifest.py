@@ -7,7 +7,9 @@ from msgspec import Meta
 
 from tensorlift.errors import TensorliftError
 
-FORMAT = 1
+# An export takes the first format that can hold it, so that earlier releases read all that they can run.
+LANGUAGE_MODEL_FORMAT, ENCODER_FORMAT = 1, 2
+FORMAT = ENCODER_FORMAT
 
 _Id = Annotated[int, Meta(ge=0)]
 _Width = Annotated[int, Meta(ge=0, le=1 << 24)]
@@ -80,7 +82,21 @@ class StoredBlocks(_Stored, frozen=True):
     dllm_think_end_token_id: int | None
 
 
-class Manifest(_Stored, frozen=True):
+class StoredEncoder(_Stored, frozen=True):
+    """As `checkpoint.encoder.EncoderSettings`."""
+
+    task: Literal["embed", "classify", "tag"]
+    labels: tuple[str, ...]
+    activation: Literal["identity", "sigmoid", "tanh"]
+    prompts: dict[str, str]
+    default_prompt_name: str | None
+    pools_prompt: bool
+    special_ids: tuple[_Id, ...]
+    cuts_start: bool
+    template_args: dict[str, Any]
+
+
+class Manifest(_Stored, frozen=True, omit_defaults=True):
     """It names no file: shards are numbered, and the other names are fixed."""
 
     format: int
@@ -96,6 +112,7 @@ class Manifest(_Stored, frozen=True):
     # What every load warns of.
     context_note: str | None
     checkpoint_note: str | None
+    encoder: StoredEncoder | None = None
 
 
 class _Versioned(msgspec.Struct):
@@ -110,9 +127,12 @@ def decode_manifest(contents: bytes, name: str) -> Manifest:
             f"{name} is an export of format {version.format}, written by tensorlift {version.written_by!r:.40}. "
             f"This tensorlift reads formats up to {FORMAT}, so upgrade it."
         )
-    if version.format != FORMAT:
+    if version.format < 1:
         raise ValueError(f"there is no format {version.format}")
-    return msgspec.json.decode(contents, type=Manifest)
+    manifest = msgspec.json.decode(contents, type=Manifest)
+    if manifest.encoder and manifest.format < ENCODER_FORMAT:
+        raise ValueError(f"format {manifest.format} holds no encoder")
+    return manifest
 
 
 def mirrored(value: Any, kind: type[_Kind]) -> _Kind:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from tensorlift.checkpoint.blocks import BlockSettings
 from tensorlift.checkpoint.coded import Coded, Format
+from tensorlift.checkpoint.encoder import EncoderSettings, Mark
 from tensorlift.checkpoint.files import EXPORT, EXPORT_PROGRAM
 from tensorlift.checkpoint.text import TOKENIZER_FILE, TextSettings
 from tensorlift.errors import CONTROLS, BadValueError, TensorliftError, reporting
@@ -20,6 +22,7 @@ from tensorlift.exports.manifest import Manifest, decode_manifest, mirrored
 from tensorlift.exports.tensors import FLOAT_TYPES, Expected, coded_fields, read_coded, read_floats
 from tensorlift.plan.statics import widened
 from tensorlift.specs import Program, Symbol, Tensor, shape_at, size_at, token_axes
+from tensorlift.specs.indices import Indices
 from tensorlift.specs.shapes import need
 from tensorlift.specs.validation import check_indices, check_program
 
@@ -47,11 +50,13 @@ class Export:
             self.program = program = Program.from_json(_contents(folder / EXPORT_PROGRAM))
             check_program(program)
             _check_printable(*program.locations, *map(str, program.refusals), *{x.dtype for x in program.tensors})
-        self._vocabulary = size_at(program.shape(program.outputs[0])[-1], 1)
+        self._width = size_at(program.shape(program.outputs[0])[-1], 1)
+        self._vocabulary = (Indices(program).id_limit or 0) if program.is_encoder else self._width
         self.statics = [x for x in program.tensors if x.role in ("parameter", "constant")]
         with _blaming(name, EXPORT):
             self._formats = self._checked_formats()
             self.text, self.blocks = self._checked_settings()
+            self.encoder = self._checked_encoder()
             _check_printable(manifest.context_note or "", manifest.checkpoint_note or "")
         self._shards = self._checked_shards()
         with _blaming(name, EXPORT_PROGRAM):
@@ -88,6 +93,8 @@ class Export:
             backend.no_padding()
             backend.no_truncation()
             # The library checks some settings only by using them.
+            if self.encoder:
+                backend.encode("", "")
             backend.decode([*backend.encode("").ids, *sorted(ids)[:_TRIAL_TOKENS]])
             return backend.to_str()
 
@@ -119,6 +126,21 @@ class Export:
         for token in tokens:
             need(token <= last, f"the token id {token} is outside the vocabulary, 0 to {last}")
         return text, blocks
+
+    def _checked_encoder(self) -> EncoderSettings | None:
+        program, stored = self.program, self.manifest.encoder
+        need(program.is_encoder == bool(stored), f"it and {EXPORT_PROGRAM} disagree on whether this is an encoder")
+        if stored is None:
+            return None
+        need(self.text.has_tokenizer and not self.blocks, "an encoder has a tokenizer, and no blocks")
+        for mark in program.inputs[1:]:
+            need(mark.name in get_args(Mark), f"no tokenizer gives the input {mark}")
+        is_pooled = not token_axes(program.shape(program.outputs[0]))
+        need(is_pooled == (stored.task != "tag"), f"the output's rows do not suit the task {stored.task}")
+        labels = 0 if stored.task == "embed" else self._width
+        need(len(stored.labels) == labels, f"it has {len(stored.labels)} labels, and must have {labels}")
+        need(stored.default_prompt_name in (None, *stored.prompts), "it has no prompt for its default_prompt_name")
+        return mirrored(stored, EncoderSettings)
 
     def _expected(self, tensor: Tensor) -> dict[str, Expected]:
         shape, name = shape_at(tensor.shape, 1), self.stored_name(tensor.symbol)

@@ -41,12 +41,12 @@ class _Generation(_Config):
 def export_text(folder: Path, entry: Path, adapter: Path | None = None, trusts_code: bool = False) -> None:
     """Writes what the checkpoint in `folder` says about text into the directory `entry`."""
     tokenizer = read_tokenizer(folder, adapter, trusts_code)
-    _write(tokenizer, read_settings(folder, tokenizer, adapter), entry)
+    write_text(tokenizer, read_settings(folder, tokenizer, adapter), entry)
 
 
 def export_gguf_text(header: Header, entry: Path) -> None:
     tokenizer = gguf_tokenizer.read_tokenizer(header)
-    _write(tokenizer, _settings({}, {str(header.path): gguf_tokenizer.generation_fields(header)}, tokenizer), entry)
+    write_text(tokenizer, _settings({}, {str(header.path): gguf_tokenizer.generation_fields(header)}, tokenizer), entry)
 
 
 def export_module_text(module: object, given: object, stop_ids: Iterable[int] | None, entry: Path) -> None:
@@ -57,7 +57,7 @@ def export_module_text(module: object, given: object, stop_ids: Iterable[int] | 
         for name, kind in (("config", PreTrainedConfig), ("generation_config", GenerationConfig))
     )
     settings = _settings(config, generation, tokenizer)
-    _write(tokenizer, settings if stop_ids is None else replace(settings, stop_ids=frozenset(stop_ids)), entry)
+    write_text(tokenizer, settings if stop_ids is None else replace(settings, stop_ids=frozenset(stop_ids)), entry)
 
 
 def read_settings(folder: Path, tokenizer: TokenizersBackend | None, adapter: Path | None = None) -> TextSettings:
@@ -121,7 +121,7 @@ def _plain(config: PreTrainedConfig | GenerationConfig) -> dict[str, object]:
     return fields
 
 
-def _write(tokenizer: TokenizersBackend | None, settings: TextSettings, entry: Path) -> None:
+def write_text(tokenizer: TokenizersBackend | None, settings: TextSettings, entry: Path) -> None:
     if tokenizer is not None:
         (entry / TOKENIZER_FILE).write_text(tokenizer.backend_tokenizer.to_str(), encoding="utf-8")
     (entry / SETTINGS_FILE).write_bytes(msgspec.json.encode(settings, order="deterministic"))

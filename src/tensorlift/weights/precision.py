@@ -7,7 +7,13 @@ from tensorlift.weights.quantised import BLOCK
 
 # The bits of most matrices, and of those whose errors count most: the embedding, the head and attention's values.
 BITS = {"int8": (8, 8), "int4": (4, 6)}
-WEIGHT_TYPES = ("auto", *BITS)
+WEIGHT_TYPES = ("auto", "bfloat16", *BITS)
+ENCODER_WEIGHT_TYPES = ("auto", "bfloat16", "int8")
+
+
+def quantised_as(weights: str) -> str:
+    """Once they are rounded to bfloat16, weights are like those of any checkpoint in that type."""
+    return weights if weights in BITS else "auto"
 
 
 def quantised_bits(plan: Plan, weights: str) -> dict[Step, int]:

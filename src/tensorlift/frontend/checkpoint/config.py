@@ -1,5 +1,6 @@
 """Reads config.json, and refuses what is not a plain causal language model whose code we have, or may run."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from tensorlift.checkpoint.encoder import ENCODER_ADVICE
 from tensorlift.checkpoint.files import CONFIG, INDEX, WEIGHTS
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
@@ -15,6 +17,9 @@ from tensorlift.frontend.checkpoint.own_code import own_class
 from tensorlift.frontend.checkpoint.quantised.schemes import read_schemes
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.checkpoint.tensors import as_plain_utf8, read_json, reading
+
+# Gives a folder's config its class or auto class, with or without trusting the folder's code.
+ChooseClass = Callable[[Path, PreTrainedConfig, bool], Any]
 
 
 def read_config(folder: Path, trusts_code: bool = False) -> PreTrainedConfig:
@@ -67,7 +72,8 @@ def model_class(folder: Path, config: PreTrainedConfig, trusts_code: bool = Fals
             named = getattr(transformers, name)
             if type(config) in (named.config_class, *named.config_class.sub_configs.values()):
                 return named
-    raise TensorliftError(f"{folder} holds a {config.model_type} model, which is not a causal language model.")
+    advice = f" {ENCODER_ADVICE}" if is_encoder and folder.is_dir() else ""
+    raise TensorliftError(f"{folder} holds a {config.model_type} model, which is not a causal language model.{advice}")
 
 
 def context_length(config: PreTrainedConfig) -> int | None:

@@ -15,7 +15,7 @@ from tensorlift.checkpoint.coded import Coded, Format
 from tensorlift.errors import TensorliftError
 from tensorlift.frontend.checkpoint import clover
 from tensorlift.frontend.checkpoint.adapter import Adapter
-from tensorlift.frontend.checkpoint.config import model_class, read_config
+from tensorlift.frontend.checkpoint.config import ChooseClass, model_class, read_config
 from tensorlift.frontend.checkpoint.conversion import Assembly, Stored, Transforms, plan_assemblies, unused_parts
 from tensorlift.frontend.checkpoint.quantised.layout import Layout
 from tensorlift.frontend.checkpoint.quantised.matrices import with_matrices
@@ -163,13 +163,15 @@ class Weights:
 
 
 class Checkpoint(Weights):
-    """`model` is the float32 causal LM with real buffers and unwritten parameters; `read` gives their values."""
+    """`model` is the float32 model with real buffers and unwritten parameters; `read` gives their values."""
 
-    def __init__(self, folder: Path, adapter: Path | None = None, trusts_code: bool = False) -> None:
+    def __init__(
+        self, folder: Path, adapter: Path | None = None, trusts_code: bool = False, choose: ChooseClass = model_class
+    ) -> None:
         config = read_config(folder, trusts_code)
         self.stored = stored_tensors(folder)
         with quietly(f"transformers cannot build the model in {folder}"):
-            model = build_on_meta(model_class(folder, config, trusts_code), config)
+            model = build_on_meta(choose(folder, config, trusts_code), config)
             if clover.has_preview(config, self.stored):
                 clover.add_preview_weights(model)
             super().__init__(folder, model, with_matrices(model, self.stored, read_schemes(folder)))

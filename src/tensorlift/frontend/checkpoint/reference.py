@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from tensorlift.checkpoint.files import CONFIG, INDEX, weight_files
 from tensorlift.frontend.checkpoint.adapter import Adapter
-from tensorlift.frontend.checkpoint.config import model_class, read_config
+from tensorlift.frontend.checkpoint.config import ChooseClass, model_class, read_config
 from tensorlift.frontend.checkpoint.quantised.layout import Layout
 from tensorlift.frontend.checkpoint.quantised.schemes import read_schemes
 from tensorlift.frontend.checkpoint.quiet import quietly
@@ -24,16 +24,20 @@ _OPTIONS = {
 
 
 def load_reference(
-    folder: Path, dtype: torch.dtype, adapter: Path | None = None, trusts_code: bool = False
+    folder: Path,
+    dtype: torch.dtype,
+    adapter: Path | None = None,
+    trusts_code: bool = False,
+    choose: ChooseClass = model_class,
 ) -> torch.nn.Module:
     config = read_config(folder, trusts_code)
     stored_tensors(folder)  # Names a missing or truncated file, which from_pretrained does not.
     files = [CONFIG, INDEX, "generation_config.json", *weight_files(folder)]
     with quietly(f"transformers cannot load the model in {folder}"), as_plain_utf8(folder, files) as plain:
         if read_schemes(folder):
-            model = _dequantised(Checkpoint(folder, trusts_code=trusts_code), dtype)
+            model = _dequantised(Checkpoint(folder, None, trusts_code, choose), dtype)
         else:
-            auto = model_class(folder, config, trusts_code)
+            auto = choose(folder, config, trusts_code)
             model = auto.from_pretrained(plain, config=config, dtype=dtype, use_safetensors=True, **_OPTIONS)
     if adapter:
         base = model.state_dict()
