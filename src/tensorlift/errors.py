@@ -27,6 +27,17 @@ class BadOptionError(BadValueError):
         return f"{self.option} {self.problem}"
 
 
+class BadInputError(BadValueError):
+    """A fault in the input at one place of a list."""
+
+    def __init__(self, name: str, place: int, problem: str) -> None:
+        super().__init__(name, place, problem)
+        self.name, self.place, self.problem = name, place, problem
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.place}] {self.problem}"
+
+
 class PromptTooLongError(BadValueError):
     """A prompt of more tokens than there is room for."""
 

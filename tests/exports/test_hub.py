@@ -33,7 +33,7 @@ def test_its_own_files_are_downloaded_and_then_load(served, monkeypatch):
 
 
 def test_a_later_format_is_refused_before_its_weights_are_downloaded(served):
-    served.files["tensorlift.json"] = '{"format": 2}'
-    with pytest.raises(tensorlift.TensorliftError, match="is an export of format 2"):
+    served.files["tensorlift.json"] = '{"format": 3}'
+    with pytest.raises(tensorlift.TensorliftError, match="is an export of format 3"):
         tensorlift.load(REPO)
     assert not any(SHARD in path for path in served.requests)

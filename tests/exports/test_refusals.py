@@ -74,7 +74,7 @@ def test_a_wrong_array_of_a_quantised_matrix(folder, field, change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda x: x.update(format=2, written_by="9.1", more=1), "format 2, written by tensorlift '9.1'.* upgrade"),
+        (lambda x: x.update(format=3, written_by="9.1", more=1), "format 3, written by tensorlift '9.1'.* upgrade"),
         (lambda x: x.update(shards=2), "weights-00002.safetensors: it is missing"),
         (lambda x: x.update(shards=["../x"]), r"Expected `int`.*\$.shards"),
         (lambda x: x.update({"\x1b[2J": 1}), "unknown field"),

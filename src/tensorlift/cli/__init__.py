@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 import tensorlift
-from tensorlift.cli import batch, bench, cache, explain, export, finetune, run, serve, verify
+from tensorlift.cli import batch, bench, cache, embed, explain, export, finetune, run, serve, verify
 from tensorlift.errors import CONTROLS, TensorliftError
 
 app = typer.Typer(
-    help="Compile a language model's PyTorch code to native kernels, and run it.",
+    help="Compile a language model's or an encoder's PyTorch code to native kernels, and run it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -20,6 +20,7 @@ app = typer.Typer(
 for command in (
     run.run,
     batch.batch,
+    embed.embed,
     serve.serve,
     export.export,
     explain.explain,

@@ -6,9 +6,10 @@ from typing import Annotated, NamedTuple
 import typer
 
 from tensorlift.cli import options
-from tensorlift.cli.output import load_showing_progress, print_json, print_table
-from tensorlift.runtime.engine import Engine
-from tensorlift.specs import LayoutSpec, RefusedError, token_axes
+from tensorlift.cli.output import load_either, print_json, print_table
+from tensorlift.runtime.loaded import LoadedImage
+from tensorlift.specs import LayoutSpec, RefusedError
+from tensorlift.specs.operands import runs_on_tokens
 
 
 class Line(NamedTuple):
@@ -28,7 +29,7 @@ def explain(
 ) -> None:
     """Show which source lines became which spec and kernel, and what was refused."""
     try:
-        engine = load_showing_progress(model, *loading._replace(threads=1)).engine
+        engine = load_either(model, loading._replace(threads=1)).engine
     except RefusedError as error:
         if json:
             print_json({"specs": [], "refusals": error.refusals})
@@ -54,7 +55,7 @@ def explain(
     print("\n  ".join(["Refused:", *map(str, refusals)]) if refusals else "Nothing was refused.")
 
 
-def _lines(engine: Engine) -> Counter[Line]:
+def _lines(engine: LoadedImage) -> Counter[Line]:
     program = engine.program
     kernels: dict[int, dict[str, None]] = defaultdict(dict)
     for call in engine.image.calls:
@@ -62,7 +63,7 @@ def _lines(engine: Engine) -> Counter[Line]:
             kernels[position][call.kernel] = None
     lines: Counter[Line] = Counter()
     for position, (spec, location) in enumerate(zip(program.specs, program.locations, strict=True)):
-        if not token_axes(program.shape(spec.output)):
+        if not runs_on_tokens(program, spec):
             kernel = "none: computed while loading"
         else:
             kernel = ", ".join(kernels[position]) or "none: a view"

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tensorlift.cli import options
-from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
+from tensorlift.cli.output import ProgressBar, load_either, print_json
 
 
 @options.grouped(without=["device", "kv"])
@@ -21,7 +21,7 @@ def export(
     from tensorlift.exports.writing import free_folder
 
     folder = free_folder(out)  # Before minutes are spent on compiling.
-    loaded = load_showing_progress(model, *loading)
+    loaded = load_either(model, loading)
     with ProgressBar() as progress:
         loaded.save(folder, progress=progress)
     size = sum(file.stat().st_size for file in folder.iterdir())

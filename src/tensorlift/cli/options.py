@@ -51,6 +51,9 @@ class Loading(NamedTuple):
     kv: Kv = "auto"
 
 
+NOT_FOR_ENCODERS = ("device", "adapter", "long_rope", "calibrate", "bits", "kv")
+
+
 def grouped(without: Collection[str] = ()) -> Callable[[Command], Command]:
     """Lets a command take a NamedTuple of flags as one parameter. Typer sees the fields in its place."""
 

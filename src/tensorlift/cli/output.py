@@ -10,8 +10,10 @@ from typing import Any
 
 import msgspec
 
-from tensorlift.cli.options import Loading
-from tensorlift.loading import load
+from tensorlift.cli.options import NOT_FOR_ENCODERS, Loading
+from tensorlift.encoding.encoder import Encoder
+from tensorlift.errors import BadValueError
+from tensorlift.loading import is_encoder, load, load_encoder
 from tensorlift.model import Model
 
 _SECONDS_BETWEEN_LINES = 10
@@ -71,6 +73,22 @@ class ProgressBar(AbstractContextManager["ProgressBar"]):
 def load_showing_progress(name: str, *loading: Any, draft: str | None = None) -> Model:
     with ProgressBar() as progress:
         return load(name, progress=progress, draft=draft, **Loading(*loading)._asdict())
+
+
+def load_encoder_showing_progress(name: str, loading: Loading) -> Encoder:
+    flags = loading._asdict()
+    for flag in NOT_FOR_ENCODERS:
+        if flags.pop(flag) != Loading._field_defaults[flag]:
+            raise BadValueError(f"--{flag.replace('_', '-')} is for language models, and {name} is an encoder")
+    with ProgressBar() as progress:
+        return load_encoder(name, progress=progress, **flags)
+
+
+def load_either(name: str, loading: Loading) -> Model | Encoder:
+    """Whichever its files say that it is."""
+    if is_encoder(name, revision=loading.revision):
+        return load_encoder_showing_progress(name, loading)
+    return load_showing_progress(name, *loading)
 
 
 def load_with_draft(name: str, loading: Loading, draft: str | None) -> tuple[Model, Model | str | None]:

@@ -1,6 +1,5 @@
 """`tensorlift verify`."""
 
-import warnings
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, NamedTuple
@@ -8,9 +7,10 @@ from typing import Annotated, NamedTuple
 import numpy as np
 import typer
 
-from tensorlift.checkpoint.source import Source, locate
+from tensorlift.checkpoint.source import Source
 from tensorlift.cli import options
-from tensorlift.cli.output import ProgressBar, load_showing_progress, print_json
+from tensorlift.cli.output import ProgressBar, load_either, print_json
+from tensorlift.encoding.encoder import Encoder
 from tensorlift.errors import BadValueError, TensorliftError
 from tensorlift.model import Model
 from tensorlift.reference.contract import FLOAT32_LIMIT, kl_divergences, relative_rms_error
@@ -46,29 +46,28 @@ def verify(
     *,
     loading: options.Loading,
 ) -> None:
-    """Compare logits with transformers. Exits with 1 if they are outside the numerics contract."""
-    loaded = load_showing_progress(model, *loading)
-    ids, length = _sample_ids(loaded, tokens), min(TEXT_TOKENS, loaded.context)
-    texts = [ids[start : start + length] for start in range(0, len(ids), length)]
+    """Compare logits or embeddings with transformers. Exits with 1 if they are outside the numerics contract."""
+    loaded = load_either(model, loading)
     used = {call.cost.dtype for call in loaded.engine.image.calls}
-    dtype = loading.weights if loading.weights in BITS else _coarsest(used)
-    with warnings.catch_warnings(action="ignore"):  # Loading has given them.
-        source = locate(model, loading.adapter, loading.revision, trusts_code=loading.trust_remote_code)
-    if source.is_export:
+    dtype = loading.weights if loading.weights in BITS else _coarsest(used | {loading.weights} - {"auto"})
+    assert loaded.origin
+    if (source := loaded.origin.source).is_export:
         raise BadValueError(
             f"{model} is an export, which has no code for transformers to run. Verify the checkpoint it was made from"
         )
     with ProgressBar() as progress:
-        measure, error, limit, origin, note = _verdict(loaded, source, dtype, texts, progress)
+        if isinstance(loaded, Model):
+            count, verdict = _of_language_model(loaded, source, dtype, tokens, progress)
+        else:
+            count, verdict = _of_encoder(loaded, dtype, tokens, progress)
+    measure, error, limit, origin, note = verdict
     passed = error <= limit
     if json:
-        result = {"passed": passed, "dtype": dtype, "tokens": len(ids), "measure": measure, "error": error}
+        result = {"passed": passed, "dtype": dtype, "tokens": count, "measure": measure, "error": error}
         print_json(result | {"limit": limit, "note": note})
     else:
         origin = origin and f" ({origin})"
-        print(
-            f"{'PASS' if passed else 'FAIL'}: {measure} {error:.3g} over {len(ids)} tokens; limit {limit:.3g}{origin}"
-        )
+        print(f"{'PASS' if passed else 'FAIL'}: {measure} {error:.3g} over {count} tokens; limit {limit:.3g}{origin}")
         if note:
             print(note)
     raise typer.Exit(0 if passed else 1)
@@ -78,6 +77,27 @@ def _coarsest(used: set[str]) -> str:
     """Published formats keep their weights exactly, but may quantise the rows that meet them, as int8 does."""
     floats = ["bfloat16", "float16", "float32"]
     return min(used, key=floats.index) if used.issubset(floats) else "int8"
+
+
+def _of_encoder(encoder: Encoder, dtype: str, tokens: int, progress: ProgressBar) -> tuple[int, Verdict]:
+    from tensorlift.cli.verify_encoder import encoder_errors, sample_tokens
+
+    texts = sample_tokens(encoder, tokens)
+    count, (ours, theirs) = sum(len(x.ids) for x in texts), encoder_errors(encoder, texts, dtype, progress)
+    if dtype == "float32":
+        return count, Verdict("relative RMS error", ours, FLOAT32_LIMIT)
+    if dtype in BITS:
+        origin = f"{QUANTISED_MARGIN} times transformers' own rounded to {dtype}"
+        return count, Verdict("relative RMS error from float32", ours, QUANTISED_MARGIN * theirs, origin)
+    return count, Verdict("relative RMS error from float32", ours, theirs, f"transformers' own in {dtype}")
+
+
+def _of_language_model(
+    model: Model, source: Source, dtype: str, tokens: int, progress: ProgressBar
+) -> tuple[int, Verdict]:
+    ids, length = _sample_ids(model, tokens), min(TEXT_TOKENS, model.context)
+    texts = [ids[start : start + length] for start in range(0, len(ids), length)]
+    return len(ids), _verdict(model, source, dtype, texts, progress)
 
 
 def _verdict(model: Model, source: Source, dtype: str, texts: list[list[int]], progress: ProgressBar) -> Verdict:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from tensorlift.errors import BadTypeError, BadValueError
+from tensorlift.errors import BadInputError, BadTypeError
 
 Input = str | Sequence[str] | Sequence[int] | np.ndarray
 Kind = Literal["text", "pair", "ids"]
@@ -45,10 +45,8 @@ def check_encodable(part: Slice, name: str) -> None:
         try:
             "".join(item).encode()
         except UnicodeEncodeError as error:
-            raise BadValueError(
-                f"{name}[{place}] has a lone surrogate (U+{ord(error.object[error.start]):04X}); "
-                "it was probably read from bytes that are not UTF-8"
-            ) from None
+            problem = f"has a lone surrogate (U+{ord(error.object[error.start]):04X})"
+            raise BadInputError(name, place, f"{problem}; it was probably read from bytes that are not UTF-8") from None
 
 
 def _kind(item: object, name: str) -> Kind:

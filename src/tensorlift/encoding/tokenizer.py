@@ -14,7 +14,7 @@ from tensorlift.decoding.tokenizer import load_backend, load_settings
 from tensorlift.encoding.frames import Frame, Part, shared_room
 from tensorlift.encoding.inputs import Input, Slice, check_encodable, slices
 from tensorlift.encoding.windows import Windows
-from tensorlift.errors import BadValueError, PromptTooLongError
+from tensorlift.errors import BadInputError, BadValueError, PromptTooLongError
 
 if TYPE_CHECKING:
     from tensorlift.encoding.chats import Chats
@@ -62,9 +62,8 @@ class EncoderTokenizer:
                 raise
             tokens = self._flattened(framed)
             if not tokens.lengths.all():
-                raise BadValueError(
-                    f"{name}[{part.start + tokens.lengths.argmin()}] has no tokens, and the model needs at least one"
-                )
+                place = part.start + int(tokens.lengths.argmin())
+                raise BadInputError(name, place, "has no tokens, and this model needs at least one")
             yield tokens
 
     def offsets(self, text: str) -> np.ndarray:
@@ -79,7 +78,7 @@ class EncoderTokenizer:
         if part.kind == "ids":
             return self._given_ids(part, name)
         if part.kind == "pair" and self._settings.task == "embed":
-            raise BadValueError(f"{name}[{part.start}] is a pair, and this model embeds single texts")
+            raise BadInputError(name, part.start, "is a pair, and this model embeds single texts")
         # transformers' classifiers read a single text as it is. Only sentence-transformers applies a template.
         if self.text.chat_template and (part.kind == "pair" or self._settings.task == "embed"):
             return self._as_chats(part.inputs if part.kind == "pair" else [(x,) for x in part.inputs], prompt)
@@ -126,7 +125,7 @@ class EncoderTokenizer:
                     f"{name}[{place}] has {len(ids)} token ids, but the model's context is {self._context}"
                 )
             if len(ids) and not 0 <= min(ids) <= max(ids) < self._id_limit:
-                raise BadValueError(f"{name}[{place}] has a token id outside the vocabulary, 0 to {self._id_limit - 1}")
+                raise BadInputError(name, place, f"has a token id outside the vocabulary, 0 to {self._id_limit - 1}")
         return _Framed(_UNFRAMED, [(ids,) for ids in part.inputs])
 
     def _flattened(self, framed: _Framed) -> Tokens:

@@ -53,8 +53,8 @@ class Windows:
             if len(ids) >= self._enough or len(text) <= size:
                 return window, ids
         raise PromptTooLongError(
-            f"a text has {len(text):,} characters, and {MOST_CHARACTERS:,} of them do not fill the model's context. "
-            "Remove its runs of spaces or its longest words, or split it"
+            f"the text that begins {text[:20]!r} has {len(text):,} characters, and {MOST_CHARACTERS:,} of them do not "
+            "fill the model's context. Remove its runs of spaces or its longest words, or split it"
         )
 
     def _encoded(self, texts: list[str]) -> list[list[int]]:

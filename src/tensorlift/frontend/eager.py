@@ -1,6 +1,6 @@
 """transformers' own logits, to compare ours with."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
 from tensorlift.frontend.checkpoint import load_reference
+from tensorlift.frontend.checkpoint.encoder import load_encoder_reference
 from tensorlift.frontend.checkpoint.quiet import quietly
 from tensorlift.frontend.gguf import load_gguf_reference
 from tensorlift.frontend.language_model import Logits
@@ -39,9 +40,7 @@ def eager_logits(
     if is_exact:
         _widen(model.model)
     if bits:
-        tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-        for matrix in (x for x in model.parameters() if x.dim() > 1):
-            _round(matrix.data.view(-1), 8 if matrix in tables else bits)
+        _round_matrices(model, bits)
     for ids in texts:
         with (
             quietly(f"transformers cannot run the model in {dtype}"),
@@ -50,6 +49,29 @@ def eager_logits(
         ):
             logits = model(torch.tensor([ids]))[0]
         yield logits.float().numpy()
+
+
+def eager_rows(
+    folder: Path,
+    dtype: str,
+    texts: Sequence[tuple[np.ndarray, Mapping[str, np.ndarray]]],
+    bits: int | None = None,
+    trusts_code: bool = False,
+) -> np.ndarray:
+    """The same for an encoder: the rows of all texts, from the ids and the marks of each."""
+    model = load_encoder_reference(folder, getattr(torch, dtype), trusts_code)
+    if bits:
+        _round_matrices(model, bits)
+    with quietly(f"transformers cannot run the model in {dtype}"), torch.inference_mode():
+        inputs = ([ids, *(marks[name] for name in model.marks)] for ids, marks in texts)
+        results = [model(*torch.tensor(np.array(columns), dtype=torch.int64)[:, None]) for columns in inputs]
+    return torch.cat([x.reshape(-1, x.shape[-1]) for x in results]).float().numpy()
+
+
+def _round_matrices(model: torch.nn.Module, bits: int) -> None:
+    tables = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    for matrix in (x for x in model.parameters() if x.dim() > 1):
+        _round(matrix.data.view(-1), 8 if matrix in tables else bits)
 
 
 def _widen(model: PreTrainedModel) -> None:

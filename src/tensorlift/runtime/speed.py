@@ -1,4 +1,4 @@
-"""Times prefill and decode, and counts the least time that they could take on this machine."""
+"""Times prefill, decode and an encoder's texts, and counts the least time that they could take on this machine."""
 
 import time
 from collections import defaultdict
@@ -7,8 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tensorlift.runtime.encoding import EncoderEngine
 from tensorlift.runtime.engine import Engine, Work
+from tensorlift.runtime.loaded import LoadedImage
 from tensorlift.runtime.sequence import Sequence
+from tensorlift.specs import AttentionSpec
 
 
 class Limits(NamedTuple):
@@ -39,11 +42,23 @@ class Limits(NamedTuple):
                 floors[call.kernel] += operations / self.operations_per_second[cost.dtype]
         return floors
 
+    def least_encoding_seconds(self, engine: EncoderEngine, texts: int, length: int) -> dict[str, float]:
+        """By kernel, for its arithmetic. An encoder's weights may stay in the cache, so reading them is no bound."""
+        floors: dict[str, float] = defaultdict(float)
+        for call in engine.image.calls:
+            cost, specs = call.cost, [engine.program.specs[x] for x in call.specs]
+            is_causal = any(isinstance(x, AttentionSpec) and x.mask.causal for x in specs)
+            seen = np.arange(length) + 1 if is_causal else np.full(length, length)
+            keys, rows = int(np.minimum(seen, cost.reach or length).sum()), length if call.space == "tokens" else 1
+            if operations := cost.operations * rows + cost.operations_per_key * keys:
+                floors[call.kernel] += texts * operations / self.operations_per_second[cost.dtype]
+        return floors
+
 
 class Gauge:
     """A shared machine's limits change from second to second, so they are read again beside each timed run."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: LoadedImage) -> None:
         costs = [call.cost for call in engine.image.calls]
         dtypes = sorted({cost.dtype for cost in costs if cost.operations or cost.operations_per_key})
         self._bandwidth, self._arithmetic = engine.executable.meters(dtypes)
@@ -52,8 +67,10 @@ class Gauge:
         return Limits(self._bandwidth(), {dtype: meter() for dtype, meter in self._arithmetic.items()})
 
 
-def random_ids(engine: Engine, count: int) -> list[int]:
-    return np.random.default_rng(0).integers(min(engine.image.id_limit, engine.image.vocabulary), size=count).tolist()
+def random_ids(engine: LoadedImage, count: int) -> list[int]:
+    image = engine.image
+    limit = image.id_limit if image.encoding else min(image.id_limit, image.vocabulary)
+    return np.random.default_rng(0).integers(limit, size=count).tolist()
 
 
 def seconds(phase: str, start: Sequence, ids: list[int]) -> float:
@@ -75,4 +92,32 @@ def kernel_shares(phase: str, start: Sequence, ids: list[int]) -> dict[str, floa
         engine.run([Work(state, chunk, wanted=int(phase == "decode" or not ids))], stamps)
         for call, spent in zip(engine.image.calls, np.diff(stamps).tolist(), strict=True):
             cycles[call.kernel] += spent
+    return _shares(cycles)
+
+
+def encoding_seconds(engine: EncoderEngine, texts: int, length: int) -> float:
+    """Without tokenising."""
+    (lengths, ids, marks), started = _random_texts(engine, texts, length), time.perf_counter()
+    engine.encode(lengths, ids, **marks)
+    return time.perf_counter() - started
+
+
+def encoding_shares(engine: EncoderEngine, texts: int, length: int) -> dict[str, float]:
+    """Each kernel's share of one pass of such texts."""
+    length = min(length, engine.image.max_rows)
+    lengths, ids, marks = _random_texts(engine, min(texts, engine.image.max_rows // length), length)
+    cycles: dict[str, float] = defaultdict(float)
+    for call, spent in zip(engine.image.calls, engine.profile(lengths, ids, **marks).tolist(), strict=True):
+        cycles[call.kernel] += spent
+    return _shares(cycles)
+
+
+def _random_texts(
+    engine: EncoderEngine, texts: int, length: int
+) -> tuple[list[int], np.ndarray, dict[str, np.ndarray]]:
+    marks = {name: np.full(texts * length, min(1, limit - 1)) for name, limit in engine.encoding.marks.items()}
+    return [length] * texts, np.array(random_ids(engine, texts * length)), marks
+
+
+def _shares(cycles: dict[str, float]) -> dict[str, float]:
     return {kernel: spent / (sum(cycles.values()) or 1) for kernel, spent in cycles.items()}
