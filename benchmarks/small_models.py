@@ -1,4 +1,4 @@
-"""Builds a small, randomly perturbed model of any causal type in transformers, for the survey and the tests.
+"""Builds a small, randomly perturbed model of any causal or encoder type in transformers, for the survey and the tests.
 
 Sizes are chosen by the names of a config's fields, so a new type needs no entry of its own.
 """
@@ -11,7 +11,10 @@ import torch
 from transformers import (
     CONFIG_MAPPING,
     MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_TEXT_ENCODING_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
+    AutoModelForTextEncoding,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -58,6 +61,14 @@ _REQUIRED = {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
     "n_shared_experts": 1,
+}
+# Published encoders turn these on, and their default configs do not. Relative positions end within the survey's texts.
+_ENCODER_FEATURES = {
+    "type_vocab_size": 2,
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "max_relative_positions": 40,
+    "relative_attention_max_distance": 40,
 }
 # The decays of a recurrence follow from the config and from each other. With noise they describe no recurrence.
 _DERIVED_BUFFERS = ("decay", "slope_rate")
@@ -143,13 +154,32 @@ def small_model(
         # The causal class of a model in several parts takes only its decoder's config.
         default, build = decoder, MODEL_FOR_CAUSAL_LM_MAPPING[type(default)]._from_config
     config = small_config(default, **overrides)
+    _check_size(build, config, most_parameters)
+    torch.manual_seed(seed)
+    model = build(config, attn_implementation="eager", experts_implementation="eager")
+    return perturbed(model.float().eval(), noise)
+
+
+def small_encoder(
+    model_type: str, auto_class: Any = None, seed: int = 0, noise: float = NOISE, **overrides: Any
+) -> PreTrainedModel:
+    """Without a head, unless the `auto_class` gives it one."""
+    default = CONFIG_MAPPING[model_type]()
+    stated = {name: getattr(default, name) for name in ("is_decoder", "causal") if hasattr(default, name)}
+    stated |= {name: value for name, value in _ENCODER_FEATURES.items() if hasattr(default, name)}
+    config = small_config(default, **stated | overrides)
+    has_own_class = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    build = (auto_class or (AutoModelForTextEncoding if has_own_class else AutoModel)).from_config
+    _check_size(build, config, 50e6)
+    torch.manual_seed(seed)
+    return perturbed(build(config, attn_implementation="eager").float().eval(), noise)
+
+
+def _check_size(build: Any, config: PreTrainedConfig, most_parameters: float) -> None:
     with torch.device("meta"):
         count = build(config).num_parameters()
     if count > most_parameters:
         raise ValueError(f"it still has {count / 1e6:.0f}M parameters")
-    torch.manual_seed(seed)
-    model = build(config, attn_implementation="eager", experts_implementation="eager")
-    return perturbed(model.float().eval(), noise)
 
 
 @torch.no_grad()

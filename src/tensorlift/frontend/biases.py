@@ -9,15 +9,16 @@ import math
 from functools import partial, reduce
 
 import numpy as np
+from msgspec.structs import replace
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.constants import stored
+from tensorlift.frontend.distances import Buckets, other_axis, over_distances, shared_constant, table_of
 from tensorlift.frontend.evaluate import evaluate, evaluate_in_blocks
-from tensorlift.frontend.graph import MAP_OPS, Graph, Node, ancestors, apply, lookups
+from tensorlift.frontend.graph import MAP_OPS, BiasForm, Graph, Node, ancestors, apply, lookups
 from tensorlift.frontend.lengths import TRACED_TOKENS, Limit
 from tensorlift.frontend.lowering.layout import diagonal_offsets
 from tensorlift.frontend.pairs import Profile, check_steady, defined_length, is_pair, key_profile, profile
-from tensorlift.frontend.rewriting import NotResizable, resized, rewritten
+from tensorlift.frontend.rewriting import NotResizable, rewritten
 from tensorlift.frontend.rule import NearMiss, NoMatch
 from tensorlift.frontend.rules.masks import HIDING, SURELY_HIDING, classify
 from tensorlift.frontend.scores import Addend, Scores, before_softmax, head_count, split_scores
@@ -25,8 +26,6 @@ from tensorlift.frontend.terms import (
     by_head,
     factors_of,
     fillers_of,
-    fixed_pairs,
-    operands_of,
     own_mask,
     pairs_and_operands,
     possible_values,
@@ -34,13 +33,11 @@ from tensorlift.frontend.terms import (
     terms_of,
     with_pairs_replaced,
 )
-from tensorlift.specs import Mask, Refusal, RefusedError, Tokens, shape_at, size_at, token_axes
+from tensorlift.specs import Mask, Refusal, RefusedError, Tokens, size_at, token_axes
 
 T = Tokens()
 # Beside a larger number, float32 no longer tells scores apart.
 _MOST_SHIFT = 2.0**20
-# Each token of a pass holds this many numbers for each head.
-MOST_OWN_DISTANCES = 4096
 _OF_ONE_ID = MAP_OPS | {"input", "constant", "scalar", "reshape", "expand", "permute"}
 _MILD = (
     f"this attention hides keys with a number above {SURELY_HIDING:g}. Here they never count, and in PyTorch they do "
@@ -124,6 +121,11 @@ class _Reader:
         self._slopes: list[Node] = []
         self._by_distance: list[Node] = []
         self._by_key: list[Node] = []
+        self._by_key_distance: list[Node] = []
+        self._key_lines: list[tuple[Node, Profile]] = []
+        # What needs buckets, since the mask shows both sides: fixed tables, and terms that may read the query's values.
+        self._tables: list[np.ndarray] = []
+        self._of_queries: list[Node] = []
         self._terms = [term for addend in parts.addends for term in terms_of(addend)]
 
     def score_bias(self) -> Node:
@@ -132,25 +134,29 @@ class _Reader:
         pairs = ops.expand(pairs, (pairs.shape[0] if pairs.shape else 1, T, T))
         others = [term for term in self._terms if not term.node.fixed]
         keyed = [by_head(term) for term in others if reads_keys(by_head(term))]
-        highest = sum(map(own_mask, keyed), pairs)
+        of_keys = [x for x in keyed if self._graph.is_encoder and _goes_by_key_and_distance(x)]
+        highest = sum((own_mask(x) for x in keyed if x not in of_keys), pairs)
         relative = highest - _diagonal(pairs) if self._shifts_rows else highest
         mask = self._mask(relative, HIDING)
 
-        self._add_profile(profile(pairs, mask, self._context, self._shifts_rows))
+        for node, line in self._key_lines:
+            self._add_key_line(node, line, mask)
+        self._add_profile(profile(pairs, mask, self._context, self._shifts_rows), mask)
         for term in others:
             if by_head(term) not in keyed:
                 self._add_relative(term, mask)
-        self._by_key += [self._for_visible_pairs(x, mask) for x in keyed]
+        self._by_key += [self._for_visible_pairs(x, mask) for x in keyed if mask.causal or x not in of_keys]
+        buckets = () if mask.causal else self._add_buckets(of_keys, mask)
         self._check_shifts()
         self._check_depth(relative, mask)
-        return self._node(mask, self._padding(highest, mask))
+        return self._node(mask, self._padding(highest, mask), buckets)
 
     def _takes_fixed(self, term: Node) -> bool:
         """Whether a term that is not for pairs could be dealt with on its own."""
         if is_pair(term):
             return False
         if term.shape[-1] == T and self._shifts_rows and (line := key_profile(term, self._context)):
-            self._add_profile(line)
+            self._key_lines.append((term, line))
             self._rise += line.shifts[1] - line.shifts[0]
             return True
         check_steady(term, self._context)
@@ -168,17 +174,33 @@ class _Reader:
         check_steady(bias, self._context)
         best = ops.fold("amax", bias, 0)
         mask = classify(ops.where(apply("le", best, hiding), -math.inf, best * 0), T, T, self._context)
-        if not mask.causal:
+        if not (mask.causal or self._graph.is_encoder):
             raise NearMiss("it has a bias, and lets tokens see later ones")
-        if mask.window:
-            # A bias that only sinks so low is no window, and the keys beyond count where nearer ones are hidden.
-            oldest = evaluate(best, {}, np.array([0, mask.window - 1]), self._context)[0, 1, 0]
-            return Mask(True) if oldest <= hiding / 2 else mask
+
+        def at_edge(reach: int) -> np.ndarray:
+            return evaluate(best, {}, np.array([0, reach - 1]), self._context)[0]
+
+        # A bias that only sinks so low is no window, and the keys beyond count where nearer ones are hidden.
+        if mask.window and at_edge(mask.window)[1, 0] <= hiding / 2:
+            mask = replace(mask, window=None)
+        if mask.ahead and at_edge(mask.ahead)[0, 1] <= hiding / 2:
+            mask = replace(mask, ahead=None)
         return mask
 
-    def _add_profile(self, found: Profile) -> None:
+    def _add_key_line(self, term: Node, line: Profile, mask: Mask) -> None:
+        """A bias that rises along the keys falls with their distance only on the side of the earlier ones."""
+        if mask.causal or (line.slopes is not None and not line.slopes.any()):
+            self._add_profile(line, mask)
+        else:
+            check_steady(term, self._context)
+            self._shifts += line.shifts
+            self._by_key.append(term)
+
+    def _add_profile(self, found: Profile, mask: Mask) -> None:
         self._shifts += found.shifts
-        if found.slopes is None:
+        if found.slopes is None and not mask.causal:
+            self._tables.append(found.values)
+        elif found.slopes is None:
             self._by_distance.append(self._constant(found.values[:, None]))
         elif found.slopes.any():
             self._slopes.append(self._constant(found.slopes))
@@ -192,8 +214,19 @@ class _Reader:
             self._by_distance += [] if self._shifts_rows else [node]
         elif slopes := self._learned_slopes(term, mask):
             self._slopes.append(slopes)
+        elif mask.causal:
+            self._by_distance.append(over_distances(node, mask, self._context))
         else:
-            self._by_distance.append(self._over_distances(node, mask))
+            self._of_queries.append(node)
+
+    def _add_buckets(self, of_keys: list[Node], mask: Mask) -> tuple[int, ...]:
+        if not (self._tables or self._of_queries or of_keys or self._by_distance):
+            return ()
+        buckets = Buckets(self._tables, self._of_queries, of_keys, mask, self._context)
+        self._by_distance += [self._constant(buckets.of_table(x)[:, None]) for x in self._tables]
+        self._by_distance += map(buckets.of_queries, self._of_queries)
+        self._by_key_distance += map(buckets.of_keys, of_keys)
+        return buckets.of_distances
 
     def _learned_slopes(self, term: Addend, mask: Mask) -> Node | None:
         factors = list(factors_of(term.node))
@@ -204,38 +237,12 @@ class _Reader:
         slopes = profile(by_head(Addend(line, 1, term.heads)), mask, self._context).slopes
         return None if slopes is None else _flat(by_head(Addend(learned, 1, term.heads))) * self._constant(slopes)
 
-    def _over_distances(self, term: Node, mask: Mask) -> Node:
-        counts = [self._table(x, axis, mask).shape[axis] for x, axis in fixed_pairs(term)]
-        count, operands = max(counts, default=1), [x for x in operands_of(term) if not is_pair(x)]
-        is_per_query = any(token_axes(x.shape) for x in operands)
-        if is_per_query and count > MOST_OWN_DISTANCES:
-            raise NearMiss(
-                f"each query has a bias of its own for more than {MOST_OWN_DISTANCES:,} distances. Clamp them"
-            )
-
-        def tabulated(x: Node, axis: int) -> Node:
-            values = self._table(x, axis, mask)
-            return self._constant(values.take(np.arange(count), axis, mode="clip"), x.dtype)
-
-        (table,) = rewritten([with_pairs_replaced(term, -1, count, tabulated)], _gather_as_take, stop_at=operands)
-        if is_per_query or table.shape[-2] == 1:
-            return table
-        return resized(table, -2, 1, lambda x, axis: None)
-
-    def _table(self, pairs: Node, key_axis: int, mask: Mask) -> np.ndarray:
-        """Shaped as the node, but with one query and with distances for keys."""
-        (query_axis,) = set(token_axes(pairs.shape)) - {key_axis}
-        order = [*(axis for axis in range(pairs.rank) if axis not in (query_axis, key_axis)), query_axis, key_axis]
-        ordered = ops.permute(pairs, order)
-        values = profile(ordered, mask, self._context).values
-        return values.reshape(*shape_at(ordered.shape[:-2], 1), 1, -1).transpose(np.argsort(order))
-
     def _for_visible_pairs(self, term: Node, mask: Mask) -> Node:
         """A term that reads the keys' values, once its own masks are known to hide only what the whole mask does."""
 
         def shown(x: Node, query_axis: int) -> Node:
-            (key_axis,) = set(token_axes(x.shape)) - {query_axis}
-            values = self._table(x, key_axis, mask)
+            key_axis = other_axis(x, query_axis)
+            values = table_of(x, key_axis, mask, self._context)
             if values.shape[key_axis] > 1:
                 raise NotResizable
             return self._constant(values, x.dtype)
@@ -270,6 +277,8 @@ class _Reader:
             return ()
         if max(max(lowest[x]) for x in hiding) == -math.inf and self._hides_with(-math.inf, highest, mask):
             return ()
+        if self._graph.is_encoder:
+            raise NearMiss("it hides keys by their values with a finite number. Fill its masks with -inf")
         sees_first = mask == Mask(True) and all(evaluate(x, {}).min() > HIDING for x in self._by_distance if x.fixed)
         if not sees_first or not all(x.op in _OF_ONE_ID for x in ancestors(hiding)):
             raise NearMiss(
@@ -283,32 +292,38 @@ class _Reader:
         return tuple(ids[(at_first <= HIDING).any(axis=(0, 1))].tolist())
 
     def _hides_with(self, hiding: float, bias: Node, mask: Mask) -> bool:
-        """Whether the bias is at most that number for all that the mask hides. Any mask here hides the later keys."""
+        """Whether the bias is at most that number for all that the mask hides."""
+        if mask == Mask():
+            return True
         try:
-            return mask in (self._mask(bias, hiding), Mask(True))
+            found = self._mask(bias, hiding)
         except NearMiss:
             return False
+        return found == mask or (found.causal and mask == Mask(True))
 
-    def _node(self, mask: Mask, padding: tuple[int, ...]) -> Node:
+    def _node(self, mask: Mask, padding: tuple[int, ...], buckets: tuple[int, ...]) -> Node:
         self._graph.dtype, operands = "float32", {}
         if self._slopes:
             operands["slopes"] = ops.expand(reduce(Node.__add__, self._slopes), (self._heads,))
         if self._by_distance:
-            count = max(size_at(x.shape[-1], 1) for x in self._by_distance)
+            count = max(size_at(x.shape[-1], 1) for x in self._by_distance + self._by_key_distance)
             total = reduce(Node.__add__, (_lengthened(x, count) for x in self._by_distance))
-            operands["distance_bias"] = ops.expand(total, (self._heads, *total.shape[1:]))
+            operands["distance_bias"] = ops.expand(total, (self._heads, total.shape[1], count))
+        if self._by_key_distance:
+            total = reduce(Node.__add__, self._by_key_distance)
+            operands["key_distance_bias"] = ops.expand(total, (self._heads, T, total.shape[2]))
         if self._by_key:
             operands["key_bias"] = ops.expand(reduce(Node.__add__, self._by_key), (self._heads, 1, T))
-        return self._graph.node("score_bias", operands.values(), (self._heads, T, T), (mask, tuple(operands), padding))
+        form = BiasForm(mask, tuple(operands), padding, buckets)
+        return self._graph.node("score_bias", operands.values(), (self._heads, T, T), form)
 
     def _constant(self, values: np.ndarray, dtype: str = "float32") -> Node:
-        """Layers with equal tables share one."""
-        known, key = self._graph.facts, (stored, values.shape, values.tobytes(), dtype)
-        if key not in known:
-            self._graph.dtype = dtype
-            known[key] = self._graph.node("constant", (), values.shape, stored(values))
-        self._graph.dtype = "float32"
-        return known[key]
+        return shared_constant(self._graph, values, dtype)
+
+
+def _goes_by_key_and_distance(term: Node) -> bool:
+    """Whether a term that hides no key reads nothing of the query but its distance."""
+    return is_pair(term) and not reads_keys(ops.transpose(term)) and min(possible_values(term), default=0) > HIDING
 
 
 def _flat(per_head: Node) -> Node:
@@ -323,13 +338,3 @@ def _lengthened(table: Node, count: int) -> Node:
     """With its last distance repeated."""
     own = size_at(table.shape[-1], 1)
     return table if own in (1, count) else ops.take(table, -1, (min(x, own - 1) for x in range(count)))
-
-
-def _gather_as_take(node: Node) -> Node | None:
-    match node:
-        case Node("gather", (x, Node("expand", (indices,)))) if indices.fixed:
-            values = evaluate(indices, {}).reshape(-1, size_at(node.shape[-1], 1))
-            if (values != values[0]).any() or not 0 <= values.min() <= values.max() < size_at(x.shape[-1], 1):
-                raise NearMiss("its table of distances is read differently in each head, or outside its rows")
-            return ops.take(x, -1, values[0].astype(int).tolist())
-    return None

@@ -55,10 +55,9 @@ def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np
         case "conv", [x, weight], padding:
             windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), (padding, weight.shape[1])]), weight.shape[1], -1)
             return np.einsum("bctk,ck->bct", windows[:, :, : shape[2]], weight)
-        case "score_bias", _, (mask, names, _):
-            return np.broadcast_to(
-                score_bias(mask, shape[-2], shape[-1], **dict(zip(names, inputs, strict=True))), shape
-            )
+        case "score_bias", _, (mask, names, _, buckets):
+            biases = dict(zip(names, inputs, strict=True))
+            return np.broadcast_to(score_bias(mask, shape[-2], shape[-1], buckets=buckets, **biases), shape)
         case "embedding", [table, ids], _:
             return table[ids.astype(np.int64)]
     raise ValueError(f"{node} has no value")

@@ -13,6 +13,7 @@
 | top_k, gather, gated_delta                    | as in their specs                     |
 | pool                                          | its spec's op                         |
 | scan                                          | its `ScanBody`                        |
+| score_bias                                    | a `BiasForm`                          |
 | unlowered                                     | an `Unlowered`                        |
 """
 
@@ -23,7 +24,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any, NamedTuple, get_args
 
-from tensorlift.specs import Shape, Size
+from tensorlift.specs import Mask, Shape, Size
 from tensorlift.specs.generic import FoldOp, MapOp
 
 MAP_OPS = frozenset(get_args(MapOp))
@@ -36,6 +37,15 @@ class Unlowered(NamedTuple):
     op: str
     reason: str | None  # None where an earlier op is to blame
     identity: Hashable
+
+
+class BiasForm(NamedTuple):
+    """The fields of an AttentionSpec that say what a `score_bias` node adds. `names` are those of its inputs."""
+
+    mask: Mask
+    names: tuple[str, ...]
+    padding: tuple[int, ...]
+    buckets: tuple[int, ...]
 
 
 @dataclass(eq=False, repr=False, slots=True)

@@ -19,7 +19,10 @@ _ROUNDING = 2.0**-21
 
 
 class Profile(NamedTuple):
-    """[heads, distances], with the last value standing for all further ones. `slopes` is given if it is a line."""
+    """[heads, distances], with the last value standing for all further ones. `slopes` is given if it is a line.
+
+    Under a mask that is not causal the distances run from −n to n, and the line is the same to both sides.
+    """
 
     values: np.ndarray
     slopes: np.ndarray | None
@@ -76,27 +79,35 @@ def profile(node: Node, mask: Mask, context: int, shifts_rows: bool = False) -> 
 
 def _profile(node: Node, mask: Mask, context: int, shifts_rows: bool) -> Profile:
     reach = min(mask.window or mask.chunk or context, context)
+    ahead = 0 if mask.causal else min(mask.ahead or mask.chunk or context, context) - 1
     table = slack = np.empty(0)
-    is_known, shifts = np.zeros(reach, bool), [0.0]
+    is_known, shifts = np.zeros(ahead + reach, bool), [0.0]
     for positions in sampled_blocks(node, reach, context):
         block = evaluate(node, {}, positions, context).reshape(-1, len(positions), len(positions))
         i, j = np.nonzero(visible(mask, positions, positions))
         shift = block[:, i, i] if shifts_rows else np.zeros(1)
-        distances, values = positions[i] - positions[j], block[:, i, j] - shift
+        columns, values = ahead + positions[i] - positions[j], block[:, i, j] - shift
         errors = _rounding(block[:, i, j]) + _rounding(shift)
         if not table.size:
-            table, slack = np.zeros((2, len(block), reach))
-        met, first = np.unique(distances, return_index=True)
+            table, slack = np.zeros((2, len(block), ahead + reach))
+        met, first = np.unique(columns, return_index=True)
         new, first = met[~is_known[met]], first[~is_known[met]]
         table[:, new], slack[:, new], is_known[new] = values[:, first], errors[:, first], True
-        expected = table[:, distances]
-        if not ((values == expected) | (abs(values - expected) <= errors + slack[:, distances])).all():
+        expected = table[:, columns]
+        if not ((values == expected) | (abs(values - expected) <= errors + slack[:, columns])).all():
             raise NearMiss("its bias goes neither by the distance from query to key nor by the key alone")
         shifts += [shift.min(), shift.max()]
     assert is_known.all()
-    changes = np.flatnonzero((table[:, 1:] != table[:, :-1]).any(axis=0))
-    slopes = _slopes(-table, slack + _rounding(table))
-    return Profile(table[:, : changes.max(initial=-1) + 2], slopes, (min(shifts), max(shifts)))
+    # Each side from distance 0 outwards, the longer one first.
+    sides = sorted([np.arange(ahead, ahead + reach), np.arange(ahead, -1, -1)], key=len, reverse=True)
+    slopes, furthest = None, 0
+    for side in sides:
+        changes = np.flatnonzero((table[:, side[1:]] != table[:, side[:-1]]).any(axis=0))
+        furthest = max(furthest, changes.max(initial=-1) + 1)
+        if side is sides[0] or slopes is not None:
+            slopes = _slopes(-table[:, side], (slack + _rounding(table))[:, side], slopes)
+    distances = np.arange(0 if mask.causal else -furthest, furthest + 1)
+    return Profile(table.take(ahead + distances, axis=1, mode="clip"), slopes, (min(shifts), max(shifts)))
 
 
 def key_profile(node: Node, context: int) -> Profile | None:

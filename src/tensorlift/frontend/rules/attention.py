@@ -5,12 +5,12 @@ import math
 from msgspec import UNSET
 
 from tensorlift.frontend import ops
-from tensorlift.frontend.graph import Node, broadcast
+from tensorlift.frontend.graph import BiasForm, Node, broadcast
 from tensorlift.frontend.matcher import matches, row_max, variables
 from tensorlift.frontend.rule import Match, NearMiss, NoMatch, rule
 from tensorlift.frontend.rules import masks, softmax
 from tensorlift.frontend.scores import Scores, before_softmax, head_count, regrouped, split_scores
-from tensorlift.specs import AttentionSpec, Mask, Shape, token_axes
+from tensorlift.specs import AttentionSpec, Shape, token_axes
 
 weights, values, gate, log_total, sink = variables("weights values gate log_total sink")
 
@@ -49,7 +49,7 @@ def _attention(match: Match, scores: Node, sinks: Node | None, sinks_source: Nod
     (shared_k, k_group), (shared_v, v_group) = _shared(k, batch), _shared(match[values], out_batch)
     if k_group != v_group:
         shared_k, shared_v, k_group = _per_head(k, batch), _per_head(match[values], out_batch), 1
-    mask, biases, padding = _mask_and_biases(parts, match.context)
+    form, biases = _mask_and_biases(parts, match.context)
     return AttentionSpec(
         q=match.operand(_per_head(q, batch), q),
         k=match.operand(shared_k, keys),
@@ -57,23 +57,24 @@ def _attention(match: Match, scores: Node, sinks: Node | None, sinks_source: Nod
         y=match.output(),
         scale=parts.scale * q_scale * k_scale,
         group=k_group,
-        mask=mask,
+        mask=form.mask,
         softcap=parts.softcap,
         sinks=match.operand(_one_per_head(sinks, scores.shape[:-2]), sinks_source or sinks) if sinks else None,
-        padding=padding or UNSET,
-        **{name: match.operand(x) for name, x in biases.items()},
+        padding=form.padding or UNSET,
+        buckets=form.buckets or UNSET,
+        **{name: match.operand(x) for name, x in zip(form.names, biases, strict=True)},
     )
 
 
-def _mask_and_biases(parts: Scores, context: int) -> tuple[Mask, dict[str, Node], tuple[int, ...]]:
+def _mask_and_biases(parts: Scores, context: int) -> tuple[BiasForm, tuple[Node, ...]]:
     """`frontend/biases.py` has made one node of whatever was more than a mask."""
     match [regrouped(addend.node) for addend in parts.addends]:
-        case [Node("score_bias", operands, (mask, names, padding))]:
-            return mask, dict(zip(names, operands, strict=True)), padding
+        case [Node("score_bias", operands, form)]:
+            return form, operands
         case addends if not all(x.fixed for x in addends):
             raise NearMiss("what it adds to its scores is no scale, soft cap or fixed mask")
     queries, keys = parts.product.shape[-2:]
-    return masks.classify(parts.fixed_sum, queries, keys, context), {}, ()
+    return BiasForm(masks.classify(parts.fixed_sum, queries, keys, context), (), (), ()), ()
 
 
 def _one_per_head(sinks: Node, batch: Shape) -> Node:
