@@ -12,6 +12,7 @@ from http.client import HTTPConnection, HTTPResponse
 from typing import IO, Any, NamedTuple
 
 CHAT, TEXT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+EMBEDDINGS, RERANK = "/v1/embeddings", "/v1/rerank"
 HANG_SECONDS = 120
 _LAST_EVENTS = "message_stop", "response.completed", "response.incomplete"
 

@@ -80,20 +80,23 @@ def actor(smollm_tokenizer_folder):
     return Actor(Tokenizer(backend, TextSettings(frozenset({END}), True, TEMPLATE)))
 
 
+@contextmanager
+def in_this_process(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as bound:
+        (thread := threading.Thread(target=server.run, args=([bound],))).start()
+        try:
+            yield Server(None, bound.getsockname()[1], None)
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
 @pytest.fixture(scope="module")
 def staging(actor):
-    @contextmanager
     def staged(**chosen):
         settings = Settings("actor", **{"memory_mb": 1, "prefix_cache_mb": 0, "request_log": False} | chosen)
-        app = build_app(Served(actor, settings), settings, Gate(settings.api_key))
-        server = uvicorn.Server(uvicorn.Config(app, log_level="error", ws="none"))
-        with socket.create_server(("127.0.0.1", 0)) as bound:
-            (thread := threading.Thread(target=server.run, args=([bound],))).start()
-            try:
-                yield Server(None, bound.getsockname()[1], None)
-            finally:
-                server.should_exit = True
-                thread.join()
+        return in_this_process(build_app(Served(actor, settings), settings, Gate(settings.api_key)))
 
     return staged
 

@@ -11,6 +11,7 @@ from tensorlift.backends.image import Image
 from tensorlift.decoding.prefixes import Prefixes
 from tensorlift.errors import TensorliftError
 from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.loaded import LoadedImage
 from tensorlift.runtime.state import peak_bytes
 
 # The rest is for logits, and for what an allocator holds beyond what it was asked for.
@@ -46,15 +47,15 @@ class Budget:
         self.bytes = min(self._limit, self.bytes + self.bytes // 8 + self._needs(1))
 
 
-def default_bytes(engine: Engine, draft: Engine | None = None) -> int:
-    """Most of what is free where the engine keeps its states."""
+def default_bytes(engine: Engine, *others: LoadedImage | None) -> int:
+    """Most of what is free where the engine keeps its states, beside a draft model or a server's other models."""
     if not isinstance(engine.memory, HostMemory):
         from tensorlift.backends.gpu.device import free_bytes
 
         return int(_SHARE_OF_FREE * free_bytes(engine.memory.block(1).device))
     free = system.available_memory()
     # Mapped weights and the untouched arena both count as free. Weights that do not fit are read again for each pass.
-    engines = {x for x in (engine, engine.head, draft) if x}
+    engines = {x for x in (engine, engine.head, *others) if x}
     left = free - sum(x.weight_bytes + x.image.arena_bytes for x in engines) - _HOST_RESERVE_BYTES
     return int(_SHARE_OF_FREE * max(left, free // 4))
 

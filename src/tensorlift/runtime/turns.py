@@ -21,7 +21,7 @@ class Turns:
 
     def __init__(self) -> None:
         self._held: Any = freed_in_children(threading.RLock())
-        self._empty_queue()
+        self._last_place = threading.Lock()
         renewed_in_children(self, Turns._empty_queue)
         self.waited_seconds = 0.0  # for the present turn. Exactly 0 if nobody else had or wanted it
 

@@ -17,6 +17,7 @@ from tensorlift.server.log import note
 from tensorlift.server.runner import EventQueue
 
 _SLICE_BYTES = 256 << 10
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -57,12 +58,26 @@ class Answer(Response):
             end = start + _SLICE_BYTES
             await self._send({"type": "http.response.body", "body": response.body[start:end], "more_body": end < size})
 
+    async def json_in_parts(self, parts: Iterable[bytes]) -> None:
+        """A large one is never in memory whole, and streams go on between its parts."""
+        await self._send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        ready = b""
+        for part in parts:
+            if len(ready := ready + part) >= _SLICE_BYTES:
+                await self._send({"type": "http.response.body", "body": ready, "more_body": True})
+                ready = b""
+                await asyncio.sleep(0)  # Sending gives way only once the socket is full.
+        await self._send({"type": "http.response.body", "body": ready})
+
+    def note(self, **fields: object) -> None:
+        note(self._scope, **fields)
+
     async def reply(self, events: EventQueue, writer: Writer, streams: bool) -> None:
         try:
             await (self._stream if streams else self._whole)(_pieces(events, len(writer.decoders)), writer)
         finally:
             reasons = {x.transcript.finish_reason or "unfinished" for x in writer.decoders}
-            note(self._scope, **Usage.of(writer.decoders)._asdict(), finish=",".join(sorted(reasons)))
+            self.note(**Usage.of(writer.decoders)._asdict(), finish=",".join(sorted(reasons)))
 
     async def _whole(self, pieces: AsyncIterator[list[Piece]], writer: Writer) -> None:
         async for ready in pieces:
@@ -87,7 +102,7 @@ class Answer(Response):
                     await send(writer.keep_alive)
             last = writer.closing()
         except ApiError as error:
-            note(self._scope, error=error.code or error.status)
+            self.note(error=error.code or error.status)
             last = writer.failing(error)
         await send(framed(last) + writer.end_of_stream, is_last=True)
 

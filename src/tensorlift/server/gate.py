@@ -3,6 +3,8 @@
 import asyncio
 import re
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -32,16 +34,26 @@ class Gate:
         elif (origin := request.headers.get("origin")) and not re.fullmatch(LOCAL_ORIGIN, origin):
             raise ApiError(403, "a web page from another site may call only a server that has an API key")
 
-    async def read_body(self, request: Request) -> bytes:
-        _check_size(int(request.headers.get("content-length", 0)))
-        body, deadline = bytearray(), asyncio.timeout(settings.PATIENCE_SECONDS)
+    @asynccontextmanager
+    async def body_of(self, request: Request, most_bytes: int) -> AsyncIterator[bytearray]:
+        """It counts among those that are arriving until the caller has parsed it."""
+        _check_size(int(request.headers.get("content-length", 0)), most_bytes)
+        body = bytearray()
+        try:
+            await self._read(request, body, most_bytes)
+            yield body
+        finally:
+            self._arriving_bytes -= len(body)
+
+    async def _read(self, request: Request, body: bytearray, most_bytes: int) -> None:
+        deadline = asyncio.timeout(settings.PATIENCE_SECONDS)
         try:
             async with deadline:
                 self._deadlines.add(deadline)
                 async for part in request.stream():
                     body += part
                     self._arriving_bytes += len(part)
-                    _check_size(len(body))
+                    _check_size(len(body), most_bytes)
                     if len(body) > settings.SMALL_BODY_BYTES and self._arriving_bytes > settings.MAX_ARRIVING_BYTES:
                         raise ApiError(429, "too many large bodies are arriving; try again shortly", code="server_busy")
         except (TimeoutError, ClientDisconnect) as error:
@@ -49,8 +61,6 @@ class Gate:
             raise shutting_down() if self._is_closed else late from error
         finally:
             self._deadlines.discard(deadline)
-            self._arriving_bytes -= len(body)
-        return bytes(body)
 
     def close(self) -> None:
         """Stops waiting for bodies."""
@@ -60,6 +70,6 @@ class Gate:
                 deadline.reschedule(0)
 
 
-def _check_size(size: int) -> None:
-    if size > settings.MAX_BODY_BYTES:
-        raise ApiError(413, f"the body is larger than {settings.MAX_BODY_BYTES >> 20} MiB", code="body_too_large")
+def _check_size(size: int, most_bytes: int) -> None:
+    if size > most_bytes:
+        raise ApiError(413, f"the body is larger than {most_bytes >> 20} MiB", code="body_too_large")

@@ -7,15 +7,18 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
 import uvicorn
 from uvicorn.server import HANDLED_SIGNALS
 
+from tensorlift.encoding.encoder import Encoder
 from tensorlift.errors import reporting
 from tensorlift.model import Model
 from tensorlift.server.app import build_app
+from tensorlift.server.catalog import Catalog
 from tensorlift.server.gate import Gate
 from tensorlift.server.served import Served
 from tensorlift.server.settings import MAX_CONNECTIONS, PATIENCE_SECONDS, Settings
@@ -35,35 +38,39 @@ def bind(host: str, port: int) -> socket.socket:
     return bound
 
 
-def serve(model: Model, settings: Settings, bound: socket.socket) -> None:
-    """Returns after SIGTERM or Ctrl-C, once the open requests have been answered."""
-    served = Served(model, settings)
+def serve(model: Model | Encoder | Mapping[str, Model | Encoder], settings: Settings, bound: socket.socket) -> None:
+    """Returns after SIGTERM or Ctrl-C, once the open requests have been answered. Several models come by name."""
+    catalog = Catalog.of(model if isinstance(model, Mapping) else {settings.name: model}, settings)
     host, port, *_ = bound.getsockname()
     if not ipaddress.ip_address(host).is_loopback and settings.api_key is None:
         print("Anyone who can reach this address can use the model. --api-key restricts that.", file=sys.stderr)
-    if (budget := served.runner.budget).most_tokens < model.context:
-        print(f"{budget}, which is less than the context of {model.context}.", file=sys.stderr)
-    server = _Server(served, settings)
+    for served in catalog:
+        if isinstance(served, Served) and served.context < served.model.context:
+            whose = f"{served.name}: " if len(catalog) > 1 else ""
+            shortage = f"{served.runner.budget}, which is less than the context of {served.model.context}."
+            print(whose + shortage, file=sys.stderr)
+    server = _Server(catalog, settings)
     for stop in HANDLED_SIGNALS:  # from now, and not only once uvicorn has started. Windows adds Ctrl-Break
         signal.signal(stop, server.handle_exit)
     gc.freeze()  # A large body sets off full collections, which would stop every stream to visit all modules.
     bound.listen()
-    print(f"Serving {settings.name} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
+    names = ", ".join(x.name for x in catalog)
+    print(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}/v1", file=sys.stderr)
     server.run([bound])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, served: Served, settings: Settings) -> None:
-        self._runner, self._gate = served.runner, Gate(settings.api_key)
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._runners, self._gate = [x.runner for x in catalog], Gate(settings.api_key)
         self._drain_seconds = settings.drain_seconds
         self._idle_since: dict[tuple[Any, object], float] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         config = uvicorn.Config(
-            build_app(served, settings, self._gate),
+            build_app(catalog, settings, self._gate),
             log_level="error",
             access_log=False,
             ws="none",
-            limit_concurrency=MAX_CONNECTIONS + self._runner.capacity,
+            limit_concurrency=MAX_CONNECTIONS + sum(x.capacity for x in self._runners),
         )
         super().__init__(config)
         self._connections: set[Any] = self.server_state.connections
@@ -97,13 +104,14 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._loop = asyncio.get_running_loop()
         self._loop.call_later(self._drain_seconds, self._end_drain)
-        if self._runner.reserved:
+        if any(x.reserved for x in self._runners):
             print(f"Finishing the open requests, for up to {self._drain_seconds} s. Ctrl-C ends them.", file=sys.stderr)
         await super().shutdown(sockets)
 
     def _end_drain(self) -> None:
         self._gate.close()
-        self._runner.stop()
+        for runner in self._runners:
+            runner.stop()
         asyncio.get_running_loop().call_later(_LAST_SECONDS, self._drop_all_connections)
 
     def _drop_all_connections(self) -> None:

@@ -48,6 +48,10 @@ class RequestLog:
 def _line(scope: Scope, status: int, seconds: float) -> str:
     """Without the query, which may hold a key. A proxy's header can set the address, so that is escaped too."""
     address = (scope.get("client") or "-")[0]
-    words = [quote(text, safe="/:", errors="replace")[:100] for text in (address, scope["method"], scope["path"])]
-    notes = [f"{name}={value}" for name, value in scope.get(_NOTES, {}).items()]
+    words = [_escaped(text) for text in (address, scope["method"], scope["path"])]
+    notes = [f"{name}={_escaped(str(value))}" for name, value in scope.get(_NOTES, {}).items()]
     return " ".join([*words, str(status), f"{seconds:.3f}s", *notes])
+
+
+def _escaped(text: str) -> str:
+    return quote(text, safe="/:,", errors="replace")[:100]

@@ -7,9 +7,16 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tensorlift.server.runner import Runner
+from tensorlift.server.catalog import Catalog
 
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+_GAUGES = {
+    "running": "Choices in the batch.",
+    "waiting": "Choices in the queue.",
+    "prefix_cache_bytes": "Memory that holds reusable prefixes.",
+    "memory_budget_bytes": "Memory that running choices and prefixes may hold.",
+    "encoding": "Requests whose texts an encoder is reading.",
+}
 _COUNTERS = {
     "passes": "Passes of the model.",
     "computed_prompt_tokens": "Prompt tokens that were computed.",
@@ -17,16 +24,19 @@ _COUNTERS = {
     "generated_tokens": "Tokens chosen, stop tokens included.",
     "drafted_tokens": "Drafts that were verified.",
     "accepted_tokens": "Drafts that stood.",
-    "cancelled": "Choices dropped before their end.",
+    "cancelled": "Choices, or requests to an encoder, dropped before their end.",
     "preempted": "Times that a choice went back to the queue for lack of memory.",
+    "encoded_texts": "Texts and pairs that an encoder has read.",
+    "encoded_tokens": "Tokens that an encoder has read.",
+    "truncated_texts": "Texts and pairs that were cut to fit an encoder.",
 }
 
 
 class Metrics:
     """Middleware around the whole app. It labels by route and never by path, which a client could vary without end."""
 
-    def __init__(self, app: ASGIApp, runner: Runner, registry: CollectorRegistry) -> None:
-        self._app, self._scheduler, self._budget = app, runner.scheduler, runner.budget
+    def __init__(self, app: ASGIApp, catalog: Catalog, registry: CollectorRegistry) -> None:
+        self._app, self._catalog = app, catalog
         self._requests = Counter("tensorlift_requests", "Responses begun.", ["route", "status"], registry=registry)
         self._seconds = Histogram(
             "tensorlift_request_seconds", "From arrival to the end.", ["route"], buckets=_SECONDS, registry=registry
@@ -35,16 +45,17 @@ class Metrics:
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        scheduler = self._scheduler
-        for name, meaning, value in [
-            ("running", "Choices in the batch.", len(scheduler.running)),
-            ("waiting", "Choices in the queue.", len(scheduler.waiting)),
-            ("prefix_cache_bytes", "Memory that holds reusable prefixes.", scheduler.prefixes.bytes),
-            ("memory_budget_bytes", "Memory that running choices and prefixes may hold.", self._budget.bytes),
-        ]:
-            yield GaugeMetricFamily(f"tensorlift_{name}", meaning, value)
-        for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"tensorlift_{name}", meaning, scheduler.counts[name])
+        """A server's only model needs no label."""
+        values = {x.name: x.runner.gauges() | x.runner.counters() for x in self._catalog}
+        labels = ["model"] if len(values) > 1 else []
+        for kind, meanings in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
+            for name, meaning in meanings.items():
+                family = kind(f"tensorlift_{name}", meaning, labels=labels)
+                for model, own in values.items():
+                    if name in own:
+                        family.add_metric([model] if labels else [], own[name])
+                if family.samples:
+                    yield family
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         def route() -> str:

@@ -1,9 +1,9 @@
-"""The thread that runs the scheduler, and how the event loop talks to it."""
+"""The thread that runs a language model's scheduler, and how the event loop talks to it."""
 
 import asyncio
-import threading
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
 
 from tensorlift.decoding.budget import Budget, default_bytes
 from tensorlift.decoding.decoder import Decoder
@@ -11,55 +11,41 @@ from tensorlift.decoding.options import Options
 from tensorlift.decoding.scheduler import Events, Scheduler
 from tensorlift.decoding.transcript import Piece
 from tensorlift.model import Model
+from tensorlift.runtime.engine import Engine
+from tensorlift.runtime.loaded import LoadedImage
+from tensorlift.runtime.turns import Turns
 from tensorlift.server.errors import ApiError, failure, shutting_down
 from tensorlift.server.settings import Settings
+from tensorlift.server.worker import Worker
 
 EventQueue = asyncio.Queue[Piece | ApiError]
 
+_LONGEST_TURN_SECONDS = 0.25
+# Of the usual second, for a pass that reads a prompt while other models want the threads.
+_PASS_SHARE_BESIDE_OTHERS = 0.2
+_COUNTERS = (
+    *("passes", "computed_prompt_tokens", "cached_prompt_tokens", "generated_tokens"),
+    *("drafted_tokens", "accepted_tokens", "cancelled", "preempted"),
+)
 
-class Runner:
-    """Its methods are for the event loop's thread."""
 
-    def __init__(self, model: Model, settings: Settings) -> None:
+class Runner(Worker):
+    def __init__(self, model: Model, settings: Settings, others: Sequence[LoadedImage] = ()) -> None:
+        """`others` are the server's other models. The language models get equal shares of the memory."""
+        super().__init__(settings)
+        self._engine = engine = model.engine
         draft = model.drafting_engine(Options(decode=settings.decode, draft=settings.draft))
-        limit = settings.memory_mb << 20 if settings.memory_mb else default_bytes(model.engine, draft)
-        self.budget = Budget(model.engine.image, limit, settings.prefix_cache_mb << 20)
-        self.scheduler = Scheduler(model.engine, model.modes.pacers, settings.slots, self.budget)
-        self.capacity, self.reserved = settings.slots + settings.queue, 0
+        limit = settings.memory_mb << 20 if settings.memory_mb else default_bytes(engine, draft, *others)
+        shares = 1 + sum(isinstance(x, Engine) for x in others)
+        self.budget = Budget(engine.image, limit // shares, (settings.prefix_cache_mb << 20) // shares)
+        self.scheduler = Scheduler(engine, model.modes.pacers, settings.slots, self.budget)
+        self._turns = engine.turns if others else Turns()
         self._listeners: dict[Decoder, EventQueue] = {}
-        self._wake = threading.Event()
-        self._is_stopped = False
-
-    @asynccontextmanager
-    async def started(self, app: object) -> AsyncIterator[None]:
-        thread = threading.Thread(target=self._work, args=(asyncio.get_running_loop(),), name="batch", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            self.stop()
-            thread.join()
 
     def stop(self) -> None:
-        """Ends every request that is still open with an error."""
-        self._is_stopped = True
-        self._wake.set()
+        super().stop()
         for events in self._listeners.values():
             events.put_nowait(shutting_down())
-
-    @contextmanager
-    def room_for(self, choices: int) -> Iterator[None]:
-        """Held from before a prompt is tokenised until its answer is sent, which bounds all that requests hold."""
-        if choices > self.capacity:
-            message = f"`n` for each prompt makes {choices} choices, and the server holds {self.capacity}"
-            raise ApiError(400, message, "n")
-        if self.reserved + choices > self.capacity:
-            raise ApiError(429, "the server's slots and queue are full; try again shortly", code="server_busy")
-        self.reserved += choices
-        try:
-            yield
-        finally:
-            self.reserved -= choices
 
     @contextmanager
     def running(self, decoders: list[Decoder]) -> Iterator[EventQueue]:
@@ -80,14 +66,39 @@ class Runner:
                 decoder.is_cancelled = True
                 del self._listeners[decoder]
 
-    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
-        while not self._is_stopped:
-            if not (self.scheduler.running or self.scheduler.waiting):
-                self._wake.wait()
-                self._wake.clear()
-            elif events := self.scheduler.step():
-                # Once for the whole pass: each wake-up takes a core from the next one.
-                loop.call_soon_threadsafe(self._deliver, events)
+    def gauges(self) -> dict[str, int]:
+        scheduler = self.scheduler
+        return {
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "prefix_cache_bytes": scheduler.prefixes.bytes,
+            "memory_budget_bytes": self.budget.bytes,
+        }
+
+    def counters(self) -> dict[str, int]:
+        return {name: self.scheduler.counts[name] for name in _COUNTERS}
+
+    def _has_work(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def _take_turn(self, loop: asyncio.AbstractEventLoop) -> None:
+        """It keeps the threads for as long as it waited for them.
+
+        Pass for pass, a stream would get one token for each of an encoder's far longer passes.
+        """
+        with self._turns:
+            waited = self._turns.waited_seconds
+            self._engine.longest_pass = _PASS_SHARE_BESIDE_OTHERS if waited else 1.0
+            left = min(waited, _LONGEST_TURN_SECONDS)
+            while self._has_work():
+                started = perf_counter()
+                if events := self.scheduler.step():
+                    # Once for the whole pass: each wake-up takes a core from the next one.
+                    loop.call_soon_threadsafe(self._deliver, events)
+                seconds = perf_counter() - started
+                # It stops short, or two language models would outdo each other's turns.
+                if (left := left - seconds) <= seconds:
+                    break
 
     def _deliver(self, events: Events) -> None:
         for decoder, event in events:

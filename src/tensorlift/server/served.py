@@ -1,9 +1,7 @@
-"""A model as it is served: its name, its defaults, its batch, and every check of a request that needs it."""
+"""A language model as it is served: its defaults, its batch, and every check of a request that needs it."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import PurePath
 
 from tensorlift.decoding.decoder import Decoder
 from tensorlift.decoding.options import Options
@@ -11,35 +9,37 @@ from tensorlift.decoding.request import Request
 from tensorlift.decoding.scoring import Scorer
 from tensorlift.errors import BadOptionError, PromptTooLongError, TensorliftError
 from tensorlift.model import Model
+from tensorlift.runtime.loaded import LoadedImage
 from tensorlift.server.dialects.asking import Asking
+from tensorlift.server.dialects.tokens import DetokenizeRequest, TokenizeRequest
 from tensorlift.server.dialects.writer import Json, Writer
 from tensorlift.server.errors import ApiError
+from tensorlift.server.listed import Listed
 from tensorlift.server.runner import Runner
 from tensorlift.server.settings import MAX_PROMPT_LOGPROBS, Settings
 
 _OPENAI_SAMPLING = {"temperature": 1.0}
 
 
-class Served:
-    def __init__(self, model: Model, settings: Settings) -> None:
+class Served(Listed):
+    runner: Runner
+
+    def __init__(self, model: Model, settings: Settings, others: Sequence[LoadedImage] = ()) -> None:
         if model.tokenizer is None:
-            raise TensorliftError("this model has no tokenizer files (such as tokenizer.json), so it cannot serve text")
-        self.name, self.model, self.tokenizer = settings.name, model, model.tokenizer
-        self.runner = Runner(model, settings)
-        self.context = min(model.context, self.runner.budget.most_tokens)
-        self._created = int(time.time())
+            raise TensorliftError(
+                f"{settings.name} has no tokenizer files (such as tokenizer.json), so it cannot serve text"
+            )
+        self.model, self.tokenizer, self.runner = model, model.tokenizer, Runner(model, settings, others)
+        super().__init__(settings.name, "generate", min(model.context, self.runner.budget.most_tokens))
         sampling = _OPENAI_SAMPLING | (model.checkpoint_sampling if settings.sampling == "checkpoint" else {})
         chosen = {"max_tokens": model.context, "decode": settings.decode, "generic_tools": settings.generic_tools}
         self._defaults: Json = {**chosen, **sampling, "draft": settings.draft}
 
-    def is_called(self, name: str) -> bool:
-        return name in ("", self.name, PurePath(self.name).name)
+    def token_ids(self, body: TokenizeRequest) -> list[int]:
+        return self.prompt_ids(body) if body.messages else body.text_ids(self.tokenizer, self.model.context)
 
-    @property
-    def card(self) -> Json:
-        """With the context under the names that vLLM, OpenRouter and Anthropic give it."""
-        lengths = dict.fromkeys(("max_model_len", "context_length", "max_input_tokens"), self.context)
-        return {"id": self.name, "object": "model", "created": self._created, "owned_by": "tensorlift"} | lengths
+    def text(self, body: DetokenizeRequest) -> str:
+        return self.tokenizer.decode(body.checked_ids(self.tokenizer.size))
 
     def prompt_ids(self, asking: Asking) -> list[int]:
         """Of a request with one prompt."""

@@ -3,10 +3,17 @@
 from typing import NamedTuple
 
 MAX_BODY_BYTES = 4 << 20
-# Of all bodies that have not yet arrived whole. Past that, only small ones are read.
+# Of one request to an encoder. LangChain sends 1,000 texts at a time, of up to 4,000 characters by default.
+MAX_ENCODER_BODY_BYTES, MAX_ENCODED_TEXTS, MAX_ENCODED_TOKENS = 16 << 20, 10_000, 2_000_000
+MAX_QUERY_CHARACTERS = 100_000
+# A request to an encoder takes a further place in the queue for each so many bytes of its texts.
+BYTES_PER_PLACE = 1 << 20
+# Of all bodies that have not yet arrived whole and been parsed. Past that, only small ones are read.
 MAX_ARRIVING_BYTES, SMALL_BODY_BYTES = 128 << 20, 64 << 10
 # Objects, arrays and keys, and their nesting. Both are above what the largest schema that is taken has.
 MAX_BODY_PARTS, MAX_BODY_DEPTH = 200_000, 128
+# Items of arrays and objects. A body of MAX_BODY_BYTES cannot have more.
+MAX_BODY_ITEMS = 2_100_000
 # Of one request with `echo`: its prompts' tokens, and the alternatives to each.
 MAX_PROMPT_LOGPROBS = 1_000_000
 MAX_CONNECTIONS = 1024
@@ -17,7 +24,7 @@ PATIENCE_SECONDS = 60.0
 
 
 class Settings(NamedTuple):
-    name: str
+    name: str  # of a server's only model
     slots: int = 16
     queue: int = 64
     prefix_cache_mb: int = 1024

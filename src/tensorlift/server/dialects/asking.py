@@ -34,6 +34,7 @@ ANY_OBJECT = {"type": "object"}
 class Asking(Body, kw_only=True):
     """No one API has all these fields, and other local servers add them. An absent one takes the server's default."""
 
+    task = "generate"
     prompt_field: ClassVar[str]
     # The fields of the options that have other names here, for errors to name.
     option_fields: ClassVar[Mapping[str, str]] = {"template_args": "chat_template_kwargs"}

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
-from typing import ClassVar, Self
+from typing import ClassVar, Literal, Self
 
 import msgspec
 import numpy as np
@@ -11,11 +11,16 @@ import numpy as np
 from tensorlift.server import settings
 from tensorlift.server.errors import ApiError
 
+Task = Literal["generate", "embed", "rerank"]
+
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[{:}]"))
 _DEPTH_CHANGES = bytes.maketrans(b"[{:}]", np.array([1, 1, 0, -1, -1], np.int8).tobytes())
 
 
 class Body(msgspec.Struct, kw_only=True):
+    # What its model must do, unless any will serve.
+    task: ClassVar[Task | None] = None
+    most_bytes: ClassVar[int] = settings.MAX_BODY_BYTES
     # The fields that cannot change an answer.
     ignored: ClassVar[frozenset[str]] = frozenset()
     # Unsupported fields, each with the values that clients send when it is not in use.
@@ -25,8 +30,12 @@ class Body(msgspec.Struct, kw_only=True):
 
     model: str = ""
 
+    @property
+    def needs(self) -> Task | None:
+        return self.task
+
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | bytearray) -> Self:
         _check_structure(body)
         try:
             given = msgspec.json.decode(body.decode("utf-8-sig"), type=dict[str, object])
@@ -60,11 +69,14 @@ def missing(name: str) -> ApiError:
     return ApiError(400, f"`{name}` is missing", name)
 
 
-def _check_structure(body: bytes) -> None:
+def _check_structure(body: bytes | bytearray) -> None:
     """Before decoding, which holds the GIL: 4 MiB of nested arrays would stop every stream for a second."""
     unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     is_in_string = np.logical_xor.accumulate(unescaped == ord('"'))
     outside_strings = unescaped[~is_in_string].tobytes()
+    if outside_strings.count(b",") > settings.MAX_BODY_ITEMS:
+        message = f"the body's JSON has more than {settings.MAX_BODY_ITEMS:,} items"
+        raise ApiError(400, message, code="body_too_complex")
     changes = np.frombuffer(outside_strings.translate(_DEPTH_CHANGES, _NOT_STRUCTURE), np.int8)
     if np.count_nonzero(changes >= 0) > settings.MAX_BODY_PARTS:
         message = f"the body's JSON has more than {settings.MAX_BODY_PARTS:,} objects, arrays and keys"

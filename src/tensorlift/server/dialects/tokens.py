@@ -2,16 +2,19 @@
 
 from typing import ClassVar
 
+import tokenizers
+
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.errors import PromptTooLongError
 from tensorlift.server.dialects.asking import TokenId
-from tensorlift.server.dialects.body import Body
+from tensorlift.server.dialects.body import Body, Task
 from tensorlift.server.dialects.chat import ChatRequest, Message
-from tensorlift.server.dialects.writer import Json
 from tensorlift.server.errors import ApiError
 
 # Clients count a text to learn how much of it to cut, so it may be longer than the context.
 _MOST_TOKENS = 1 << 18
+# For an encoder. Each takes the tokenizer over 100 bytes.
+_MOST_CHARACTERS = 1 << 21
 
 
 class TokenizeRequest(ChatRequest, kw_only=True):
@@ -30,10 +33,28 @@ class TokenizeRequest(ChatRequest, kw_only=True):
         if bool(self.messages) + (self.prompt is not None) + (self.content is not None) != 1:
             raise ValueError("give one of `prompt`, `content` and `messages`")
 
+    @property
+    def needs(self) -> Task | None:
+        return self.task if self.messages else None
+
+    @property
+    def _text(self) -> tuple[str, str, bool]:
+        """Its field, the text, and whether it gets special tokens."""
+        if self.prompt is None:
+            return "content", self.content or "", self.add_special
+        return "prompt", self.prompt, self.add_special_tokens
+
+    def encoder_ids(self, backend: tokenizers.Tokenizer) -> list[int]:
+        field, text, adds_special = self._text
+        if len(text) > _MOST_CHARACTERS:
+            raise ApiError(400, f"`{field}` has more than {_MOST_CHARACTERS:,} characters", field)
+        (encoding,) = backend.encode_batch_fast([text], add_special_tokens=adds_special)
+        if len(encoding) > _MOST_TOKENS:
+            raise ApiError(400, f"`{field}` has more than {_MOST_TOKENS:,} tokens", field)
+        return encoding.ids
+
     def text_ids(self, tokenizer: Tokenizer, context: int) -> list[int]:
-        field = "content" if self.prompt is None else "prompt"
-        adds_special = self.add_special if self.prompt is None else self.add_special_tokens
-        text, limit = getattr(self, field), max(context, _MOST_TOKENS)
+        (field, text, adds_special), limit = self._text, max(context, _MOST_TOKENS)
         try:
             return (
                 tokenizer.encode(text, limit=limit) if adds_special else tokenizer.encode_after([], text, limit=limit)
@@ -45,9 +66,9 @@ class TokenizeRequest(ChatRequest, kw_only=True):
 class DetokenizeRequest(Body, kw_only=True):
     tokens: list[TokenId]
 
-    def answer(self, tokenizer: Tokenizer) -> Json:
+    def checked_ids(self, vocabulary: int) -> list[int]:
         if len(self.tokens) > _MOST_TOKENS:
             raise ApiError(400, f"`tokens` has more than {_MOST_TOKENS:,} ids", "tokens")
-        if (largest := max(self.tokens, default=0)) >= tokenizer.size:
-            raise ApiError(400, f"`tokens` has {largest}, and token ids are 0 to {tokenizer.size - 1}", "tokens")
-        return dict.fromkeys(("prompt", "content"), tokenizer.decode(self.tokens))
+        if (largest := max(self.tokens, default=0)) >= vocabulary:
+            raise ApiError(400, f"`tokens` has {largest}, and token ids are 0 to {vocabulary - 1}", "tokens")
+        return self.tokens
