@@ -1,10 +1,12 @@
-"""A tool loop and a typed extraction through each popular client, streamed and not, against a real model.
+"""A tool loop, a typed extraction, embeddings and reranking through each popular client, against real models.
 
-python -m venv clients && clients/bin/pip install anthropic langchain-openai openai-agents "pydantic-ai-slim[openai]"
-tensorlift serve MODEL --generic-tools &
+python -m venv clients
+clients/bin/pip install anthropic cohere langchain-openai openai-agents "pydantic-ai-slim[openai]" transformers
+tensorlift serve MODEL sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2 --generic-tools &
 clients/bin/python benchmarks/clients.py
 
 A loop passes if the tool is called for the right city and the last reply has its result. Tracing is turned off.
+A search passes if it finds the one document that answers the query. Kinds of model that the server lacks are left out.
 """
 
 import argparse
@@ -17,22 +19,21 @@ from typing import Any
 
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false", "LANGCHAIN_TRACING_V2": "false"}
 
-import agents
 import anthropic
+import numpy as np
 import openai
-import pydantic_ai
 from langchain_core.messages import HumanMessage
 from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 from pydantic import BaseModel
-from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-from pydantic_ai.providers.openai import OpenAIProvider
 
 WEATHER = "What is the temperature in Paris right now?"
 PERSON = "Give the name and age of this person: Ada is 36 years old."
 TOKENS, STEPS = 80, 4
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "get_temperature", "description": "Gets the current temperature in a city.", "parameters": CITY}
+QUERY, ANSWER = "Why is the sky blue?", "Air scatters blue light more than red, which colours the sky."
+DOCUMENTS = [*(f"Train {number} leaves from platform {number % 9}." for number in range(1200)), ANSWER, "Cats purr."]
 
 cities: list[str] = []
 
@@ -53,11 +54,11 @@ def user(text: str) -> list[Any]:
 
 
 class Client:
-    def __init__(self, url: str, streams: bool) -> None:
+    def __init__(self, url: str, streams: bool = False, task: str = "generate") -> None:
         self.url, self.streams = url, streams
         self.connection = {"base_url": f"{url}/v1", "api_key": "unused", "max_retries": 0}
         self.openai = openai.OpenAI(**self.connection)
-        self.model = self.openai.models.list().data[0].id
+        self.model = next(x.id for x in self.openai.models.list() if x.task == task)
 
     def loop(self) -> str:
         raise NotImplementedError
@@ -155,6 +156,10 @@ class Framework(Client):
 
 class PydanticAI(Framework):
     async def run(self, prompt: str, tools: list[Any], output: type) -> Any:
+        import pydantic_ai
+        from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
         async with openai.AsyncOpenAI(**self.connection) as client:
             kind = OpenAIResponsesModel if self.uses_responses else OpenAIChatModel
             model = kind(self.model, provider=OpenAIProvider(openai_client=client))
@@ -169,6 +174,8 @@ class PydanticAI(Framework):
 
 class OpenAIAgents(Framework):
     async def run(self, prompt: str, tools: list[Any], output: type) -> Any:
+        import agents
+
         async with openai.AsyncOpenAI(**self.connection) as client:
             kind = agents.OpenAIResponsesModel if self.uses_responses else agents.OpenAIChatCompletionsModel
             agent = agents.Agent(
@@ -228,6 +235,51 @@ def check_extraction(client: Client) -> None:
     assert (person := client.extract()) == Person(name="Ada", age=36), person
 
 
+def check_vectors(query: list[float], documents: list[list[float]]) -> None:
+    cosines = np.array(documents) @ query / np.linalg.norm(documents, axis=1)
+    assert len(cosines) == len(DOCUMENTS) and DOCUMENTS[cosines.argmax()] == ANSWER
+
+
+def openai_embeddings(client: Client, **options: Any) -> None:
+    create = partial(client.openai.embeddings.create, model=client.model, **options)
+    check_vectors(create(input=QUERY).data[0].embedding, [x.embedding for x in create(input=DOCUMENTS).data])
+
+
+def langchain_embeddings(client: Client, is_async: bool = False, **options: Any) -> None:
+    """Its default is left out: that downloads tiktoken's vocabulary, and sends ids which the server refuses."""
+    embeddings = OpenAIEmbeddings(model=client.model, **options, **client.connection)
+    documents = (
+        asyncio.run(embeddings.aembed_documents(DOCUMENTS)) if is_async else embeddings.embed_documents(DOCUMENTS)
+    )
+    check_vectors(embeddings.embed_query(QUERY), documents)
+
+
+def cohere_rerank(client: Client, kind: str, documents: list[Any], **options: Any) -> None:
+    import cohere
+
+    rerank = getattr(cohere, kind)(base_url=client.url, api_key="unused").rerank
+    best, _ = rerank(model=client.model, query=QUERY, documents=documents, top_n=2, **options).results
+    assert DOCUMENTS[best.index] == ANSWER and (not options.get("return_documents") or best.document.text == ANSWER)
+
+
+SEARCHES: dict[str, dict[str, Callable[[Client], None]]] = {
+    "embed": {
+        "OpenAI SDK, embeddings": openai_embeddings,
+        "OpenAI SDK, embeddings as 128 floats": partial(openai_embeddings, encoding_format="float", dimensions=128),
+        "LangChain, embeddings": partial(langchain_embeddings, check_embedding_ctx_length=False),
+        "LangChain, async embeddings": partial(langchain_embeddings, is_async=True, check_embedding_ctx_length=False),
+        "LangChain, embeddings with the model's tokenizer": partial(langchain_embeddings, tiktoken_enabled=False),
+    },
+    "rerank": {
+        "Cohere v1, rerank": partial(cohere_rerank, kind="Client", documents=DOCUMENTS, return_documents=True),
+        "Cohere v1, rerank of objects": partial(
+            cohere_rerank, kind="Client", documents=[{"text": x} for x in DOCUMENTS], return_documents=True
+        ),
+        "Cohere v2, rerank": partial(cohere_rerank, kind="ClientV2", documents=DOCUMENTS, max_tokens_per_doc=100),
+    },
+}
+
+
 def outcome(check: Callable[[Client], None], client: Client) -> str:
     try:
         check(client)
@@ -237,13 +289,19 @@ def outcome(check: Callable[[Client], None], client: Client) -> str:
 
 
 def main(port: int, only: str) -> None:
+    url, failures = f"http://127.0.0.1:{port}", 0
+    tasks = {x.task for x in openai.OpenAI(base_url=f"{url}/v1", api_key="unused").models.list()}
     print("| Client | Tool loop | Streamed | Extraction | Streamed |\n|---|---|---|---|---|")
-    failures = 0
-    for name in (x for x in CLIENTS if only in x):
-        clients = [CLIENTS[name](f"http://127.0.0.1:{port}", streams) for streams in (False, True)]
+    for name in (x for x in CLIENTS if only in x and "generate" in tasks):
+        clients = [CLIENTS[name](url, streams) for streams in (False, True)]
         cells = [outcome(check, client) for check in (check_loop, check_extraction) for client in clients]
         failures += sum(x != "ok" for x in cells)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print("\n| Client | Search |\n|---|---|")
+    for task in (x for x in SEARCHES if x in tasks):
+        for name in (x for x in SEARCHES[task] if only in x):
+            failures += (cell := outcome(SEARCHES[task][name], Client(url, task=task))) != "ok"
+            print(f"| {name} | {cell} |", flush=True)
     raise SystemExit(bool(failures))
 
 
