@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
@@ -20,7 +21,7 @@ from tests.encoders import CONTEXT, TEXTS, WIDTH, write_json
 pytestmark = pytest.mark.filterwarnings("ignore::tensorlift.TruncationWarning")
 
 LONG = "Why is the SKY blue, and the grass green? " * 30
-SWITCHES = "cls_token max_tokens mean_tokens mean_sqrt_len_tokens weightedmean_tokens lasttoken".split()
+SWITCHES = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
 PROMPTS = {"query": "query: ", "passage": "the passage is: "}
 
 
@@ -73,11 +74,10 @@ def test_the_earliest_folders_keep_the_model_in_a_subfolder(old_folder, embedder
 
 
 def test_the_cache_notices_a_changed_module(old_folder, embedder, tmp_path):
-    from safetensors.torch import load_file, save_file
-
     folder = shutil.copytree(old_folder, tmp_path / "copy")
     load_encoder(folder, threads=1)
-    save_file({name: -x for name, x in load_file(path := folder / "2_Dense/model.safetensors").items()}, path)
+    path = folder / "2_Dense/model.safetensors"
+    save_file({name: -x for name, x in load_file(path).items()}, path)
     assert_close(load_encoder(folder, threads=1).embed(TEXTS), -embedder.embed(TEXTS))
 
 
