@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from tensorlift.specs import PoolSpec, Program, token_axes
-from tensorlift.specs.indices import MAX_INDEX, Indices
+from tensorlift.specs.indices import Indices
 
 
 class Encoding(msgspec.Struct, frozen=True):
@@ -15,7 +15,7 @@ class Encoding(msgspec.Struct, frozen=True):
 
 
 def encoding_of(program: Program) -> Encoding:
-    limits = getattr(Indices(program), "mark_limits", dict.fromkeys(program.inputs[1:], MAX_INDEX))
+    limits = Indices(program).mark_limits
     marks = {symbol.name: limits[symbol] for symbol in program.inputs[1:]}
     return Encoding(marks, not token_axes(program.shape(program.outputs[0])), pooled_token(program))
 
