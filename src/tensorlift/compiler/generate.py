@@ -62,8 +62,8 @@ def plan_weights(
     for step in plan.steps:
         step.specs = [positions[position] for position in step.specs]
     places = {
-        Stack(((Rows(symbol),),), None): Placed("tables", table.offset, table.dtype, 1, plan.context, table.width)
-        for symbol, table in tables.items()
+        Stack(((Rows(symbol),),), None): Placed("tables", x.offset, x.dtype, 1, plan.context, x.width, in_rows=True)
+        for symbol, x in tables.items()
     }
     return PlannedWeights(plan, statics, [stack for stack in stacks_of(plan, weights) if stack not in places], places)
 

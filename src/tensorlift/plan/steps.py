@@ -59,9 +59,12 @@ class RowStep(Step):
 
 @dataclass(eq=False)
 class LookupStep(Step):
+    """A table that is `in_rows` is quicker to read than a packed one, but no matmul can share it."""
+
     ids: View
     table: Matrix
     coding: frozenset[Coding] = frozenset()
+    in_rows: bool = False
 
 
 @dataclass(eq=False)

@@ -19,6 +19,7 @@ from tensorlift.reference.layout import rearrange
 from tensorlift.reference.mixers import BIASES
 from tensorlift.reference.rows import rotation_partners
 from tensorlift.specs import Program, Spec, Symbol, shape_at, token_axes
+from tensorlift.specs.operands import runs_on_tokens
 
 MAX_UNROLLED_FOLD = 16
 
@@ -38,7 +39,6 @@ class Translator:
                 self._views[x] = View(marks, np.array([[column]], np.int32))
             else:
                 self._views[x] = View.whole(Buffer(self._shape(x)[-1], port="hidden_in")).reshaped(*self._shape(x))
-        self._per_text: set[Symbol] = set()
         # For each value, the weight of the latest projection on the way to it.
         self._projections: dict[Symbol, tuple[int, Symbol]] = {}
 
@@ -46,7 +46,7 @@ class Translator:
         """The last step fills a buffer that holds the logits and nothing else."""
         for position, spec in enumerate(self._program.specs):
             self._current, y = [position], spec.output
-            if self._is_per_text(spec) or token_axes(self._program.shape(y)):
+            if runs_on_tokens(self._program, spec):
                 self._views[y] = self._translate(spec, View.fresh(*self._shape(y)))
                 if isinstance(spec, specs.LinearSpec | specs.ExpertLinearSpec):
                     self._projections[y] = position, spec.weight
@@ -57,13 +57,6 @@ class Translator:
         if not (is_last and logits.is_whole and logits.buffer.dtype == "float32"):
             self._copy(logits)
         return self._steps
-
-    def _is_per_text(self, spec: Spec) -> bool:
-        if isinstance(spec, specs.PoolSpec) or self._per_text.intersection(spec.inputs):
-            if token_axes(self._program.shape(spec.output)):
-                raise self._refusal("this spreads a pooled value over the tokens again.")
-            self._per_text.add(spec.output)
-        return spec.output in self._per_text
 
     def _refusal(self, reason: str) -> specs.RefusedError:
         return specs.RefusedError([specs.Refusal(reason, self._program.locations[self._current[0]])])
@@ -94,7 +87,8 @@ class Translator:
             case specs.EmbeddingSpec():
                 ids = self._in_runs(view(spec.ids), dtype="int32")
                 table, coding = (steps.Rows(spec.table),), self._statics.coding(spec.table)
-                return self._add(steps.LookupStep(ids, table, coding, output=y))
+                in_rows = self._program.is_encoder and not coding
+                return self._add(steps.LookupStep(ids, table, coding, in_rows, output=y))
             case specs.LinearSpec() if spec.bias:
                 product = self._matmul(spec, View.fresh(*y.shape))
                 return self._map(X + rows.BIAS, dict(x=product, bias=view(spec.bias)), y)

@@ -47,14 +47,16 @@ class Stack(NamedTuple):
 
     matrices: tuple[Matrix, ...]
     bits: int | None
+    in_rows: bool = False
 
     @staticmethod
     def of(step: LookupStep | MatmulStep, bits: Mapping[Step, int]) -> "Stack":
         matrices = (step.table,) if isinstance(step, LookupStep) else tuple(step.matrices.values())
-        return Stack(matrices, None if step.coding else bits.get(step))
+        return Stack(matrices, None if step.coding else bits.get(step), isinstance(step, LookupStep) and step.in_rows)
 
     def origin(self, statics: Statics) -> object:
-        return self.bits, [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in self.matrices]
+        made_of = [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in self.matrices]
+        return self.bits, self.in_rows, made_of
 
 
 class Placed(NamedTuple):
@@ -68,6 +70,7 @@ class Placed(NamedTuple):
     depth: int
     bits: int | None = None  # to which floats were quantised
     format: Format | None = None  # of coded matrices
+    in_rows: bool = False
 
     @staticmethod
     def of(offset: int, cubes: Cubes, bits: int | None) -> "Placed":
@@ -76,6 +79,8 @@ class Placed(NamedTuple):
         return Placed("matrices", offset, float_type(first), experts, outputs, depth, None if form else bits, form)
 
     def panels(self, forms: Forms) -> AnyPanels:
+        if self.in_rows:
+            return Panels(self.dtype, 1, self.depth)
         if (form := self.format) and form.is_rotated:
             return forms.quantised_panels(form.bits, self.depth)._replace(blocks=form.group // BLOCK)
         if form:
@@ -127,12 +132,19 @@ def pack_stacks(
         file = WeightFile(opened)
         for stack in stacks:
             cubes = read(stack) if read else read_cubes(statics, stack.matrices)
-            places.append(Placed.of(file.write(packer(cubes, stack.bits)), cubes, stack.bits))
+            offset = file.write(_in_rows(cubes) if stack.in_rows else packer(cubes, stack.bits))
+            places.append(Placed.of(offset, cubes, stack.bits)._replace(in_rows=stack.in_rows))
             del cubes  # Or two would be in memory while the next is read.
             progress(len(places), len(stacks))
         file.finish()
     (directory / _PLACES).write_bytes(msgspec.json.encode(places))
     (directory / _WIDENINGS).write_bytes(msgspec.json.encode(statics.widenings))
+
+
+def _in_rows(cubes: Cubes) -> Iterator[np.ndarray]:
+    (cube,) = cubes
+    assert isinstance(cube, np.ndarray)
+    return pack(list(cube), Panels(float_type(cube), 1, cube.shape[-1]))
 
 
 def read_places(directory: Path) -> list[Placed]:

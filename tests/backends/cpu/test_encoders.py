@@ -111,14 +111,6 @@ def test_a_long_text_gives_up_the_threads_between_its_steps():
     assert rows == [512, 512, 76] * sum(call.starts_step for call in engine.image.calls)
 
 
-def test_a_pooled_value_that_meets_the_tokens_again_is_refused():
-    sketch = EncoderSketch(9)
-    x = sketch.rows(4)
-    sketch.map("add", x, sketch.pool("mean", x))
-    with pytest.raises(specs.RefusedError, match="spreads a pooled value"):
-        sketch.guarded(HOST)
-
-
 def test_inputs_are_checked_before_any_pass():
     engine, good = marked(9).guarded(HOST), dict(lengths=[2], ids=[0, 8], pooled=[0, 1], token_types=[2, 0])
     assert engine.encode([], [], pooled=[], token_types=[]).shape == (0, 6)

@@ -40,7 +40,6 @@ from tensorlift.plan.previews import CoresetStep
 from tensorlift.plan.steps import stride_of
 from tensorlift.plan.views import View
 from tensorlift.reference.mixers import BIASES
-from tensorlift.weights.packing import Panels
 from tensorlift.weights.store import Placed, Stack
 
 _SEGMENTS = Argument("segments")
@@ -84,10 +83,8 @@ class CpuLauncher(Launcher[Emitter]):
                 self.add(SelectKernel(x.size), rows=rows, y=y, x=self.start(x), chosen=Argument("wanted_rows"))
             case steps.LookupStep(ids):
                 place = self.place(step)
-                # A table lies row after row, for every backend.
-                panels = Panels(place.dtype, 1, place.depth) if place.file == "tables" else place.panels(self._target)
-                lookup, table = LookupKernel(panels, ids.size, ids.stride), Argument(place.file, place.offset)
-                self.add(lookup, rows=rows, y=y, ids=self.start(ids), table=table)
+                lookup = LookupKernel(place.panels(self._target), ids.size, ids.stride)
+                self.add(lookup, rows=rows, y=y, ids=self.start(ids), table=Argument(place.file, place.offset))
             case steps.TopKStep(x):
                 self.add(TopKKernel(Runs.of(x), step.output.shape[-1]), rows=rows, y=y, x=self._base(x))
             case steps.GatherStep(x, indices):

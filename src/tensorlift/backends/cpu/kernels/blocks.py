@@ -13,6 +13,8 @@ from tensorlift.backends.image import MAX_ROWS
 
 # A large team gets smaller items, so that each thread has at least this many.
 ITEMS_PER_THREAD = 4
+# Enough to pay for a thread's reading all of a small matrix.
+_OWN_ROWS = 64
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,15 @@ def most_block_rows(tile: Tile) -> int:
 class PlainRows:
     """Rows that all share one matrix."""
 
-    def __init__(self, k: Kernel, tile: Tile, staged: Pointer, rows: Int, panels: int) -> None:
+    def __init__(self, k: Kernel, tile: Tile, staged: Pointer, rows: Int, panels: int, is_small: bool) -> None:
         self._k, self._rows, self._height = k, rows, tile.unit.height
         self._staged = tile.staged(staged, rows)
         self.most_rows = most_block_rows(tile)
         spread = (k.threads * ITEMS_PER_THREAD).ceil_div(panels)
         fewest = max(2 * self._height, round_up(MANY_ROWS, self._height))
         self.count = rows.ceil_div(self.most_rows).max(spread.min(rows // fewest))
+        if is_small:  # Each thread then keeps to the rows that it staged, and no row moves between cores' caches.
+            self.count = (rows >= k.threads * _OWN_ROWS).select(round_up(self.count, k.threads), self.count)
 
     def block(self, number: Int) -> RowBlock:
         first, rows = _even_block(self._height, self._rows, self.count, number)

@@ -41,6 +41,10 @@ class LookupKernel:
 
 def _copy_row(k: Kernel, panels: Panels, y: Pointer, panel: Pointer, column: Int) -> None:
     first, per_step = panel.cast(panels.dtype) + column * panels.per_step, panels.per_step
+    if panels.width == 1:
+        for lanes in k.vectors(panels.depth):
+            y[lanes] = widened(first[lanes], panels.dtype)
+        return
     for d in k.range(panels.depth):
         y[d] = widened(first[d // per_step * (panels.width * per_step) + d % per_step], panels.dtype)
 

@@ -12,6 +12,12 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 # Results below this are flushed to zero, because subnormal numbers are slow on some CPUs.
 _EXP_FLOOR = -86.0
+# erf(x)/x as a ratio of polynomials in x², fitted for the least relative error up to where erf rounds to 1.
+_ERF_END = 3.85
+_ERF_RATIO = (
+    (1.12837911, 0.187899843, 0.0524799824, 0.00367401936, 0.000285676273, 2.10825783e-06),
+    (1.0, 0.499854773, 0.113129839, 0.0147850718, 0.00114552141, 3.87317632e-05),
+)
 
 
 def polynomial(x: Float, coefficients: Sequence[float]) -> Float:
@@ -77,11 +83,9 @@ def tanh(x: Float) -> Float:
 
 
 def erf(x: Float) -> Float:
-    series = [2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(10)]
-    # Abramowitz and Stegun, formula 7.1.26.
-    t = 1.0 / abs(x).fma(0.3275911, 1.0)
-    tail = t * polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429]) * exp(-(x * x))
-    return (abs(x) < 1.0).select(x * polynomial(x * x, series), (1.0 - tail).with_sign_of(x))
+    """GELU takes most of the time that a small encoder spends outside its products, so this needs no exponential."""
+    numerator, denominator = (polynomial(x * x, coefficients) for coefficients in _ERF_RATIO)
+    return (abs(x) >= _ERF_END).select(x.k.vector(1.0).with_sign_of(x), x * numerator / denominator)
 
 
 def power(x: Float, exponent: float) -> Float:

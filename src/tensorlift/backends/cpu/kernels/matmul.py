@@ -20,6 +20,8 @@ _COLUMNS = 64
 _COLUMNS_OF_DEEP_ROWS = 256
 # Blocks and strips both vary in size, and this many even them out.
 _STRIPS_PER_THREAD = 8
+# The last-level cache holds this much, so memory is read once however many threads read it.
+_SMALL_MATRIX_BYTES = 10 << 20
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class MatmulKernel:
         if self.routing and expert_ids:
             blocks = SortedRows(k, tile, staged, tokens, self.routing, expert_ids)
         else:
-            blocks = PlainRows(k, tile, staged, tokens * self.repeat, panels)
+            is_small = panels * len(self.products) * self.panels.bytes <= _SMALL_MATRIX_BYTES
+            blocks = PlainRows(k, tile, staged, tokens * self.repeat, panels, is_small)
         widest = self._widest_strip(tile)
         product = BlockProduct(k, tile, blocks.most_rows, widest, len(self.products))
         fair = blocks.count * panels // (_STRIPS_PER_THREAD * k.threads)
