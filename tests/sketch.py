@@ -1,6 +1,7 @@
 """Builds Programs by hand, to test kernels against their references without tracing anything."""
 
 from contextlib import nullcontext
+from unittest.mock import Mock, patch
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from tensorlift.compiler.traced import write_trace
 from tensorlift.model import Model
 from tensorlift.plan.statics import BFLOAT16, widened
 from tensorlift.reference.pointwise import round_to_bfloat16
+from tensorlift.runtime import encoding
 from tensorlift.runtime.encoding import EncoderEngine
 from tensorlift.runtime.engine import Engine, Work
 from tensorlift.specs import Program, Symbol, Tensor, Tokens
@@ -192,7 +194,7 @@ class EncoderSketch(Sketch):
         return y.reshape(len(text["ids"]) if specs.token_axes(self.shape(self._specs[-1].output)) else 1, -1)
 
     def check(self, target, tolerance=2e-5, lengths=(1, 2, 65, 13, 97)):
-        """Agrees with the reference, and gives the same bits alone, in a batch and step by step."""
+        """Agrees with the reference, and gives the same bits alone, in a batch, step by step and in solo passes."""
         engine, lengths = self.guarded(target), [*lengths, len(self.ids)]
         texts = list(map(self.text, lengths))
         joined = {name: np.concatenate([text[name] for text in texts]) for name in texts[0]}
@@ -200,6 +202,10 @@ class EncoderSketch(Sketch):
         np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * np.abs(expected).max())
         alone = [engine.encode([length], **text) for length, text in zip(lengths, texts, strict=True)]
         np.testing.assert_array_equal(np.concatenate(alone), actual)
-        engine._most_rows = lambda: 1
-        np.testing.assert_array_equal(engine.encode(lengths, **joined), actual)
+        with patch.object(EncoderEngine, "pass_rows", 1):
+            np.testing.assert_array_equal(engine.encode(lengths, **joined), actual)
+        engine.executable.launch_solo = solo = Mock(wraps=engine.executable.launch_solo)
+        with patch.multiple(encoding, _FEWEST_SOLO=1, _SOLO_ROWS=20):
+            np.testing.assert_array_equal(engine.encode(lengths, **joined), actual)
+        assert solo.called
         return [call.kernel.partition(".")[0] for call in engine.image.calls]

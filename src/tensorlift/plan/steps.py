@@ -80,6 +80,7 @@ class MatmulStep(Step):
 
     The epilogue knows each product by its matrix's name. With `repeat` above 1, each token has that many rows. With
     `expert_ids`, the matrices are cubes, and each row has its own expert. `coding` is empty unless they are coded.
+    With `wide_groups`, quantising trades a little accuracy for speed.
     """
 
     x: View
@@ -91,6 +92,7 @@ class MatmulStep(Step):
     epilogue: Formula = X
     operands: Operands = field(default_factory=Operands)
     coding: frozenset[Coding] = frozenset()
+    wide_groups: bool = False
 
     @property
     def is_plain(self) -> bool:

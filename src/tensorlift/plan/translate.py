@@ -120,8 +120,9 @@ class Translator:
     def _matmul(self, spec: specs.LinearSpec | specs.ExpertLinearSpec, y: View) -> View:
         x, matrix = self._groups(spec.x), (steps.Rows(spec.weight),)
         ids = self._in_runs(self._view(spec.ids), 1, "int32") if isinstance(spec, specs.ExpertLinearSpec) else None
-        coding = self._statics.coding(spec.weight)
-        return self._add(steps.MatmulStep(x, {"x": matrix}, len(x.columns), ids, coding=coding, output=y))
+        step = steps.MatmulStep(x, {"x": matrix}, len(x.columns), ids, output=y)
+        step.coding, step.wide_groups = self._statics.coding(spec.weight), self._program.is_encoder
+        return self._add(step)
 
     def _attention(self, spec: specs.AttentionSpec, y: View) -> View:
         def per_head(symbol: Symbol | UnsetType | None) -> View | None:

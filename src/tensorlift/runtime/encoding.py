@@ -1,6 +1,6 @@
 """A compiled encoder, ready to read texts. They lie end to end in a pass, with no padding."""
 
-import threading
+from ctypes import addressof
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +9,21 @@ from numpy.typing import ArrayLike
 from tensorlift.backends.cpu.executable import CpuExecutable
 from tensorlift.backends.protocol import Backend
 from tensorlift.errors import BadValueError
-from tensorlift.forks import freed_in_children
 from tensorlift.plan import LOGITS
 from tensorlift.runtime.loaded import LoadedImage, read_image
 from tensorlift.runtime.texts import PassTables, Texts
+from tensorlift.runtime.turns import Turns
 
 # Of the usual time for a pass, since a chat stream on the same threads waits for each one.
 _PASS_SHARE = 0.4
+# Solo passes stop for whoever waits, so only Ctrl-C limits how long they go on.
+_SOLO_SHARE = 0.6
+# A solo pass's rows stay in its core's cache.
+_SOLO_ROWS = 288
+# Of solo passes for each thread. With fewer, too much time goes in waiting for the last.
+_FEWEST_SOLO, _MOST_SOLO = 6, 64
+# All the texts of a turn have their recurrent states at once.
+_MOST_SOLO_STATE_BYTES = 4096
 
 
 class EncoderEngine(LoadedImage):
@@ -29,18 +37,14 @@ class EncoderEngine(LoadedImage):
         super().__init__(directory, image, backend)
         self.encoding, self.width = image.encoding, image.entries[LOGITS].width
         self._steps = [call for call in image.calls if call.starts_step]
-        # A long text keeps its rows in the buffers while others take their turns on the threads.
-        self._buffers = freed_in_children(threading.Lock())
+        # A long text keeps its rows in the arena while others take their turns on the threads.
+        self._arena = Turns()
 
     def encode(self, lengths: ArrayLike, ids: ArrayLike, **marks: ArrayLike) -> np.ndarray:
         """A row for each text or, without pooling, for each token. `ids` and the marks hold all texts, end to end."""
-        texts, most_rows = self._checked(lengths, ids, marks), self._most_rows()
-        for batch in texts.batches(most_rows):
-            with self._buffers:
-                if len(batch.ids) <= most_rows:
-                    self._run(batch)
-                else:
-                    self._run_in_steps(batch)
+        texts, done = self._checked(lengths, ids, marks), 0
+        while done < len(texts.edges) - 1:
+            done = self._run_solo(texts, done) or self._run_on_team(texts, done)
         return texts.output
 
     def profile(self, lengths: ArrayLike, ids: ArrayLike, **marks: ArrayLike) -> np.ndarray:
@@ -48,28 +52,53 @@ class EncoderEngine(LoadedImage):
         texts, stamps = self._checked(lengths, ids, marks), np.zeros(len(self.image.calls) + 1, np.int64)
         if not 0 < len(texts.ids) <= self.image.max_rows:
             raise BadValueError(f"a pass takes 1 to {self.image.max_rows} tokens")
-        with self._buffers:
-            self._run(texts, stamps)
+        self._run_pass(PassTables(self.image, texts, [0, len(texts.edges) - 1]), stamps)
         return np.diff(stamps)
 
-    def _most_rows(self) -> int:
-        return self.executable.pass_rows(self.image.max_rows // 2, _PASS_SHARE)
+    @property
+    def pass_rows(self) -> int:
+        """The most tokens in a pass of the whole team."""
+        return self.executable.pass_rows(_SOLO_ROWS, _PASS_SHARE)
 
-    def _run(self, texts: Texts, profile: np.ndarray | None = None) -> None:
-        tables = PassTables(texts, self.image.recurrent_bytes, self.encoding.token)
+    @property
+    def solo_passes(self) -> int:
+        """The most that one turn on the threads runs, or 0 if they do not pay."""
+        each = self.executable.rows_in_time(_SOLO_ROWS, _SOLO_SHARE) // (_SOLO_ROWS * self.threads)
+        pays = self.threads > 1 and each >= _FEWEST_SOLO and self.image.recurrent_bytes <= _MOST_SOLO_STATE_BYTES
+        return min(each, _MOST_SOLO) * self.threads if pays else 0
+
+    def _run_solo(self, texts: Texts, first: int) -> int | None:
+        """Returns the first text that is left, if there were enough for solo passes."""
+        cuts = texts.cuts(first, _SOLO_ROWS, self.image.max_rows, self.solo_passes)
+        if len(cuts) <= _FEWEST_SOLO * self.threads:
+            return None
+        tables = PassTables(self.image, texts, cuts)
         with self._lock:
-            self.executable.launch(LOGITS, tables.values, profile)
+            return cuts[self.executable.launch_solo(LOGITS, tables.passes, addressof(self._lock.is_wanted))]
 
-    def _run_in_steps(self, text: Texts) -> None:
+    def _run_on_team(self, texts: Texts, first: int) -> int:
+        """Returns the first text that is left."""
+        if len(cuts := texts.cuts(first, self.pass_rows)) > 1:
+            self._run_pass(PassTables(self.image, texts, cuts))
+            return cuts[-1]
+        self._run_in_steps(PassTables(self.image, texts, [first, first + 1]), texts.tokens(first, first + 1))
+        return first + 1
+
+    def _run_pass(self, tables: PassTables, profile: np.ndarray | None = None) -> None:
+        with self._arena, self._lock:
+            self.executable.launch(LOGITS, tables.only_pass, profile)
+
+    def _run_in_steps(self, tables: PassTables, length: int) -> None:
         """Each step goes through one long text a pass's rows at a time, so no call keeps the threads for long."""
-        tables, length = PassTables(text, self.image.recurrent_bytes, self.encoding.token), len(text.ids)
-        for number, call in enumerate(self._steps):
-            # A mixer finds its rows through the segment, and so can read all the others.
-            is_mixer, rows = "segments" in call.arguments, self.image.max_rows if call.space == "tokens" else length
-            for start in range(0, length, rows):
-                tables.narrow(start, min(start + rows, length))
-                with self._lock:
-                    self.executable.launch_step(LOGITS, number, tables.values, 0 if is_mixer else start)
+        with self._arena:
+            for number, call in enumerate(self._steps):
+                rows = self.image.max_rows if call.space == "tokens" else length
+                for start in range(0, length, rows):
+                    tables.narrow(start, min(start + rows, length))
+                    # A mixer finds its rows through the segment, and so can read all the others.
+                    first_row = 0 if "segments" in call.arguments else start
+                    with self._lock:
+                        self.executable.launch_step(LOGITS, number, tables.only_pass, first_row)
 
     def _checked(self, lengths: ArrayLike, ids: ArrayLike, marks: dict[str, ArrayLike]) -> Texts:
         limits, image = self.encoding.marks, self.image
@@ -83,7 +112,7 @@ class EncoderEngine(LoadedImage):
         if image.padding and np.isin(ids[lengths.cumsum() - lengths], image.padding).any():
             raise BadValueError(f"a text cannot begin with an id of {list(image.padding)}, which is hidden as padding")
         output = np.empty((len(lengths if self.encoding.is_pooled else ids), self.width), np.float32)
-        return Texts(lengths, ids, np.stack(columns or [ids], axis=1), output, self.encoding.is_pooled)
+        return Texts(np.append(0, lengths.cumsum()), ids, np.stack(columns or [ids], axis=1), output)
 
 
 def _integers(name: str, given: ArrayLike, least: int, most: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Fair turns on a team of threads."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -23,6 +24,7 @@ class Turns:
         self._held: Any = freed_in_children(threading.RLock())
         self._last_place = threading.Lock()
         renewed_in_children(self, Turns._empty_queue)
+        self.is_wanted = ctypes.c_int64(0)  # whether anyone waits, where native code can see it
         self.waited_seconds = 0.0  # for the present turn. Exactly 0 if nobody else had or wanted it
 
     @property
@@ -41,10 +43,11 @@ class Turns:
                 if not ahead.locked() and held.acquire(blocking=False):
                     self.waited_seconds = 0.0
                 else:
-                    asked = perf_counter()
+                    asked, self.is_wanted.value = perf_counter(), 1
                     with ahead:
                         held.acquire()
                     self.waited_seconds = perf_counter() - asked
+                self.is_wanted.value = self._last_place is not place
         except BaseException:
             if held._is_owned():
                 held.release()

@@ -34,6 +34,8 @@ BLOCK = 64
 BLOCK_STEPS = BLOCK // 4
 # A group's sums are rescaled once, so wide groups are fast. But four blocks have 1.4 times the squared error of one.
 WIDE_BLOCKS, NARROW_BLOCKS = 5, 3
+# An encoder's result averages over many roundings, and hardly shows these.
+WIDEST_BLOCKS = 8
 # Times a 4-bit code less its zero, this still fits a byte.
 MOST_MULTIPLIER = 15
 # Without them, a group's mean would turn into one outlier. These bits are the first of √2's fraction.
@@ -45,13 +47,14 @@ _LEAST_FACTOR = 2.0**-10
 _CHUNK_ROWS = 64
 
 
-def blocks_per_group(depth: int, bits: int, rows_are_coarse: bool) -> int:
+def blocks_per_group(depth: int, bits: int, rows_are_coarse: bool, wide_groups: bool = False) -> int:
     """As many as divide the depth's blocks, so that all groups are alike.
 
     Multipliers win back what wide groups cost 4-bit codes. 6-bit ones are for the matrices whose errors count most, and
     8-bit ones have no precision to spare beside rows that lose half a bit.
     """
-    most = NARROW_BLOCKS if bits == 6 or (bits == 8 and rows_are_coarse) else WIDE_BLOCKS
+    is_narrow = bits == 6 or (bits == 8 and rows_are_coarse)
+    most = NARROW_BLOCKS if is_narrow else WIDEST_BLOCKS if wide_groups and bits == 8 else WIDE_BLOCKS
     return max(count for count in range(1, most + 1) if ceil_div(depth, BLOCK) % count == 0)
 
 

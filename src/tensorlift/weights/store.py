@@ -27,8 +27,8 @@ WRITE_BYTES = 2 << 20
 Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterable[np.ndarray]]
 # Each is [experts, outputs, depth]. Either all are arrays of one type, or all are coded and stack with each other.
 Cubes = Sequence[Stored]
-# Gives cubes in a backend's form. Arrays are quantised to so many bits, if any.
-Packer = Callable[[Cubes, int | None], Iterable[np.ndarray]]
+# Gives cubes in a backend's form for their place.
+Packer = Callable[[Cubes, "Placed"], Iterable[np.ndarray]]
 # The packed matrices, the tables over positions, and the small weights that remain, such as norms and biases.
 # A prediction head reads its model's "matrices" too, and has a file for its own.
 StoredFile = Literal["matrices", "tables", "vectors", "head_matrices"]
@@ -39,7 +39,7 @@ class Forms(Protocol):
 
     def panels(self, dtype: FloatType, depth: int) -> Panels: ...
 
-    def quantised_panels(self, bits: int, depth: int) -> QuantisedPanels: ...
+    def quantised_panels(self, bits: int, depth: int, wide_groups: bool = False) -> QuantisedPanels: ...
 
 
 class Stack(NamedTuple):
@@ -48,15 +48,22 @@ class Stack(NamedTuple):
     matrices: tuple[Matrix, ...]
     bits: int | None
     in_rows: bool = False
+    wide_groups: bool = False
 
     @staticmethod
     def of(step: LookupStep | MatmulStep, bits: Mapping[Step, int]) -> "Stack":
-        matrices = (step.table,) if isinstance(step, LookupStep) else tuple(step.matrices.values())
-        return Stack(matrices, None if step.coding else bits.get(step), isinstance(step, LookupStep) and step.in_rows)
+        own_bits = None if step.coding else bits.get(step)
+        if isinstance(step, LookupStep):
+            return Stack((step.table,), own_bits, in_rows=step.in_rows)
+        return Stack(tuple(step.matrices.values()), own_bits, wide_groups=step.wide_groups)
+
+    def placed(self, cubes: Cubes) -> "Placed":
+        """At offset 0."""
+        return Placed.of(0, cubes, self.bits)._replace(in_rows=self.in_rows, wide_groups=self.wide_groups)
 
     def origin(self, statics: Statics) -> object:
         made_of = [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in self.matrices]
-        return self.bits, self.in_rows, made_of
+        return self.bits, self.in_rows, self.wide_groups, made_of
 
 
 class Placed(NamedTuple):
@@ -71,6 +78,7 @@ class Placed(NamedTuple):
     bits: int | None = None  # to which floats were quantised
     format: Format | None = None  # of coded matrices
     in_rows: bool = False
+    wide_groups: bool = False
 
     @staticmethod
     def of(offset: int, cubes: Cubes, bits: int | None) -> "Placed":
@@ -85,7 +93,9 @@ class Placed(NamedTuple):
             return forms.quantised_panels(form.bits, self.depth)._replace(blocks=form.group // BLOCK)
         if form:
             return CodedPanels.smallest(form, forms.panels("float32", self.depth).width, self.depth)
-        return panels_for(forms, self.dtype, self.depth, self.bits)
+        if self.bits:
+            return forms.quantised_panels(self.bits, self.depth, self.wide_groups)
+        return forms.panels(self.dtype, self.depth)
 
 
 class WeightFile:
@@ -132,19 +142,13 @@ def pack_stacks(
         file = WeightFile(opened)
         for stack in stacks:
             cubes = read(stack) if read else read_cubes(statics, stack.matrices)
-            offset = file.write(_in_rows(cubes) if stack.in_rows else packer(cubes, stack.bits))
-            places.append(Placed.of(offset, cubes, stack.bits)._replace(in_rows=stack.in_rows))
+            place = stack.placed(cubes)
+            places.append(place._replace(offset=file.write(packer(cubes, place))))
             del cubes  # Or two would be in memory while the next is read.
             progress(len(places), len(stacks))
         file.finish()
     (directory / _PLACES).write_bytes(msgspec.json.encode(places))
     (directory / _WIDENINGS).write_bytes(msgspec.json.encode(statics.widenings))
-
-
-def _in_rows(cubes: Cubes) -> Iterator[np.ndarray]:
-    (cube,) = cubes
-    assert isinstance(cube, np.ndarray)
-    return pack(list(cube), Panels(float_type(cube), 1, cube.shape[-1]))
 
 
 def read_places(directory: Path) -> list[Placed]:
@@ -164,8 +168,8 @@ def widening_notices(directory: Path) -> list[str]:
     ]
 
 
-def in_panels(forms: Forms, quantise: Quantise, cubes: Cubes, bits: int | None) -> Iterator[np.ndarray]:
-    panels = Placed.of(0, cubes, bits).panels(forms)
+def in_panels(forms: Forms, quantise: Quantise, cubes: Cubes, place: Placed) -> Iterator[np.ndarray]:
+    panels = place.panels(forms)
     if coded := [cube for cube in cubes if isinstance(cube, Coded)]:
         assert not isinstance(panels, Panels)
         yield from pack_coded(coded, panels) if isinstance(panels, CodedPanels) else pack_rotated(coded, panels)
@@ -176,10 +180,6 @@ def in_panels(forms: Forms, quantise: Quantise, cubes: Cubes, bits: int | None) 
         yield (factors := column_factors(arrays))
     for expert in zip(*arrays, strict=True):
         yield from pack(expert, panels) if isinstance(panels, Panels) else quantise(expert, panels, factors)
-
-
-def panels_for(forms: Forms, dtype: FloatType, depth: int, bits: int | None) -> Panels | QuantisedPanels:
-    return forms.quantised_panels(bits, depth) if bits else forms.panels(dtype, depth)
 
 
 def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> Cubes:

@@ -1,6 +1,8 @@
 """An encoder's attention, pooling and passes, against the reference."""
 
 import math
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -126,3 +128,25 @@ def test_inputs_are_checked_before_any_pass():
     ]:
         with pytest.raises(BadValueError, match=message):
             engine.encode(**good | bad)
+
+
+def test_solo_passes_stop_for_a_thread_that_waits():
+    sketch = marked(300)
+    engine, text = sketch.guarded(HOST), sketch.text(200 * 40)
+    expected, launch, counts = engine.encode([200] * 40, **text), engine.executable.launch_solo, []
+
+    def take_a_turn():
+        with engine.turns:
+            counts.append("other")
+
+    def launch_as_another_waits(*given):
+        if not counts:
+            threading.Thread(target=take_a_turn).start()
+            while not engine.turns.is_wanted.value:
+                time.sleep(0.001)
+        counts.append(launch(*given))
+        return counts[-1]
+
+    engine.executable.launch_solo = launch_as_another_waits
+    np.testing.assert_array_equal(engine.encode([200] * 40, **text), expected)
+    assert counts == [engine.threads, "other", 40 - engine.threads]

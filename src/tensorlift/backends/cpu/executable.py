@@ -1,21 +1,20 @@
 """An image bound to its machine code, weights and memory."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache, cached_property
-from itertools import chain, pairwise
-from typing import get_args
+from collections.abc import Mapping, Sequence
+from functools import cache
+from itertools import chain
 
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div
-from tensorlift.backends.arguments import flattened
 from tensorlift.backends.cpu import ceilings, jit, system
+from tensorlift.backends.cpu.call_table import CallTable
 from tensorlift.backends.cpu.memory import HOST
+from tensorlift.backends.cpu.solo import SOLO_FUNCTION
 from tensorlift.backends.cpu.targets import Target
-from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, CallList, NativeCall, Team
-from tensorlift.backends.image import SHORTLIST_CHUNK, Argument, Entry, Image, PassValue
+from tensorlift.backends.cpu.team import TEAM_FUNCTIONS, Team
+from tensorlift.backends.image import SHORTLIST_CHUNK, Image, PassValue
 from tensorlift.backends.protocol import Meter, Pass
 
 # A pass cannot be interrupted, so each is kept to about a second of one core's work per thread...
@@ -39,10 +38,12 @@ class CpuExecutable:
         """`team` is a number of threads, or another image's team. Two teams would spin on each other's cores."""
         self._image, self._ir, self._target = image, ir, target
         kernels = {call.kernel for entry in image.entries.values() for call in entry.calls}
+        kernels |= {SOLO_FUNCTION} if image.encoding else set()
         self._library = jit.Library(code, {*TEAM_FUNCTIONS, *kernels})
         self.team = team if isinstance(team, Team) else Team(self._library, team, image.scratch_bytes)
         self.team.reserve(image.scratch_bytes)
         self._arena = system.zeroed_memory(image.arena_bytes)
+        self._solo_arenas: list[np.ndarray] = []
         self._whole_head = np.ones(ceil_div(image.vocabulary, SHORTLIST_CHUNK), bool)
         self._whole_address = self._whole_head.ctypes.data
         self.stored: dict[str, np.ndarray] = {}
@@ -57,7 +58,7 @@ class CpuExecutable:
         image, library = self._image, self._library
         bases = {kind: memory.ctypes.data for kind, memory in {"arena": self._arena, **self.stored}.items()}
         # Each is made at its first pass, since most processes run only one entry point.
-        self.table = cache(lambda entry: _CallTable(image.entries[entry], library, bases))
+        self.table = cache(lambda entry: CallTable(image.entries[entry], library, bases))
 
     def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> np.ndarray:
         segments = array("q", chain([len(batch.segments)], *batch.segments))
@@ -94,10 +95,19 @@ class CpuExecutable:
         with table.starting_at(first_row):
             self.team.run(table.steps[step])
 
+    def launch_solo(self, entry: str, passes: Mapping[PassValue, np.ndarray], stop: int) -> int:
+        """Returns how many of the passes have run. It leaves the usual arena as it is."""
+        while len(self._solo_arenas) < self.team.threads:
+            self._solo_arenas.append(system.zeroed_memory(self._image.arena_bytes))
+        return self.table(entry).run_solo(self.team, passes, [x.ctypes.data for x in self._solo_arenas], stop)
+
     def pass_rows(self, position: int, share: float) -> int:
+        return min(max(self.rows_in_time(position, share), MIN_PASS_ROWS), self._image.max_rows)
+
+    def rows_in_time(self, position: int, share: float) -> int:
+        """How many the team computes in this share of the usual time."""
         per_row = 1 + self._cycles_per_row + position * self._cycles_per_key
-        rows = int(share * PASS_CYCLES_PER_THREAD * self.team.threads / per_row)
-        return min(max(rows, MIN_PASS_ROWS), self._image.max_rows)
+        return int(share * PASS_CYCLES_PER_THREAD * self.team.threads / per_row)
 
     def to_host(self, values: np.ndarray) -> np.ndarray:
         return values
@@ -108,46 +118,3 @@ class CpuExecutable:
 
     def listing(self, assembly: bool) -> str:
         return (jit.assembly if assembly else jit.optimised)(self._ir.tobytes().decode(), self._target)
-
-
-class _CallTable:
-    """An entry point's calls and the int64 slots of their arguments, as native code reads them."""
-
-    def __init__(self, entry: Entry, library: jit.Library, bases: Mapping[str, int]) -> None:
-        by_call = [flattened(call.arguments) for call in entry.calls]
-        arguments = [argument for own in by_call for argument in own]
-        self._arguments = np.array([bases.get(x.kind, 0) + x.value for x in arguments], np.int64)
-        kinds = np.array([argument.kind for argument in arguments])
-        self._offsets, self._strides = self._arguments.copy(), np.array([x.stride for x in arguments], np.int64)
-        self._slots = {kind: np.flatnonzero(kinds == kind) for kind in get_args(PassValue)}
-        self._values: dict[PassValue, int] = {}
-
-        calls, address = [], self._arguments.ctypes.data
-        for call, own in zip(entry.calls, by_call, strict=True):
-            weights = call.arguments.get("weights")
-            file = weights.kind if isinstance(weights, Argument) and call.stream.items else "matrices"
-            stream = bases[file] + call.stream.offset, call.stream.items, call.stream.item_bytes
-            calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
-            address += 8 * len(own)
-        self.schedule, self._calls = CallList(calls), calls
-        self._step_starts = [number for number, call in enumerate(entry.calls) if call.starts_step]
-
-    @cached_property
-    def steps(self) -> list[CallList]:
-        return [CallList(self._calls[start:end]) for start, end in pairwise([*self._step_starts, len(self._calls)])]
-
-    def fill(self, values: dict[PassValue, int]) -> None:
-        for kind, value in values.items():
-            if value != self._values.pop(kind, None):
-                slots = self._slots[kind]
-                self._arguments[slots] = self._offsets[slots] + value if kind == "marks" else value
-            self._values[kind] = value
-
-    @contextmanager
-    def starting_at(self, row: int) -> Iterator[None]:
-        unmoved = self._arguments.copy()
-        try:
-            self._arguments += row * self._strides
-            yield
-        finally:
-            self._arguments[:] = unmoved

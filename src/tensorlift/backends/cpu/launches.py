@@ -29,6 +29,7 @@ from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.scan import ScanKernel
 from tensorlift.backends.cpu.kernels.staging import StageKernel
 from tensorlift.backends.cpu.kernels.text_attention import TextAttentionKernel
+from tensorlift.backends.cpu.solo import add_solo_function
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.backends.cpu.values import CACHE_LINE, Int, Pointer
 from tensorlift.backends.image import MAX_ROWS, PAGE_TOKENS, Argument, Stream
@@ -65,6 +66,8 @@ class CpuLauncher(Launcher[Emitter]):
         self._target, self.module = target, Module(target)
         self._names: dict[Hashable, str] = {}
         add_team_functions(self.module)
+        if plan.encoding:
+            add_solo_function(self.module)
 
     def define(self, launch: Launch[Emitter]) -> str:
         types: Named[type] = mapped(launch.arguments, lambda x: Pointer if x.is_pointer else Int)
@@ -163,7 +166,8 @@ class CpuLauncher(Launcher[Emitter]):
         runs = tuple((name, Runs.of(View.shared(x.columns) if x.is_shared else x)) for name, x in biases.items())
         bases = {name: self.start(x) if x.is_shared else self._base(x) for name, x in biases.items()}
         # Beside quantised matmuls, the rounding to bfloat16 is too small to show.
-        dtype = "bfloat16" if self.bits or step.cache_type == "bfloat16" else "float32"
+        is_quantised = self.bits or any(isinstance(x, steps.MatmulStep) and x.coding for x in self.plan.steps)
+        dtype = "bfloat16" if is_quantised or step.cache_type == "bfloat16" else "float32"
         kernel = TextAttentionKernel(q, k, v, step.scale, step.softcap, step.mask, dtype, runs, step.buckets)
         operands = dict(q=self._base(step.q), keys=self._base(step.k), values=self._base(step.v))
         cost = costs.text_attention(step, dtype)

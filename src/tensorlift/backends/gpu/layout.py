@@ -16,7 +16,7 @@ from tensorlift.checkpoint.coded import Coded
 from tensorlift.errors import TensorliftError
 from tensorlift.plan.statics import float_type
 from tensorlift.weights.quantised import BLOCK, QuantisedPanels, column_factors
-from tensorlift.weights.store import Cubes, Quantise
+from tensorlift.weights.store import Cubes, Placed, Quantise
 
 # Rows start on the widest load.
 _LOAD_BYTES = 16
@@ -63,14 +63,14 @@ def rotation(bits: int) -> np.ndarray:
     return matrix if bits == 8 else matrix[:, np.arange(BLOCK).reshape(-1, 2, 4).mT.ravel()]
 
 
-def in_rows(quantise: Quantise, stored: Cubes, bits: int | None) -> Iterator[np.ndarray]:
+def in_rows(quantise: Quantise, stored: Cubes, place: Placed) -> Iterator[np.ndarray]:
     if isinstance(first := stored[0], Coded):
         raise TensorliftError(
             f"weights stored in {first.format.name} run only on a CPU. Use the CPU, or an unquantised checkpoint"
         )
     cubes = [cube for cube in stored if isinstance(cube, np.ndarray)]
-    layout = Layout(float_type(cubes[0]), stored_bits(bits), len(cubes[0]), len(cubes), *cubes[0].shape[1:])
-    if bits:
+    layout = Layout(float_type(cubes[0]), stored_bits(place.bits), len(cubes[0]), len(cubes), *cubes[0].shape[1:])
+    if place.bits:
         yield (factors := column_factors(cubes))
     for matrix in (matrix for expert in zip(*cubes, strict=True) for matrix in expert):
         for start in range(0, len(matrix), _ROWS_PER_WRITE):

@@ -126,7 +126,7 @@ class TargetWithTiles(Target):
 
     def unit(self, dtype: str) -> MatrixUnit:
         if dtype in ("float32", "float16"):
-            return self.vector_unit(dtype)
+            return super().unit(dtype)
         return MatrixUnit(
             dtype="bfloat16" if dtype == "bfloat16" else "byte",
             height=2 * SIDE,

@@ -85,8 +85,8 @@ class Target:
         unit = self.unit(dtype)
         return Panels(dtype, unit.width, depth, unit.steps)
 
-    def quantised_panels(self, bits: int, depth: int) -> QuantisedPanels:
-        blocks = blocks_per_group(depth, bits, rows_are_coarse=self.integer_unit(bits).adds_pairs)
+    def quantised_panels(self, bits: int, depth: int, wide_groups: bool = False) -> QuantisedPanels:
+        blocks = blocks_per_group(depth, bits, self.integer_unit(bits).adds_pairs, wide_groups)
         return QuantisedPanels(bits, self.unit(f"int{bits}").width, depth, blocks)
 
     @property

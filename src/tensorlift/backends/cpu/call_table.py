@@ -1,0 +1,82 @@
+"""An entry point's calls and the int64 slots of their arguments, as native code reads them."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import get_args
+
+import numpy as np
+
+from tensorlift.backends.arguments import flattened
+from tensorlift.backends.cpu import jit
+from tensorlift.backends.cpu.solo import SOLO_FUNCTION, Solo
+from tensorlift.backends.cpu.team import CallList, NativeCall, Team
+from tensorlift.backends.image import Argument, Entry, PassValue
+
+
+class CallTable:
+    def __init__(self, entry: Entry, library: jit.Library, bases: Mapping[str, int]) -> None:
+        by_call = [flattened(call.arguments) for call in entry.calls]
+        arguments = [argument for own in by_call for argument in own]
+        self._library, self._arena = library, bases["arena"]
+        self._unfilled = np.array([bases.get(x.kind, 0) + x.value for x in arguments], np.int64)
+        self._arguments, self._strides = self._unfilled.copy(), np.array([x.stride for x in arguments], np.int64)
+        kinds = np.array([argument.kind for argument in arguments])
+        self._slots = {kind: np.flatnonzero(kinds == kind) for kind in (*get_args(PassValue), "arena")}
+        self._values: dict[PassValue, int] = {}
+
+        self._calls, first_slots = [], list(accumulate(map(len, by_call), initial=0))
+        for call, slot in zip(entry.calls, first_slots, strict=False):
+            weights = call.arguments.get("weights")
+            file = weights.kind if isinstance(weights, Argument) and call.stream.items else "matrices"
+            stream = bases[file] + call.stream.offset, call.stream.items, call.stream.item_bytes
+            address = self._arguments.ctypes.data + 8 * slot
+            self._calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
+        self.schedule = CallList(self._calls)
+        self._step_starts = [number for number, call in enumerate(entry.calls) if call.starts_step]
+        # For solo passes, which find a call's arguments by their first slot.
+        self._solo_calls = self.schedule.calls.copy()
+        self._solo_calls[:, 1] = first_slots[:-1]
+
+    @cached_property
+    def steps(self) -> list[CallList]:
+        return [CallList(self._calls[start:end]) for start, end in pairwise([*self._step_starts, len(self._calls)])]
+
+    def fill(self, values: dict[PassValue, int]) -> None:
+        for kind, value in values.items():
+            if value != self._values.pop(kind, None):
+                slots = self._slots[kind]
+                self._arguments[slots] = self._unfilled[slots] + value
+            self._values[kind] = value
+
+    @contextmanager
+    def starting_at(self, row: int) -> Iterator[None]:
+        unmoved = self._arguments.copy()
+        try:
+            self._arguments += row * self._strides
+            yield
+        finally:
+            self._arguments[:] = unmoved
+
+    def run_solo(self, team: Team, passes: Mapping[PassValue, np.ndarray], arenas: list[int], stop: int) -> int:
+        """Runs the passes in order until the word at `stop` is set, and returns how many have run."""
+        sources, columns = np.zeros_like(self._unfilled), list(passes.values())
+        values = np.column_stack([np.zeros_like(columns[0]), *columns]).astype(np.int64)
+        for source, kind in [(-1, "arena"), *enumerate(passes, 1)]:
+            sources[self._slots[kind]] = source
+        arrays = {
+            Solo.VALUES: values,
+            Solo.ARENAS: np.array(arenas, np.int64) - self._arena,
+            Solo.CALLS: self._solo_calls,
+            Solo.ARGUMENTS: self._unfilled,
+            Solo.SOURCES: sources,
+            Solo.SPARE: np.empty((team.threads, len(sources)), np.int64),
+        }
+        table = np.zeros(Solo.SLOTS, np.int64)
+        table[list(arrays)] = [array.ctypes.data for array in arrays.values()]
+        table[[Solo.PASSES, Solo.VALUE_COUNT]] = values.shape
+        table[[Solo.STOP, Solo.ARGUMENT_COUNT]] = stop, len(sources)
+        table[Solo.CALLS_END] = table[Solo.CALLS] + self._solo_calls.nbytes
+        team.run(CallList([NativeCall(self._library[SOLO_FUNCTION], table.ctypes.data, waits=True)]))
+        return int(table[Solo.NEXT])
