@@ -19,7 +19,7 @@ from benchmarks.servers import CHAT, EMBEDDINGS, RERANK, TEXT, send, tensorlift_
 from examples import ask_documents
 from tensorlift.cli.serve import serve
 from tensorlift.errors import TensorliftError
-from tensorlift.server import runner, settings
+from tensorlift.server import runner
 from tensorlift.server.app import build_app
 from tensorlift.server.catalog import Catalog
 from tensorlift.server.gate import Gate
@@ -141,11 +141,11 @@ def test_documents_as_objects(server, reranker):
         (EMBEDDINGS, {"input": ["a", 5]}, "input", "all strings"),
         (EMBEDDINGS, {"input": [[2, 3], [40, 50]]}, "input", r"input\[1\].*\[2, \.\.\., 3\].*check_embedding_ctx"),
         (EMBEDDINGS, {"input": [[]]}, "input", "special tokens"),
-        (EMBEDDINGS, {"input": [2, 100_000, 3]}, "input", r"input\[0\] has a token id outside"),
+        (EMBEDDINGS, {"input": [2, 100_000, 3]}, "input", r"`input\[0\]` has a token id outside"),
         (EMBEDDINGS, {"input": [2, *[9] * CONTEXT, 3]}, "input", f"context is {CONTEXT}"),
         (EMBEDDINGS, {"input": [""] * 10_001}, "input", "may have 10,000"),
         (EMBEDDINGS, {"input": [1] * 2_200_000}, None, "more than 2,100,000 items"),
-        (EMBEDDINGS, {"input": [LONG] * 30}, "input", "more than 1,000 tokens"),
+        (RERANK, {"query": "a" * 100_000, "documents": ["b"] * 161}, "documents", "over 16,000,000 characters"),
         (EMBEDDINGS, {"input": "\ud800"}, None, "JSON"),
         (EMBEDDINGS, {"input": "a", "dimensions": WIDTH + 1}, "dimensions", f"has {WIDTH}"),
         (EMBEDDINGS, {"input": "a", "encoding_format": "int8"}, "encoding_format", "does not support"),
@@ -161,8 +161,7 @@ def test_documents_as_objects(server, reranker):
     ],
     ids=range(21),
 )
-def test_refusals(server, monkeypatch, path, body, param, cause):
-    monkeypatch.setattr(settings, "MAX_ENCODED_TOKENS", 1000)
+def test_refusals(server, path, body, param, cause):
     status, answer = server.call(path, body)
     assert (status, answer["error"]["param"]) == (400, param) and re.search(cause, answer["error"]["message"])
 
@@ -284,7 +283,7 @@ def test_which_flags_go_to_which_model(folders, monkeypatch):
         def record(name, weights, *_, context, **more):
             found.append((weights, context, more.get("adapter"), more.get("draft")))
 
-        monkeypatch.setattr("tensorlift.cli.serve.load_encoder", record)
+        monkeypatch.setattr("tensorlift.cli.output.load_encoder", record)
         monkeypatch.setattr("tensorlift.cli.output.load", record)
         serve([str(folders[x]) for x in order], port=0, **flags)
         return found

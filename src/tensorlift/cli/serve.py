@@ -8,18 +8,16 @@ import typer
 
 from tensorlift.backends.image import MAX_ROWS
 from tensorlift.cli import options
-from tensorlift.cli.output import ProgressBar, load_with_draft
+from tensorlift.cli.output import load_encoder_showing_progress, load_showing_progress, load_with_draft
 from tensorlift.decoding.modes import check_options
 from tensorlift.encoding.encoder import Encoder
 from tensorlift.errors import BadValueError, TensorliftError
-from tensorlift.loading import is_encoder, load_encoder
+from tensorlift.loading import is_encoder
 from tensorlift.model import Model
 from tensorlift.server.settings import Settings
 from tensorlift.weights.precision import ENCODER_WEIGHT_TYPES
 
 _DEFAULTS = Settings("")
-# An encoder takes none of these.
-_OF_LANGUAGE_MODELS = ("device", "long_rope", "calibrate", "bits", "kv")
 
 
 @options.grouped()
@@ -122,31 +120,21 @@ def _load_all(
     encoders = [is_encoder(model, revision=own.revision) for model, own in zip(models, flags, strict=True)]
     if encoders[0] and (loading.adapter or draft):
         raise BadValueError(f"--adapter and --draft are for the first MODEL, and {models[0]} is an encoder")
-    for flag in _OF_LANGUAGE_MODELS if all(encoders) else ():
-        if getattr(loading, flag) != getattr(options.Loading(), flag):
-            raise BadValueError(f"--{flag.replace('_', '-')} is for language models, and there are only encoders")
     loaded: list[Model | Encoder] = []
     drafter = None
     for model, own, is_an_encoder in zip(models, flags, encoders, strict=True):
         if is_an_encoder:
-            # A chat's context is no length for a text to be embedded, which the checkpoint sets.
-            loaded.append(_load_encoder(model, own if all(encoders) else own._replace(context=None), encoder_weights))
+            loaded.append(load_encoder_showing_progress(model, _for_encoder(own, encoder_weights, not all(encoders))))
         elif loaded:
-            loaded.append(load_with_draft(model, own, None)[0])
+            loaded.append(load_showing_progress(model, *own))
         else:
             first, drafter = load_with_draft(model, own, draft)
             loaded.append(first)
     return loaded, drafter
 
 
-def _load_encoder(model: str, loading: options.Loading, weights: str | None) -> Encoder:
-    with ProgressBar() as progress:
-        return load_encoder(
-            model,
-            weights or ("int8" if loading.weights == "int4" else loading.weights),
-            loading.threads,
-            context=loading.context,
-            progress=progress,
-            revision=loading.revision,
-            trust_remote_code=loading.trust_remote_code,
-        )
+def _for_encoder(loading: options.Loading, weights: str | None, has_language_model: bool) -> options.Loading:
+    """A language model's flags are not the encoder's to refuse, and a chat's context is no length for its texts."""
+    dropped = (*options.NOT_FOR_ENCODERS, "context") if has_language_model else ()
+    loading = loading._replace(**{flag: options.Loading._field_defaults[flag] for flag in dropped})
+    return loading._replace(weights=weights or ("int8" if loading.weights == "int4" else loading.weights))

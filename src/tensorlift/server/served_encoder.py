@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorlift.encoding.encoder import Encoded, Encoder
 from tensorlift.encoding.tokenizer import Tokens
-from tensorlift.errors import PromptTooLongError, TensorliftError
+from tensorlift.errors import BadInputError, TensorliftError
 from tensorlift.server import settings as limits
 from tensorlift.server.dialects.encoding import EncodingRequest
 from tensorlift.server.dialects.tokens import DetokenizeRequest, TokenizeRequest
@@ -60,18 +60,15 @@ class ServedEncoder(Listed):
         return Encoded(self.encoder.scores(rows) if self.task == "rerank" else rows, tokens.lengths, tokens.cut)
 
     def _slices(self, body: EncodingRequest) -> Iterator[Tokens]:
-        encoder, field, count = self.encoder, body.inputs_field, 0
+        encoder, field = self.encoder, body.inputs_field
         if body.prompt_name is not None and body.prompt_name not in encoder.prompts:
             known = ", ".join(f"`{x}`" for x in encoder.prompts) or "none"
             raise ApiError(400, f"`prompt_name` must name one of the model's prompts. It has {known}", "prompt_name")
         try:
-            for tokens in encoder.tokenize(encoder.methods[0], body.inputs(encoder), prompt_name=body.prompt_name):
-                if (count := count + len(tokens.ids)) > limits.MAX_ENCODED_TOKENS:
-                    message = f"`{field}` makes more than {limits.MAX_ENCODED_TOKENS:,} tokens. Send it in parts"
-                    raise ApiError(400, message, field, "max_tokens_per_request")
-                yield tokens
+            yield from encoder.tokenize(encoder.methods[0], body.inputs(encoder), prompt_name=body.prompt_name)
         except ApiError:
             raise
+        except BadInputError as error:
+            raise ApiError(400, f"`{field}[{error.place}]` {error.problem}", field) from error
         except TensorliftError as error:
-            code = "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
-            raise ApiError(400, str(error).replace("texts[", f"{field}[", 1), field, code) from error
+            raise ApiError(400, str(error), field) from error

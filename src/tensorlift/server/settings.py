@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 MAX_BODY_BYTES = 4 << 20
 # Of one request to an encoder. LangChain sends 1,000 texts at a time, of up to 4,000 characters by default.
-MAX_ENCODER_BODY_BYTES, MAX_ENCODED_TEXTS, MAX_ENCODED_TOKENS = 16 << 20, 10_000, 2_000_000
-MAX_QUERY_CHARACTERS = 100_000
+MAX_ENCODER_BODY_BYTES, MAX_ENCODED_TEXTS = 16 << 20, 10_000
+# Of a query to a reranker: alone, and counted once for each document.
+MAX_QUERY_CHARACTERS, MAX_REPEATED_QUERY_CHARACTERS = 100_000, 16_000_000
 # A request to an encoder takes a further place in the queue for each so many bytes of its texts.
 BYTES_PER_PLACE = 1 << 20
 # Of all bodies that have not yet arrived whole and been parsed. Past that, only small ones are read.

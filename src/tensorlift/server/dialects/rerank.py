@@ -34,6 +34,9 @@ class RerankRequest(EncodingRequest, kw_only=True):
 
     def __post_init__(self) -> None:
         self.check_count()
+        if len(self.query) * self.count > (most := settings.MAX_REPEATED_QUERY_CHARACTERS):
+            message = f"`query` is read with each document, which makes over {most:,} characters. Send fewer documents"
+            raise ApiError(400, message, "documents")
 
     @property
     def count(self) -> int:
