@@ -18,6 +18,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -30,6 +31,7 @@ from tensorlift.checkpoint.coded import Format
 from tensorlift.checkpoint.files import EXPORT, EXPORT_PROGRAM
 from tensorlift.exports.reading import shard_name
 from tensorlift.exports.tensors import coded_fields
+from tensorlift.loading import is_encoder
 from tensorlift.specs.generic import MapOp
 from tests.backends.guards.passes import Layout
 
@@ -46,7 +48,9 @@ MODELS: dict[str, tuple[str, dict[str, Any], str]] = {
     "scan": ("mamba", _ONE, "auto"),
 }
 # These were built spec by spec, and have what no small model does.
-RELEASED = {name: Path(__file__).parents[1] / "tests/exports/released" / name for name in ("1-specs", "1-preview")}
+RELEASED = {
+    name: Path(__file__).parents[1] / "tests/exports/released" / name for name in ("1-specs", "1-preview", "2-encoder")
+}
 _MOST_REFITTED = 1 << 22
 _NUMBERS = (0, 1, -1, 2, 3, 17, 1 << 15, 1 << 24, (1 << 31) + 1, 1 << 64, -(1 << 40))
 _FLOATS = (0.0, -0.0, -1.0, 0.5, 1e-45, 3e38, -1e300, 1e7)
@@ -185,12 +189,14 @@ def write_mutant(original: Path, folder: Path, seed: str) -> str:
 def run_between_guards(folder: Path) -> Outcome:
     try:
         with (layout := Layout()).recording(), warnings.catch_warnings(action="ignore"):
-            model = tensorlift.load(folder, threads=1)
+            model = (tensorlift.load_encoder if is_encoder(folder) else tensorlift.load)(folder, threads=1)
     except tensorlift.TensorliftError as error:
         # The plan's own exceptions are caught as a last resort, and name no cause.
         is_clear = "cannot be compiled: " not in str(error) and str(error).replace("\n", "").isprintable()
         return Outcome("refused" if is_clear else "unclear", str(error))
     layout.guard(model.engine)
+    if isinstance(model, tensorlift.Encoder):
+        return _encode(model)
     image, sequence = model.engine.image, model.sequence()
     last = image.id_limit - 1
     first = next(token for token in range(last, -1, -1) if token not in image.padding)
@@ -200,6 +206,16 @@ def run_between_guards(folder: Path) -> Outcome:
         sequence.preview(ids[3:])
     for token in ids[3:]:
         sequence.commit([token])
+    return Outcome("ran")
+
+
+def _encode(encoder: tensorlift.Encoder) -> Outcome:
+    """The highest value of each input, in a text of one token and in a longer one."""
+    engine, lengths = encoder.engine, [1, min(encoder.context, 24)]
+    marks = {name: [limit - 1] * sum(lengths) for name, limit in engine.encoding.marks.items()}
+    engine.encode(lengths, [engine.image.id_limit - 1] * sum(lengths), **marks)
+    with suppress(tensorlift.TensorliftError):  # Its tokenizer may not suit it any more.
+        encoder.run(encoder.methods[0], ["Why is the sky blue?"])
     return Outcome("ran")
 
 

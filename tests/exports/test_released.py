@@ -5,6 +5,7 @@ Each logits.npy has the float64 reference's logits for the ids 0 to 5, from the 
 1-weights   float32, bfloat16 and float16; our rotated 4, 6 and 8 bits in groups of 3 to 5 blocks; publishers' formats
 1-specs     every kind of spec, and each of attention's options
 1-preview   a block-diffusion model's preview; preview.npy is what the kernels gave for the ids 3 to 5 after 0 to 2
+2-encoder   pooling, marks and biases to both sides; test_encoders.py runs it
 
 format1, beside them, is a whole model with a tokenizer, a template and tables over positions.
 """
