@@ -5,9 +5,9 @@ import base64
 import json
 import re
 import signal
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Event
 
 import numpy as np
 import openai
@@ -19,7 +19,8 @@ from benchmarks.servers import CHAT, EMBEDDINGS, RERANK, TEXT, send, tensorlift_
 from examples import ask_documents
 from tensorlift.cli.serve import serve
 from tensorlift.errors import TensorliftError
-from tensorlift.server import runner
+from tensorlift.runtime.texts import PassTables
+from tensorlift.server import encoder_runner, runner
 from tensorlift.server.app import build_app
 from tensorlift.server.catalog import Catalog
 from tensorlift.server.gate import Gate
@@ -190,45 +191,61 @@ def test_language_models_share_the_memory_and_need_names_that_differ(models):
 
 
 @contextmanager
-def held_passes(engine):
-    """Keeps each pass's lengths. The first waits until the event is set."""
-    passes, may_run, encode = [], threading.Event(), engine.encode
+def held(engine):
+    """Keeps each batch's lengths. The first waits until the event is set."""
+    batches, may_run, encode = [], Event(), engine.encode
 
-    def held(lengths, ids, **marks):
-        passes.append(lengths.tolist())
+    def waiting(lengths, ids, **marks):
+        batches.append(lengths.tolist())
         may_run.wait()
         return encode(lengths, ids, **marks)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "encode", held)
+        patch.setattr(engine, "encode", waiting)
         try:
-            yield passes, may_run
+            yield batches, may_run
         finally:
             may_run.set()
 
 
-def test_small_requests_overtake_large_ones_and_share_a_pass(server, embedder):
-    with ThreadPoolExecutor(6) as pool, held_passes(embedder.engine) as (passes, may_run):
-        large = [pool.submit(vectors, server, input=[LONG] * 1000) for _ in range(3)]
-        wait_for(server, **of(NAMES[0], encoding=3))
+def test_smaller_requests_overtake_larger_ones_and_share_a_batch(embedder, monkeypatch):
+    monkeypatch.setattr(encoder_runner, "SMALL_REQUEST_TOKENS", 10**6)
+    with serving({"e": embedder}) as server, ThreadPoolExecutor(6) as pool, held(embedder.engine) as (batches, may_run):
+        large = [pool.submit(vectors, server, input=[LONG] * 200) for _ in range(3)]
+        wait_for(server, encoding=3)
         small = [pool.submit(vectors, server, input="a " * count) for count in (1, 2, 3)]
-        wait_for(server, **of(NAMES[0], encoding=6))
+        wait_for(server, encoding=6)
         may_run.set()
         results = [x.result() for x in (*small, *large)]
-    assert {3, 4, 5} <= {*passes[1], *passes[2]} and len(passes) > 10
+    assert {3, 4, 5} <= set(batches[1]) and len(batches) > 10
     np.testing.assert_array_equal(np.concatenate(results[:3]), embedder.embed(["a", "a a", "a a a"]))
     assert (np.concatenate(results[3:]) == embedder.run("embed", [LONG]).values).all()
 
 
+def test_a_query_and_a_reply_pass_a_long_text_between_its_steps(models, tmp_path, monkeypatch):
+    encoder, text = tensorlift.load_encoder(write_embedder(tmp_path, context=2100), threads=2), "the sky " * 1040
+    expected, has_begun, may_go_on, narrow = encoder.embed([QUERY, text]), Event(), Event(), PassTables.narrow
+    monkeypatch.setattr(PassTables, "narrow", lambda *rows: (has_begun.set(), may_go_on.wait(), narrow(*rows)))
+    with serving({"chat": models["org/chat"], "e": encoder}) as server, ThreadPoolExecutor(1) as pool:
+        long = pool.submit(vectors, server, input=text)
+        try:
+            assert has_begun.wait(60) and server.call(TEXT, {"prompt": "x"})[0] == 200
+            short = vectors(server, input=QUERY)
+        finally:
+            may_go_on.set()
+        np.testing.assert_array_equal([*short, *long.result()], expected)
+
+
 def test_a_client_that_leaves_stops_its_work_and_frees_its_place(embedder):
-    with serving({"e": embedder}, slots=1, queue=0) as server, held_passes(embedder.engine) as (passes, may_run):
+    with serving({"e": embedder}, slots=1, queue=0) as server, held(embedder.engine) as (batches, may_run):
         with server.connect() as connection:
             send(connection, EMBEDDINGS, {"input": [LONG] * 1000})
             wait_for(server, encoding=1)
             assert server.call(EMBEDDINGS, {"input": "a"})[0] == 429
         wait_for(server, encoding=0)
         may_run.set()
-        assert len(vectors(server, input="a")) == 1 and len(passes) <= 2 and server.metrics()["cancelled_total"] == 1
+        wait_for(server, cancelled_total=1)
+        assert len(vectors(server, input="a")) == 1 and len(batches) <= 2
 
 
 @pytest.mark.parametrize("encode", [None, lambda lengths, *_, **__: np.full((len(lengths), WIDTH), np.nan)])

@@ -24,7 +24,7 @@ _DEFAULTS = Settings("")
 def serve(
     models: Annotated[
         list[str],
-        typer.Argument(metavar="MODEL...", help="Language models, embedders and rerankers: hub ids, folders or files."),
+        typer.Argument(metavar="MODEL", help="Language models, embedders and rerankers: hub ids, folders or files."),
     ],
     host: Annotated[str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,

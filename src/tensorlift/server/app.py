@@ -117,6 +117,7 @@ def build_app(served: Catalog | Listed, settings: Settings, gate: Gate) -> FastA
 
     def add_post(path: str, kind: type[Body], respond: Callable[[Any, Any], Response]) -> None:
         async def endpoint(request: Request) -> Response:
+            catalog.require(kind.task)
             async with gate.body_of(request, kind.most_bytes) as raw:
                 body = kind.parse(raw) if len(raw) <= SMALL_BODY_BYTES else await _on(parsing, kind.parse, raw)
             model = catalog.find(body.model, body.needs)

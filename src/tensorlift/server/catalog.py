@@ -38,14 +38,19 @@ class Catalog:
     def __len__(self) -> int:
         return len(self._models)
 
+    def require(self, task: Task | None) -> None:
+        """Without a model for it, a route is not there."""
+        if task and all(x.task != task for x in self):
+            message = f"this server has no {_KINDS[task]}. Add one to the models of `tensorlift serve`"
+            raise ApiError(404, message, "model", "model_not_found")
+
     def find(self, name: str, task: Task | None = None) -> Listed:
         """With no name, the first that does the task."""
+        self.require(task)
         able = [x for x in self if task in (None, x.task)]
-        found = self._named(name) if name else (able or self._models)[0]
-        if task and found not in able:
-            kind = _KINDS[task]
-            advice = f"Use {_listing(able, 'or')}" if able else f"This server has no {kind}"
-            message = f"the {_KINDS[found.task]} `{found.name}` cannot answer on this route. {advice}"
+        found = self._named(name) if name else able[0]
+        if found not in able:
+            message = f"the {_KINDS[found.task]} `{found.name}` cannot answer on this route. Use {_listing(able, 'or')}"
             raise ApiError(400, message, "model", "model_not_supported")
         return found
 

@@ -26,6 +26,7 @@ _COUNTERS = {
     "accepted_tokens": "Drafts that stood.",
     "cancelled": "Choices, or requests to an encoder, dropped before their end.",
     "preempted": "Times that a choice went back to the queue for lack of memory.",
+    "batches": "Batches of texts that an encoder has read.",
     "encoded_texts": "Texts and pairs that an encoder has read.",
     "encoded_tokens": "Tokens that an encoder has read.",
     "truncated_texts": "Texts and pairs that were cut to fit an encoder.",

@@ -1,6 +1,7 @@
 """The thread that runs a language model's scheduler, and how the event loop talks to it."""
 
 import asyncio
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from time import perf_counter
@@ -16,7 +17,7 @@ from tensorlift.runtime.loaded import LoadedImage
 from tensorlift.runtime.turns import Turns
 from tensorlift.server.errors import ApiError, failure, shutting_down
 from tensorlift.server.settings import Settings
-from tensorlift.server.worker import Worker
+from tensorlift.server.worker import Lane, Worker
 
 EventQueue = asyncio.Queue[Piece | ApiError]
 
@@ -32,7 +33,8 @@ _COUNTERS = (
 class Runner(Worker):
     def __init__(self, model: Model, settings: Settings, others: Sequence[LoadedImage] = ()) -> None:
         """`others` are the server's other models. The language models get equal shares of the memory."""
-        super().__init__(settings)
+        self._wake = threading.Event()
+        super().__init__(settings, Lane(self._has_work, self._take_turn, self._wake))
         self._engine = engine = model.engine
         draft = model.drafting_engine(Options(decode=settings.decode, draft=settings.draft))
         limit = settings.memory_mb << 20 if settings.memory_mb else default_bytes(engine, draft, *others)

@@ -9,10 +9,11 @@ from tensorlift.encoding.encoder import Encoded, Encoder
 from tensorlift.encoding.tokenizer import Tokens
 from tensorlift.errors import BadInputError, TensorliftError
 from tensorlift.server import settings as limits
+from tensorlift.server.batcher import joined
 from tensorlift.server.dialects.encoding import EncodingRequest
 from tensorlift.server.dialects.tokens import DetokenizeRequest, TokenizeRequest
 from tensorlift.server.dialects.writer import Json
-from tensorlift.server.encoder_runner import EncoderRunner, joined
+from tensorlift.server.encoder_runner import EncoderRunner
 from tensorlift.server.errors import ApiError
 from tensorlift.server.listed import Listed
 from tensorlift.server.settings import Settings
@@ -28,7 +29,7 @@ class ServedEncoder(Listed):
                 "rerankers. Use tensorlift.load_encoder(...).classify"
             )
         super().__init__(settings.name, task, encoder.context)
-        self.encoder, self.runner = encoder, EncoderRunner(encoder.engine, settings)
+        self.encoder, self.runner = encoder, EncoderRunner(encoder, settings)
 
     @property
     def card(self) -> Json:

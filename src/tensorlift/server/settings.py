@@ -9,6 +9,8 @@ MAX_ENCODER_BODY_BYTES, MAX_ENCODED_TEXTS = 16 << 20, 10_000
 MAX_QUERY_CHARACTERS, MAX_REPEATED_QUERY_CHARACTERS = 100_000, 16_000_000
 # A request to an encoder takes a further place in the queue for each so many bytes of its texts.
 BYTES_PER_PLACE = 1 << 20
+# A request of so few tokens waits for no larger one.
+SMALL_REQUEST_TOKENS = 2048
 # Of all bodies that have not yet arrived whole and been parsed. Past that, only small ones are read.
 MAX_ARRIVING_BYTES, SMALL_BODY_BYTES = 128 << 20, 64 << 10
 # Objects, arrays and keys, and their nesting. Both are above what the largest schema that is taken has.

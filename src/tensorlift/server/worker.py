@@ -1,36 +1,48 @@
-"""What the runners of language models and of encoders share: a thread, and room for so many requests."""
+"""What the runners of language models and of encoders share: threads, and room for so many requests."""
 
 import asyncio
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from typing import NamedTuple
 
 from tensorlift.server.errors import ApiError
 from tensorlift.server.settings import Settings
 
 
+class Lane(NamedTuple):
+    """What one thread does. It sleeps while it has no work, until `wake` is set."""
+
+    has_work: Callable[[], object]
+    take_turn: Callable[[asyncio.AbstractEventLoop], None]
+    wake: threading.Event
+
+
 class Worker:
     """Its public methods are for the event loop's thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *lanes: Lane) -> None:
         self.capacity, self.reserved = settings.slots + settings.queue, 0
-        self._wake = threading.Event()
-        self._is_stopped = False
+        self._lanes, self._is_stopped = lanes, False
 
     @asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
-        thread = threading.Thread(target=self._work, args=(asyncio.get_running_loop(),), name="batch", daemon=True)
-        thread.start()
+        loop = asyncio.get_running_loop()
+        threads = [threading.Thread(target=self._work, args=(x, loop), name="batch", daemon=True) for x in self._lanes]
+        for thread in threads:
+            thread.start()
         try:
             yield
         finally:
             self.stop()
-            thread.join()
+            for thread in threads:
+                thread.join()
 
     def stop(self) -> None:
         """Ends every request that is still open with an error."""
         self._is_stopped = True
-        self._wake.set()
+        for lane in self._lanes:
+            lane.wake.set()
 
     @contextmanager
     def room_for(self, choices: int) -> Iterator[None]:
@@ -53,16 +65,10 @@ class Worker:
     def counters(self) -> dict[str, int]:
         raise NotImplementedError
 
-    def _has_work(self) -> bool:
-        raise NotImplementedError
-
-    def _take_turn(self, loop: asyncio.AbstractEventLoop) -> None:
-        raise NotImplementedError
-
-    def _work(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _work(self, lane: Lane, loop: asyncio.AbstractEventLoop) -> None:
         while not self._is_stopped:
-            if self._has_work():
-                self._take_turn(loop)
+            if lane.has_work():
+                lane.take_turn(loop)
             else:
-                self._wake.wait()
-                self._wake.clear()
+                lane.wake.wait()
+                lane.wake.clear()

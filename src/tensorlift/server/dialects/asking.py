@@ -10,7 +10,7 @@ from tensorlift.decoding.sampling import Sampling
 from tensorlift.decoding.templates.tools import MAX_TOOLS
 from tensorlift.decoding.tokenizer import Tokenizer
 from tensorlift.model import Prompt
-from tensorlift.server.dialects.body import Body
+from tensorlift.server.dialects.body import Body, Task
 from tensorlift.server.dialects.writer import Json, Writer
 
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
@@ -34,7 +34,7 @@ ANY_OBJECT = {"type": "object"}
 class Asking(Body, kw_only=True):
     """No one API has all these fields, and other local servers add them. An absent one takes the server's default."""
 
-    task = "generate"
+    task: ClassVar[Task | None] = "generate"
     prompt_field: ClassVar[str]
     # The fields of the options that have other names here, for errors to name.
     option_fields: ClassVar[Mapping[str, str]] = {"template_args": "chat_template_kwargs"}

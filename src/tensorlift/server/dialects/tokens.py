@@ -20,6 +20,7 @@ _MOST_CHARACTERS = 1 << 21
 class TokenizeRequest(ChatRequest, kw_only=True):
     """Messages are tokenised as chat completions would, with their tools and template arguments."""
 
+    task = None
     idle: ClassVar = {**ChatRequest.idle, "return_token_strs": [False], "with_pieces": [False], "parse_special": [True]}
 
     messages: list[Message] = []  # noqa: RUF012
@@ -35,7 +36,7 @@ class TokenizeRequest(ChatRequest, kw_only=True):
 
     @property
     def needs(self) -> Task | None:
-        return self.task if self.messages else None
+        return ChatRequest.task if self.messages else None
 
     @property
     def _text(self) -> tuple[str, str, bool]:
