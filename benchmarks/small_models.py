@@ -62,13 +62,20 @@ _REQUIRED = {
     "indexer_compress_ratio": 4,
     "n_shared_experts": 1,
 }
-# Published encoders turn these on, and their default configs do not. Relative positions end within the survey's texts.
-_ENCODER_FEATURES = {
+# Relative positions end within the survey's texts.
+_ENCODER_FIELDS = {
+    **dict.fromkeys(("vocab_size", "entity_vocab_size"), VOCABULARY),
+    **dict.fromkeys(("max_relative_positions", "relative_attention_max_distance"), 40),
+    "num_key_value_heads": _SIZES["num_attention_heads"],
     "type_vocab_size": 2,
+}
+# Published checkpoints with disentangled attention set these, and the default configs do not.
+_DISENTANGLED = {
     "relative_attention": True,
     "pos_att_type": ["p2c", "c2p"],
-    "max_relative_positions": 40,
-    "relative_attention_max_distance": 40,
+    "position_buckets": 16,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
 }
 # The decays of a recurrence follow from the config and from each other. With noise they describe no recurrence.
 _DERIVED_BUFFERS = ("decay", "slope_rate")
@@ -166,9 +173,11 @@ def small_encoder(
     """Without a head, unless the `auto_class` gives it one."""
     default = CONFIG_MAPPING[model_type]()
     stated = {name: getattr(default, name) for name in ("is_decoder", "causal") if hasattr(default, name)}
-    stated |= {name: value for name, value in _ENCODER_FEATURES.items() if hasattr(default, name)}
+    stated |= {name: value for name, value in _ENCODER_FIELDS.items() if hasattr(default, name)}
+    stated |= _DISENTANGLED if hasattr(default, "pos_att_type") else {}
+    has_own_class = type(default) in MODEL_FOR_TEXT_ENCODING_MAPPING
+    stated |= {"is_encoder_decoder": False} if has_own_class and not auto_class else {}
     config = small_config(default, **stated | overrides)
-    has_own_class = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING
     build = (auto_class or (AutoModelForTextEncoding if has_own_class else AutoModel)).from_config
     _check_size(build, config, 50e6)
     torch.manual_seed(seed)

@@ -1,7 +1,8 @@
 """Compiles a small model of every causal type in transformers, and compares its logits with eager PyTorch's.
 
-python benchmarks/survey.py            # rewrites the tables in docs/models.md
-python benchmarks/survey.py TYPE ...   # only prints
+python benchmarks/survey.py              # rewrites their tables in docs/models.md
+python benchmarks/survey.py TYPE ...     # only prints
+python benchmarks/survey.py --encoders   # the same for the text encoders
 """
 
 import argparse
@@ -11,8 +12,10 @@ import os
 import sys
 import tempfile
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -20,26 +23,37 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import transformers
-from small_models import NOISE, VOCABULARY, small_model
+from small_models import NOISE, VOCABULARY, small_encoder, small_model
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers.models.auto import modeling_auto
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import tensorlift
 from tensorlift.frontend.language_model import Logits
+from tensorlift.frontend.untouched import untouched
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
+from tensorlift.specs import AttentionSpec
 
 # Past every window, a page of keys and two chunks of a delta rule.
 TOKENS = 150
 CHUNKS = [63, 2, 1, 1, 1, 65]
 TIME_LIMIT = 300
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
-MARKER = "<!-- benchmarks/survey.py writes the rest of this page. -->"
+END = "<!-- The end of what benchmarks/survey.py writes. -->"
+# One token, a few, the reach of a window, and past the last bucket of distances and a page of keys.
+TEXT_LENGTHS = [TOKENS, 1, 2, 7, 13, 14, 25, 26, 64, 129]
+HEADS = {
+    "embedder": None,
+    "classifier": transformers.AutoModelForSequenceClassification,
+    "tagger": transformers.AutoModelForTokenClassification,
+}
 RUNS, REFUSED, UNBUILT, WRONG, CRASHED = "runs", "refused", "could not be built", "WRONG", "CRASHED"
 # Each type's process starts as a fork of one that has these. PyTorch and we import most of them only on first use.
 PRELOADED = [
     "__main__",
     "tensorlift.backends.cpu.backend",
     "tensorlift.compiler.build",
+    "tensorlift.compiler.build_encoder",
     "tensorlift.frontend.checkpoint",
     "tensorlift.frontend.language_model",
     "tensorlift.loading",
@@ -53,6 +67,9 @@ PRELOADED = [
 class Verdict(NamedTuple):
     outcome: str
     detail: str
+
+
+Examiner = Callable[[str, Path], Verdict]
 
 
 def first_line(error: object) -> str:
@@ -75,10 +92,8 @@ def examine(model_type: str, folder: Path, noise: float = NOISE) -> Verdict:
         return Verdict(UNBUILT, f"{type(error).__name__}: {first_line(error)}")
     try:
         model = tensorlift.load(folder / "checkpoint", threads=2)
-    except tensorlift.RefusedError as error:
-        return Verdict(REFUSED, first_line(error.refusals[0]))
     except tensorlift.TensorliftError as error:
-        return Verdict(REFUSED, first_line(str(error).replace(str(folder / "checkpoint"), "The checkpoint")))
+        return refused(error, folder / "checkpoint")
 
     ids, expected = ids[: model.context], expected[: model.context]
     whole, sequence = model.sequence().commit(ids, all_logits=True), model.sequence()
@@ -93,20 +108,83 @@ def examine(model_type: str, folder: Path, noise: float = NOISE) -> Verdict:
     return Verdict(RUNS, f"up to {len(ids)} tokens" if len(ids) < TOKENS else f"noise {noise}" if noise < NOISE else "")
 
 
-def report(model_type: str, pipe: Connection) -> None:
+def examine_encoder(model_type: str, folder: Path) -> Verdict:
+    """As an embedder with mean pooling, and then with each head that transformers has for the type."""
+    verdict = examine_head(model_type, "embedder", folder)
+    notes = [verdict.detail] if verdict.detail else []
+    for head, auto_class in HEADS.items():
+        if verdict.outcome != RUNS:
+            return verdict
+        if auto_class and CONFIG_MAPPING[model_type] in auto_class._model_mapping:
+            outcome, detail = examine_head(model_type, head, folder)
+            if outcome == WRONG:
+                return Verdict(WRONG, f"its {head}: {detail}")
+            notes += [] if outcome == RUNS else [f"its {head} {'is refused' if outcome == REFUSED else outcome}"]
+    return Verdict(RUNS, "; ".join(notes))
+
+
+@torch.no_grad()
+def eager_result(module: torch.nn.Module, head: str, ids: np.ndarray, token_types: np.ndarray | None) -> np.ndarray:
+    given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": token_types}
+    with untouched(module):  # A short text may switch a model to another kind of attention for good.
+        result = module(**{name: torch.from_numpy(x)[None] for name, x in given.items() if x is not None})
+    return (result[0].mean(1) if head == "embedder" else result.logits.flatten(0, -2)).numpy()
+
+
+def examine_head(model_type: str, head: str, folder: Path) -> Verdict:
+    random, checkpoint = np.random.default_rng(0), folder / head
+    texts = [random.integers(VOCABULARY, size=length) for length in TEXT_LENGTHS]
+    texts[0][[5, 6, -1]] = 0  # Padding that a text holds itself moves some models' positions.
+    try:
+        module = small_encoder(model_type, HEADS[head])
+        eager_result(module, head, texts[0], None)
+        module.save_pretrained(checkpoint)
+        words = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *map(str, range(5, VOCABULARY))]
+        transformers.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(checkpoint)
+    except Exception as error:
+        return Verdict(UNBUILT, f"{type(error).__name__}: {first_line(error)}")
+    try:
+        encoder = tensorlift.load_encoder(checkpoint, threads=2)
+    except tensorlift.TensorliftError as error:
+        return refused(error, checkpoint)
+
+    texts = [text[: encoder.context] for text in texts]
+    types = [random.integers(2, size=len(x)) if "token_types" in encoder.engine.encoding.marks else None for x in texts]
+
+    def encoded(chosen: slice) -> np.ndarray:
+        marks = {} if types[0] is None else {"token_types": np.concatenate(types[chosen])}
+        return encoder.engine.encode(list(map(len, texts[chosen])), np.concatenate(texts[chosen]), **marks)
+
+    alone = [encoded(slice(number, number + 1)) for number in range(len(texts))]
+    for text, token_types, actual in zip(texts, types, alone, strict=True):
+        if not (error := relative_rms_error(actual, eager_result(module, head, text, token_types))) <= FLOAT32_LIMIT:
+            return Verdict(WRONG, f"relative RMS error {error:.1e} for {len(text)} tokens")
+    if not np.array_equal(encoded(slice(None)), np.vstack(alone)):
+        return Verdict(WRONG, "its results depend on the batch")
+    masks = [spec.mask for spec in encoder.program.specs if isinstance(spec, AttentionSpec)]
+    kind = "its code skips attention on a CPU" if not masks else "causal" if all(x.causal for x in masks) else ""
+    return Verdict(RUNS, f"up to {encoder.context} tokens" if encoder.context < TOKENS else kind)
+
+
+def refused(error: tensorlift.TensorliftError, checkpoint: Path) -> Verdict:
+    cause = error.refusals[0] if isinstance(error, tensorlift.RefusedError) else error
+    return Verdict(REFUSED, first_line(str(cause).replace(str(checkpoint), "The checkpoint")))
+
+
+def report(examiner: Examiner, model_type: str, pipe: Connection) -> None:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         os.environ["TENSORLIFT_CACHE"] = str(Path(folder) / "cache")
-        pipe.send(tuple(examine(model_type, Path(folder))))
+        pipe.send(tuple(examiner(model_type, Path(folder))))
 
 
-def examine_apart(model_type: str) -> Verdict:
+def examine_apart(examiner: Examiner, model_type: str) -> Verdict:
     """In a process of its own, so that a crash or a hang is one row of the result."""
     context = multiprocessing.get_context("forkserver")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=report, args=(model_type, sender))
+    process = context.Process(target=report, args=(examiner, model_type, sender))
     process.start()
     process.join(TIME_LIMIT)
     process.kill()
@@ -122,47 +200,74 @@ def is_decoder_half(model_type: str) -> bool:
     return "encoder_hidden_states" in inspect.signature(MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].forward).parameters
 
 
+def encoder_types() -> list[str]:
+    """Those with a masked language model, a text encoder or a tagger, unless they are made to generate."""
+
+    def types(task: str) -> set[str]:
+        return set(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES"))
+
+    multimodal, in_two_parts = types("IMAGE_TEXT_TO_TEXT"), types("SEQ_TO_SEQ_CAUSAL_LM")
+    taggers = types("TOKEN_CLASSIFICATION") - types("CAUSAL_LM") - multimodal
+    return sorted(((types("MASKED_LM") | taggers) - in_two_parts) | (types("TEXT_ENCODING") - multimodal))
+
+
 def listed(details: dict[str, str]) -> str:
     return ", ".join(f"`{name}` ({detail})" if detail else f"`{name}`" for name, detail in details.items())
 
 
-def tables(verdicts: dict[str, Verdict]) -> str:
-    by_outcome = defaultdict(dict)
-    for name, (outcome, detail) in verdicts.items():
-        by_outcome[outcome][name] = detail.replace("|", "\\|")
-    running = by_outcome.pop(RUNS, {})
+def with_outcome(verdicts: dict[str, Verdict], outcome: str) -> dict[str, str]:
+    return {name: x.detail.replace("|", "\\|") for name, x in verdicts.items() if x.outcome == outcome}
+
+
+def causal_summary(verdicts: dict[str, Verdict]) -> list[str]:
+    running = with_outcome(verdicts, RUNS)
     halves = {name: detail for name, detail in running.items() if is_decoder_half(name)}
     whole = {name: detail for name, detail in running.items() if name not in halves}
     lines = [f"Of the {len(verdicts)} causal types in transformers {transformers.__version__}, {len(running)} run."]
     lines += [f"Of those, {len(halves)} run only as a causal decoder."]
     lines += ["", "### Runs", "", listed(whole)]
     lines += ["", "### Runs only as a causal decoder", "", listed(halves)]
+    return lines
+
+
+def encoder_summary(verdicts: dict[str, Verdict]) -> list[str]:
+    running = with_outcome(verdicts, RUNS)
+    count = f"Of the {len(verdicts)} text encoders in transformers {transformers.__version__}, {len(running)} run."
+    return [count, "", "### Runs", "", listed(running)]
+
+
+def rewrite_page(kind: str, summary: list[str], verdicts: dict[str, Verdict]) -> None:
+    lines = ["", "", *summary]
     for outcome in (WRONG, CRASHED, REFUSED, UNBUILT):
-        if rows := by_outcome[outcome]:
+        if rows := with_outcome(verdicts, outcome):
             lines += ["", f"### {outcome[0].upper()}{outcome[1:]} ({len(rows)})", "", "| Type | Reason |", "|---|---|"]
             lines += [f"| `{name}` | {detail} |" for name, detail in rows.items()]
-    return "\n".join(lines) + "\n"
+    start = f"<!-- benchmarks/survey.py writes the {kind} from here on. -->"
+    before, rest = PAGE.read_text(encoding="utf-8").split(start)
+    PAGE.write_text(before + start + "\n".join([*lines, "", END]) + rest.partition(END)[2], encoding="utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("types", nargs="*")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--encoders", action="store_true")
     options = parser.parse_args()
-    types = options.types or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    types = options.types or (encoder_types() if options.encoders else sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    examiner = partial(examine_apart, examine_encoder if options.encoders else examine)
 
     multiprocessing.set_forkserver_preload(PRELOADED)
     verdicts = {}
     with ThreadPoolExecutor(options.jobs) as pool:
-        for name, verdict in zip(types, pool.map(examine_apart, types), strict=True):
+        for name, verdict in zip(types, pool.map(examiner, types), strict=True):
             verdicts[name] = verdict
             print(f"{name:28}{verdict.outcome:20}{verdict.detail}", flush=True)
     counts = Counter(verdict.outcome for verdict in verdicts.values())
     print(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
     if not options.types:
         transformers.logging.set_verbosity_error()  # Default configs warn of their own token ids.
-        prose = PAGE.read_text(encoding="utf-8").partition(MARKER)[0]
-        PAGE.write_text(f"{prose}{MARKER}\n\n{tables(verdicts)}", encoding="utf-8")
+        kind, summary = ("encoders", encoder_summary) if options.encoders else ("causal types", causal_summary)
+        rewrite_page(kind, summary(verdicts), verdicts)
     sys.exit(1 if counts[WRONG] or counts[CRASHED] else 0)
 
 

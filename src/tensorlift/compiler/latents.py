@@ -28,7 +28,9 @@ _COLUMN_BITS = 32
 
 
 def absorbed(program: Program) -> tuple[Program, dict[Symbol, np.ndarray]]:
-    """With the constants that it gains."""
+    """With the constants that it gains. An encoder has no cache to make smaller, so it stays as it is."""
+    if program.is_encoder:
+        return program, {}
     edit = Rewriter(program)
     sources = _Sources(edit)
     for spec in edit.specs():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from tensorlift.frontend import ops
+from tensorlift.frontend.best_token import is_best_position, row_at
 from tensorlift.frontend.constants import Constant, counting
 from tensorlift.frontend.graph import Node, Unlowered, ancestors, apply
 from tensorlift.frontend.lowering.table import LOWERINGS, Complex, Result, Unlowerable, fixed_size, lowers
@@ -213,7 +214,14 @@ def _index(out: Result, x: Node, indices: Sequence[Node | None]) -> Node:
     match [(axis, index) for axis, index in enumerate(indices) if index is not None]:
         case [(axis, index)] if index.dtype in ("int64", "int32"):
             return _index_select(out, x, axis, index)
+        case [(0, text), (1, index)] if x.shape[:2] == (1, Tokens()) and _is_zero(text) and is_best_position(index):
+            return row_at(x, index)
     raise Unlowerable("it indexes by a mask, or along several axes")
+
+
+def _is_zero(index: Node) -> bool:
+    is_known = index.op == "constant" and not index.attr.varies and "int" in index.dtype
+    return is_known and index.attr.at(0).tolist() == [0]
 
 
 @lowers("index_put")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tensorlift.frontend import ops
+from tensorlift.frontend.best_token import best_position
 from tensorlift.frontend.canonical import fill_value
 from tensorlift.frontend.experts.facts import are_distinct, candidates
 from tensorlift.frontend.experts.proofs import PROOFS
@@ -11,7 +12,7 @@ from tensorlift.frontend.graph import Node, Operand, ancestors, apply
 from tensorlift.frontend.lowering.layout import positions
 from tensorlift.frontend.lowering.reductions import largest
 from tensorlift.frontend.lowering.table import Result, Unlowerable, fixed_size, lowers
-from tensorlift.specs import Refusal, RefusedError, token_axes
+from tensorlift.specs import Refusal, RefusedError, Tokens, token_axes
 
 
 def _along_last(axis: int, x: Node) -> None:
@@ -45,6 +46,8 @@ def _best_index(out: Result, x: Node, dim: int | None, largest: bool) -> Node:
 
 @lowers("argmax")
 def _index_of_largest(out: Result, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
+    if x.graph.is_encoder and (x.shape, out.shape) == ((1, Tokens()), (1,)) and dim in (1, -1) and "int" in x.dtype:
+        return best_position(x)
     return _best_index(out, x, dim, largest=True)
 
 
