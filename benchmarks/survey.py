@@ -23,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import transformers
+from encoder_contract import HEADS, eager_result, encoder_fault, save_encoder
 from small_models import NOISE, VOCABULARY, small_encoder, small_model
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.models.auto import modeling_auto
@@ -30,7 +31,6 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import tensorlift
 from tensorlift.frontend.language_model import Logits
-from tensorlift.frontend.untouched import untouched
 from tensorlift.reference.contract import FLOAT32_LIMIT, relative_rms_error
 from tensorlift.specs import AttentionSpec
 
@@ -40,13 +40,6 @@ CHUNKS = [63, 2, 1, 1, 1, 65]
 TIME_LIMIT = 300
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 END = "<!-- The end of what benchmarks/survey.py writes. -->"
-# One token, a few, the reach of a window, and past the last bucket of distances and a page of keys.
-TEXT_LENGTHS = [TOKENS, 1, 2, 7, 13, 14, 25, 26, 64, 129]
-HEADS = {
-    "embedder": None,
-    "classifier": transformers.AutoModelForSequenceClassification,
-    "tagger": transformers.AutoModelForTokenClassification,
-}
 RUNS, REFUSED, UNBUILT, WRONG, CRASHED = "runs", "refused", "could not be built", "WRONG", "CRASHED"
 # Each type's process starts as a fork of one that has these. PyTorch and we import most of them only on first use.
 PRELOADED = [
@@ -123,44 +116,19 @@ def examine_encoder(model_type: str, folder: Path) -> Verdict:
     return Verdict(RUNS, "; ".join(notes))
 
 
-@torch.no_grad()
-def eager_result(module: torch.nn.Module, head: str, ids: np.ndarray, token_types: np.ndarray | None) -> np.ndarray:
-    given = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": token_types}
-    with untouched(module):  # A short text may switch a model to another kind of attention for good.
-        result = module(**{name: torch.from_numpy(x)[None] for name, x in given.items() if x is not None})
-    return (result[0].mean(1) if head == "embedder" else result.logits.flatten(0, -2)).numpy()
-
-
 def examine_head(model_type: str, head: str, folder: Path) -> Verdict:
-    random, checkpoint = np.random.default_rng(0), folder / head
-    texts = [random.integers(VOCABULARY, size=length) for length in TEXT_LENGTHS]
-    texts[0][[5, 6, -1]] = 0  # Padding that a text holds itself moves some models' positions.
     try:
         module = small_encoder(model_type, HEADS[head])
-        eager_result(module, head, texts[0], None)
-        module.save_pretrained(checkpoint)
-        words = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *map(str, range(5, VOCABULARY))]
-        transformers.BertTokenizer({word: number for number, word in enumerate(words)}).save_pretrained(checkpoint)
+        eager_result(module, np.arange(TOKENS), None)
+        checkpoint = save_encoder(module, folder / head)
     except Exception as error:
         return Verdict(UNBUILT, f"{type(error).__name__}: {first_line(error)}")
     try:
         encoder = tensorlift.load_encoder(checkpoint, threads=2)
     except tensorlift.TensorliftError as error:
         return refused(error, checkpoint)
-
-    texts = [text[: encoder.context] for text in texts]
-    types = [random.integers(2, size=len(x)) if "token_types" in encoder.engine.encoding.marks else None for x in texts]
-
-    def encoded(chosen: slice) -> np.ndarray:
-        marks = {} if types[0] is None else {"token_types": np.concatenate(types[chosen])}
-        return encoder.engine.encode(list(map(len, texts[chosen])), np.concatenate(texts[chosen]), **marks)
-
-    alone = [encoded(slice(number, number + 1)) for number in range(len(texts))]
-    for text, token_types, actual in zip(texts, types, alone, strict=True):
-        if not (error := relative_rms_error(actual, eager_result(module, head, text, token_types))) <= FLOAT32_LIMIT:
-            return Verdict(WRONG, f"relative RMS error {error:.1e} for {len(text)} tokens")
-    if not np.array_equal(encoded(slice(None)), np.vstack(alone)):
-        return Verdict(WRONG, "its results depend on the batch")
+    if fault := encoder_fault(encoder, module):
+        return Verdict(WRONG, fault)
     masks = [spec.mask for spec in encoder.program.specs if isinstance(spec, AttentionSpec)]
     kind = "its code skips attention on a CPU" if not masks else "causal" if all(x.causal for x in masks) else ""
     return Verdict(RUNS, f"up to {encoder.context} tokens" if encoder.context < TOKENS else kind)

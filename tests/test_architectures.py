@@ -5,8 +5,9 @@ import torch
 from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
 import tensorlift
-from benchmarks.small_models import WINDOW, perturbed, small_config, small_model
-from tensorlift import RefusedError
+from benchmarks.encoder_contract import HEADS, encoder_fault, save_encoder
+from benchmarks.small_models import WINDOW, perturbed, small_config, small_encoder, small_model
+from tensorlift import Mask, RefusedError
 from tests.support import assert_matches_eager, random_ids, titled
 
 TOKENS = 150
@@ -83,6 +84,38 @@ def test_the_float32_contract(model_type, tmp_path):
         assert titled(model.program, "Attention")[0].mask.window == WINDOW
     assert_matches_eager(model, module, random_ids(TOKENS))
     model.save(tmp_path)  # It raises unless the export passes the checks that opening makes.
+
+
+# For each encoder: its head, its first layer's mask, the specs that it must become, and what turns its features on.
+ENCODERS = {
+    "bert": ("classifier", Mask(), {"LayerNorm", "Pool"}, ONE),
+    # Positions that are a running sum.
+    "xlm-roberta": ("tagger", Mask(), {"Scan"}, ONE),
+    "modernbert": ("embedder", Mask(window=13, ahead=13), {"Rope"}, MIXED),
+    # Buckets of distances: with a learned bias, and with one from the contents of queries and keys.
+    "mpnet": ("embedder", Mask(), {"Pool"}, ONE),
+    "deberta-v2": ("tagger", Mask(), {"ExpertLinear"}, ONE),
+    # It picks the last token that is no padding.
+    "qwen3": ("classifier", Mask(True), {"Scan", "Pool"}, ONE),
+}
+
+
+@pytest.mark.parametrize("model_type", ENCODERS)
+def test_an_encoders_float32_contract(model_type, tmp_path):
+    head, mask, expected_specs, options = ENCODERS[model_type]
+    module = small_encoder(model_type, HEADS[head], **options)
+    encoder = tensorlift.load_encoder(save_encoder(module, tmp_path / "checkpoint"), threads=2)
+    assert {spec.title for spec in encoder.program.specs} >= expected_specs
+    assert titled(encoder.program, "Attention")[0].mask == mask
+    assert encoder_fault(encoder, module) is None
+    encoder.save(tmp_path / "export")
+
+
+def test_the_context_ends_where_an_encoder_turns_to_sparse_attention(tmp_path):
+    module = small_encoder("big_bird", num_hidden_layers=1, block_size=4)
+    with pytest.warns(UserWarning, match="The context is 44 tokens"):
+        encoder = tensorlift.load_encoder(save_encoder(module, tmp_path))
+    assert encoder_fault(encoder, module) is None
 
 
 def with_rope(**parameters):

@@ -89,7 +89,9 @@ ADVICE = (
     Advice(
         "other-masks",
         r"its mask is none of|its mask differs|its bias goes neither|no scale, soft cap or fixed mask",
-        "Use a causal, windowed or chunked mask, and a bias that goes by the distance or by the key.",
+        "Use a causal, windowed or chunked mask, and a bias that goes by the distance or by the key. "
+        "An encoder loads with load_encoder.",
+        suits_encoders=False,
     ),
     Advice(
         "convolutions",

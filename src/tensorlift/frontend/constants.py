@@ -58,6 +58,13 @@ class Constant:
             self._ignores_length[context] = all(self._is_prefix(x, context) for x in lengths)
         return self._ignores_length[context]
 
+    def holds_for_one_token(self, context: int) -> bool:
+        """Whether a single token finds the first position's value, or else makes PyTorch fail."""
+        try:
+            return self._never_reads_length or self.is_pairwise(context) or self._is_prefix(1, context)
+        except (IndexError, RuntimeError):
+            return True
+
     def is_pairwise(self, context: int) -> bool:
         """Whether it is computed for each pair of tokens on its own, from tables that ignore the length."""
         positionwise, starts = split(self.recipe)

@@ -9,6 +9,7 @@ from tensorlift import reference
 from tensorlift.frontend.constants import position_blocks
 from tensorlift.frontend.graph import FOLD_OPS, LAYOUT_OPS, MAP_OPS, Node, ancestors
 from tensorlift.frontend.rule import generic_spec, symbol_of
+from tensorlift.reference.experts import gather
 from tensorlift.reference.mixers import score_bias
 from tensorlift.reference.pointwise import apply_fold, apply_map
 from tensorlift.specs import Shape, shape_at
@@ -58,6 +59,8 @@ def _compute(node: Node, inputs: list[np.ndarray], shape: tuple[int, ...]) -> np
         case "score_bias", _, (mask, names, _, buckets):
             biases = dict(zip(names, inputs, strict=True))
             return np.broadcast_to(score_bias(mask, shape[-2], shape[-1], buckets=buckets, **biases), shape)
+        case "gather", [x, indices], _:
+            return gather(x, indices)
         case "embedding", [table, ids], _:
             return table[ids.astype(np.int64)]
     raise ValueError(f"{node} has no value")

@@ -56,7 +56,10 @@ def _varying(nodes: list[Node]) -> list[Node]:
 
 
 def _changing(nodes: list[Node], length: int) -> Iterator[Node]:
-    return (node for node in _varying(nodes) if not node.attr.ignores_length(length))
+    for node in _varying(nodes):
+        differs_alone = node.graph.is_encoder and not node.attr.holds_for_one_token(length)
+        if differs_alone or not node.attr.ignores_length(length):
+            yield node
 
 
 def _affordable(nodes: list[Node], limit: Limit) -> Limit:

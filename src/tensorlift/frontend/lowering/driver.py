@@ -126,7 +126,8 @@ class _Driver:
             return False
         constant = self._static.constant(node)
         try:
-            return constant.varies and not constant.ignores_length(_COUNTED_TOKENS)
+            is_steady = constant.ignores_length, constant.holds_for_one_token
+            return constant.varies and not all(check(_COUNTED_TOKENS) for check in is_steady)
         except (IndexError, RuntimeError):  # Its tables are shorter.
             return True
 

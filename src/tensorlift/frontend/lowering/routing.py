@@ -46,7 +46,8 @@ def _best_index(out: Result, x: Node, dim: int | None, largest: bool) -> Node:
 
 @lowers("argmax")
 def _index_of_largest(out: Result, x: Node, dim: int | None = None, keepdim: bool = False) -> Node:
-    if x.graph.is_encoder and (x.shape, out.shape) == ((1, Tokens()), (1,)) and dim in (1, -1) and "int" in x.dtype:
+    is_along_tokens = (x.shape, out.shape) == ((1, Tokens()), (1,)) and dim in (1, -1)
+    if x.graph.is_encoder and is_along_tokens and "float" not in x.dtype:
         return best_position(x)
     return _best_index(out, x, dim, largest=True)
 
