@@ -4,6 +4,7 @@ A trace holds only for the lengths that take its branches. Other lengths get tra
 for them all if they differ only in how they come by the same constants.
 """
 
+import math
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -29,14 +30,22 @@ from tensorlift.specs import RefusedError, Size, Tokens, shape_at, token_axes
 
 # Enough for a table that is kept for one length, or doubles twice before it follows the tokens.
 MAX_TRACES = 4
+_SPARE_GUARDS = 64
 
 
 class _Branch:
-    def __init__(self, module: torch.nn.Module, length: int, context: int, marks: Marks) -> None:
+    def __init__(
+        self, module: torch.nn.Module, length: int, context: int, marks: Marks, most_guards: float = math.inf
+    ) -> None:
         self._marks = marks
         examples = [torch.zeros(1, length, dtype=torch.int64) for _ in range(1 + len(marks or ()))]
-        self._trace = trace(module, examples, token_axis=1)
+        self._trace = trace(module, examples, token_axis=1, most_guards=most_guards)
         self.lengths = self._trace.lengths(length, context)
+
+    @property
+    def most_guards_of_others(self) -> float:
+        """A branch with the same ops needs about as many. Sparse blocks need far more, and trace very slowly."""
+        return math.inf if self.lengths.is_fixed else 2 * len(self._trace.origins) + _SPARE_GUARDS
 
     @cached_property
     def lowered(self) -> Lowered:
@@ -90,7 +99,7 @@ def lower_longest(module: torch.nn.Module, context: int, marks: Marks = None) ->
         while len(branches) < MAX_TRACES and sum(x.lengths.is_fixed for x in branches) < 2:
             if (length := _first_uncovered(branches)) > max(context, 2):
                 break
-            branches.append(_Branch(module, length, context, marks))
+            branches.append(_Branch(module, length, context, marks, branches[0].most_guards_of_others))
     for branch in sorted(branches, key=lambda branch: -branch.lengths.last):
         first, last, _, after, is_fixed = branch.lengths
         shorter = [other for other in branches if other.lengths.last < last]

@@ -15,6 +15,8 @@ from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.overrides import TorchFunctionMode
 
+from tensorlift.specs import Refusal, RefusedError
+
 # Where no line of the user's is to be found, as in a model made of torch.nn's modules alone.
 IN_TORCH = "<torch.nn>:0"
 # einops only spells reshapes, so the line that calls it says more than its own.
@@ -37,9 +39,12 @@ class Origin(NamedTuple):
 class RecordLines(TorchFunctionMode):
     """Export records only frames named `forward`, which would hide the lines of helper functions."""
 
-    def __init__(self, outermost: CodeType, shapes: ShapeEnv | None, origins: dict[object, Origin]) -> None:
-        """`origins` gets one for the condition of each guard that tracing adds to `shapes`."""
+    def __init__(
+        self, outermost: CodeType, shapes: ShapeEnv | None, origins: dict[object, Origin], most_guards: float
+    ) -> None:
+        """`origins` gets one for the condition of each guard that tracing adds to `shapes`, up to `most_guards`."""
         super().__init__()
+        self._most_guards = most_guards
         self._outermost, self._shapes, self._origins = outermost, shapes, origins
         self._is_in_op = False
 
@@ -58,6 +63,8 @@ class RecordLines(TorchFunctionMode):
 
     def _attribute(self, guard: ShapeGuard) -> None:
         self._origins[guard.expr] = Origin(self._line(), self._is_in_op)
+        if len(self._origins) > self._most_guards:
+            raise RefusedError([Refusal("too many of the code's sizes depend on the number of tokens", self._line())])
 
     def __torch_function__(self, func: Op, types: object, args: Args = (), kwargs: Kwargs = None) -> object:
         fx_traceback.set_stack_trace([self._line()])

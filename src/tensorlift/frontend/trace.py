@@ -3,6 +3,7 @@
 import contextlib
 import io
 import logging
+import math
 import operator
 import traceback
 from collections.abc import Callable, Container, Iterator, Sequence
@@ -164,17 +165,19 @@ def _first_failing(holds: Callable[[np.ndarray], np.ndarray], lengths: range) ->
     return None
 
 
-def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None = None) -> Trace:
+def trace(
+    function: Op, examples: Sequence[torch.Tensor], token_axis: int | None = None, most_guards: float = math.inf
+) -> Trace:
     """`token_axis` names an axis that the examples share, whose size then stays symbolic.
 
     A loop over tokens fixes that size. The code is then traced again with its loops recovered, which the first trace
     confirms.
     """
-    unrolled = _exported(function, examples, token_axis, log := CallLog())
+    unrolled = _exported(function, examples, token_axis, log := CallLog(), most_guards)
     if token_axis is None or unrolled.has_token_axis:
         return unrolled
     try:
-        recovered = _exported(function, examples, token_axis, recovery := Recovery(log))
+        recovered = _exported(function, examples, token_axis, recovery := Recovery(log), most_guards)
         if recovery.loops and recovered.has_token_axis:
             recovery.confirm(examples[0].shape[token_axis])
         return recovered if recovery.loops else unrolled
@@ -182,11 +185,13 @@ def trace(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None
         return replace(unrolled, why_fixed=error.refusals[0])
 
 
-def _exported(function: Op, examples: Sequence[torch.Tensor], token_axis: int | None, calls: CallLog) -> Trace:
+def _exported(
+    function: Op, examples: Sequence[torch.Tensor], token_axis: int | None, calls: CallLog, most_guards: float
+) -> Trace:
     # Export would take one tensor given twice for one input.
     examples = tuple(example.detach() for example in examples)
     dynamic = None if token_axis is None else (({token_axis: torch.export.Dim.AUTO},) * len(examples),)
-    located = _Located(function, calls, token_axis)
+    located = _Located(function, calls, token_axis, most_guards)
     replaced, origins, settled = located.replaced_buffers, located.origins, located.settled
     with _refusing_failures(), fx_traceback.preserve_node_meta(), torch.no_grad():
         # Export swaps a module's lists and dicts for copies.
@@ -204,9 +209,10 @@ def name_of(target: object) -> str:
 
 
 class _Located(torch.nn.Module):
-    def __init__(self, function: Op, calls: CallLog, token_axis: int | None) -> None:
+    def __init__(self, function: Op, calls: CallLog, token_axis: int | None, most_guards: float) -> None:
         super().__init__()
         self.function, self._call_log, self._token_axis = function, calls, token_axis
+        self._most_guards = most_guards
         # Only a model that is loaded has a token axis. Code that goes on running in PyTorch may see its buffers change.
         real = dict(self.named_buffers(remove_duplicate=False)) if token_axis is not None else {}
         self._constants = partial(buffers_readable, self, real) if real else contextlib.nullcontext
@@ -220,7 +226,7 @@ class _Located(torch.nn.Module):
                 torch._check(x.shape[axis] == inputs[0].shape[axis])
         sizes: list[object] = [size for x in inputs for size in x.shape]
         shapes = next((size.node.shape_env for size in sizes if isinstance(size, torch.SymInt)), None)
-        recorder = RecordLines(_Located.forward.__code__, shapes, self.origins)
+        recorder = RecordLines(_Located.forward.__code__, shapes, self.origins, self._most_guards)
         buffers = dict(self.named_buffers(remove_duplicate=False))
         # Export fails on a submodule that replaces a buffer, so it is shown neither that nor any other assignment.
         hooks = torch.nn.modules.module._global_buffer_registration_hooks
