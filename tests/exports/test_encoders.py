@@ -62,7 +62,7 @@ def test_each_kind_of_export_names_its_own_loader():
         ("tensorlift.json", lambda x: x["encoder"].update(more=1), "unknown field `more`"),
         ("tensorlift.json", lambda x: x["text"].update(has_tokenizer=False), "an encoder has a tokenizer"),
         ("program.json", lambda x: x["inputs"].reverse(), "no tokenizer gives the input input0"),
-        ("program.json", lambda x: first(x, "AttentionSpec").update(buckets=[0, 99, 0]), "a bucket is outside"),
+        ("program.json", lambda x: first(x, "Attention").update(buckets=[0, 99, 0]), "a bucket is outside"),
     ],
 )
 def test_a_damaged_one_is_refused(tmp_path, name, change, message):

@@ -1,6 +1,7 @@
 """`tensorlift embed`."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -105,6 +106,8 @@ def _appearing(path: Path) -> Iterator[BinaryIO]:
     with reporting(f"Cannot write {path}", OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = unfinished.open("xb")
+    # Left to its default, this signal would end the process with the file still there.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with file:
             yield file
@@ -114,6 +117,7 @@ def _appearing(path: Path) -> Iterator[BinaryIO]:
         unfinished.rename(path)
     finally:
         unfinished.unlink(missing_ok=True)
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _write_header(file: BinaryIO, rows: int, size: int) -> None:
