@@ -38,8 +38,10 @@ class Held:
         self.k, self.length, self.dtype, self._size = k, length, dtype, size
         self._unit = unit_for(k, dtype)
         self._head = Depths(k.index(0), k.index(size), self._unit)
+        # Heads are rarely a multiple of 12, and 8 rows of sums are enough to keep the unit busy.
+        self._height = 8 if self._unit.height == 12 else self._unit.height
         # Whole tiles, vectors and instructions, whether the head's size is a product's rows or its depth.
-        self._padded_size = round_up(round_up(size, self._unit.height), max(k.lanes, self._unit.steps))
+        self._padded_size = round_up(round_up(size, self._height), max(k.lanes, self._unit.steps))
         self._strip = Matrix.scratch(k, max(HELD, STREAMED), self._padded_size)
 
     def panels(self) -> Iterator[list[Lanes]]:
@@ -129,8 +131,8 @@ class Held:
     def _product(self, depths: Depths, left: Matrix, rows: Index, right: Matrix) -> Iterator[tuple[Int, Lanes, Float]]:
         k = self.k
         for column in k.range(0, self.length, self._unit.width):
-            for top in k.range(0, rows, self._unit.height):
-                yield from tile(self._unit.sums(k), top, column, Factors(left, right, depths.steps))
+            for top in k.range(0, rows, self._height):
+                yield from tile(self._unit.sums(k, self._height), top, column, Factors(left, right, depths.steps))
 
 
 class OnlineSoftmax:
