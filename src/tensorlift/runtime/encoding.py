@@ -19,7 +19,7 @@ _PASS_SHARE = 0.4
 # Solo passes stop for whoever waits, so only Ctrl-C limits how long they go on.
 _SOLO_SHARE = 0.6
 # A solo pass's rows stay in its core's cache.
-_SOLO_ROWS = 288
+_SOLO_ROWS = 240
 # Of solo passes for each thread. With fewer, too much time goes in waiting for the last.
 _FEWEST_SOLO, _MOST_SOLO = 6, 64
 # All the texts of a turn have their recurrent states at once.

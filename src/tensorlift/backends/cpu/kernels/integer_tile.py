@@ -82,7 +82,8 @@ class IntegerTile(Tile):
         call, form = TileCall._make(arguments), self._unpacked if is_unpacked else self.panels
         decodes = form.stored_bits < 8
         unit = self._vector_unit if decodes else k.target.unit(form.dtype)
-        call.clear_unless_resumed(k, form.width)
+        if unit.has_tile_registers:
+            call.clear_unless_resumed(k, form.width)
         for height in each_height(k, unit, call.height, self.fewest_unpacking - 1 if decodes else None):
             prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
             groups = _Groups(k, form, call, self.row_bytes, prefetcher, self.panels.step_bytes)
@@ -142,8 +143,12 @@ class _Groups:
                 results = sums.results()
             out, scales = self._call.sums._replace(base=self._call.out.opaque()), self._scales(group)
             row_scales: dict[Index, Float] = {number: row.scale[0] for number, row in enumerate(rows)}
+            # The first group adds to one row of zeros, which spares clearing all the totals.
+            is_first = (group + self._call.resumes).equals(0)
+            zeros = k.table([0] * form.width).cast("float32")
+            before = Matrix(is_first.select(zeros, out.base), is_first.select(0, k.index(out.stride)))
             for row, lanes, total in results:
-                _rescale(out.row(row), lanes, total, row_scales[row], scales)
+                out.row(row)[lanes] = _rescaled(before.row(row), lanes, total, row_scales[row], scales)
 
     def _sums_by_runs(
         self, new_sums: partial, group: Int, rows: list[RowGroup], starts: list[Int], run: int
@@ -184,7 +189,8 @@ class _Groups:
                 staged = self._row(row, group)
                 for lanes in k.whole_vectors(form.width):
                     total = totals(group).row(row)[lanes] + staged.start[0]
-                    _rescale(self._call.sums.row(row), lanes, total, staged.scale[0], scales)
+                    out = self._call.sums.row(row)
+                    out[lanes] = _rescaled(out, lanes, total, staged.scale[0], scales)
 
         for group in k.range(self._count):
             self._prefetcher.keep_pace(form.codes_offset)
@@ -216,5 +222,5 @@ class _Groups:
         return [widened(stored[lanes], "bfloat16") for lanes in self._k.whole_vectors(self._form.width)]
 
 
-def _rescale(out: Pointer, lanes: Lanes, total: Int, row_scale: Float, scales: list[Float]) -> None:
-    out[lanes] = (total.to_float() * row_scale).fma(scales[lanes.start // out.k.lanes], out[lanes])
+def _rescaled(before: Pointer, lanes: Lanes, total: Int, row_scale: Float, scales: list[Float]) -> Float:
+    return (total.to_float() * row_scale).fma(scales[lanes.start // before.k.lanes], before[lanes])
