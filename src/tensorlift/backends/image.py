@@ -26,12 +26,15 @@ SHORTLIST_CHUNK = 64
 PassValue = Literal[RowSpace, Port, "scored", "wanted_rows", "segments", "lengths", "owners", "tiles", "shortlist"]
 
 
-class Argument(msgspec.Struct, frozen=True, array_like=True):
+class Argument(msgspec.Struct, frozen=True, array_like=True, omit_defaults=True):
     """A number, a byte offset into the arena or a stored file, or a value that each pass supplies."""
 
     kind: Literal["integer", "arena"] | StoredFile | PassValue
     value: int = 0
-    stride: int = 0  # the bytes from one row to the next, of a buffer with a row for each token
+    # For a text that outgrows a pass: the bytes from one token's row to the next, and how far this place in the arena
+    # moves with each row beyond `max_rows`.
+    stride: int = 0
+    growth: int = 0
 
     @property
     def is_pointer(self) -> bool:
@@ -98,6 +101,7 @@ class Image(msgspec.Struct, frozen=True):
     context_note: str | None = None
     checkpoint_note: str | None = None
     head_note: str | None = None  # why a checkpoint's prediction head is not there
+    arena_growth: int = 0  # the bytes for each row beyond `max_rows`
     scratch_bytes: int = 0  # for each thread of a CPU
     head: "Image | None" = None  # of the checkpoint's prediction head
     encoding: Encoding | None = None  # of an encoder

@@ -44,9 +44,8 @@ class Launcher(ABC, Generic[K]):
         self._sharers, self._page_offsets = _sharers(plan), dict[Step, Argument]()
         self._recurrent_bytes = 0
         self._launches: list[Launch[K]] = []  # of the step at hand
-        # An encoder's buffers hold a whole text.
-        self._buffer_rows = max(self.max_rows, plan.context if plan.encoding else 0)
-        self._buffer_bytes = self._arena_bytes = self._arena_used = 4 * self._buffer_rows * plan.schedule.width
+        self._row_bytes = 4 * plan.schedule.width
+        self._buffer_bytes = self._arena_bytes = self._arena_used = self.max_rows * self._row_bytes
 
     @abstractmethod
     def choose(self, step: Step, rows: Argument, y: Argument) -> None:
@@ -85,6 +84,7 @@ class Launcher(ABC, Generic[K]):
             id_limit=plan.id_limit,
             max_rows=self.max_rows,
             arena_bytes=self._arena_bytes,
+            arena_growth=self._row_bytes,
             previews=plan.previews,
             padding=plan.padding,
             encoding=plan.encoding,
@@ -106,7 +106,8 @@ class Launcher(ABC, Generic[K]):
         stride = 4 * buffer.width if buffer.space == "tokens" else 0
         if buffer.port:
             return Argument(buffer.port, 4 * column, stride)
-        return Argument("arena", 4 * (self._buffer_rows * self.plan.schedule.offsets[buffer] + column), stride)
+        before = 4 * self.plan.schedule.offsets[buffer]
+        return Argument("arena", self.max_rows * before + 4 * column, stride, growth=before)
 
     def start(self, view: View) -> Argument:
         """The address of a view's first element. A shared view is stored contiguously."""
@@ -122,7 +123,7 @@ class Launcher(ABC, Generic[K]):
         start = self._arena_used
         self._arena_used += round_up(size, _WORKSPACE_ALIGNMENT)
         self._arena_bytes = max(self._arena_bytes, self._arena_used)
-        return Argument("arena", start)
+        return Argument("arena", start, growth=self._row_bytes)
 
     def stores_keys(self, step: AttentionStep) -> bool:
         """Of the layers that share keys and values, only the first does."""

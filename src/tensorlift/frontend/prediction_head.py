@@ -35,7 +35,7 @@ def lift_head(head: MtpModel, model: nn.Module, main: Program, context: int, lon
     program, constants, _ = lift_model(module, context, long_rope)
     in_main = {model.get_parameter(parameter_name(x)): x for x in _parameters(main)}
     names = {x: in_main.get(module.get_parameter(x.name), x) for x in _parameters(program)}
-    return with_values(_renamed(_with_hidden_input(program), names), constants, context_note=None)
+    return with_values(_renamed(_with_hidden_input(program), names), constants, note=None)
 
 
 def _parameters(program: Program) -> list[Symbol]:

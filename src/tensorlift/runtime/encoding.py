@@ -12,7 +12,6 @@ from tensorlift.errors import BadValueError
 from tensorlift.plan import LOGITS
 from tensorlift.runtime.loaded import LoadedImage, read_image
 from tensorlift.runtime.texts import PassTables, Texts
-from tensorlift.runtime.turns import Turns
 
 # Of the usual time for a pass, since a chat stream on the same threads waits for each one.
 _PASS_SHARE = 0.4
@@ -36,9 +35,6 @@ class EncoderEngine(LoadedImage):
         assert image.encoding, "this image is a language model's"
         super().__init__(directory, image, backend)
         self.encoding, self.width = image.encoding, image.entries[LOGITS].width
-        self._steps = [call for call in image.calls if call.starts_step]
-        # A long text keeps its rows in the arena while others take their turns on the threads.
-        self._arena = Turns()
 
     def encode(self, lengths: ArrayLike, ids: ArrayLike, **marks: ArrayLike) -> np.ndarray:
         """A row for each text or, without pooling, for each token. `ids` and the marks hold all texts, end to end."""
@@ -85,20 +81,20 @@ class EncoderEngine(LoadedImage):
         return first + 1
 
     def _run_pass(self, tables: PassTables, profile: np.ndarray | None = None) -> None:
-        with self._arena, self._lock:
+        with self._lock:
             self.executable.launch(LOGITS, tables.only_pass, profile)
 
     def _run_in_steps(self, tables: PassTables, length: int) -> None:
         """Each step goes through one long text a pass's rows at a time, so no call keeps the threads for long."""
-        with self._arena:
-            for number, call in enumerate(self._steps):
-                rows = self.image.max_rows if call.space == "tokens" else length
-                for start in range(0, length, rows):
-                    tables.narrow(start, min(start + rows, length))
-                    # A mixer finds its rows through the segment, and so can read all the others.
-                    first_row = 0 if "segments" in call.arguments else start
-                    with self._lock:
-                        self.executable.launch_step(LOGITS, number, tables.only_pass, first_row)
+        steps = self.executable.long_text(LOGITS, length)
+        for number, call in enumerate(call for call in self.image.calls if call.starts_step):
+            rows = self.image.max_rows if call.space == "tokens" else length
+            for start in range(0, length, rows):
+                tables.narrow(start, min(start + rows, length))
+                # A mixer finds its rows through the segment, and so can read all the others.
+                first_row = 0 if "segments" in call.arguments else start
+                with self._lock:
+                    steps.run(self.executable.team, number, tables.only_pass, first_row)
 
     def _checked(self, lengths: ArrayLike, ids: ArrayLike, marks: dict[str, ArrayLike]) -> Texts:
         limits, image = self.encoding.marks, self.image

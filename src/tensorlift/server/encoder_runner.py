@@ -4,13 +4,10 @@ They take turns on the team pass by pass. So a query waits for one pass of a lar
 as large as is fastest.
 """
 
-import copy
-
 import numpy as np
 
 from tensorlift.encoding.encoder import Encoder
 from tensorlift.encoding.tokenizer import Tokens
-from tensorlift.runtime.loaded import share_threads
 from tensorlift.server.batcher import Batcher, Job
 from tensorlift.server.errors import shutting_down
 from tensorlift.server.settings import SMALL_REQUEST_TOKENS, Settings
@@ -23,12 +20,9 @@ _COUNTERS = ("batches", "encoded_texts", "encoded_tokens", "cancelled")
 
 class EncoderRunner(Worker):
     def __init__(self, encoder: Encoder, settings: Settings) -> None:
-        self._engine = engine = for_large = encoder.engine
-        if encoder.context > SMALL_REQUEST_TOKENS:
-            # A long text holds its engine's buffers from its first step to its last. A copy maps the same weights.
-            share_threads([engine, for_large := copy.deepcopy(encoder).engine])
+        self._engine = engine = encoder.engine
         batch_tokens = _SOLO_TOKENS_PER_THREAD * engine.threads if engine.solo_passes else engine.pass_rows
-        self._small, self._large = Batcher(engine, engine.pass_rows), Batcher(for_large, batch_tokens)
+        self._small, self._large = Batcher(engine, engine.pass_rows), Batcher(engine, batch_tokens)
         super().__init__(settings, self._small.lane, self._large.lane)
         self._open: set[Job] = set()
         self._truncated = 0

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from tensorlift import Mask, specs
+from tensorlift.backends.cpu.call_table import StepTable
 from tensorlift.backends.cpu.targets import select_target
 from tensorlift.errors import BadValueError
 from tests.sketch import EncoderSketch, T
@@ -104,12 +105,18 @@ def test_each_text_has_its_own_recurrent_state():
     assert "remember" in sketch.check(HOST)
 
 
-def test_a_long_text_gives_up_the_threads_between_its_steps():
+def test_other_passes_can_run_between_a_long_text_s_steps(monkeypatch):
     attending(sketch := EncoderSketch(1100), Mask())
-    engine, rows = sketch.guarded(HOST), []
-    launch = engine.executable.launch_step
-    engine.executable.launch_step = lambda *given: (rows.append(given[2]["tokens"]), launch(*given))
-    engine.encode([1100], **sketch.text(1100))
+    engine, long, short, rows, run = sketch.guarded(HOST), sketch.text(1100), sketch.text(9), [], StepTable.run
+    expected = engine.encode([1100], **long)
+
+    def run_and_interrupt(steps, team, step, values, first_row):
+        run(steps, team, step, values, first_row)
+        rows.append(values["tokens"])
+        engine.encode([9], **short)
+
+    monkeypatch.setattr(StepTable, "run", run_and_interrupt)
+    np.testing.assert_array_equal(engine.encode([1100], **long), expected)
     assert rows == [512, 512, 76] * sum(call.starts_step for call in engine.image.calls)
 
 

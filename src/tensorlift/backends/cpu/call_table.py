@@ -1,8 +1,6 @@
 """An entry point's calls and the int64 slots of their arguments, as native code reads them."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property
+from collections.abc import Mapping
 from itertools import accumulate, pairwise
 from typing import get_args
 
@@ -16,12 +14,14 @@ from tensorlift.backends.image import Argument, Entry, PassValue
 
 
 class CallTable:
-    def __init__(self, entry: Entry, library: jit.Library, bases: Mapping[str, int]) -> None:
+    def __init__(self, entry: Entry, library: jit.Library, memory: Mapping[str, np.ndarray]) -> None:
+        """`memory` has the arena and the stored files."""
+        bases = {kind: x.ctypes.data for kind, x in memory.items()}
         by_call = [flattened(call.arguments) for call in entry.calls]
         arguments = [argument for own in by_call for argument in own]
-        self._library, self._arena = library, bases["arena"]
+        self._library, self._arena = library, memory["arena"]
         self._unfilled = np.array([bases.get(x.kind, 0) + x.value for x in arguments], np.int64)
-        self._arguments, self._strides = self._unfilled.copy(), np.array([x.stride for x in arguments], np.int64)
+        self._arguments = self._unfilled.copy()
         kinds = np.array([argument.kind for argument in arguments])
         self._slots = {kind: np.flatnonzero(kinds == kind) for kind in (*get_args(PassValue), "arena")}
         self._values: dict[PassValue, int] = {}
@@ -34,14 +34,9 @@ class CallTable:
             address = self._arguments.ctypes.data + 8 * slot
             self._calls.append(NativeCall(library[call.kernel], address, call.waits, *stream))
         self.schedule = CallList(self._calls)
-        self._step_starts = [number for number, call in enumerate(entry.calls) if call.starts_step]
         # For solo passes, which find a call's arguments by their first slot.
         self._solo_calls = self.schedule.calls.copy()
         self._solo_calls[:, 1] = first_slots[:-1]
-
-    @cached_property
-    def steps(self) -> list[CallList]:
-        return [CallList(self._calls[start:end]) for start, end in pairwise([*self._step_starts, len(self._calls)])]
 
     def fill(self, values: dict[PassValue, int]) -> None:
         for kind, value in values.items():
@@ -49,15 +44,6 @@ class CallTable:
                 slots = self._slots[kind]
                 self._arguments[slots] = self._unfilled[slots] + value
             self._values[kind] = value
-
-    @contextmanager
-    def starting_at(self, row: int) -> Iterator[None]:
-        unmoved = self._arguments.copy()
-        try:
-            self._arguments += row * self._strides
-            yield
-        finally:
-            self._arguments[:] = unmoved
 
     def run_solo(self, team: Team, passes: Mapping[PassValue, np.ndarray], arenas: list[int], stop: int) -> int:
         """Runs the passes in order until the word at `stop` is set, and returns how many have run."""
@@ -67,7 +53,7 @@ class CallTable:
             sources[self._slots[kind]] = source
         arrays = {
             Solo.VALUES: values,
-            Solo.ARENAS: np.array(arenas, np.int64) - self._arena,
+            Solo.ARENAS: np.array(arenas, np.int64) - self._arena.ctypes.data,
             Solo.CALLS: self._solo_calls,
             Solo.ARGUMENTS: self._unfilled,
             Solo.SOURCES: sources,
@@ -80,3 +66,22 @@ class CallTable:
         table[Solo.CALLS_END] = table[Solo.CALLS] + self._solo_calls.nbytes
         team.run(CallList([NativeCall(self._library[SOLO_FUNCTION], table.ctypes.data, waits=True)]))
         return int(table[Solo.NEXT])
+
+
+class StepTable(CallTable):
+    """Runs one step at a time, on some of a long text's rows."""
+
+    def __init__(self, entry: Entry, library: jit.Library, memory: Mapping[str, np.ndarray], further_rows: int) -> None:
+        super().__init__(entry, library, memory)
+        arguments = [argument for call in entry.calls for argument in flattened(call.arguments)]
+        self._unfilled += further_rows * np.array([x.growth for x in arguments], np.int64)
+        self._strides = np.array([x.stride for x in arguments], np.int64)
+        starts = [number for number, call in enumerate(entry.calls) if call.starts_step]
+        self._steps = [CallList(self._calls[start:end]) for start, end in pairwise([*starts, len(self._calls)])]
+
+    def run(self, team: Team, step: int, values: dict[PassValue, int], first_row: int) -> None:
+        """On buffers that begin at this row."""
+        self._arguments[:] = self._unfilled + first_row * self._strides
+        for kind, value in values.items():
+            self._arguments[self._slots[kind]] += value
+        team.run(self._steps[step])

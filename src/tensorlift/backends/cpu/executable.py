@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.backends.cpu import ceilings, jit, system
-from tensorlift.backends.cpu.call_table import CallTable
+from tensorlift.backends.cpu.call_table import CallTable, StepTable
 from tensorlift.backends.cpu.memory import HOST
 from tensorlift.backends.cpu.solo import SOLO_FUNCTION
 from tensorlift.backends.cpu.targets import Target
@@ -43,7 +43,7 @@ class CpuExecutable:
         self.team = team if isinstance(team, Team) else Team(self._library, team, image.scratch_bytes)
         self.team.reserve(image.scratch_bytes)
         self._arena = system.zeroed_memory(image.arena_bytes)
-        self._solo_arenas: list[np.ndarray] = []
+        self._solo_arenas = [self._arena]
         self._whole_head = np.ones(ceil_div(image.vocabulary, SHORTLIST_CHUNK), bool)
         self._whole_address = self._whole_head.ctypes.data
         self.stored: dict[str, np.ndarray] = {}
@@ -56,9 +56,9 @@ class CpuExecutable:
     def replace_stored(self, stored: Mapping[str, np.ndarray]) -> None:
         self.stored = self.stored | dict(stored)
         image, library = self._image, self._library
-        bases = {kind: memory.ctypes.data for kind, memory in {"arena": self._arena, **self.stored}.items()}
+        memory = {"arena": self._arena, **self.stored}
         # Each is made at its first pass, since most processes run only one entry point.
-        self.table = cache(lambda entry: CallTable(image.entries[entry], library, bases))
+        self.table = cache(lambda entry: CallTable(image.entries[entry], library, memory))
 
     def run(self, entry: str, batch: Pass, profile: np.ndarray | None) -> np.ndarray:
         segments = array("q", chain([len(batch.segments)], *batch.segments))
@@ -88,15 +88,14 @@ class CpuExecutable:
         table.fill(values)
         self.team.run(table.schedule, profile)
 
-    def launch_step(self, entry: str, step: int, values: dict[PassValue, int], first_row: int) -> None:
-        """Runs one step alone, on buffers that begin at this row."""
-        table = self.table(entry)
-        table.fill(values)
-        with table.starting_at(first_row):
-            self.team.run(table.steps[step])
+    def long_text(self, entry: str, rows: int) -> StepTable:
+        """With an arena for so many rows, so that passes can run between its steps."""
+        image, further = self._image, max(rows - self._image.max_rows, 0)
+        arena = system.zeroed_memory(image.arena_bytes + further * image.arena_growth)
+        return StepTable(image.entries[entry], self._library, {"arena": arena, **self.stored}, further)
 
     def launch_solo(self, entry: str, passes: Mapping[PassValue, np.ndarray], stop: int) -> int:
-        """Returns how many of the passes have run. It leaves the usual arena as it is."""
+        """Returns how many of the passes have run."""
         while len(self._solo_arenas) < self.team.threads:
             self._solo_arenas.append(system.zeroed_memory(self._image.arena_bytes))
         return self.table(entry).run_solo(self.team, passes, [x.ctypes.data for x in self._solo_arenas], stop)

@@ -133,7 +133,7 @@ class GpuLauncher(Launcher[AnyKernel]):
     def _stored(self, step: steps.LookupStep | steps.MatmulStep) -> tuple[Layout, Argument, dict[str, Argument | None]]:
         """The matrices' layout and rows, and the factors and rotation of quantised ones."""
         stack = Stack.of(step, self.bits)
-        file, offset, dtype, experts, outputs, depth, bits, _ = self.place(step)
+        file, offset, dtype, experts, outputs, depth, bits, *_ = self.place(step)
         layout = Layout(dtype, stored_bits(bits), experts, len(stack.matrices), outputs, depth)
         if not layout.bits:
             return layout, Argument(file, offset), dict(factors=None, rotation=None)
