@@ -16,7 +16,7 @@ from tensorlift.backends.cpu.kernels.maths import exp2
 from tensorlift.backends.cpu.kernels.matrices import Factors, tile, transpose
 from tensorlift.backends.cpu.kernels.page_softmax import BITS_PER_NAT
 from tensorlift.backends.cpu.matrix import Matrix
-from tensorlift.backends.cpu.values import I32, Float, Index, Int, Lanes, Pointer, Variable
+from tensorlift.backends.cpu.values import I32, Bool, Float, Index, Int, Lanes, Pointer, Variable
 
 # Whole panels and whole tiles on every target.
 HELD, STREAMED = 64, 96
@@ -29,6 +29,7 @@ class Block(NamedTuple):
 
     rows: Matrix
     length: Int
+    is_cold: Bool | None = None  # whether the next block is likely to have left the caches
 
 
 class Held:
@@ -95,6 +96,8 @@ class Held:
         """sums = kept·sums + the streamed tokens, weighted. This uses up `weights` [streamed, held]."""
         k, depths = self.k, Depths(self.k.index(0), streamed.length, self._unit)
         for step in k.range(depths.steps):
+            for number in range(self._unit.depth_per_step):
+                self._prefetch(streamed, step + number * depths.steps)
             for lanes in k.vectors(self._size):
                 self._strip.row(step)[Lanes(lanes.start)] = depths.across(streamed.rows.T, 0, lanes, step)
             if depths.paired:
@@ -116,8 +119,15 @@ class Held:
 
     def _stage(self, block: Block) -> None:
         for row in self.k.range(block.length):
+            self._prefetch(block, row)
             for steps in self._head.vectors(self.k):
                 self._strip.row(row)[Lanes(steps.start)] = self._head.along(block.rows, row, steps)
+
+    def _prefetch(self, block: Block, row: Int) -> None:
+        """A head's rows lie too far apart for the CPU to see them coming."""
+        if block.is_cold is not None:
+            with self.k.when(block.is_cold):
+                block.rows.row(row + STREAMED).prefetch_all(self._size, level=2)
 
     def _pair(self, weights: Matrix, step: Int, depths: Depths) -> None:
         """Rounds two rows into one, as `Depths.across` pairs the tokens."""

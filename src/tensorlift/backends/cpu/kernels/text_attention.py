@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import ClassVar, NamedTuple
 
 from tensorlift.backends.cpu.builder import Kernel
@@ -13,7 +13,8 @@ from tensorlift.backends.cpu.kernels.flash import HELD, STREAMED, Block, Held, O
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.spans import span_items
 from tensorlift.backends.cpu.matrix import Matrix
-from tensorlift.backends.cpu.values import I32, I64, Float, Index, Int, Lanes, Pointer
+from tensorlift.backends.cpu.values import I32, I64, Bool, Float, Index, Int, Lanes, Pointer
+from tensorlift.backends.image import MAX_ROWS
 from tensorlift.specs import Mask
 
 
@@ -73,17 +74,21 @@ class TextAttentionKernel:
             loaded = held.load(self._block(k, self.queries, q, own, head).rows)
             extras = _Extras(self, held, own, head, biases)
             extras.add_sinks(softmax)
-            for seen in self._visible(k, own, lengths.cast("int64")[span.number]):
-                scores = held.dots(loaded, self._block(k, self.keys, keys, seen, head // group), self.scale)
+            length = lengths.cast("int64")[span.number]
+            for seen in self._visible(k, own, length):
+                block = partial(self._block, k, tokens=seen, head=head // group, is_cold=length > MAX_ROWS)
+                scores = held.dots(loaded, block(self.keys, keys), self.scale)
                 extras.add_biases(scores, seen)
                 extras.hide(scores, seen)
-                softmax.add(scores, self._block(k, self.values, values, seen, head // group))
+                softmax.add(scores, block(self.values, values))
             softmax.finish(Matrix(y + (own.row * heads + head) * size, heads * size), k.scratch("float32", HELD))
 
-    def _block(self, k: Kernel, runs: Runs, base: Pointer, tokens: _Tokens, head: Int) -> Block:
+    def _block(
+        self, k: Kernel, runs: Runs, base: Pointer, tokens: _Tokens, head: Int, is_cold: Bool | None = None
+    ) -> Block:
         first = runs.at(base, tokens.row, head)
         is_rounded = k.target.unit(self.product_type).dtype == "bfloat16"
-        return Block(Matrix(_Rounded(k, first.raw) if is_rounded else first, runs.stride), tokens.length)
+        return Block(Matrix(_Rounded(k, first.raw) if is_rounded else first, runs.stride), tokens.length, is_cold)
 
     def _visible(self, k: Kernel, queries: _Tokens, length: Int) -> Iterator[_Tokens]:
         """The keys that any of the queries sees, in blocks."""
