@@ -224,7 +224,7 @@ def _arguments(path: Path, own: _TransformerConfig) -> tuple[int | None, dict[st
     if unknown:
         raise TensorliftError(f"{path} sets {min(unknown)!r:.80}, which tensorlift does not follow.")
     length = next((x for x in reversed(lengths) if x is not None), None)
-    return length and files.converted(path, length, _Size), template_args  # type: ignore[arg-type]
+    return length and files.converted(path, length, _Size), template_args
 
 
 def _settings(folder: Path, task: Task, whole: _PipelineConfig, config: _ModelConfig) -> EncoderSettings:

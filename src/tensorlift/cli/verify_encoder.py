@@ -20,7 +20,7 @@ _WORDS = (3, 8, 20, 5, 60, 12, 30, 400)
 
 def sample_tokens(encoder: Encoder, count: int) -> list[Tokens]:
     """One text in each, and at least `count` tokens in all."""
-    found, total = [], 0
+    found, total = list[Tokens](), 0
     for given in _inputs(in_pairs="embed" not in encoder.methods and not encoder.is_tagger):
         found += encoder.tokenize(encoder.methods[0], [given])
         if (total := total + len(found[-1].ids)) >= count:

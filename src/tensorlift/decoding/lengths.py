@@ -31,13 +31,13 @@ def too_long(size: str, limit: int) -> PromptTooLongError:
     return PromptTooLongError(f"the prompt has {size}, but the context is {limit} tokens")
 
 
-def check_text(text: str) -> None:
+def check_text(text: str, name: str = "the prompt") -> None:
     if not isinstance(text, str):
-        raise TensorliftError(f"the prompt must be a string, not {type(text).__name__}")
+        raise TensorliftError(f"{name} must be a string, not {type(text).__name__}")
     try:
         text.encode()
     except UnicodeEncodeError as error:
         raise TensorliftError(
-            f"the prompt has a lone surrogate (U+{ord(text[error.start]):04X}) at character {error.start}; "
+            f"{name} has a lone surrogate (U+{ord(text[error.start]):04X}) at character {error.start}; "
             "it was probably read from bytes that are not UTF-8"
         ) from error

@@ -14,7 +14,7 @@ from tensorlift.checkpoint.encoder import ACTIVATIONS, ENCODER_FILE, EncoderSett
 from tensorlift.compiler.held import Held
 from tensorlift.compiler.settings import silent
 from tensorlift.decoding.lengths import check_text
-from tensorlift.encoding.inputs import Input
+from tensorlift.encoding.inputs import Input, check_list
 from tensorlift.encoding.tokenizer import EncoderTokenizer, Tokens
 from tensorlift.errors import BadTypeError, BadValueError, TruncationWarning
 from tensorlift.pickling import Origin, reduced
@@ -86,7 +86,7 @@ class Encoder:
 
     def offsets(self, text: str) -> np.ndarray:
         """[tokens, 2]: where each of a tagger's rows starts and ends in the text. Special tokens have (0, 0)."""
-        check_text(text)
+        check_text(text, "the text")
         return self.tokenizer.offsets(text)
 
     def run(
@@ -179,9 +179,8 @@ class Encoder:
 
 
 def _pairs(query: str, documents: Iterable[str]) -> Iterator[tuple[str, str]]:
-    check_text(query)
-    if isinstance(documents, str | bytes | dict | set | frozenset) or not isinstance(documents, Iterable):
-        raise BadTypeError(f"documents must be a list, not {type(documents).__name__}")
+    check_text(query, "the query")
+    check_list(documents, "documents")
     for place, document in enumerate(documents):
         if not isinstance(document, str):
             raise BadTypeError(f"documents[{place}] must be a string, not {type(document).__name__}")

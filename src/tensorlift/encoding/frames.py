@@ -30,7 +30,7 @@ class Frame(NamedTuple):
         encodings = [backend.encode("", add_special_tokens=False) for _ in range(texts)]
         for number, encoding in enumerate(encodings):
             encoding.pad(1, pad_id=_STAND_INS[number], pad_type_id=number)
-        framed = backend.post_process(*encodings)
+        framed = backend.post_process(encodings[0], encodings[1] if texts == 2 else None)
         numbers = [_STAND_INS.index(x) if x in _STAND_INS else None for x in framed.ids]
         runs = groupby(zip(numbers, framed.type_ids, framed.ids, strict=True), key=lambda token: token[:2])
         return Frame([Part(text, [x for *_, x in run] if text is None else [], kind) for (text, kind), run in runs])

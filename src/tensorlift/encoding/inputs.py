@@ -24,8 +24,7 @@ class Slice(NamedTuple):
 
 def slices(inputs: Iterable[Input], name: str, window: int) -> Iterator[Slice]:
     """Only `window` characters of each text count, since no more are tokenised together."""
-    if isinstance(inputs, str | bytes | Mapping | set | frozenset) or not isinstance(inputs, Iterable):
-        raise BadTypeError(f"{name} must be a list, not {type(inputs).__name__}")
+    check_list(inputs, name)
     current, size = Slice("text", 0, []), 0
     for place, item in enumerate(inputs):
         kind = "text" if isinstance(item, str) else _kind(item, f"{name}[{place}]")
@@ -37,6 +36,13 @@ def slices(inputs: Iterable[Input], name: str, window: int) -> Iterator[Slice]:
         size += min(len(item[0]) + len(item[1]), 2 * window) if kind == "pair" else min(len(item), window)  # type: ignore[arg-type]
     if current.inputs:
         yield current
+
+
+def check_list(inputs: object, name: str) -> None:
+    """A string would give its characters and a table its columns' names, and a set has no order for the results."""
+    is_misleading = isinstance(inputs, str | bytes | Mapping | set | frozenset) or hasattr(inputs, "columns")
+    if is_misleading or not isinstance(inputs, Iterable):
+        raise BadTypeError(f"{name} must be a list, not {type(inputs).__name__}")
 
 
 def check_encodable(part: Slice, name: str) -> None:

@@ -119,8 +119,9 @@ def _tokenizer(pipeline: Pipeline, trusts_code: bool) -> TokenizersBackend:
         )
     if pipeline.lowers_case:
         backend = tokenizer.backend_tokenizer
-        own = [] if backend.normalizer is None else [backend.normalizer]
-        steps = list(own[0]) if own and isinstance(own[0], normalizers.Sequence) else own
+        own: list[Any] = [] if backend.normalizer is None else [backend.normalizer]
+        is_sequence = isinstance(backend.normalizer, normalizers.Sequence)
+        steps = list(own[0]) if is_sequence else own
         if not any(isinstance(x, normalizers.Lowercase) for x in steps):
             backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
     return tokenizer

@@ -45,7 +45,7 @@ class Pooling(Stage):
         pooled = [self._pooled(mode, x, weights) for mode in self.modes]
         return torch.cat(pooled, -1) if len(pooled) > 1 else pooled[0]
 
-    def _pooled(self, mode: described.Mode, x: torch.Tensor, weights: dict[str, torch.Tensor]) -> torch.Tensor:
+    def _pooled(self, mode: described.Mode, x: torch.Tensor, weights: dict[Mark, torch.Tensor]) -> torch.Tensor:
         match mode, self.skips_prompt:
             case "cls", False:
                 return x[:, 0]
