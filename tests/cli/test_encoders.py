@@ -37,6 +37,7 @@ def test_each_line_gets_a_row(embed, embedder, tmp_path, monkeypatch, start, bet
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), values)
     assert (code, json.loads(out)["tokens"]) == (0, lengths.sum())
     assert "warning: 1 of 7 texts was cut to the model's context of 48 tokens." in err
+    assert "warning: 1 of 7 lines had no text." in err
 
 
 def test_an_empty_file_gets_no_rows(embed, tmp_path):

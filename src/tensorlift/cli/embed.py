@@ -30,11 +30,17 @@ def embed(
     loading: options.Loading,
 ) -> None:
     """Embed each line of a file."""
-    name = "stdin" if file == STDIN else file
+    name, blank = "stdin" if file == STDIN else file, 0
+
+    def counted(text: str) -> str:
+        nonlocal blank
+        blank += not text.strip()
+        return text
+
     with _opened(file) as source, _appearing(out) as target:
         total = _checked_count(source, name)
         encoder = load_encoder_showing_progress(model, loading)
-        parts = encoder.stream("embed", _lines(source, name), prompt_name=prompt_name, prompt=prompt)
+        parts = encoder.stream("embed", map(counted, _lines(source, name)), prompt_name=prompt_name, prompt=prompt)
         rows = tokens = cut = 0
         _write_header(target, rows, encoder.size)
         with ProgressBar(is_long=True) as progress, _by_line(name):
@@ -45,6 +51,8 @@ def embed(
                 rows, tokens, cut = rows + len(part.lengths), tokens + int(part.lengths.sum()), cut + part.cut
                 progress("Embedding", rows, total)
         _write_header(target, rows, encoder.size)
+    if blank:
+        print(f"warning: {blank:,} of {rows:,} lines had no text. Each has a row all the same.", file=sys.stderr)
     if cut:
         print(f"warning: {TruncationWarning(cut, rows, encoder.context)}", file=sys.stderr)
     if json:
@@ -76,11 +84,11 @@ def _lines(source: TextIO, name: str) -> Iterator[str]:
         if len(text := line.removesuffix("\n")) > MAX_PROMPT_BYTES:
             raise BadValueError(f"line {number} of {name} has more than {MAX_PROMPT_BYTES:,} characters")
         try:
-            is_text = b"\0" not in text.encode()
+            text.encode()
         except UnicodeEncodeError:
-            is_text = False
-        if not is_text:
-            raise BadValueError(f"line {number} of {name} is not UTF-8 text. Save the file as UTF-8")
+            raise BadValueError(f"line {number} of {name} is not UTF-8. Save the file as UTF-8") from None
+        if "\0" in text:
+            raise BadValueError(f"line {number} of {name} is not UTF-8 text: it holds a zero byte, as UTF-16 does")
         # Files that were joined have a byte-order mark on later lines too.
         yield text.removeprefix("\ufeff")
 

@@ -42,7 +42,7 @@ MAKERS = {
         (
             "frontend.language_model",
             "frontend.encoder",
-            "frontend.checkpoint.stages",
+            "frontend.checkpoint.encoder",
             "frontend.parameters",
             "compiler.traced",
         ),
