@@ -68,6 +68,8 @@ _ENCODER_FIELDS = {
     **dict.fromkeys(("max_relative_positions", "relative_attention_max_distance"), 40),
     "num_key_value_heads": _SIZES["num_attention_heads"],
     "type_vocab_size": 2,
+    "dim": _SIZES["hidden_size"],
+    "hidden_dim": _SIZES["intermediate_size"],
 }
 # Published checkpoints with disentangled attention set these, and the default configs do not.
 _DISENTANGLED = {
