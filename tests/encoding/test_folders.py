@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tensorlift.TruncationWarning")
 LONG = "Why is the SKY blue, and the grass green? " * 30
 SWITCHES = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
 PROMPTS = {"query": "query: ", "passage": "the passage is: "}
+TEMPLATE = "{% for x in messages %}[CLS] {{ x.role[0] }} {{ x.content }} [SEP] . {% endfor %}"
 
 
 def assert_close(actual, expected):
@@ -83,8 +84,7 @@ def test_the_cache_notices_a_changed_module(old_folder, embedder, tmp_path):
 
 def test_a_causal_model_pools_the_last_token_of_a_chat(tmp_path):
     folder = encoders.write_checkpoint(tmp_path, AutoModelForCausalLM, "llama", num_key_value_heads=1)
-    template = "{% for x in messages %}[CLS] {{ x.role[0] }} {{ x.content }} [SEP] . {% endfor %}"
-    (folder / "chat_template.jinja").write_text(template)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
     theirs, ours = SentenceTransformer(str(folder)), load_encoder(folder, threads=1)
     assert not is_encoder(folder)
     for prompt in None, "the query":
@@ -107,6 +107,15 @@ def test_a_cross_encoder_and_its_activation(tmp_path):
         ours.embed(TEXTS)
     with pytest.raises(TypeError, match=r"documents\[1\] must be a string"):
         ours.rerank("why", ["a", None])
+
+
+def test_a_cross_encoder_of_modules_that_reads_a_pair_as_a_chat(tmp_path):
+    (encoders.write_checkpoint(tmp_path / "plain") / "chat_template.jinja").write_text(TEMPLATE)
+    score = modules.Dense(WIDTH, 1, activation_function=None, module_output_name="scores")
+    theirs = CrossEncoder(modules=[modules.Transformer(str(tmp_path / "plain")), modules.Pooling(WIDTH, "cls"), score])
+    theirs.save(str(tmp_path / "saved"), create_model_card=False)
+    scores = load_encoder(tmp_path / "saved", threads=1).rerank("why", [*TEXTS, LONG])
+    assert_close(scores, theirs.predict([("why", x) for x in [*TEXTS, LONG]]))
 
 
 def test_a_tagger(tmp_path):
