@@ -262,7 +262,7 @@ def test_a_buffer_that_carries_over_between_calls_is_refused():
 def test_explain_says_why_the_default_limit_applies(monkeypatch, capsys):
     module = Decoder()
     module.config = LlamaConfig(max_position_embeddings=200_000)
-    monkeypatch.setattr(explain, "load_showing_progress", lambda *options: tensorlift.load(module))
+    monkeypatch.setattr(explain, "load_either", lambda *options: tensorlift.load(module))
     explain.explain("")
     note = capsys.readouterr().out
     assert "131,072 tokens, not the 200,000 of the model's config" in note and "--context 200000" in note
