@@ -25,12 +25,11 @@ def quantised_bits(plan: Plan, weights: str) -> dict[Step, int]:
     routers = _matmuls_behind(steps, {step.x.buffer for step in steps if isinstance(step, TopKStep)})
     values = _value_projections(steps)
     matmuls = [step for step in steps if isinstance(step, MatmulStep) and step not in routers]
+    if plan.encoding:  # Its tables are only looked up, which takes little time.
+        return dict.fromkeys(matmuls, usual)
     heads = [step for step in matmuls if step.output.size >= vocabulary and step.output.buffer.space == "wanted"][-1:]
     lookups = [step for step in steps if isinstance(step, LookupStep) and step.output.buffer.width >= BLOCK]
     tables = [step for step in lookups if step.table[0].symbol in plan.embeddings]
-    if plan.encoding:
-        # Its tables are only looked up, and what follows pooling runs once for a text. Neither takes much time.
-        return {step: usual for step in matmuls if step.output.buffer.space == "tokens" or plan.encoding.token}
     return dict.fromkeys(matmuls, usual) | dict.fromkeys([*heads, *tables, *values - routers], wider)
 
 
