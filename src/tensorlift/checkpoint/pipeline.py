@@ -1,5 +1,7 @@
 """What happens before and after an encoder's transformers model, as sentence-transformers reads it from the files."""
 
+import re
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -76,6 +78,7 @@ class Pipeline(Struct, frozen=True, kw_only=True):
 
 
 class _ModelConfig(Struct):
+    model_type: object = None
     architectures: list[str] | None = None
     auto_map: dict[str, Any] = {}
     is_decoder: object = False
@@ -121,13 +124,30 @@ def holds_encoder(folder: Path) -> bool:
     """Whether the files were published to embed, rerank or classify. It needs no weights."""
     if (folder / EXPORT).is_file():
         return "encoder" in read_document(folder / EXPORT, dict)
-    if (folder / MODULES).is_file():
+    modules = files.read_modules(folder)
+    if any(x.kind == "Pooling" for x in modules):
         return True
-    config = read_document(folder / CONFIG, _ModelConfig)
+    config = read_document(folder / CONFIG, _ModelConfig, is_optional=bool(modules))
+    if modules:  # A reranker that reads the logits of "yes" and "no" is a language model.
+        return not config.architecture.endswith(("ForCausalLM", "HeadModel"))
+    if config.head != "none":
+        return True
     can_generate = "AutoModelForCausalLM" in config.auto_map or (folder / "generation_config.json").is_file()
     is_headless = config.architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining"))
-    is_headless &= not config.architecture.endswith("HeadModel")
-    return config.head != "none" or (is_headless and not can_generate and not config.is_decoder)
+    if can_generate or config.is_decoder or not is_headless or config.architecture.endswith("HeadModel"):
+        return False
+    # A language model whose head is tied may have been saved from its bare class, such as GPT2Model.
+    return "AutoModel" in config.auto_map or not config.is_causal or str(config.model_type) not in causal_types()
+
+
+def causal_types() -> set[str]:
+    """Those for which transformers has a causal language model and no masked one. An import would load torch."""
+    package = find_spec("transformers")
+    path = Path(package.origin).parent / "models/auto/modeling_auto.py" if package and package.origin else None
+    source = path.read_text(encoding="utf-8") if path and path.is_file() else ""
+    tables = dict(re.findall(r"^MODEL_FOR_(CAUSAL|MASKED)_LM_MAPPING_NAMES = (.*?)^\)", source, re.M | re.S))
+    causal, masked = (set(re.findall(r'\(\s*"([^"]+)",', tables.get(x, ""))) for x in ("CAUSAL", "MASKED"))
+    return causal - masked
 
 
 def read_pipeline(folder: Path) -> Pipeline:
