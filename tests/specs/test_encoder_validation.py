@@ -67,6 +67,7 @@ def as_weight(sketch, x, row):
         (as_weight, "takes its weights from a pooled value"),
         (lambda s, x, row: s.pool("sum", row), "must have an axis of size T"),
         (lambda s, x, row: s.add(lambda y: specs.PoolSpec("sum", x, y), 1, 4), r"must be \[1, 1, 4\]"),
+        (lambda s, x, row: s.map("abs", x), "it pools, so its one output must be"),
         (lambda s, x, row: s.reshape(row, 2, 2), "its one output must be"),
         (lambda s, x, row: s.map("abs", s.weight(1, 4)), "its one output must be"),
     ],

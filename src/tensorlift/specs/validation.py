@@ -37,6 +37,7 @@ def check_program(program: Program) -> None:
             check_shapes(spec, program.shape)
     for refusal in token_mixing(program):
         raise BadValueError(str(refusal))
+    need(not program.pooled or program.outputs[0] in program.pooled, "it pools, so its one output must be [1, size]")
     if program.preview:
         with reporting("its preview", BadValueError, kind=BadValueError):
             need(not program.is_encoder, "an encoder has none")
