@@ -107,6 +107,8 @@ def test_a_cross_encoder_and_its_activation(tmp_path):
         ours.embed(TEXTS)
     with pytest.raises(TypeError, match=r"documents\[1\] must be a string"):
         ours.rerank("why", ["a", None])
+    with pytest.raises(TypeError, match=r"documents\[0\] must be a pair"):
+        ours.run("rerank", ("why", "a"))
 
 
 def test_a_cross_encoder_of_modules_that_reads_a_pair_as_a_chat(tmp_path):

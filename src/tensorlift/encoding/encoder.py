@@ -121,7 +121,7 @@ class Encoder:
     ) -> Iterator[Tokens]:
         """The first half of `stream`, which makes every check and runs nothing."""
         self.require(method)
-        name = "documents" if method == "rerank" else "texts"
+        inputs, name = (_no_lone_texts(inputs), "documents") if method == "rerank" else (inputs, "texts")
         return self.tokenizer.tokenize(inputs, self._prompt(prompt_name, prompt), name)
 
     def encode(self, method: Method, tokens: Tokens) -> Encoded:
@@ -185,3 +185,12 @@ def _pairs(query: str, documents: Iterable[str]) -> Iterator[tuple[str, str]]:
         if not isinstance(document, str):
             raise BadTypeError(f"documents[{place}] must be a string, not {type(document).__name__}")
         yield query, document
+
+
+def _no_lone_texts(inputs: Iterable[Input]) -> Iterator[Input]:
+    """A document without its query would get a score that means nothing."""
+    check_list(inputs, "documents")
+    for place, item in enumerate(inputs):
+        if isinstance(item, str):
+            raise BadTypeError(f"documents[{place}] must be a pair (query, document), not one string")
+        yield item
