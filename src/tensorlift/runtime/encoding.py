@@ -16,9 +16,9 @@ from tensorlift.runtime.texts import PassTables, Texts
 # Of the usual time for a pass, since a chat stream on the same threads waits for each one.
 _PASS_SHARE = 0.4
 # Solo passes stop for whoever waits, so only Ctrl-C limits how long they go on.
-_SOLO_SHARE = 0.6
+_SOLO_SHARE = 0.8
 # A solo pass's rows stay in its core's cache.
-_SOLO_ROWS = 240
+_SOLO_ROWS = 192
 # Of solo passes for each thread. With fewer, too much time goes in waiting for the last.
 _FEWEST_SOLO, _MOST_SOLO = 6, 64
 # All the texts of a turn have their recurrent states at once.
