@@ -47,7 +47,7 @@ class EncoderTokenizer:
         self.text, self._settings = load_settings(entry), settings
         self._context, self._id_limit, self._marks = image.context, image.id_limit, tuple(image.encoding.marks)
         self.backend = load_backend(entry, self.text)
-        self._frames = {texts: Frame.of(self.backend, texts) for texts in (1, 2)}
+        self.frames = {texts: Frame.of(self.backend, texts) for texts in (1, 2)}
         self._windows = Windows(self.backend, image.context, settings.cuts_start)
         self._chats = lru_cache(_MOST_PROMPTS)(self._new_chats)
         self._prompt_length = lru_cache(_MOST_PROMPTS)(self._new_prompt_length)
@@ -67,7 +67,7 @@ class EncoderTokenizer:
             yield tokens
 
     def offsets(self, text: str) -> np.ndarray:
-        window, frame = self._windows.window(text), self._frames[1]
+        window, frame = self._windows.window(text), self.frames[1]
         skipped = len(text) - len(window) if self._settings.cuts_start else 0
         spans = self._windows.kept(self.backend.encode(window, add_special_tokens=False).offsets, self._room(frame))
         own = [(start + skipped, end + skipped) for start, end in spans]
@@ -85,14 +85,14 @@ class EncoderTokenizer:
         return self._pairs(part.inputs, prompt) if part.kind == "pair" else self._texts(part.inputs, prompt)
 
     def _texts(self, texts: list[str], prompt: str) -> _Framed:
-        frame, kept = self._frames[1], self._windows.kept
+        frame, kept = self.frames[1], self._windows.kept
         found, room = self._windows.ids([prompt + x for x in texts] if prompt else texts), self._room(frame)
         unpooled = self._prompt_length(prompt) if prompt and not self._settings.pools_prompt else 0
         cut = sum(len(x) > room for x in found)
         return _Framed(frame, [(x if len(x) <= room else kept(x, room),) for x in found], cut, unpooled)
 
     def _pairs(self, pairs: list[tuple[str, str]], prompt: str) -> _Framed:
-        frame, windows = self._frames[2], self._windows
+        frame, windows = self.frames[2], self._windows
         firsts = {x: prompt + x for x in {x for x, _ in pairs}}
         distinct = list({*firsts.values(), *(x for _, x in pairs)})  # A query comes with every document.
         found, room = dict(zip(distinct, windows.ids(distinct), strict=True)), self._room(frame)

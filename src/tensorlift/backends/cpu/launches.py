@@ -80,8 +80,7 @@ class CpuLauncher(Launcher[Emitter]):
     def choose(self, step: steps.Step, rows: Argument, y: Argument) -> None:
         match step:
             case steps.RowStep():
-                operands = {name: self.start(x) if x.is_shared else self._base(x) for name, x in step.operands.items()}
-                self.add(RowKernel.of(step), rows=rows, y=y, operands=operands)
+                self.add(RowKernel.of(step), rows=rows, y=y, operands=self._bases(step.operands))
             case steps.SelectStep(x):
                 self.add(SelectKernel(x.size), rows=rows, y=y, x=self.start(x), chosen=Argument("wanted_rows"))
             case steps.LookupStep(ids):
@@ -163,8 +162,7 @@ class CpuLauncher(Launcher[Emitter]):
     def _text_attention(self, step: steps.AttentionStep, y: Argument) -> None:
         q, k, v = map(Runs.of, (step.q, step.k, step.v))
         biases = {name: x.reshaped(len(q), -1) for name in ("sinks", *BIASES) if (x := getattr(step, name))}
-        runs = tuple((name, Runs.of(View.shared(x.columns) if x.is_shared else x)) for name, x in biases.items())
-        bases = {name: self.start(x) if x.is_shared else self._base(x) for name, x in biases.items()}
+        runs, bases = _stored_runs(biases), self._bases(biases)
         # Beside quantised matmuls, the rounding to bfloat16 is too small to show.
         is_quantised = self.bits or any(isinstance(x, steps.MatmulStep) and x.coding for x in self.plan.steps)
         dtype = "bfloat16" if is_quantised or step.cache_type == "bfloat16" else "float32"
@@ -202,9 +200,8 @@ class CpuLauncher(Launcher[Emitter]):
         remembered = {name: view for name, view in step.operands.items() if name in step.replayed}
         direct = {name: view for name, view in step.operands.items() if name not in step.replayed}
         ring = Ring.of(history=0, **{name: Runs.of(view) for name, view in remembered.items()})
-        runs = tuple((name, Runs.of(View.shared(x.columns) if x.is_shared else x)) for name, x in direct.items())
         state = self._ring_arguments(ring, **remembered)
-        bases = {name: self.start(view) if view.is_shared else self._base(view) for name, view in direct.items()}
+        runs, bases = _stored_runs(direct), self._bases(direct)
         kernel = ScanKernel(step.sweeps, ring, runs, tuple(step.groups.items()))
         return kernel, state, dict(states_offset=self.reserve_recurrent(kernel.state_floats), direct=bases)
 
@@ -215,3 +212,11 @@ class CpuLauncher(Launcher[Emitter]):
     def _base(self, view: View) -> Argument:
         """`Runs` count from the start of their buffer."""
         return self.address(view.buffer)
+
+    def _bases(self, views: Mapping[str, View]) -> dict[str, Argument]:
+        return {name: self.start(x) if x.is_shared else self._base(x) for name, x in views.items()}
+
+
+def _stored_runs(views: Mapping[str, View]) -> tuple[tuple[str, Runs], ...]:
+    """A shared view is stored contiguously."""
+    return tuple((name, Runs.of(View.shared(x.columns) if x.is_shared else x)) for name, x in views.items())

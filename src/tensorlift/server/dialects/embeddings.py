@@ -8,7 +8,6 @@ from msgspec import Meta
 
 from tensorlift.arithmetic import ceil_div
 from tensorlift.encoding.encoder import Encoded, Encoder
-from tensorlift.encoding.frames import Frame
 from tensorlift.server.dialects.asking import Count, TokenId
 from tensorlift.server.dialects.encoding import EncodingRequest, json_in_parts
 from tensorlift.server.dialects.writer import Json
@@ -81,7 +80,7 @@ def _check_own_ids(inputs: list[list[int]], encoder: Encoder) -> None:
     """LangChain sends tiktoken's ids unless it is told not to. They lack the model's special tokens, which shows it."""
     if encoder.tokenizer.text.chat_template:
         return
-    parts = Frame.of(encoder.tokenizer.backend, 1).parts
+    parts = encoder.tokenizer.frames[1].parts
     first, last = parts[0].ids, parts[-1].ids
     for place, ids in enumerate(inputs):
         if ids[: len(first)] != first or ids[len(ids) - len(last) :] != last:
