@@ -157,8 +157,11 @@ class _Crew:
         for orders in self._orders:
             if orders.empty():
                 orders.put(True)
-        with system.thread_kept_on(self._cpus):
+        if self._cpus is None:  # Even an idle context manager costs a small model's step 1%.
             self._lead(self._address)
+        else:
+            with system.thread_kept_on(self._cpus):
+                self._lead(self._address)
 
     def _work(self, thread: int) -> None:
         while self._orders[thread - 1].get():

@@ -71,11 +71,11 @@ class AttentionKernel:
             items = partial(self._items, k, splits, split)
             for span, item in span_items(k, segments, items, k.balance):
                 block_rows, blocks = self._blocks(k, span, split)
-                part, head = item // blocks // layout.heads, item // blocks % layout.heads
-                top = from_both_ends(item % blocks, blocks) * block_rows
+                part, (head, top) = item // blocks // layout.heads, self._place(item, block_rows, blocks)
+                next_head, next_top = self._place(item + 1, block_rows, blocks)
                 rows = (span.rows * self.group - top).min(block_rows)
                 for row in k.range(rows):
-                    token, query_head = (top + row) // self.group, head * self.group + (top + row) % self.group
+                    token, query_head = self._query(head, top + row)
                     sees_up_to = span.position + span.previews.select(span.rows - 1, token)
                     block.start(row, q, span.first_row + token, query_head, sees_up_to)
                     outputs[row] = token * heads + query_head
@@ -92,6 +92,13 @@ class AttentionKernel:
                     for row, values in block.weighted_values(rows, cached, keys):
                         with k.when(~split):
                             running.merge_values(row, values)
+                            # Queries and results lie far apart, and often in another core's cache.
+                            with k.when(page.equals(first_page)):
+                                token, query_head = self._query(next_head, next_top + row)
+                                coming = self.queries.at(q, span.first_row + token, query_head)
+                                coming.prefetch_all(self.queries.size, level=2)
+                            with k.when((page + 1) * PAGE_TOKENS >= end):
+                                (y + (span.first_row * heads + outputs[row]) * size).prefetch_all(size, level=2)
                         with k.when(split):
                             kept = splits.partial(span, outputs[row], part)
                             kept.max[0], kept.total[0] = block.maxima[row], block.totals[row]
@@ -99,6 +106,14 @@ class AttentionKernel:
                                 kept.values[lanes] = values[lanes]
                 for row in k.range(split.select(0, rows)):
                     running.finish(row, y + (span.first_row * heads + outputs[row]) * size)
+
+    def _place(self, item: Int, block_rows: Int, blocks: Int) -> tuple[Int, Int]:
+        """An item's key head, and its first row among that head's."""
+        return item // blocks % self.layout.heads, from_both_ends(item % blocks, blocks) * block_rows
+
+    def _query(self, head: Int, row: Int) -> tuple[Int, Int]:
+        """The token and the query head in this row of a key head's."""
+        return row // self.group, head * self.group + row % self.group
 
     def _blocks(self, k: Kernel, span: Span, split: Bool) -> tuple[Int, Int]:
         """Their size, and their number for each key head. A large team gets smaller ones."""

@@ -201,7 +201,7 @@ class BlockTile(Tile):
         call.clear_unless_resumed(k, self.panels.width)
         for height in each_height(k, self.unit, call.height):
             # Rows that are too few to unpack for read the weights in order, even if they fill a tile.
-            prefetcher = call.prefetcher(k, streams=not is_unpacked, lead_bytes=self.panels.plane_distance)
+            prefetcher = self.prefetcher(k, call, streams=not is_unpacked, lead_bytes=self.panels.plane_distance)
             # A group of several spans has totals of its own, which are used more often.
             out = _Totals(k, call.sums, height, self.panels.width, self._has_room(k, height, 1 + (self._spans > 1)))
             for number in k.range(call.steps // self.panels.group_steps):

@@ -1,7 +1,7 @@
 """The tile for quantised panels: exact integer sums within a group, and float32 sums across groups."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import zip_longest
 
 from tensorlift.arithmetic import ceil_div
@@ -85,7 +85,7 @@ class IntegerTile(Tile):
         if unit.has_tile_registers:
             call.clear_unless_resumed(k, form.width)
         for height in each_height(k, unit, call.height, self.fewest_unpacking - 1 if decodes else None):
-            prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
+            prefetcher = self.prefetcher(k, call, streams=height < self.unit.height and not is_unpacked)
             groups = _Groups(k, form, call, self.row_bytes, prefetcher, self.panels.step_bytes)
             if unit.has_tile_registers:
                 groups.on_tile_registers(partial(unit.sums, k, height), height)
@@ -142,13 +142,14 @@ class _Groups:
                 self._add(sums, group, 0, form.group_steps)
                 results = sums.results()
             out, scales = self._call.sums._replace(base=self._call.out.opaque()), self._scales(group)
-            row_scales: dict[Index, Float] = {number: row.scale[0] for number, row in enumerate(rows)}
+            # Each is loaded only when its row is due, or LLVM would spill them.
+            row_scale = cache(lambda row, group=group: self._row(row, group).scale[0])
             # The first group adds to one row of zeros, which spares clearing all the totals.
             is_first = (group + self._call.resumes).equals(0)
             zeros = k.table([0] * form.width).cast("float32")
             before = Matrix(is_first.select(zeros, out.base), is_first.select(0, k.index(out.stride)))
             for row, lanes, total in results:
-                out.row(row)[lanes] = _rescaled(before.row(row), lanes, total, row_scales[row], scales)
+                out.row(row)[lanes] = _rescaled(before.row(row), lanes, total, row_scale(row), scales)
 
     def _sums_by_runs(
         self, new_sums: partial, group: Int, rows: list[RowGroup], starts: list[Int], run: int

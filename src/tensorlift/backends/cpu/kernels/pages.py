@@ -20,6 +20,9 @@ from tensorlift.backends.image import PAGE_TOKENS
 from tensorlift.plan.statics import FloatType
 from tensorlift.weights.packing import Panels
 
+# A head's keys lie a whole row apart, which is too far for the CPU to see the next one coming.
+_ROWS_AHEAD = 8
+
 
 @dataclass(frozen=True)
 class PageLayout:
@@ -129,6 +132,8 @@ class StoreKernel:
             for position in k.range(start.max(span.position), (start + per_step).min(end)):
                 row, slot = span.first_row + position - span.position, position % PAGE_TOKENS
                 key, value = self.keys.at(keys, row, head), self.values.at(values, row, head)
+                for runs, base in (self.keys, keys), (self.values, values):
+                    runs.at(base, row + _ROWS_AHEAD, head).prefetch_all(runs.size, level=2)
                 if isinstance(layout, Int8Layout):
                     _store_codes(k, layout, page, slot, key, value)
                 else:

@@ -25,18 +25,28 @@ MANY_ROWS = 16
 
 
 class Prefetcher:
-    """Asks for coming weights, from `start` on: `pace` bytes of them for each cache line that its kernel reads."""
+    """Asks for memory from `start` on: `pace` bytes of it for each cache line of weights that its kernel reads.
 
-    def __init__(self, k: Kernel, start: Pointer, pace: Index, level: int = 2) -> None:
-        self._k, self._pace, self._level = k, k.index(pace), level
+    The one `beside` it is kept in step.
+    """
+
+    def __init__(
+        self, k: Kernel, start: Pointer, pace: Index, level: int = 2, beside: "Prefetcher | None" = None
+    ) -> None:
+        self._k, self._pace, self._level, self._beside = k, pace, level, beside
         self._next = Variable(start.address())
 
     def keep_pace(self, read_bytes: int) -> None:
         """Without a branch, across which LLVM would move a tile's sums out of their registers."""
-        first = self._next.value.as_pointer("byte")
-        for line in range(ceil_div(read_bytes, CACHE_LINE)):
-            (first + line * self._pace).prefetch(self._level)
-        self._next.value += read_bytes * self._pace // CACHE_LINE
+        first, advance = self._next.value.as_pointer("byte"), read_bytes * self._pace // CACHE_LINE
+        if isinstance(advance, int):
+            first.prefetch_all(advance, self._level)
+        else:
+            for line in range(ceil_div(read_bytes, CACHE_LINE)):
+                (first + line * self._pace).prefetch(self._level)
+        self._next.value += advance
+        if self._beside:
+            self._beside.keep_pace(read_bytes)
 
     def keep_pace_in_a_loop(self, read_bytes: int) -> None:
         """For long steps, in which the above would ask for each line many times."""
@@ -69,15 +79,6 @@ class TileCall(NamedTuple):
                 for lanes in k.whole_vectors(width):
                     self.sums.row(row)[lanes] = 0.0
 
-    def prefetcher(self, k: Kernel, streams: bool, lead_bytes: int = 0) -> Prefetcher:
-        """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly.
-
-        Some of its reads may be `lead_bytes` ahead of the others.
-        """
-        if streams:
-            return Prefetcher(k, self.piece + (k.target.stream_ahead_bytes + lead_bytes), CACHE_LINE, level=1)
-        return Prefetcher(k, self.fetch_start, self.fetch_pace)
-
 
 class Tile(ABC):
     """How rows are staged for panels of one form, and multiplied by them.
@@ -106,6 +107,18 @@ class Tile(ABC):
 
     def staged(self, memory: Pointer, rows: Index) -> Matrix:
         return Matrix(memory.cast("byte"), rows * self.row_bytes, self.row_bytes)
+
+    def prefetcher(self, k: Kernel, call: TileCall, streams: bool, lead_bytes: int = 0) -> Prefetcher:
+        """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly.
+
+        Some of its reads may be `lead_bytes` ahead of the others. Any other tile asks for its share of the next piece.
+        """
+        if streams:
+            return Prefetcher(k, call.piece + (k.target.stream_ahead_bytes + lead_bytes), CACHE_LINE, level=1)
+        size, next_rows = self.unit.height * self.row_bytes, None
+        if self.unit.prefetches_rows:
+            next_rows = Prefetcher(k, call.rows + size, ceil_div(CACHE_LINE * size, self.piece_bytes), level=1)
+        return Prefetcher(k, call.fetch_start, call.fetch_pace, beside=next_rows)
 
     @abstractmethod
     def unpack(self, k: Kernel, unpacked: Pointer, piece: Pointer, steps: Int, ahead: Pointer, pace: Int) -> None: ...
@@ -239,7 +252,7 @@ class FloatTile(Tile):
             sums = self.unit.sums(k, height)
             with k.when(call.resumes.differs(0)):
                 sums.load(call.sums)
-            prefetcher = call.prefetcher(k, streams=height < self.unit.height and not is_unpacked)
+            prefetcher = self.prefetcher(k, call, streams=height < self.unit.height and not is_unpacked)
             keep_pace = prefetcher.keep_pace_in_a_loop if self.unit.has_tile_registers else prefetcher.keep_pace
             for _, steps in sums.adding(left, right, call.steps * spread, unroll=spread):
                 keep_pace(steps // spread * step_bytes)

@@ -98,7 +98,7 @@ class WideningTile(Tile):
         call, panels, depth = TileCall._make(arguments), self.panels, self.panels.group_depth
         call.clear_unless_resumed(k, panels.width)
         for height in each_height(k, self.unit, call.height):
-            prefetcher = call.prefetcher(k, streams=not is_unpacked)
+            prefetcher = self.prefetcher(k, call, streams=not is_unpacked)
             for number in k.range(call.steps // depth):
                 sums = self.unit.sums(k, height)
                 left = Matrix(call.rows.cast("float32") + number * depth, self.row_bytes // 4)

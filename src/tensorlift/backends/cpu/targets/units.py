@@ -41,6 +41,8 @@ class MatrixUnit:
     # A piece of a panel of at most this size meets all the rows of a block of at most that size.
     piece_bytes: int = 16 << 10
     block_bytes: int = 256 << 10
+    # Whether a tile asks for the next one's rows. The CPU does not follow so many short runs by itself.
+    prefetches_rows: bool = False
 
     @property
     def depth_per_step(self) -> int:

@@ -75,9 +75,8 @@ class Avx512(Avx2):
     stream_ahead_bytes: ClassVar = 8192
 
     def unit(self, dtype: str) -> MatrixUnit:
-        """So tall a tile can take float32 weights from the second-level cache, and longer pieces save on its sums."""
-        unit = self.vector_unit(dtype)
-        return replace(unit, piece_bytes=48 << 10, block_bytes=512 << 10) if dtype == "float32" else unit
+        """So tall a tile can take its weights from the second-level cache, and longer pieces save on its sums."""
+        return replace(self.vector_unit(dtype), piece_bytes=48 << 10, block_bytes=512 << 10, prefetches_rows=True)
 
     def block_unit(self, dtype: str) -> MatrixUnit:
         """Half as tall, which leaves a register for each sum's total."""
