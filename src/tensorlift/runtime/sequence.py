@@ -164,13 +164,14 @@ class Sequence:
     def _catch_up(self, wanted: int, progress: Progress | None = None, rewindable: int | None = None) -> DeviceArray:
         """Logits that take several passes are gathered on the host."""
         engine, first, row = self.engine, self.state.length, 0
-        logits = np.empty((wanted, engine.image.vocabulary), np.float32)
+        logits: DeviceArray = None
         while (start := self.state.length) < len(self):
             work = self.next_work(engine.pass_rows(start), wanted, rewindable)
             found = engine.run([work])
             if work.wanted == wanted:
                 logits = found
-            else:
+            elif work.wanted:
+                logits = logits if row else np.empty((wanted, engine.image.vocabulary), np.float32)
                 logits[row : row + work.wanted] = engine.to_host(found)
             row += work.wanted
             self.computed_tokens += len(work.ids)

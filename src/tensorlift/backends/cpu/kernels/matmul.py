@@ -8,16 +8,16 @@ from tensorlift.backends.cpu.builder import Kernel
 from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRows
 from tensorlift.backends.cpu.kernels.formulas import Epilogue, RowEmitter
 from tensorlift.backends.cpu.kernels.products import BlockProduct, tile_for
-from tensorlift.backends.cpu.kernels.tile import Tile
+from tensorlift.backends.cpu.kernels.tile import MANY_ROWS
 from tensorlift.backends.cpu.values import CACHE_LINE, I64, Bool, Int, Pointer, Variable
 from tensorlift.backends.image import SHORTLIST_CHUNK
 from tensorlift.plan.formula import X
 from tensorlift.weights.packing import AnyPanels
 
-# The most outputs that a block's rows meet at a time. A row's piece of y is then a few cache lines long...
-_COLUMNS = 64
-# ...but rows of several slices are fetched anew for each item, which pays only over more.
-_COLUMNS_OF_DEEP_ROWS = 256
+# The most outputs that a block's rows meet at a time, over all the matrices...
+_COLUMNS = 256
+# ...or of each, if the rows are many and in one slice. Meeting them again then costs less than caching wider sums.
+_COLUMNS_OF_SHALLOW_ROWS = 64
 # Blocks and strips both vary in size, and this many even them out.
 _STRIPS_PER_THREAD = 8
 # The last-level cache holds this much, so memory is read once however many threads read it.
@@ -65,9 +65,11 @@ class MatmulKernel:
         else:
             is_small = panels * len(self.products) * self.panels.bytes <= _SMALL_MATRIX_BYTES
             blocks = PlainRows(k, tile, staged, tokens * self.repeat, panels, is_small)
-        widest = self._widest_strip(tile)
+        widest = self._strip_panels(_COLUMNS // len(self.products))
         product = BlockProduct(k, tile, blocks.most_rows, widest, len(self.products))
         fair = blocks.count * panels // (_STRIPS_PER_THREAD * k.threads)
+        if tile.slices == 1 and not self.routing:
+            fair = (tokens < MANY_ROWS).select(fair, fair.min(self._strip_panels(_COLUMNS_OF_SHALLOW_ROWS)))
         strips = k.index(panels).ceil_div(fair.max(1).min(widest))
 
         def items() -> Iterator[tuple[Int, Int, Int]]:
@@ -103,8 +105,7 @@ class MatmulKernel:
             listed.value += shortlist.cast("byte")[chunk].resized(I64)
         return listed.value > 0
 
-    def _widest_strip(self, tile: Tile) -> int:
-        columns = _COLUMNS if tile.slices == 1 else _COLUMNS_OF_DEEP_ROWS // len(self.products)
+    def _strip_panels(self, columns: int) -> int:
         return max(1, min(columns // self.panels.width, self.panels.count(self.outputs)))
 
     def _places(

@@ -74,9 +74,12 @@ class Avx512(Avx2):
     integer_tile_rows: ClassVar = 12
     stream_ahead_bytes: ClassVar = 8192
 
+    def vector_unit(self, dtype: str) -> MatrixUnit:
+        return replace(super().vector_unit(dtype), prefetches_rows=True)
+
     def unit(self, dtype: str) -> MatrixUnit:
         """So tall a tile can take its weights from the second-level cache, and longer pieces save on its sums."""
-        return replace(self.vector_unit(dtype), piece_bytes=48 << 10, block_bytes=512 << 10, prefetches_rows=True)
+        return replace(self.vector_unit(dtype), piece_bytes=48 << 10, block_bytes=512 << 10)
 
     def block_unit(self, dtype: str) -> MatrixUnit:
         """Half as tall, which leaves a register for each sum's total."""
