@@ -13,7 +13,8 @@ from tensorlift.runtime.sequence import Sequence
 class OwnCopy(StepwiseSource):
     """The copy runs on the reply's own state, so it never reads the prompt, and its errors never add up."""
 
-    _prior_chance = 0.9
+    # Copies differ little. Where rows are costly, as with experts, a weak prior lets one miss end a reply's drafting.
+    _prior_chance, _prior_trials = 0.9, 24
 
     def __init__(self, ids: list[int], sampler: Sampler, sequence: Sequence, copy: Engine) -> None:
         super().__init__(ids, sampler, copy, sequence.engine)

@@ -12,8 +12,8 @@ from tensorlift.runtime.engine import Engine
 ROW_COST = 0.1
 # A reply is taken to last at least this many more rounds.
 ROUNDS_AHEAD = 16
-# A source's prior chance counts as so many drafts. It drifts back to that, so a bad source is tried again.
-_PRIOR_TRIALS, _MEMORY_PER_TOKEN = 3.0, 0.99
+# A source's chance drifts back to its prior, so a bad source is tried again.
+_MEMORY_PER_TOKEN = 0.99
 _PRIOR_TRIALS_OF_CLASS = 6
 
 
@@ -90,12 +90,12 @@ Grants = Mapping[DraftSource, Grant]
 class NeuralSource(DraftSource):
     """Its drafts cost passes, so its chances are known only from those that were verified."""
 
-    _prior_chance = 0.8
+    _prior_chance, _prior_trials = 0.8, 3  # That chance counts as so many drafts.
     _hits = _trials = 0.0
 
     @property
     def _chance(self) -> float:
-        return (self._hits + self._prior_chance * _PRIOR_TRIALS) / (self._trials + _PRIOR_TRIALS)
+        return (self._hits + self._prior_chance * self._prior_trials) / (self._trials + self._prior_trials)
 
     def _steady_chances(self, count: int) -> Iterator[float]:
         return repeat(self._chance, count)
