@@ -58,7 +58,9 @@ def test_gpt_oss_runs_in_its_published_layout(tmp_path):
     assert coded_matmuls(model) == 4
 
 
-@pytest.mark.parametrize(("model_type", "method"), [("mixtral", "modelopt nvfp4"), ("phi3", "gptq int4 act-order")])
+@pytest.mark.parametrize(
+    ("model_type", "method"), [("mixtral", "modelopt nvfp4"), ("phi3", "gptq int4 act-order"), ("qwen3_next", "awq")]
+)
 def test_stacked_and_fused_matrices_run(tmp_path, model_type, method):
     plain = save_plain(tmp_path / "plain", model_type, **EXPERTS)
     folder, twin = quantise(plain, tmp_path / "model", METHODS[method])

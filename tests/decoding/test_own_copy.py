@@ -16,7 +16,10 @@ from tensorlift.backends.cpu import system
 from tensorlift.backends.image import FREE_REWIND, SHORTLIST_CHUNK
 from tensorlift.decoding.budget import Budget, default_bytes
 from tensorlift.decoding.drafting import advice
+from tensorlift.decoding.drafting.own_copy import OwnCopy
+from tensorlift.decoding.drafting.pacer import Pacer
 from tensorlift.decoding.drafting.shortlist import Shortlist
+from tensorlift.decoding.drafting.source import Price
 from tensorlift.decoding.options import Options
 from tensorlift.decoding.sampling import Sampler, Sampling
 from tensorlift.decoding.scheduler import Scheduler
@@ -58,6 +61,24 @@ def test_most_drafts_stand_though_the_copy_reads_no_prompt(model, sampling, monk
     monkeypatch.setattr(copy, "run", lambda batch, run=copy.run: rows.append(len(batch[0].ids)) or run(batch))
     timings = same_reply(model, random_ids(90).tolist(), 50, sampling, draft_width=2).timings
     assert set(rows) == {1} and timings.accepted_tokens > 0.5 * timings.drafted_tokens > 5
+
+
+def drafts_when_always_wrong(model, cost, rounds):
+    """For each round, if a draft costs this share of a step."""
+    (sequence := model.sequence()).commit(PROMPT)
+    source = OwnCopy([*PROMPT, 1], Sampler(Sampling()), sequence, copy_of(model))
+    source.price = Price(per_draft=cost)
+    for _ in range(rounds):
+        yield (drafts := len(Pacer(1).allot({source: 8}, always=False).sources))
+        source.learn(hits=0, trials=min(drafts, 1))
+
+
+def test_one_miss_leaves_the_copy_drafting_where_rows_are_as_costly_as_an_experts(models):
+    assert all(drafts_when_always_wrong(models["dense"], cost=0.6, rounds=2))
+
+
+def test_a_copy_that_is_always_wrong_costs_little(models):
+    assert 0.3 * sum(drafts_when_always_wrong(models["dense"], cost=0.3, rounds=1000)) < 0.03 * 1000
 
 
 @pytest.mark.parametrize("length", [5, 110])

@@ -116,7 +116,7 @@ def test_weights_lose_only_their_rounding(target, bits, dtype):
 
 
 @each_target
-@pytest.mark.parametrize(("bits", "blocks"), [(4, 7), (4, 72), (6, 9), (8, 70)])
+@pytest.mark.parametrize(("bits", "blocks"), [(4, 7), (4, 72), (6, 27), (8, 70)])
 def test_integer_sums_are_exact_even_at_the_extremes(target, bits, blocks):
     """The rows are whole numbers once rotated, so quantising them changes nothing."""
     random, outputs, panels = np.random.default_rng(0), 67, target.quantised_panels(bits, blocks * BLOCK)

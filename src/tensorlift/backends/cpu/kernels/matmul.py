@@ -69,7 +69,8 @@ class MatmulKernel:
         product = BlockProduct(k, tile, blocks.most_rows, widest, len(self.products))
         fair = blocks.count * panels // (_STRIPS_PER_THREAD * k.threads)
         if tile.slices == 1 and not self.routing:
-            fair = (tokens < MANY_ROWS).select(fair, fair.min(self._strip_panels(_COLUMNS_OF_SHALLOW_ROWS)))
+            narrow = fair.min(self._strip_panels(_COLUMNS_OF_SHALLOW_ROWS))
+            fair = (tokens * self.repeat < MANY_ROWS).select(fair, narrow)
         strips = k.index(panels).ceil_div(fair.max(1).min(widest))
 
         def items() -> Iterator[tuple[Int, Int, Int]]:

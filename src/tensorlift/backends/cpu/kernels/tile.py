@@ -238,7 +238,7 @@ class FloatTile(Tile):
             (coming + (ahead < size).select(ahead, ahead + size)).prefetch_all(self.panels.step_bytes)
 
     def multiply(self, k: Kernel, call: TileCall, is_unpacked: bool) -> None:
-        key = f"tile_{self._form}{'_unpacked' * is_unpacked}", self.row_bytes, self._left
+        key = f"tile_{self._form}{'_unpacked' * is_unpacked}", self.row_bytes, self.piece_bytes, self._left
         k.call(key, partial(self._emit, is_unpacked), *call)
 
     def _emit(self, is_unpacked: bool, k: Kernel, *arguments: Pointer | Int) -> None:

@@ -65,7 +65,7 @@ class WideningTile(Tile):
         self.takes_pairs = not panels.format.has_row_scales
 
     def _key(self, name: str) -> tuple[object, ...]:
-        return f"{name}_{self.panels.dtype}", self.panels.format, self.panels.group_depth, self.row_bytes
+        return f"{name}_{self.panels.dtype}", self.panels.format, self.panels.group_depth, self.piece_bytes
 
     def stage(self, k: Kernel, staged: Matrix, row: Int, x: Pointer) -> None:
         """x is padded to whole groups."""
