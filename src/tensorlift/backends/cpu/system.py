@@ -48,11 +48,13 @@ def team_cpus(threads: int) -> set[int] | None:
     return max(large_enough, key=lambda cpus: here in cpus, default=None)
 
 
+def thread_kept_on(cpus: set[int] | None) -> contextlib.AbstractContextManager[None]:
+    # Every pass comes here, and an idle generator would cost a small model's step nearly 1%.
+    return contextlib.nullcontext() if cpus is None else _with_affinity(cpus)
+
+
 @contextlib.contextmanager
-def thread_kept_on(cpus: set[int] | None) -> Iterator[None]:
-    if cpus is None:
-        yield
-        return
+def _with_affinity(cpus: set[int]) -> Iterator[None]:
     before = os.sched_getaffinity(0)
     try:
         with contextlib.suppress(OSError):  # The container's CPUs may have changed since.

@@ -157,11 +157,8 @@ class _Crew:
         for orders in self._orders:
             if orders.empty():
                 orders.put(True)
-        if self._cpus is None:  # Even an idle context manager costs a small model's step 1%.
+        with system.thread_kept_on(self._cpus):
             self._lead(self._address)
-        else:
-            with system.thread_kept_on(self._cpus):
-                self._lead(self._address)
 
     def _work(self, thread: int) -> None:
         while self._orders[thread - 1].get():

@@ -73,7 +73,7 @@ class AttentionKernel:
                 block_rows, blocks = self._blocks(k, span, split)
                 part, (head, top) = item // blocks // layout.heads, self._place(item, block_rows, blocks)
                 next_head, next_top = self._place(item + 1, block_rows, blocks)
-                rows = (span.rows * self.group - top).min(block_rows)
+                rows, results = (span.rows * self.group - top).min(block_rows), y + span.first_row * heads * size
                 for row in k.range(rows):
                     token, query_head = self._query(head, top + row)
                     sees_up_to = span.position + span.previews.select(span.rows - 1, token)
@@ -98,14 +98,14 @@ class AttentionKernel:
                                 coming = self.queries.at(q, span.first_row + token, query_head)
                                 coming.prefetch_all(self.queries.size, level=2)
                             with k.when((page + 1) * PAGE_TOKENS >= end):
-                                (y + (span.first_row * heads + outputs[row]) * size).prefetch_all(size, level=2)
+                                (results + outputs[row] * size).prefetch_all(size, level=2)
                         with k.when(split):
                             kept = splits.partial(span, outputs[row], part)
                             kept.max[0], kept.total[0] = block.maxima[row], block.totals[row]
                             for lanes in k.vectors(size):
                                 kept.values[lanes] = values[lanes]
                 for row in k.range(split.select(0, rows)):
-                    running.finish(row, y + (span.first_row * heads + outputs[row]) * size)
+                    running.finish(row, results + outputs[row] * size)
 
     def _place(self, item: Int, block_rows: Int, blocks: Int) -> tuple[Int, Int]:
         """An item's key head, and its first row among that head's."""
