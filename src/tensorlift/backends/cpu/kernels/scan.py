@@ -94,9 +94,10 @@ class ScanKernel:
                         min(runs.size, runs.stride, _MOST_PREFETCHED)
                     )
                 before, after = ((position + step <= span.state_pos_out).select(kept, unsettled) for step in (0, 1))
-                output = (position >= span.position).select(
-                    y + (row * sweeps.items + item) * sweeps.output_floats, dropped
-                )
+                own, coming = (y + ((row + n) * sweeps.items + item) * sweeps.output_floats for n in (0, 2))
+                # Stores finish in order, so one that missed the cache would hold up those of the state.
+                coming.prefetch_all(min(sweeps.output_floats, _MOST_PREFETCHED))
+                output = (position >= span.position).select(own, dropped)
                 for sweep in sweeps.each_token:
                     _emit_sweep(k, sweep, arrays | {BEFORE: before, AFTER: after, SCRATCH: scratch, OUTPUT: output})
             yield span, item, (end <= span.state_pos_out).select(kept, unsettled)
