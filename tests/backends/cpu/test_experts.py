@@ -43,11 +43,11 @@ def test_gather(target):
     sketch.check(target, 0)
 
 
-def gated_experts(tokens, count, k, dtype):
+def gated_experts(tokens, count, k, dtype, width=77):
     sketch = Sketch(tokens)
     x, ids = for_each_choice(sketch, sketch.rows(45), k), top_k(sketch, sketch.rows(count), k)
-    gate, up = (experts(sketch, x, ids, count, 77, dtype) for _ in range(2))
-    hidden = sketch.add(lambda y: specs.SwiGluSpec(specs.Tokens(77 * k), gate, up, y), 1, T, k, 1, 77)
+    gate, up = (experts(sketch, x, ids, count, width, dtype) for _ in range(2))
+    hidden = sketch.add(lambda y: specs.SwiGluSpec(specs.Tokens(width * k), gate, up, y), 1, T, k, 1, width)
     experts(sketch, hidden, ids, count, 19, dtype)
     return sketch
 
@@ -57,6 +57,12 @@ def gated_experts(tokens, count, k, dtype):
 def test_a_gated_expert_is_two_matmuls(target, dtype, tokens, count, k):
     kernels = gated_experts(tokens, count, k, dtype).check(target, matmul_tolerance(target, dtype))
     assert kernels[-3:] == [f"expert_matmul_{dtype}_map", f"stage_{dtype}", f"expert_matmul_{dtype}"]
+
+
+def test_experts_whose_outputs_are_stored_past_the_caches(target, monkeypatch):
+    """The pass of all tokens is large enough for that, and those of one token are not."""
+    monkeypatch.setattr(type(target), "uncached_output_bytes", 4096)
+    gated_experts(50, 5, 3, "float32", width=80).check(target)
 
 
 def test_experts_of_several_slices(target):

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from tensorlift import Epsilon, Mask, ReductionKind, specs
+from tensorlift.backends.cpu import system
+from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
+from tensorlift.backends.cpu.kernels.products import tile_for
+from tensorlift.backends.cpu.kernels.runs import Runs
+from tensorlift.backends.cpu.kernels.staging import StageKernel
 from tensorlift.reference.pointwise import MAPS, apply_map
+from tensorlift.weights.packing import pack
+from tests.backends.guards.standalone import GuardedStandalone
 from tests.sketch import Sketch, T
 from tests.targets import ROUNDING, matmul_tolerance
 
@@ -21,6 +28,24 @@ def test_matmul(target, dtype, tokens, depth, outputs):
     sketch = Sketch(tokens)
     sketch.linear(sketch.rows(depth, dtype=dtype), outputs, dtype, bias=True)
     assert sketch.check(target, matmul_tolerance(target, dtype))[-1] == f"matmul_{dtype}_map"
+
+
+@pytest.mark.parametrize("offset", [0, 1, 8])
+def test_a_large_output_has_the_same_bits_at_any_address(target, monkeypatch, offset):
+    """Only one that starts on a cache line can be stored past the caches."""
+    monkeypatch.setattr(type(target), "uncached_output_bytes", 1024)
+    tokens, depth, outputs, random = 29, 33, 80, np.random.default_rng(0)
+    x, weights = (random.integers(-9, 9, (rows, depth)).astype(np.float32) for rows in (tokens, outputs))
+    panels = target.panels("float32", depth)
+    packed = np.concatenate([piece.ravel() for piece in pack([weights], panels)])
+    staged = np.zeros(tile_for(target, panels).staged_bytes(tokens), np.uint8)
+    y = system.zeroed_memory(4 * (offset + tokens * outputs)).view(np.float32)[offset:].reshape(tokens, outputs)
+
+    stage = GuardedStandalone(target, 3, StageKernel(panels, Runs(depth, (0,), depth)).emit)
+    stage(tokens=tokens, staged=staged, x=x, vectors={}, factors=None)
+    matmul = GuardedStandalone(target, 3, MatmulKernel(panels, outputs).emit)
+    matmul(tokens=tokens, y=y, weights=packed, staged=staged, operands={})
+    np.testing.assert_array_equal(y, x @ weights.T)
 
 
 def test_matmul_with_several_rows_per_token(target):

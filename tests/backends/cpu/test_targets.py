@@ -89,14 +89,14 @@ def test_a_target_that_cannot_run_is_an_error(monkeypatch, name, message):
         select_target()
 
 
-def matmul_assembly(target, dtype):
+def matmul_assembly(target, dtype, outputs=100):
     module = Module(target)
     if dtype in ("q4_k", "mxfp4"):
         panels = CodedPanels.smallest(FORMATS[dtype], target.panels("float32", 1).width, 768)
     else:
         panels = target.quantised_panels(int(dtype[3:]), 768) if dtype.startswith("int") else target.panels(dtype, 577)
     types = dict(tokens=Int, y=Pointer, weights=Pointer, staged=Pointer, operands={})
-    module.kernel("matmul", MatmulKernel(panels, 100).emit, types)
+    module.kernel("matmul", MatmulKernel(panels, outputs).emit, types)
     return jit.assembly(str(module.ir), target)
 
 
@@ -137,6 +137,13 @@ def test_amx_loads_one_tile_for_each_product_and_brings_its_own_configuration(dt
     full = [block for block in re.split(r"\n\.LBB|\tj", assembly) if block.count(product) == 4]
     assert full and all(block.count("tileloadd") == 4 for block in full)
     assert assembly.count("ldtilecfg") == assembly.count("tilerelease") == 1
+
+
+@on_x86
+@pytest.mark.parametrize(("outputs", "is_uncached"), [(4096, True), (4100, False), (1024, False)])
+def test_only_a_large_output_in_whole_lines_is_stored_past_the_caches(outputs, is_uncached):
+    assembly = matmul_assembly(Avx512(Avx512.needs), "float32", outputs)
+    assert ("vmovnt" in assembly) == is_uncached
 
 
 @on_x86

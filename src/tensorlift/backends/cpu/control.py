@@ -44,6 +44,9 @@ class Builder(Function, ABC):
     def when(self, condition: Bool) -> AbstractContextManager[object]:
         return self.ir.if_then(condition.raw)
 
+    def fence(self) -> None:
+        self.ir.fence("seq_cst")
+
     def loop_while(self, condition: Callable[[], Bool]) -> Iterator[None]:
         """Like every loop here, a generator that yields once: the body of its `for` is emitted, not run."""
         test, body, done = (self.ir.append_basic_block(name) for name in ("test", "loop", "done"))

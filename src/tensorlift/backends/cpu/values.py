@@ -355,6 +355,11 @@ class Pointer:
             name = f"llvm.masked.store.{mangled(vector.type)}.p0"
             self.k.intrinsic(name, ir.VoidType(), vector, (self + at.start).raw, at.mask.raw)
 
+    def store_past_caches(self, vector: Float) -> None:
+        """At a multiple of the vector's size. Other threads are sure to see it only after a `fence`."""
+        store = self.k.ir.store(vector.splat().raw, self.raw, align=4 * self.k.lanes)
+        store.set_metadata("nontemporal", self.k.ir.module.add_metadata([I32(1)]))
+
     def opaque(self) -> Pointer:
         """The same address, with its origin hidden: LLVM would carry what lies there in registers, and spill them."""
         signature = ir.FunctionType(PTR, [PTR])

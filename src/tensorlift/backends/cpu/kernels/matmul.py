@@ -1,5 +1,6 @@
 """Matmul of staged rows and packed weights, with any formula after it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -9,8 +10,8 @@ from tensorlift.backends.cpu.kernels.blocks import PlainRows, Routing, SortedRow
 from tensorlift.backends.cpu.kernels.formulas import Epilogue, RowEmitter
 from tensorlift.backends.cpu.kernels.products import BlockProduct, tile_for
 from tensorlift.backends.cpu.kernels.tile import MANY_ROWS
-from tensorlift.backends.cpu.values import CACHE_LINE, I64, Bool, Int, Pointer, Variable
-from tensorlift.backends.image import SHORTLIST_CHUNK
+from tensorlift.backends.cpu.values import CACHE_LINE, I64, Bool, Int, Lanes, Pointer, Variable
+from tensorlift.backends.image import MAX_ROWS, SHORTLIST_CHUNK
 from tensorlift.plan.formula import X
 from tensorlift.weights.packing import AnyPanels
 
@@ -80,6 +81,7 @@ class MatmulKernel:
                 with k.when(self._is_listed(k, shortlist, first, end)) if shortlist else nullcontext():
                     yield item // strips, first, end
 
+        is_uncached = self._is_uncached(k, y, tokens)
         for number, first, end in items():
             block = blocks.block(number)
             left, columns = first * width, (end * width).min(self.outputs) - first * width
@@ -89,15 +91,33 @@ class MatmulKernel:
                 for place in k.range(top, top + height):
                     target, beside = self._places(y, operands, blocks.row(block.first + place), left)
                     sums = {name: product.sums(place, matrix) for matrix, name in enumerate(self.products)}
-                    for lanes in k.vectors(columns):
-                        target[lanes] = RowEmitter(k, self.epilogue.formula, sums | beside)(lanes)
+                    self._write(k, target, columns, sums | beside, is_uncached)
                     # A strip's piece of each row is too short for the CPU to see the next one coming.
                     with k.when(place + tile.unit.height < block.rows):
                         coming = blocks.row(block.first + place + tile.unit.height)
                         target, beside = self._places(y, operands, coming, left)
-                        for column in k.range(0, columns, CACHE_LINE // 4):
-                            for pointer in target, *beside.values():
-                                (pointer + column).prefetch()
+                        for pointer in beside.values():
+                            _prefetch(k, pointer, columns)
+                        _prefetch(k, target, is_uncached.select(0, columns))
+        with k.when(is_uncached):
+            k.fence()
+
+    def _is_uncached(self, k: Kernel, y: Pointer, tokens: Int) -> Bool:
+        """A cached store reads its line first. That is wasted on an output too large to stay until it is used."""
+        least, token_bytes = k.target.uncached_output_bytes, 4 * self.repeat * self.outputs
+        fills_lines = math.gcd(self.outputs, self.panels.width) * 4 % CACHE_LINE == 0
+        if least is None or not fills_lines or MAX_ROWS * token_bytes < least:
+            return k.index(0) > 0
+        return (tokens * token_bytes >= k.threads * least) & (y.address() % CACHE_LINE).equals(0)
+
+    def _write(self, k: Kernel, target: Pointer, columns: Int, inputs: dict[str, Pointer], is_uncached: Bool) -> None:
+        """In two loops, because LLVM would merge two stores in one into a cached store."""
+        with k.when(is_uncached):
+            for column in k.range(0, columns, k.lanes):
+                (target + column).store_past_caches(RowEmitter(k, self.epilogue.formula, inputs)(Lanes(column)))
+        with k.when(~is_uncached):
+            for lanes in k.vectors(columns):
+                target[lanes] = RowEmitter(k, self.epilogue.formula, inputs)(lanes)
 
     def _is_listed(self, k: Kernel, shortlist: Pointer, first: Int, end: Int) -> Bool:
         width, listed = self.panels.width, Variable(k.index(0))
@@ -115,3 +135,8 @@ class MatmulKernel:
         """Where this row's outputs from `left` on go, and where their operands lie."""
         token, column = row // self.repeat, row % self.repeat * self.outputs + left
         return y + (row * self.outputs + left), self.epilogue.operands_at(operands, token, column)
+
+
+def _prefetch(k: Kernel, row: Pointer, columns: Int) -> None:
+    for column in k.range(0, columns, CACHE_LINE // 4):
+        (row + column).prefetch()

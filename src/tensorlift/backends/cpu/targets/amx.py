@@ -145,3 +145,4 @@ class Amx(TargetWithTiles, Avx512):
     name: ClassVar = "amx"
     needs: ClassVar = Avx512.needs | Avx512.may_use | AMX_FEATURES
     may_use: ClassVar = frozenset()
+    uncached_output_bytes: ClassVar = None

@@ -39,6 +39,8 @@ class Target:
     integer_tile_rows: ClassVar[int] = 4
     # How far ahead weights are prefetched: enough to cover the latency of memory at full bandwidth.
     stream_ahead_bytes: ClassVar[int] = 8192
+    # A matmul with this much output for each thread stores it past the caches. None where no gain has been measured.
+    uncached_output_bytes: ClassVar[int | None] = None
 
     features: frozenset[str] = frozenset()
 

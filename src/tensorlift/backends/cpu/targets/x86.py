@@ -73,6 +73,7 @@ class Avx512(Avx2):
     tile_rows: ClassVar = 12
     integer_tile_rows: ClassVar = 12
     stream_ahead_bytes: ClassVar = 8192
+    uncached_output_bytes: ClassVar[int | None] = 5 << 20
 
     def vector_unit(self, dtype: str) -> MatrixUnit:
         return replace(super().vector_unit(dtype), prefetches_rows=True)
