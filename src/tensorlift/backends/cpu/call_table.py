@@ -23,13 +23,10 @@ class CallTable:
         self._unfilled = np.array([bases.get(x.kind, 0) + x.value for x in arguments], np.int64)
         self._arguments = self._unfilled.copy()
         kinds = np.array([argument.kind for argument in arguments])
-        self._slots = {kind: np.flatnonzero(kinds == kind) for kind in (*get_args(PassValue), "arena")}
+        self._slots = {kind: np.flatnonzero(kinds == kind).tolist() for kind in (*get_args(PassValue), "arena")}
         self._values: dict[PassValue, int] = {}
         # After a pass NumPy's code has left the caches, so a few slots are quicker to fill without it.
-        self._words = self._arguments.data
-        self._offsets = {
-            kind: [(n, arguments[n].value) for n in self._slots[kind].tolist()] for kind in get_args(PassValue)
-        }
+        self._words, self._offsets = self._arguments.data, self._unfilled.data
 
         self._calls, first_slots = [], list(accumulate(map(len, by_call), initial=0))
         for call, slot in zip(entry.calls, first_slots, strict=False):
@@ -46,8 +43,8 @@ class CallTable:
     def fill(self, values: dict[PassValue, int]) -> None:
         for kind, value in values.items():
             if value != self._values.pop(kind, None):
-                for slot, offset in self._offsets[kind]:
-                    self._words[slot] = offset + value
+                for slot in self._slots[kind]:
+                    self._words[slot] = self._offsets[slot] + value
             self._values[kind] = value
 
     def run_solo(self, team: Team, passes: Mapping[PassValue, np.ndarray], arenas: list[int], stop: int) -> int:
