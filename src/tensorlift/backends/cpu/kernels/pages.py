@@ -132,8 +132,9 @@ class StoreKernel:
             for position in k.range(start.max(span.position), (start + per_step).min(end)):
                 row, slot = span.first_row + position - span.position, position % PAGE_TOKENS
                 key, value = self.keys.at(keys, row, head), self.values.at(values, row, head)
-                for runs, base in (self.keys, keys), (self.values, values):
-                    runs.at(base, row + _ROWS_AHEAD, head).prefetch_all(runs.size, level=2)
+                with k.when(position + _ROWS_AHEAD < end):
+                    for runs, base in (self.keys, keys), (self.values, values):
+                        runs.at(base, row + _ROWS_AHEAD, head).prefetch_all(runs.size, level=2)
                 if isinstance(layout, Int8Layout):
                     _store_codes(k, layout, page, slot, key, value)
                 else:
