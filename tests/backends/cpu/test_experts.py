@@ -59,10 +59,11 @@ def test_a_gated_expert_is_two_matmuls(target, dtype, tokens, count, k):
     assert kernels[-3:] == [f"expert_matmul_{dtype}_map", f"stage_{dtype}", f"expert_matmul_{dtype}"]
 
 
-def test_experts_whose_outputs_are_stored_past_the_caches(target, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_experts_whose_outputs_are_stored_past_the_caches(target, dtype, monkeypatch):
     """The pass of all tokens is large enough for that, and those of one token are not."""
     monkeypatch.setattr(type(target), "uncached_output_bytes", 4096)
-    gated_experts(50, 5, 3, "float32", width=80).check(target)
+    gated_experts(50, 5, 3, dtype, width=80).check(target, matmul_tolerance(target, dtype))
 
 
 def test_experts_of_several_slices(target):

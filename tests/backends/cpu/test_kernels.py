@@ -1,6 +1,7 @@
 """Each kernel against its float64 reference, at awkward sizes, on every target."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from tensorlift.backends.cpu.kernels.matmul import MatmulKernel
 from tensorlift.backends.cpu.kernels.products import tile_for
 from tensorlift.backends.cpu.kernels.runs import Runs
 from tensorlift.backends.cpu.kernels.staging import StageKernel
+from tensorlift.backends.cpu.standalone import Standalone
+from tensorlift.backends.cpu.values import Pointer
 from tensorlift.reference.pointwise import MAPS, apply_map
 from tensorlift.weights.packing import pack
-from tests.backends.guards.standalone import GuardedStandalone
 from tests.sketch import Sketch, T
 from tests.targets import ROUNDING, matmul_tolerance
 
@@ -30,22 +32,25 @@ def test_matmul(target, dtype, tokens, depth, outputs):
     assert sketch.check(target, matmul_tolerance(target, dtype))[-1] == f"matmul_{dtype}_map"
 
 
-@pytest.mark.parametrize("offset", [0, 1, 8])
-def test_a_large_output_has_the_same_bits_at_any_address(target, monkeypatch, offset):
-    """Only one that starts on a cache line can be stored past the caches."""
-    monkeypatch.setattr(type(target), "uncached_output_bytes", 1024)
-    tokens, depth, outputs, random = 29, 33, 80, np.random.default_rng(0)
-    x, weights = (random.integers(-9, 9, (rows, depth)).astype(np.float32) for rows in (tokens, outputs))
-    panels = target.panels("float32", depth)
+def test_only_a_large_output_that_starts_on_a_line_is_stored_past_the_caches(target, monkeypatch):
+    """Such stores negate their values here, so that they show."""
+    threads, least_tokens, depth, outputs, store = 3, 29, 33, 80, Pointer.store_past_caches
+    monkeypatch.setattr(type(target), "uncached_output_bytes", 4 * least_tokens * outputs // threads)
+    monkeypatch.setattr(Pointer, "store_past_caches", lambda place, vector: store(place, -vector))
+    panels, random = target.panels("float32", depth), np.random.default_rng(0)
+    weights = random.integers(-9, 9, (outputs, depth)).astype(np.float32)
     packed = np.concatenate([piece.ravel() for piece in pack([weights], panels)])
-    staged = np.zeros(tile_for(target, panels).staged_bytes(tokens), np.uint8)
-    y = system.zeroed_memory(4 * (offset + tokens * outputs)).view(np.float32)[offset:].reshape(tokens, outputs)
+    stage = Standalone(target, threads, StageKernel(panels, Runs(depth, (0,), depth)).emit)
+    matmul = Standalone(target, threads, MatmulKernel(panels, outputs).emit)
 
-    stage = GuardedStandalone(target, 3, StageKernel(panels, Runs(depth, (0,), depth)).emit)
-    stage(tokens=tokens, staged=staged, x=x, vectors={}, factors=None)
-    matmul = GuardedStandalone(target, 3, MatmulKernel(panels, outputs).emit)
-    matmul(tokens=tokens, y=y, weights=packed, staged=staged, operands={})
-    np.testing.assert_array_equal(y, x @ weights.T)
+    for tokens, offset in product([1, least_tokens - 1, least_tokens], [0, 1, 8]):
+        x = random.integers(-9, 9, (tokens, depth)).astype(np.float32)
+        staged = np.zeros(tile_for(target, panels).staged_bytes(tokens), np.uint8)
+        y = system.zeroed_memory(4 * (offset + tokens * outputs)).view(np.float32)[offset:].reshape(tokens, outputs)
+        stage(tokens=tokens, staged=staged, x=x, vectors={}, factors=None)
+        matmul(tokens=tokens, y=y, weights=packed, staged=staged, operands={})
+        is_uncached = tokens == least_tokens and not offset and panels.width >= 16
+        np.testing.assert_array_equal(-y if is_uncached else y, x @ weights.T)
 
 
 def test_matmul_with_several_rows_per_token(target):

@@ -141,9 +141,15 @@ def test_amx_loads_one_tile_for_each_product_and_brings_its_own_configuration(dt
 
 @on_x86
 @pytest.mark.parametrize(("outputs", "is_uncached"), [(4096, True), (4100, False), (1024, False)])
-def test_only_a_large_output_in_whole_lines_is_stored_past_the_caches(outputs, is_uncached):
-    assembly = matmul_assembly(Avx512(Avx512.needs), "float32", outputs)
-    assert ("vmovnt" in assembly) == is_uncached
+def test_only_a_large_output_in_whole_lines_is_stored_past_the_caches_and_then_fenced(outputs, is_uncached):
+    assembly = matmul_assembly(Avx512(Avx512.needs | {"avx512bf16"}), "float32", outputs)
+    assert ("vmovnt" in assembly) == bool(re.search(r"mfence|lock\s+or", assembly)) == is_uncached
+
+
+@on_x86
+@pytest.mark.parametrize("target", [Avx512(Avx512.needs), Amx(Amx.needs)], ids=str)
+def test_intels_targets_store_nothing_past_the_caches(target):
+    assert "vmovnt" not in matmul_assembly(target, "float32", 4096)
 
 
 @on_x86

@@ -140,9 +140,13 @@ class TargetWithTiles(Target):
             block_bytes=(1 << 20) + (64 << 10),
         )
 
+    @property
+    def uncached_output_bytes(self) -> int | None:
+        """No gain is measured on Intel."""
+        return None
+
 
 class Amx(TargetWithTiles, Avx512):
     name: ClassVar = "amx"
     needs: ClassVar = Avx512.needs | Avx512.may_use | AMX_FEATURES
     may_use: ClassVar = frozenset()
-    uncached_output_bytes: ClassVar = None

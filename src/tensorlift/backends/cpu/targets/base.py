@@ -39,8 +39,6 @@ class Target:
     integer_tile_rows: ClassVar[int] = 4
     # How far ahead weights are prefetched: enough to cover the latency of memory at full bandwidth.
     stream_ahead_bytes: ClassVar[int] = 8192
-    # A matmul with this much output for each thread stores it past the caches. None where no gain has been measured.
-    uncached_output_bytes: ClassVar[int | None] = None
 
     features: frozenset[str] = frozenset()
 
@@ -90,6 +88,11 @@ class Target:
     def quantised_panels(self, bits: int, depth: int, wide_groups: bool = False) -> QuantisedPanels:
         blocks = blocks_per_group(depth, bits, self.integer_unit(bits).adds_pairs, wide_groups)
         return QuantisedPanels(bits, self.unit(f"int{bits}").width, depth, blocks)
+
+    @property
+    def uncached_output_bytes(self) -> int | None:
+        """From this much output for each thread on, a matmul stores it past the caches. None for never."""
+        return None
 
     @property
     def has_bfloat16_dot(self) -> bool:

@@ -73,7 +73,6 @@ class Avx512(Avx2):
     tile_rows: ClassVar = 12
     integer_tile_rows: ClassVar = 12
     stream_ahead_bytes: ClassVar = 8192
-    uncached_output_bytes: ClassVar[int | None] = 5 << 20
 
     def vector_unit(self, dtype: str) -> MatrixUnit:
         return replace(super().vector_unit(dtype), prefetches_rows=True)
@@ -86,6 +85,11 @@ class Avx512(Avx2):
         """Half as tall, which leaves a register for each sum's total."""
         unit = self.vector_unit(dtype)
         return replace(unit, height=unit.height // 2, spare_registers=unit.height)
+
+    @property
+    def uncached_output_bytes(self) -> int | None:
+        """The gain is measured only on AMD, whose CPUs alone are given this feature."""
+        return 5 << 20 if "avx512bf16" in self.features else None
 
     @property
     def has_bfloat16_dot(self) -> bool:
