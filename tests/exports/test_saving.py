@@ -75,7 +75,7 @@ def test_integers_take_their_own_bits_and_lose_none(values, shift):
 def test_a_publishers_codes_come_back_from_the_panels_and_the_files(name):
     cubes, target = [random_coded(FORMATS[name], 2, 37, 320, seed=seed) for seed in range(2)], select_target()
     place = Placed.of(0, cubes, None)
-    packed = np.concatenate([x.view(np.uint8).ravel() for x in in_panels(target, None, cubes, place)])
+    packed = np.concatenate([x.view(np.uint8).ravel() for x in in_panels(target, None, cubes, place, None)])
     for cube, found in zip(cubes, unpacked(packed, place, 2, target), strict=True):
         stored = read_coded("w", cube.format, cube.shape, dict(as_tensors("w", found)).__getitem__)
         for field in (*BY_ROW, "order"):

@@ -148,4 +148,4 @@ def test_a_malformed_matrix_never_reaches_native_code(name, field, change, messa
 
 def test_a_gpu_refuses_a_format_by_its_name():
     with pytest.raises(TensorliftError, match="stored in q4_k run only on a CPU"):
-        next(in_rows(None, [random_coded(FORMATS["q4_k"], 1, 3, 256)], None))
+        next(in_rows(None, [random_coded(FORMATS["q4_k"], 1, 3, 256)], None, None))

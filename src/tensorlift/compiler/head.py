@@ -81,7 +81,7 @@ def _with_head(
 
 
 def _contents(stack: Stack, statics: Statics) -> str:
-    return repr(stack._replace(bits=None).origin(statics))
+    return repr(stack._replace(bits=None, gate_and_up=()).origin(statics))
 
 
 def _reader(head: Head, checkpoint: Checkpoint, finite: bool) -> Callable[[Symbol], Stored]:

@@ -78,6 +78,6 @@ def _pack(packer: Packer, statics: Statics, target: np.ndarray, stack: Stack, pl
     if (float_type(cubes[0]), *cubes[0].shape) != (place.dtype, place.experts, place.outputs, place.depth):
         raise TensorliftError("the new weights do not fit the model's machine code. Load the model again")
     offset = place.offset
-    for piece in packer(cubes, place):
+    for piece in packer(cubes, place, stack.factors(statics, cubes)):
         target[offset : offset + piece.nbytes] = piece.reshape(-1).view(np.uint8)
         offset += piece.nbytes

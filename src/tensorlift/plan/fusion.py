@@ -6,7 +6,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from tensorlift.plan.formula import Formula
+from tensorlift.plan.formula import Formula, X
 from tensorlift.plan.steps import ConvStep, MatmulStep, Matrix, Rows, RowStep, Step
 from tensorlift.plan.views import Buffer, Operands, View
 
@@ -17,6 +17,7 @@ MAX_TERMS = 96
 def fuse(steps: list[Step]) -> list[Step]:
     for rewrite in (_inline_maps, _add_epilogues, _add_prologues, _stack_matmuls):
         steps = rewrite(steps)
+    _link_gated_matmuls(steps)
     return steps
 
 
@@ -186,3 +187,13 @@ def _stacked(family: list[MatmulStep]) -> MatmulStep:
         output=View.fresh(sum(member.output.size for member in family)),
         specs=list(dict.fromkeys(spec for member in family for spec in member.specs)),
     )
+
+
+def _link_gated_matmuls(steps: list[Step]) -> None:
+    """Tells each matmul whose rows are exactly a gated matmul's results which matrices made them."""
+    matmuls = [step for step in steps if isinstance(step, MatmulStep) and not step.coding]
+    gated = {step.output.buffer: step for step in matmuls if len(step.matrices) == 2}
+    for step in matmuls:
+        source = gated.get(step.x.buffer)
+        if source and source.repeat == step.repeat and step.x.is_whole and step.prologue == X:
+            step.gate_and_up = tuple(source.matrices.values())

@@ -80,7 +80,8 @@ class MatmulStep(Step):
 
     The epilogue knows each product by its matrix's name. With `repeat` above 1, each token has that many rows. With
     `expert_ids`, the matrices are cubes, and each row has its own expert. `coding` is empty unless they are coded.
-    With `wide_groups`, quantising trades a little accuracy for speed.
+    With `wide_groups`, quantising trades a little accuracy for speed. If x comes from a gated matmul, `gate_and_up` are
+    that one's matrices, from which quantising foresees x's large columns.
     """
 
     x: View
@@ -93,6 +94,7 @@ class MatmulStep(Step):
     operands: Operands = field(default_factory=Operands)
     coding: frozenset[Coding] = frozenset()
     wide_groups: bool = False
+    gate_and_up: tuple[Matrix, ...] = ()
 
     @property
     def is_plain(self) -> bool:

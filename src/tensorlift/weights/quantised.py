@@ -20,7 +20,7 @@ outputs in turn.
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -44,6 +44,8 @@ SIGNS = np.array([1.0 - 2 * ((_ROOT_2 >> bit) & 1) for bit in range(512)])
 
 EACH_BYTE = 0x01010101
 _LEAST_FACTOR = 2.0**-10
+# Bounds the harm if a column's inputs turn out not to be large.
+_MOST_INPUT_SIZE = 64.0
 _CHUNK_ROWS = 64
 
 
@@ -58,19 +60,41 @@ def blocks_per_group(depth: int, bits: int, rows_are_coarse: bool, wide_groups: 
     return max(count for count in range(1, most + 1) if ceil_div(depth, BLOCK) % count == 0)
 
 
-def column_factors(cubes: Sequence[np.ndarray]) -> np.ndarray:
-    """SIGNS times the root of each column's size, padded to whole blocks.
+def column_factors(cubes: Sequence[np.ndarray], input_sizes: np.ndarray | float = 1.0) -> np.ndarray:
+    """SIGNS times the root of each column's size over its inputs' size, padded to whole blocks.
 
     R spreads a group's rounding error evenly, which would swamp a small column whose inputs are large. The root gives
-    the least error if nothing is known about the inputs.
+    the least error.
     """
-    squares = np.zeros(round_up(cubes[0].shape[-1], BLOCK))
-    for matrix in (matrix for cube in cubes for matrix in cube):
-        for start in range(0, len(matrix), _CHUNK_ROWS):
-            rows = widened(matrix[start : start + _CHUNK_ROWS]).astype(np.float64)
-            squares[: rows.shape[1]] += np.einsum("ij,ij->j", rows, rows)
+    depth = cubes[0].shape[-1]
+    squares = np.zeros(round_up(depth, BLOCK))
+    for rows in (rows for cube in cubes for rows in _chunks(cube)):
+        squares[:depth] += np.einsum("ij,ij->j", rows, rows)
+    squares[:depth] /= input_sizes**2
     roots = np.maximum((squares / (squares.max() or 1)) ** 0.25, _LEAST_FACTOR)
     return (np.resize(SIGNS, len(roots)) * roots).astype(np.float32)
+
+
+def gated_sizes(gate_and_up: Iterable[np.ndarray]) -> np.ndarray:
+    """The likely size of each result of a gated matmul, as a multiple of the median one. Experts are averaged.
+
+    A few neurons have long rows in both matrices, and results that can be a thousand times the others'. Short rows
+    say little, since a bias or a sigmoid can make up for them, so no size is below 1.
+    """
+    first, second = map(_squared_lengths, gate_and_up)
+    sizes = np.sqrt((first * second).mean(0))
+    return np.clip(sizes / (np.median(sizes) or np.inf), 1, _MOST_INPUT_SIZE)
+
+
+def _squared_lengths(cube: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.einsum("ij,ij->i", rows, rows) for rows in _chunks(cube)]).reshape(cube.shape[:2])
+
+
+def _chunks(cube: np.ndarray) -> Iterator[np.ndarray]:
+    """A few rows at a time in float64, where no square overflows."""
+    for matrix in cube:
+        for start in range(0, len(matrix), _CHUNK_ROWS):
+            yield widened(matrix[start : start + _CHUNK_ROWS]).astype(np.float64)
 
 
 class QuantisedPanels(NamedTuple):

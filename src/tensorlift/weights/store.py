@@ -16,7 +16,7 @@ from tensorlift.specs import Symbol
 from tensorlift.weights.coded_panels import CodedPanels, group_depths, pack_coded
 from tensorlift.weights.packing import AnyPanels, Panels, pack
 from tensorlift.weights.precision import quantised_bits
-from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels, column_factors
+from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels, column_factors, gated_sizes
 from tensorlift.weights.rotated import pack_rotated, rotated_format
 
 MATRICES, _PLACES, _WIDENINGS = "matrices.bin", "places.json", "widenings.json"
@@ -27,8 +27,8 @@ WRITE_BYTES = 2 << 20
 Quantise = Callable[[Sequence[np.ndarray], QuantisedPanels, np.ndarray], Iterable[np.ndarray]]
 # Each is [experts, outputs, depth]. Either all are arrays of one type, or all are coded and stack with each other.
 Cubes = Sequence[Stored]
-# Gives cubes in a backend's form for their place.
-Packer = Callable[[Cubes, "Placed"], Iterable[np.ndarray]]
+# Gives cubes in a backend's form for their place. Those that it has to quantise come with their columns' factors.
+Packer = Callable[[Cubes, "Placed", np.ndarray | None], Iterable[np.ndarray]]
 # The packed matrices, the tables over positions, and the small weights that remain, such as norms and biases.
 # A prediction head reads its model's "matrices" too, and has a file for its own.
 StoredFile = Literal["matrices", "tables", "vectors", "head_matrices"]
@@ -49,21 +49,33 @@ class Stack(NamedTuple):
     bits: int | None
     in_rows: bool = False
     wide_groups: bool = False
+    gate_and_up: tuple[Matrix, ...] = ()
 
     @staticmethod
     def of(step: LookupStep | MatmulStep, bits: Mapping[Step, int]) -> "Stack":
         own_bits = None if step.coding else bits.get(step)
         if isinstance(step, LookupStep):
             return Stack((step.table,), own_bits, in_rows=step.in_rows)
-        return Stack(tuple(step.matrices.values()), own_bits, wide_groups=step.wide_groups)
+        gate_and_up = step.gate_and_up if own_bits else ()
+        return Stack(tuple(step.matrices.values()), own_bits, wide_groups=step.wide_groups, gate_and_up=gate_and_up)
 
     def placed(self, cubes: Cubes) -> "Placed":
         """At offset 0."""
         return Placed.of(0, cubes, self.bits)._replace(in_rows=self.in_rows, wide_groups=self.wide_groups)
 
+    def factors(self, statics: Statics, cubes: Cubes) -> np.ndarray | None:
+        """Of its cubes' columns, if they are still to be quantised."""
+        arrays = [cube for cube in cubes if isinstance(cube, np.ndarray)]
+        if not (self.bits and arrays):
+            return None
+        sources = (x for matrix in self.gate_and_up for x in read_cubes(statics, [matrix]) if isinstance(x, np.ndarray))
+        return column_factors(arrays, gated_sizes(sources) if self.gate_and_up else 1.0)
+
     def origin(self, statics: Statics) -> object:
-        made_of = [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in self.matrices]
-        return self.bits, self.in_rows, self.wide_groups, made_of
+        def made_of(matrices: tuple[Matrix, ...]) -> object:
+            return [[(statics.origin(symbol), rows) for symbol, rows in matrix] for matrix in matrices]
+
+        return self.bits, self.in_rows, self.wide_groups, made_of(self.matrices), made_of(self.gate_and_up)
 
 
 class Placed(NamedTuple):
@@ -143,7 +155,7 @@ def pack_stacks(
         for stack in stacks:
             cubes = read(stack) if read else read_cubes(statics, stack.matrices)
             place = stack.placed(cubes)
-            places.append(place._replace(offset=file.write(packer(cubes, place))))
+            places.append(place._replace(offset=file.write(packer(cubes, place, stack.factors(statics, cubes)))))
             del cubes  # Or two would be in memory while the next is read.
             progress(len(places), len(stacks))
         file.finish()
@@ -168,7 +180,9 @@ def widening_notices(directory: Path) -> list[str]:
     ]
 
 
-def in_panels(forms: Forms, quantise: Quantise, cubes: Cubes, place: Placed) -> Iterator[np.ndarray]:
+def in_panels(
+    forms: Forms, quantise: Quantise, cubes: Cubes, place: Placed, factors: np.ndarray | None
+) -> Iterator[np.ndarray]:
     panels = place.panels(forms)
     if coded := [cube for cube in cubes if isinstance(cube, Coded)]:
         assert not isinstance(panels, Panels)
@@ -176,10 +190,13 @@ def in_panels(forms: Forms, quantise: Quantise, cubes: Cubes, place: Placed) -> 
         return
     assert not isinstance(panels, CodedPanels)
     arrays = [cube for cube in cubes if isinstance(cube, np.ndarray)]
-    if isinstance(panels, QuantisedPanels):
-        yield (factors := column_factors(arrays))
-    for expert in zip(*arrays, strict=True):
-        yield from pack(expert, panels) if isinstance(panels, Panels) else quantise(expert, panels, factors)
+    experts = zip(*arrays, strict=True)
+    if isinstance(panels, Panels):
+        yield from (piece for expert in experts for piece in pack(expert, panels))
+        return
+    assert factors is not None
+    yield factors
+    yield from (piece for expert in experts for piece in quantise(expert, panels, factors))
 
 
 def read_cubes(statics: Statics, matrices: Sequence[Matrix]) -> Cubes:

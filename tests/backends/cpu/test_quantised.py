@@ -1,6 +1,7 @@
 """The quantiser and the integer kernels, against a NumPy reading of the format and against float64."""
 
 from functools import reduce
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ from tensorlift.backends.cpu.quantiser import Quantiser
 from tensorlift.backends.cpu.targets import Target
 from tensorlift.plan.statics import widened
 from tensorlift.reference.contract import relative_rms_error
-from tensorlift.weights.quantised import BLOCK, SIGNS, QuantisedPanels
+from tensorlift.weights import store
+from tensorlift.weights.quantised import BLOCK, SIGNS, QuantisedPanels, gated_sizes
 from tests.backends.guards.standalone import GuardedStandalone, guarded_quantiser
 from tests.sketch import Sketch, T, stored
 from tests.targets import INTEGER_TARGETS
@@ -179,6 +181,35 @@ def test_a_small_column_that_meets_a_large_input_keeps_its_precision(target, bit
     matrix = sketch.weight(70, 200, values=np.random.default_rng(0).standard_normal((70, 200)) / sizes)
     sketch.linear(sketch.add(lambda y: specs.LinearSpec(normed, matrix, y), 1, T, 70), 30)
     check(sketch, target, bits, 2)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_neuron_with_long_rows_does_not_swamp_the_others(target, bits):
+    """Its results are 900 times the others', and its column of the down matrix is zero but for one output."""
+    sketch, lengths = Sketch(40, weights=f"int{bits}"), np.where(np.arange(256) == 5, 30.0, 1.0)[:, None]
+    x = sketch.rows(64)
+    matrices = [sketch.weight(256, 64, values=sketch.random.standard_normal((256, 64)) * lengths / 8) for _ in range(2)]
+    gate, up = (sketch.add(lambda y, w=w: specs.LinearSpec(x, w, y), 1, T, 256) for w in matrices)
+    hidden = sketch.add(lambda y: specs.SwiGluSpec(specs.Tokens(256), gate, up, y), 1, T, 256)
+    values = sketch.random.standard_normal((30, 256))
+    values[:, 5] = np.eye(30)[0] * 30**0.5
+    down = sketch.weight(30, 256, values=values)
+    sketch.map("mul", sketch.add(lambda y: specs.LinearSpec(hidden, down, y), 1, T, 30), 1.0)
+
+    def error():
+        actual = sketch.compile(target).sequence().commit(sketch.ids, all_logits=True)
+        return np.linalg.norm((actual - sketch.expected())[:, 1:])
+
+    foreseen = error()
+    with patch.object(store, "gated_sizes", return_value=1.0):
+        assert foreseen < error() / 3
+
+
+def test_gated_sizes_are_bounded_and_finite():
+    lengths = np.array([0, 0.5, 1, 1, 1, 3, 1e30], np.float32)
+    cube = lengths[None, :, None] * np.ones((2, 1, 3), np.float32)
+    np.testing.assert_allclose(gated_sizes([cube, cube]), [1, 1, 1, 1, 1, 9, 64])
+    np.testing.assert_array_equal(gated_sizes([cube * 0, cube]), 1)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

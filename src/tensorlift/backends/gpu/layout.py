@@ -15,7 +15,7 @@ from tensorlift.arithmetic import ceil_div, round_up
 from tensorlift.checkpoint.coded import Coded
 from tensorlift.errors import TensorliftError
 from tensorlift.plan.statics import float_type
-from tensorlift.weights.quantised import BLOCK, QuantisedPanels, column_factors
+from tensorlift.weights.quantised import BLOCK, QuantisedPanels
 from tensorlift.weights.store import Cubes, Placed, Quantise
 
 # Rows start on the widest load.
@@ -63,27 +63,28 @@ def rotation(bits: int) -> np.ndarray:
     return matrix if bits == 8 else matrix[:, np.arange(BLOCK).reshape(-1, 2, 4).mT.ravel()]
 
 
-def in_rows(quantise: Quantise, stored: Cubes, place: Placed) -> Iterator[np.ndarray]:
+def in_rows(quantise: Quantise, stored: Cubes, place: Placed, factors: np.ndarray | None) -> Iterator[np.ndarray]:
     if isinstance(first := stored[0], Coded):
         raise TensorliftError(
             f"weights stored in {first.format.name} run only on a CPU. Use the CPU, or an unquantised checkpoint"
         )
     cubes = [cube for cube in stored if isinstance(cube, np.ndarray)]
     layout = Layout(float_type(cubes[0]), stored_bits(place.bits), len(cubes[0]), len(cubes), *cubes[0].shape[1:])
-    if place.bits:
-        yield (factors := column_factors(cubes))
+    if factors is not None:
+        yield factors
     for matrix in (matrix for expert in zip(*cubes, strict=True) for matrix in expert):
         for start in range(0, len(matrix), _ROWS_PER_WRITE):
             rows = np.ascontiguousarray(matrix[start : start + _ROWS_PER_WRITE])
-            yield _quantised(quantise, rows, layout, layout.bits, factors) if layout.bits else rows
+            yield rows if factors is None else _quantised(quantise, rows, layout, factors)
 
 
 def stored_bits(bits: int | None) -> int | None:
     return 8 if bits == 6 else bits
 
 
-def _quantised(quantise: Quantise, rows: np.ndarray, layout: Layout, bits: int, factors: np.ndarray) -> np.ndarray:
-    panels = np.concatenate(list(quantise([rows], QuantisedPanels(bits, 1, layout.depth, blocks=1), factors)))
+def _quantised(quantise: Quantise, rows: np.ndarray, layout: Layout, factors: np.ndarray) -> np.ndarray:
+    assert layout.bits
+    panels = np.concatenate(list(quantise([rows], QuantisedPanels(layout.bits, 1, layout.depth, blocks=1), factors)))
     scales, codes = np.split(panels.reshape(len(rows), layout.groups, -1), [2], 2)
     joined = np.hstack([codes.reshape(len(rows), -1), scales.reshape(len(rows), -1)])
     return np.pad(joined, [(0, 0), (0, layout.row_bytes - joined.shape[1])])
