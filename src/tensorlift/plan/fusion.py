@@ -7,7 +7,7 @@ from typing import TypeGuard
 import numpy as np
 
 from tensorlift.plan.formula import Formula, X
-from tensorlift.plan.steps import ConvStep, MatmulStep, Matrix, Rows, RowStep, Step
+from tensorlift.plan.steps import ConvStep, LookupStep, MatmulStep, Matrix, Rows, RowStep, Step
 from tensorlift.plan.views import Buffer, Operands, View
 
 # Bounds a kernel's size, and the work of building its formula.
@@ -190,10 +190,21 @@ def _stacked(family: list[MatmulStep]) -> MatmulStep:
 
 
 def _link_gated_matmuls(steps: list[Step]) -> None:
-    """Tells each matmul whose rows are exactly a gated matmul's results which matrices made them."""
+    """Tells each matmul whose rows are exactly a gated matmul's results which matrices made them.
+
+    A matrix is packed once, so all the steps that read it must agree.
+    """
     matmuls = [step for step in steps if isinstance(step, MatmulStep) and not step.coding]
     gated = {step.output.buffer: step for step in matmuls if len(step.matrices) == 2}
-    for step in matmuls:
+
+    def gate_and_up(step: MatmulStep) -> tuple[Matrix, ...]:
         source = gated.get(step.x.buffer)
-        if source and source.repeat == step.repeat and step.x.is_whole and step.prologue == X:
-            step.gate_and_up = tuple(source.matrices.values())
+        is_fed = source and source.repeat == step.repeat and step.x.is_whole and step.prologue == X
+        return tuple(source.matrices.values()) if source and is_fed else ()
+
+    links: dict[tuple[Matrix, ...], tuple[Matrix, ...]] = {(x.table,): () for x in steps if isinstance(x, LookupStep)}
+    for step in matmuls:
+        matrices, own = tuple(step.matrices.values()), gate_and_up(step)
+        links[matrices] = own if links.get(matrices, own) == own else ()
+    for step in matmuls:
+        step.gate_and_up = links[tuple(step.matrices.values())]

@@ -20,14 +20,14 @@ outputs in turn.
 
 import math
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tensorlift.arithmetic import ceil_div, round_up
-from tensorlift.plan.statics import widened
+from tensorlift.plan.statics import Stored, widened
 
 # 64 divides the usual widths.
 BLOCK = 64
@@ -44,7 +44,7 @@ SIGNS = np.array([1.0 - 2 * ((_ROOT_2 >> bit) & 1) for bit in range(512)])
 
 EACH_BYTE = 0x01010101
 _LEAST_FACTOR = 2.0**-10
-# Bounds the harm if a column's inputs turn out not to be large.
+# As a multiple of the median one. It bounds the harm if a column's inputs turn out not to be large.
 _MOST_INPUT_SIZE = 64.0
 _CHUNK_ROWS = 64
 
@@ -64,7 +64,7 @@ def column_factors(cubes: Sequence[np.ndarray], input_sizes: np.ndarray | float 
     """SIGNS times the root of each column's size over its inputs' size, padded to whole blocks.
 
     R spreads a group's rounding error evenly, which would swamp a small column whose inputs are large. The root gives
-    the least error.
+    the least error for inputs of those sizes.
     """
     depth = cubes[0].shape[-1]
     squares = np.zeros(round_up(depth, BLOCK))
@@ -75,19 +75,21 @@ def column_factors(cubes: Sequence[np.ndarray], input_sizes: np.ndarray | float 
     return (np.resize(SIGNS, len(roots)) * roots).astype(np.float32)
 
 
-def gated_sizes(gate_and_up: Iterable[np.ndarray]) -> np.ndarray:
+def gated_sizes(gate_lengths: np.ndarray, up_lengths: np.ndarray) -> np.ndarray:
     """The likely size of each result of a gated matmul, as a multiple of the median one. Experts are averaged.
 
     A few neurons have long rows in both matrices, and results that can be a thousand times the others'. Short rows
     say little, since a bias or a sigmoid can make up for them, so no size is below 1.
     """
-    first, second = map(_squared_lengths, gate_and_up)
-    sizes = np.sqrt((first * second).mean(0))
+    sizes = np.sqrt(np.square(gate_lengths * up_lengths).mean(0))
     return np.clip(sizes / (np.median(sizes) or np.inf), 1, _MOST_INPUT_SIZE)
 
 
-def _squared_lengths(cube: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.einsum("ij,ij->i", rows, rows) for rows in _chunks(cube)]).reshape(cube.shape[:2])
+def row_lengths(cube: Stored) -> np.ndarray:
+    """[experts, outputs]"""
+    assert isinstance(cube, np.ndarray), "coded matrices are not quantised again"
+    squares = np.concatenate([np.einsum("ij,ij->i", rows, rows) for rows in _chunks(cube)])
+    return np.sqrt(squares).reshape(cube.shape[:2])
 
 
 def _chunks(cube: np.ndarray) -> Iterator[np.ndarray]:

@@ -16,7 +16,14 @@ from tensorlift.specs import Symbol
 from tensorlift.weights.coded_panels import CodedPanels, group_depths, pack_coded
 from tensorlift.weights.packing import AnyPanels, Panels, pack
 from tensorlift.weights.precision import quantised_bits
-from tensorlift.weights.quantised import BLOCK, MOST_MULTIPLIER, QuantisedPanels, column_factors, gated_sizes
+from tensorlift.weights.quantised import (
+    BLOCK,
+    MOST_MULTIPLIER,
+    QuantisedPanels,
+    column_factors,
+    gated_sizes,
+    row_lengths,
+)
 from tensorlift.weights.rotated import pack_rotated, rotated_format
 
 MATRICES, _PLACES, _WIDENINGS = "matrices.bin", "places.json", "widenings.json"
@@ -68,8 +75,8 @@ class Stack(NamedTuple):
         arrays = [cube for cube in cubes if isinstance(cube, np.ndarray)]
         if not (self.bits and arrays):
             return None
-        sources = (x for matrix in self.gate_and_up for x in read_cubes(statics, [matrix]) if isinstance(x, np.ndarray))
-        return column_factors(arrays, gated_sizes(sources) if self.gate_and_up else 1.0)
+        lengths = [row_lengths(*read_cubes(statics, [matrix])) for matrix in self.gate_and_up]
+        return column_factors(arrays, gated_sizes(*lengths) if lengths else 1.0)
 
     def origin(self, statics: Statics) -> object:
         def made_of(matrices: tuple[Matrix, ...]) -> object:

@@ -19,7 +19,7 @@ from tensorlift.backends.cpu.targets import Target
 from tensorlift.plan.statics import widened
 from tensorlift.reference.contract import relative_rms_error
 from tensorlift.weights import store
-from tensorlift.weights.quantised import BLOCK, SIGNS, QuantisedPanels, gated_sizes
+from tensorlift.weights.quantised import BLOCK, SIGNS, QuantisedPanels, gated_sizes, row_lengths
 from tests.backends.guards.standalone import GuardedStandalone, guarded_quantiser
 from tests.sketch import Sketch, T, stored
 from tests.targets import INTEGER_TARGETS
@@ -207,9 +207,9 @@ def test_a_neuron_with_long_rows_does_not_swamp_the_others(target, bits):
 
 def test_gated_sizes_are_bounded_and_finite():
     lengths = np.array([0, 0.5, 1, 1, 1, 3, 1e30], np.float32)
-    cube = lengths[None, :, None] * np.ones((2, 1, 3), np.float32)
-    np.testing.assert_allclose(gated_sizes([cube, cube]), [1, 1, 1, 1, 1, 9, 64])
-    np.testing.assert_array_equal(gated_sizes([cube * 0, cube]), 1)
+    found = row_lengths(lengths[None, :, None] * np.ones((2, 1, 3), np.float32))
+    np.testing.assert_allclose(gated_sizes(found, found), [1, 1, 1, 1, 1, 9, 64])
+    np.testing.assert_array_equal(gated_sizes(found * 0, found), 1)
 
 
 @pytest.mark.parametrize("bits", [4, 8])

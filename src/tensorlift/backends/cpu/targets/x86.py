@@ -88,7 +88,7 @@ class Avx512(Avx2):
 
     @property
     def uncached_output_bytes(self) -> int | None:
-        """The gain is measured only on AMD, whose CPUs alone are given this feature."""
+        """The gain is measured only on AMD, whose CPUs alone get this feature by default."""
         return 5 << 20 if "avx512bf16" in self.features else None
 
     @property
