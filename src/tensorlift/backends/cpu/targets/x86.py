@@ -35,6 +35,9 @@ class Avx2(TargetWithHalves):
     # Zen 3 decodes 5 to 9% faster with this than with 8 KB.
     stream_ahead_bytes: ClassVar = 1536
 
+    def vector_unit(self, dtype: str) -> MatrixUnit:
+        return replace(super().vector_unit(dtype), prefetches_rows=True)
+
     def pair_products(self, codes: Int, x: Int) -> Int:
         operands, shorts = (codes.split(I8).raw, x.split(I8).raw), x.split(I16).raw.type
         return Int(x.k, x.k.intrinsic(self._for_width("avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"), shorts, *operands))
@@ -73,9 +76,6 @@ class Avx512(Avx2):
     tile_rows: ClassVar = 12
     integer_tile_rows: ClassVar = 12
     stream_ahead_bytes: ClassVar = 8192
-
-    def vector_unit(self, dtype: str) -> MatrixUnit:
-        return replace(super().vector_unit(dtype), prefetches_rows=True)
 
     def unit(self, dtype: str) -> MatrixUnit:
         """So tall a tile can take its weights from the second-level cache, and longer pieces save on its sums."""
