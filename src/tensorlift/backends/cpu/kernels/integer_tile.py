@@ -85,7 +85,8 @@ class IntegerTile(Tile):
         if unit.has_tile_registers:
             call.clear_unless_resumed(k, form.width)
         for height in each_height(k, unit, call.height, self.fewest_unpacking - 1 if decodes else None):
-            prefetcher = self.prefetcher(k, call, streams=height < self.unit.height and not is_unpacked)
+            streams = height < self.unit.height and not is_unpacked
+            prefetcher = self.prefetcher(k, call, streams, is_light=height == 1 and not decodes)
             groups = _Groups(k, form, call, self.row_bytes, prefetcher, self.panels.step_bytes)
             if unit.has_tile_registers:
                 groups.on_tile_registers(partial(unit.sums, k, height), height)

@@ -108,13 +108,16 @@ class Tile(ABC):
     def staged(self, memory: Pointer, rows: Index) -> Matrix:
         return Matrix(memory.cast("byte"), rows * self.row_bytes, self.row_bytes)
 
-    def prefetcher(self, k: Kernel, call: TileCall, streams: bool, lead_bytes: int = 0) -> Prefetcher:
+    def prefetcher(
+        self, k: Kernel, call: TileCall, streams: bool, lead_bytes: int = 0, is_light: bool = False
+    ) -> Prefetcher:
         """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly.
 
         Some of its reads may be `lead_bytes` ahead of the others. Any other tile asks for its share of the next piece.
         """
         if streams:
-            return Prefetcher(k, call.piece + (k.target.stream_ahead_bytes + lead_bytes), CACHE_LINE, level=1)
+            ahead = k.target.light_stream_ahead_bytes if is_light else k.target.stream_ahead_bytes
+            return Prefetcher(k, call.piece + (ahead + lead_bytes), CACHE_LINE, level=1)
         size, next_rows = self.unit.height * self.row_bytes, None
         if self.unit.prefetches_rows:
             next_rows = Prefetcher(k, call.rows + size, ceil_div(CACHE_LINE * size, self.piece_bytes), level=1)
@@ -233,7 +236,7 @@ class FloatTile(Tile):
 
     def _prefetch_pair(self, k: Kernel, panel: Pointer, offset: Int) -> None:
         """The two streams share the usual distance. Past a panel's end comes its place in the next pair."""
-        ahead, size = offset + k.target.stream_ahead_bytes // 2, self.panels.bytes
+        ahead, size = offset + k.target.light_stream_ahead_bytes // 2, self.panels.bytes
         for coming in panel, panel + size:
             (coming + (ahead < size).select(ahead, ahead + size)).prefetch_all(self.panels.step_bytes)
 

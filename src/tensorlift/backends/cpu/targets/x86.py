@@ -34,6 +34,8 @@ class Avx2(TargetWithHalves):
     tile_vectors: ClassVar = 2
     # Zen 3 decodes 5 to 9% faster with this than with 8 KB.
     stream_ahead_bytes: ClassVar = 1536
+    # With this, it gains another 2 to 6% in int8 and bf16, and would lose as much in int4.
+    light_stream_ahead_bytes: ClassVar = 1024
 
     def vector_unit(self, dtype: str) -> MatrixUnit:
         return replace(super().vector_unit(dtype), prefetches_rows=True)
@@ -76,6 +78,7 @@ class Avx512(Avx2):
     tile_rows: ClassVar = 12
     integer_tile_rows: ClassVar = 12
     stream_ahead_bytes: ClassVar = 8192
+    light_stream_ahead_bytes: ClassVar = 8192
 
     def unit(self, dtype: str) -> MatrixUnit:
         """So tall a tile can take its weights from the second-level cache, and longer pieces save on its sums."""
