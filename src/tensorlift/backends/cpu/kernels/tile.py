@@ -113,7 +113,8 @@ class Tile(ABC):
     ) -> Prefetcher:
         """A tile with few rows is bound by memory, and `streams`: it asks for what it will itself read shortly.
 
-        Some of its reads may be `lead_bytes` ahead of the others. Any other tile asks for its share of the next piece.
+        Some of its reads may be `lead_bytes` ahead of the others. One that `is_light` has little to do for each byte.
+        Any other tile asks for its share of the next piece.
         """
         if streams:
             ahead = k.target.light_stream_ahead_bytes if is_light else k.target.stream_ahead_bytes
@@ -235,7 +236,7 @@ class FloatTile(Tile):
             (first if lanes.start < width else second)[Lanes(lanes.start % width)] = total
 
     def _prefetch_pair(self, k: Kernel, panel: Pointer, offset: Int) -> None:
-        """The two streams share the usual distance. Past a panel's end comes its place in the next pair."""
+        """The two streams share the light distance. Past a panel's end comes its place in the next pair."""
         ahead, size = offset + k.target.light_stream_ahead_bytes // 2, self.panels.bytes
         for coming in panel, panel + size:
             (coming + (ahead < size).select(ahead, ahead + size)).prefetch_all(self.panels.step_bytes)

@@ -39,7 +39,7 @@ class Target:
     integer_tile_rows: ClassVar[int] = 4
     # How far ahead weights are prefetched: enough to cover the latency of memory at full bandwidth.
     stream_ahead_bytes: ClassVar[int] = 8192
-    # The same for one row times 8-bit or 16-bit weights, whose arithmetic never falls behind the memory.
+    # The same for tiles with little to do for each byte: one row times an int8 panel, or a pair of 16-bit ones.
     light_stream_ahead_bytes: ClassVar[int] = 8192
 
     features: frozenset[str] = frozenset()

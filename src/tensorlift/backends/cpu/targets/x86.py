@@ -34,7 +34,7 @@ class Avx2(TargetWithHalves):
     tile_vectors: ClassVar = 2
     # Zen 3 decodes 5 to 9% faster with this than with 8 KB.
     stream_ahead_bytes: ClassVar = 1536
-    # With this, it gains another 2 to 6% in int8 and bf16, and would lose as much in int4.
+    # With this, it gains up to 6% more in int8 and 3% in bf16, and would lose 2 to 6% in int4.
     light_stream_ahead_bytes: ClassVar = 1024
 
     def vector_unit(self, dtype: str) -> MatrixUnit:
